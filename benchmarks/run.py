@@ -1,0 +1,117 @@
+"""Runs the benchmarks: ``python -m benchmarks.run [AREA ...] [--one-thread]``.
+
+Each ``bench_<area>.py`` has a ``cases()`` that yields ``Case`` and ``Figure`` objects. Its
+docstring, a title and then the method, heads its section of ``docs/benchmarks.md``. A run
+rewrites the sections of the areas that it ran.
+"""
+
+import argparse
+import importlib
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.harness import Case, Figure, time_case
+
+HERE = Path(__file__).parent
+PAGE = HERE.parent / 'docs' / 'benchmarks.md'
+INTRODUCTION = """# Benchmarks
+
+`make bench` writes this page. Each row times mmbatch and a peer on the same work, in one process.
+Their results are compared first. After a warm-up the two alternate, and the median is reported.
+Times are in ms on one thread; the last ratio is on all threads, where threads matter. A row that
+misses its target is marked **short**.
+"""
+TIMES = """| Work | Peer | Peer, ms | mmbatch, ms | Ratio | Target | All threads |
+|---|---|--:|--:|--:|--:|--:|"""
+FIGURES = """| Measure | Peer | Peer's | mmbatch's | Target |
+|---|---|--:|--:|--:|"""
+
+
+def set_threads(count: int) -> None:
+    import cv2
+    import torch
+
+    torch.set_num_threads(count)
+    cv2.setNumThreads(count)
+
+
+def machine() -> str:
+    import numpy
+    import torch
+
+    info = Path('/proc/cpuinfo')
+    model = re.search(r'model name\s*: (.*)', info.read_text()) if info.exists() else None
+    card = f', {torch.cuda.get_device_name()}' if torch.cuda.is_available() else ''
+    return (
+        f'Measured on {model[1] if model else platform.machine()}, {os.cpu_count()} cores{card}; '
+        f'Python {platform.python_version()}, torch {torch.__version__}, NumPy {numpy.__version__}.'
+    )
+
+
+def case_row(case: Case, all_threads: bool) -> str:
+    peer, ours = time_case(case)
+    threaded = ''
+    if all_threads and case.threaded:
+        set_threads(os.cpu_count() or 1)
+        threaded_peer, threaded_ours = time_case(case)
+        set_threads(1)
+        threaded = f'{threaded_peer / threaded_ours:,.1f}×'
+    short = '' if peer / ours >= case.target else ' **short**'
+    return (
+        f'| {case.work} | {case.peer_name} | {peer:,.2f} | {ours:,.2f} | {peer / ours:,.1f}× '
+        f'| {case.target:g}×{short} | {threaded} |'
+    )
+
+
+def figure_row(figure: Figure) -> str:
+    target = figure.target + ('' if figure.met else ' **short**')
+    return f'| {figure.work} | {figure.peer_name} | {figure.peer} | {figure.ours} | {target} |'
+
+
+def section(area: str, all_threads: bool) -> str:
+    module = importlib.import_module(f'benchmarks.bench_{area}')
+    set_threads(1)
+    tables: dict[str, list[str]] = {TIMES: [], FIGURES: []}
+    for item in module.cases():
+        timed = isinstance(item, Case)
+        row = case_row(item, all_threads) if timed else figure_row(item)
+        tables[TIMES if timed else FIGURES].append(row)
+        print(row, flush=True)
+    title, _, method = (module.__doc__ or area).strip().partition('\n')
+    parts = [f'## {title.rstrip(".")}', method.strip()]
+    parts += ['\n'.join([head, *rows]) for head, rows in tables.items() if rows]
+    return '\n\n'.join([*parts, machine()]) + '\n'
+
+
+def write_section(area: str, text: str) -> None:
+    pieces = re.split(r'\n<!-- (\w+) -->\n', PAGE.read_text('utf-8')) if PAGE.exists() else ['']
+    sections = dict(zip(pieces[1::2], pieces[2::2], strict=True)) | {area: text}
+    body = ''.join(f'\n<!-- {name} -->\n{sections[name]}' for name in sorted(sections))
+    PAGE.write_text(INTRODUCTION + body, 'utf-8')
+
+
+def main() -> None:
+    known = sorted(path.stem.removeprefix('bench_') for path in HERE.glob('bench_*.py'))
+    parser = argparse.ArgumentParser(description='Time mmbatch beside its peers.')
+    parser.add_argument('areas', nargs='*', help=f'any of: {", ".join(known)} (default: all)')
+    parser.add_argument('--one-thread', action='store_true', help='one thread; write no page')
+    args = parser.parse_args()
+    if unknown := set(args.areas) - set(known):
+        parser.error(f'unknown areas {sorted(unknown)}; choose from {known}')
+    if len(args.areas) == 1:
+        text = section(args.areas[0], all_threads=not args.one_thread)
+        if not args.one_thread:
+            write_section(args.areas[0], text)
+        return
+    # A process for each area, so that one's heap and imports don't change another's times.
+    for area in args.areas or known:
+        flags = ['--one-thread'] * args.one_thread
+        subprocess.run([sys.executable, '-m', 'benchmarks.run', area, *flags], check=True)
+
+
+if __name__ == '__main__':
+    main()

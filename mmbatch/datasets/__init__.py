@@ -1,0 +1,1 @@
+"""Samplers, dataset adapters, transforms, collate functions and label-map files."""

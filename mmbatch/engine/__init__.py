@@ -1,0 +1,1 @@
+"""Train loops, resume and the launcher."""

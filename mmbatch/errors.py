@@ -1,0 +1,56 @@
+"""Errors for a user's mistakes, and the argument checks that raise them.
+
+Commands print these errors as a short message. Any other exception keeps its traceback.
+"""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+
+class InputError(ValueError):
+    """A wrong value. The message says what is wrong, shows the value and gives the fix."""
+
+
+class InputTypeError(InputError, TypeError):
+    """A value of the wrong type."""
+
+
+def check_int(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+    """Return ``value`` as an int if it is a whole number from ``low`` to ``high``."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise InputTypeError(f'{name} must be a whole number, but got {value!r}.')
+    _check_range(name, int(value), low, high)
+    return int(value)
+
+
+def check_number(name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
+    """Return ``value`` as a float if it is a finite number from ``low`` to ``high``."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise InputTypeError(f'{name} must be a number, but got {value!r}.')
+    if not math.isfinite(value):
+        raise InputError(f'{name} must be finite, but got {value!r}.')
+    _check_range(name, float(value), low, high)
+    return float(value)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """Return ``value`` as a bool. A string such as ``'no'`` would otherwise count as true."""
+    if value not in (True, False):
+        raise InputTypeError(f'{name} must be True or False, but got {value!r}.')
+    return bool(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """Return ``value`` if it is one of ``choices``."""
+    if not isinstance(value, str) or value not in choices:
+        listed = ', '.join(map(repr, choices))
+        raise InputError(f'{name} must be one of {listed}, but got {value!r}.')
+    return value
+
+
+def _check_range(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        wanted = f'at least {low:,}' if high == math.inf else f'from {low:,} to {high:,}'
+        raise InputError(f'{name} must be {wanted}, but got {value!r}.')

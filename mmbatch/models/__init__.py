@@ -1,0 +1,1 @@
+"""Batch augments, preprocessors, losses and the token-label classifier."""

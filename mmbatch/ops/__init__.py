@@ -1,0 +1,1 @@
+"""Tensor maths: resizing, mixing, token targets and RoIAlign."""

@@ -1,0 +1,1 @@
+"""The plan: (seed, epoch, step) -> the global batch. NumPy only."""

@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Tests run side by side, and start ranks and workers of their own.
+os.environ.setdefault('OMP_NUM_THREADS', '1')
+
+settings.register_profile(
+    'seeded',
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile('seeded')
+
+
+@pytest.fixture(scope='session')
+def real_data():
+    """The folder of real data sets, which is not part of the project."""
+    if not os.environ.get('MMBATCH_DATA'):
+        pytest.skip('set MMBATCH_DATA to the folder of real test data')
+    return Path(os.environ['MMBATCH_DATA']).resolve()
+
+
+@pytest.fixture(autouse=True)
+def no_run_left_over():
+    """A Runner leaves its message hub and scope behind as the process's current ones."""
+    yield
+    from mmengine import DefaultScope, MessageHub
+
+    MessageHub._instance_dict.clear()
+    DefaultScope._instance_dict.clear()
