@@ -1,0 +1,176 @@
+"""Multi-scale training by resizing whole batches, as in YOLOX (Ge et al. 2021)."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mmengine.logging import print_log
+from mmengine.structures import BaseDataElement
+from torch import Tensor, nn
+
+from mmbatch.context import StepClock, resolve_seed
+from mmbatch.errors import InputError, InputTypeError, check_choice, check_int
+from mmbatch.models.resize_samples import resize_samples
+from mmbatch.ops.resize import MAX_SIDE, MODES, resize_images
+from mmbatch.plan.hashing import make_key
+from mmbatch.plan.progressive import heights_in_use
+from mmbatch.registry import MODELS
+
+# Rounding a width to the divisor changes the aspect ratio by less than this at usual sizes.
+_NOTABLE_DISTORTION = 1.25
+
+
+@MODELS.register_module()
+class BatchSyncRandomResize(nn.Module):
+    """Resizes each training batch, with its targets, to a size on which all ranks agree.
+
+    The height is a function of the seed and the iteration. Under ``MultiScaleSampler`` the
+    planned scale is used instead, and no sizes need be given.
+
+    Args:
+        random_size_range: The lowest and highest height, both included.
+        interval: The number of iterations for which a height is kept.
+        size_divisor: Heights from the range, and all widths, are multiples of this.
+        random_sizes: The heights to draw from, in place of a range.
+        interpolations: A mode of ``F.interpolate``, or a list to draw from at each iteration.
+        progressive: ``{epoch: (low, high)}``, the heights in use from that epoch on.
+        seed: None means rank 0's Runner seed, else fresh entropy that all ranks share.
+    """
+
+    #: Tells mmbatch's train loops that the model resizes to the planned scale.
+    takes_planned_scale = True
+
+    def __init__(
+        self,
+        random_size_range: Sequence[int] | None = None,
+        interval: int = 10,
+        size_divisor: int = 32,
+        *,
+        random_sizes: Sequence[int] | None = None,
+        interpolations: str | Sequence[str] = 'bilinear',
+        progressive: Mapping[Any, Sequence[int]] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.interval = check_int('interval', interval)
+        self.size_divisor = check_int('size_divisor', size_divisor, 1, MAX_SIDE)
+        self.heights = _heights(random_size_range, random_sizes, self.size_divisor)
+        modes = [interpolations] if isinstance(interpolations, str) else interpolations
+        self.interpolations = tuple(
+            check_choice('interpolations', mode, MODES) for mode in _items('interpolations', modes)
+        )
+        if progressive is not None and not self.heights:
+            raise InputError(
+                'progressive needs heights to choose from. Give random_size_range or random_sizes, '
+                'or give progressive to MultiScaleSampler.'
+            )
+        self._in_use = heights_in_use(progressive, self.heights)
+        self.seed = None if seed is None else resolve_seed(seed)
+        self._clock = StepClock()
+        self._warned = False
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set the epoch that ``progressive`` reads where no Runner is running."""
+        self._clock.own_epoch = check_int('epoch', epoch, 0)
+
+    def forward(self, inputs: Tensor, data_samples: Any = None) -> tuple[Tensor, Any]:
+        """Resize ``inputs`` (B, C, H, W) and their targets. In eval mode, change nothing."""
+        if not self.training:
+            return inputs, data_samples
+        if not isinstance(inputs, Tensor) or inputs.dim() != 4 or 0 in inputs.shape[2:]:
+            got = tuple(inputs.shape) if isinstance(inputs, Tensor) else type(inputs).__name__
+            raise InputTypeError(
+                f'BatchSyncRandomResize takes a (B, C, H, W) tensor, but got {got}. It belongs in '
+                "the data preprocessor's batch_augments, after the images are stacked."
+            )
+        shape, mode, data_samples = self.step((inputs.shape[2], inputs.shape[3]), data_samples)
+        return resize_images(inputs, shape, mode), data_samples
+
+    def step(self, shape: tuple[int, int], data_samples: Any) -> tuple[tuple[int, int], str, Any]:
+        """All of a training call but the pixels: the new (height, width), mode and targets."""
+        if self.seed is None:
+            self.seed = resolve_seed(None)
+        iteration = self._clock.tick()
+        new = _planned_shape(shape, data_samples) or self._drawn_shape(shape, self.seed, iteration)
+        self._note_distortion(shape, new)
+        choice = make_key(self.seed, 'interpolation', iteration) % len(self.interpolations)
+        return new, self.interpolations[choice], resize_samples(data_samples, shape, new)
+
+    def extra_repr(self) -> str:
+        return f'heights={list(self.heights) or "planned"}, interval={self.interval}'
+
+    def _drawn_shape(self, shape: tuple[int, int], seed: int, iteration: int) -> tuple[int, int]:
+        if not self.heights:
+            raise InputError(
+                'BatchSyncRandomResize has no sizes, and the batch has no planned scale. Give it '
+                'random_size_range=(low, high) or random_sizes=[...], or give the loader '
+                "batch_sampler=dict(type='mmbatch.MultiScaleSampler', scales=...)."
+            )
+        in_use = self._in_use.at(self._clock.epoch)
+        key = make_key(seed, 'height', iteration // self.interval)
+        height = self.heights[in_use[key % len(in_use)]]
+        multiples = int(height * shape[1] / (shape[0] * self.size_divisor) + 0.5)
+        return height, max(1, multiples) * self.size_divisor
+
+    def _note_distortion(self, old: tuple[int, int], new: tuple[int, int]) -> None:
+        change = new[1] * old[0] / (new[0] * old[1])
+        if not self._warned and max(change, 1 / change) > _NOTABLE_DISTORTION:
+            self._warned = True
+            print_log(
+                f'BatchSyncRandomResize stretches a batch of {old[1]}×{old[0]} (w×h) to '
+                f'{new[1]}×{new[0]}. The targets follow. To keep the aspect ratio, lower '
+                'size_divisor or, for a planned scale, use ResizeToPlan(keep_ratio=True).',
+                'current',
+                logging.WARNING,
+            )
+
+
+def _items(name: str, given: Any) -> Sequence[Any]:
+    if not isinstance(given, (list, tuple, range)) or not given:
+        raise InputTypeError(f'{name} must be a list that is not empty, but got {given!r}.')
+    return given
+
+
+def _heights(limits: Any, sizes: Any, divisor: int) -> tuple[int, ...]:
+    if limits is not None and sizes is not None:
+        raise InputError('Give random_size_range or random_sizes, not both.')
+    if sizes is not None:
+        name = 'A height in random_sizes'
+        return tuple(check_int(name, size, 1, MAX_SIDE) for size in _items('random_sizes', sizes))
+    if limits is None:
+        return ()
+    if not isinstance(limits, (list, tuple)) or len(limits) != 2:
+        raise InputTypeError(f'random_size_range must be (low, high), but got {limits!r}.')
+    low, high = (check_int('An end of random_size_range', end, 1, MAX_SIDE) for end in limits)
+    if low > high:
+        raise InputError(f'random_size_range must be (low, high), but got {limits!r}. Swap them.')
+    heights = tuple(range(low + -low % divisor, high + 1, divisor))
+    if not heights:
+        raise InputError(
+            f'random_size_range={limits!r} holds no multiple of size_divisor={divisor}. Widen it '
+            f'to include {low + -low % divisor}, or lower size_divisor.'
+        )
+    return heights
+
+
+def _planned_shape(shape: tuple[int, int], samples: Any) -> tuple[int, int] | None:
+    """The (height, width) that the plan asks of a batch that has ``shape``, if it asks."""
+    if not isinstance(samples, (list, tuple)):
+        return None
+    fields = [vars(sample) for sample in samples if isinstance(sample, BaseDataElement)]
+    scales = {tuple(sample.get('planned_scale') or ()) for sample in fields}
+    if len(scales) > 1:
+        raise InputError(
+            f'The samples of one batch have different planned scales: {sorted(scales)}. Let '
+            'MultiScaleSampler make the batches, and do not merge or regroup them.'
+        )
+    if not any(scales):
+        return None
+    width, height = scales.pop()
+    # Squeezing the padding of a batch that the pipeline already resized would undo its purpose.
+    is_done = all(
+        tuple(sample.get('img_shape', ())[:2]) == (height, width)
+        and tuple(sample.get('input_size', (width, height))) == (width, height)
+        for sample in fields
+    )
+    return shape if is_done and shape[0] >= height and shape[1] >= width else (height, width)

@@ -1,0 +1,123 @@
+"""Makes a batch's data samples follow a resize of its images."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmengine.structures import BaseDataElement, InstanceData, PixelData
+from torch import Tensor
+
+from mmbatch.errors import InputError, InputTypeError
+from mmbatch.ops.resize_targets import Stretch
+
+_INSTANCE_FIELDS = {
+    'bboxes': Stretch.boxes,
+    'keypoints': Stretch.points,
+    'areas': Stretch.areas,
+    'masks': Stretch.masks,
+    'polygons': Stretch.polygons,
+}
+# Encoded for one input size, as positions in an array or as offsets on a grid.
+_ENCODED_FIELDS = frozenset(
+    (
+        'displacements',
+        'instance_coords',
+        'keypoint_indices',
+        'keypoint_x_labels',
+        'keypoint_y_labels',
+    )
+)
+
+
+def resize_samples(samples: Any, old: tuple[int, int], new: tuple[int, int]) -> Any:
+    """The targets of a batch that went from shape ``old`` to ``new``, as new data samples.
+
+    Targets that no resize changes (class labels, label maps, None) come back as they are.
+    """
+    stretch = Stretch(old, new)
+    if isinstance(samples, Tensor) and samples.dim() > 2 and samples.shape[-2:] == old:
+        return stretch.field(samples)
+    if isinstance(samples, Mapping):
+        raise _unknown_targets(samples)
+    if not isinstance(samples, (list, tuple)):
+        return samples
+    # Also when the size stays, so that the first step fails and not a later one.
+    for sample in samples:
+        _check_sample(sample)
+    if old == new:
+        return samples
+    return [
+        _resize_sample(sample, stretch, new) if isinstance(sample, BaseDataElement) else sample
+        for sample in samples
+    ]
+
+
+def copy_element(element: Any) -> Any:
+    """A shallow copy of a data element. Its own ``clone`` deep-copies all the metainfo."""
+    copied = object.__new__(type(element))
+    fields = vars(copied)
+    fields.update(vars(element))
+    fields['_data_fields'] = set(fields['_data_fields'])
+    fields['_metainfo_fields'] = set(fields['_metainfo_fields'])
+    return copied
+
+
+def _unknown_targets(targets: Any) -> InputTypeError:
+    return InputTypeError(
+        f'BatchSyncRandomResize cannot tell which parts of a {type(targets).__name__} are '
+        'coordinates. Give it a list of OpenMMLab data samples, a tensor of class labels, or None.'
+    )
+
+
+def _check_sample(sample: Any) -> None:
+    if not isinstance(sample, BaseDataElement):
+        if isinstance(sample, (Mapping, list, tuple)) or getattr(sample, 'ndim', 0) > 1:
+            raise _unknown_targets(sample)
+        return
+    for name, part in vars(sample).items():
+        if isinstance(part, BaseDataElement) and (encoded := _ENCODED_FIELDS & part._data_fields):
+            raise InputError(
+                f'BatchSyncRandomResize cannot rescale {name.lstrip("_")}.{min(encoded)}, which '
+                'was encoded for one input size. Remove BatchSyncRandomResize from batch_augments, '
+                'and change the size in the pipeline, before the targets are generated.'
+            )
+
+
+def _resize_sample(sample: BaseDataElement, stretch: Stretch, new: tuple[int, int]) -> Any:
+    resized = copy_element(sample)
+    fields = vars(resized)
+    # mmpose trains on gt_instance_labels, and keeps gt_instances in the original image's pixels.
+    is_pose = hasattr(type(sample), 'gt_instance_labels') or 'gt_instance_labels' in sample
+    for name, part in vars(sample).items():
+        if isinstance(part, InstanceData):
+            if not (is_pose and name.lstrip('_') == 'gt_instances'):
+                fields[name] = _resize_instances(part, stretch)
+        elif isinstance(part, PixelData) or name.lstrip('_') == 'gt_fields':
+            fields[name] = _resize_maps(part, stretch)
+    for name in ('img_shape', 'pad_shape'):
+        if name in fields:
+            fields[name] = (*stretch.shape(fields[name]), *fields[name][2:])
+    if 'input_size' in fields:
+        fields['input_size'] = stretch.shape(fields['input_size'][::-1])[::-1]
+    if isinstance(factor := fields.get('scale_factor'), tuple) and len(factor) == 2:
+        fields['scale_factor'] = (factor[0] * stretch.x, factor[1] * stretch.y)
+    if 'homography_matrix' in resized._metainfo_fields:
+        fields['homography_matrix'] = stretch.homography(fields['homography_matrix'])
+    resized.set_field(new, 'batch_input_shape', field_type='metainfo')
+    return resized
+
+
+def _resize_instances(instances: InstanceData, stretch: Stretch) -> Any:
+    resized = copy_element(instances)
+    fields = vars(resized)
+    for name in _INSTANCE_FIELDS.keys() & instances._data_fields:
+        fields[name] = _INSTANCE_FIELDS[name](stretch, fields[name])
+    return resized
+
+
+def _resize_maps(maps: BaseDataElement, stretch: Stretch) -> Any:
+    resized = maps.__class__()
+    resized.set_metainfo(maps.metainfo)
+    for name, value in maps.items():
+        is_discrete = any(word in name for word in ('mask', 'weight', 'seg'))
+        resized.set_field(stretch.masks(value) if is_discrete else stretch.field(value), name)
+    return resized

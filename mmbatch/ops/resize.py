@@ -1,0 +1,104 @@
+"""Resizing of pixels: batches of images, and maps that lie over an image."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+#: The modes of ``F.interpolate`` for images.
+MODES = ('bilinear', 'bicubic', 'area', 'nearest', 'nearest-exact')
+#: The modes in which OpenCV computes what torch does, several times as fast on the CPU.
+OPENCV_MODES = {'bilinear': cv2.INTER_LINEAR, 'bicubic': cv2.INTER_CUBIC}
+#: The longest side of a resized image, in pixels.
+MAX_SIDE = 32_768
+# Below this many values, starting threads costs more than they save.
+_THREADED_VALUES = 2**21
+
+
+def resize_images(images: Tensor, shape: tuple[int, int], mode: str = 'bilinear') -> Tensor:
+    """Resize (B, C, H, W) to ``shape`` (height, width), as ``F.interpolate`` does.
+
+    The result keeps the dtype, the device and a channels-last layout. Integers are rounded.
+    """
+    if images.shape[-2:] == shape:
+        return images
+    if not images.numel():
+        return images.new_empty((*images.shape[:2], *shape))
+    on_cpu = images.device.type == 'cpu'
+    if on_cpu and mode in OPENCV_MODES and not images.requires_grad and images.element_size() <= 4:
+        return _resize_with_opencv(images, shape, OPENCV_MODES[mode])
+    # Older torch has no CPU kernels for 16-bit floats, and an NPU has none for integers.
+    native = images.is_floating_point() and (images.element_size() > 2 or not on_cpu)
+    corners = False if mode in OPENCV_MODES else None
+    source = images if native else images.float()
+    return _cast(F.interpolate(source, shape, mode=mode, align_corners=corners), images.dtype)
+
+
+def resize_nearest(maps: Any, shape: tuple[int, int]) -> Any:
+    """Resize a tensor or array (..., H, W) of any dtype by the pixel under each new centre."""
+    for axis, new in zip((-1, -2), shape[::-1], strict=True):
+        old = maps.shape[axis]
+        if isinstance(maps, Tensor):
+            centres = torch.arange(old, 2 * new * old, 2 * old, device=maps.device)
+            maps = maps.index_select(axis, centres // (2 * new))
+        else:
+            maps = maps.take(np.arange(old, 2 * new * old, 2 * old) // (2 * new), axis)
+    return maps
+
+
+def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+    """As ``torch.empty``. NumPy asks Linux for huge pages, which are far quicker to first fill."""
+    size = torch.empty((), dtype=dtype).element_size()
+    return torch.from_numpy(np.empty(shape, f'i{size}')).view(dtype)
+
+
+def for_each_image(work: Callable[[range], None], count: int, values: int) -> None:
+    """Share ``range(count)`` out among torch's number of threads. ``values`` is the job's size.
+
+    OpenCV's own threads are no use here: OpenMMLab's configs turn them off.
+    """
+    threads = min(torch.get_num_threads(), count, values // _THREADED_VALUES)
+    if threads <= 1:
+        return work(range(count))
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(work, [range(first, count, threads) for first in range(threads)]))
+
+
+def _resize_with_opencv(images: Tensor, shape: tuple[int, int], flag: int) -> Tensor:
+    count, channels = images.shape[:2]
+    interleaved = channels in (3, 4) and images.stride(1) == 1 and not images.is_contiguous()
+    if interleaved:
+        result = empty_on_cpu((count, *shape, channels), images.dtype)
+        sources, targets = images.permute(0, 2, 3, 1)[:, None], result[:, None]
+    else:
+        result = empty_on_cpu((count, channels, *shape), images.dtype)
+        sources, targets = images, result
+
+    def resize_float32(chosen: range) -> None:
+        source_planes, target_planes = sources.numpy(), targets.numpy()
+        for i in chosen:
+            for source, target in zip(source_planes[i], target_planes[i], strict=True):
+                cv2.resize(source, shape[::-1], target, interpolation=flag)
+
+    def resize_other(chosen: range) -> None:
+        floats = torch.empty(targets.shape[1:], dtype=torch.float32)
+        for i in chosen:
+            for source, target in zip(sources[i].float().numpy(), floats.numpy(), strict=True):
+                cv2.resize(source, shape[::-1], target, interpolation=flag)
+            targets.data[i] = _cast(floats, images.dtype)
+
+    work = resize_float32 if images.dtype == torch.float32 else resize_other
+    for_each_image(work, count, result.numel())
+    return result.permute(0, 3, 1, 2) if interleaved else result
+
+
+def _cast(floats: Tensor, dtype: torch.dtype) -> Tensor:
+    if not dtype.is_floating_point:
+        limits = torch.iinfo(dtype)
+        floats = floats.round().clamp_(limits.min, limits.max)
+    return floats.to(dtype)
