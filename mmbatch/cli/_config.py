@@ -1,0 +1,81 @@
+"""The arguments that commands which read a config have in common."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from mmbatch.errors import InputError
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add CONFIG and ``--cfg-options``, which ``read_config`` reads."""
+    parser.add_argument('config', help="a config file, or an installed one as 'package::path'")
+    parser.add_argument(
+        '--cfg-options',
+        nargs='+',
+        action='extend',
+        default=[],
+        metavar='KEY=VALUE',
+        help="values that replace the config's, such as train_dataloader.sampler.source_ratio=3,1",
+    )
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of a command that builds a Runner, which ``launching`` reads."""
+    add_config_arguments(parser)
+    parser.add_argument(
+        '--work-dir',
+        help="the folder for logs and checkpoints (default: the config's, else work_dirs/<config>)",
+    )
+    parser.add_argument(
+        '--launcher',
+        choices=['none', 'pytorch', 'slurm', 'mpi'],
+        default='pytorch' if 'TORCHELASTIC_RUN_ID' in os.environ else 'none',
+        help='what started the processes (default: pytorch under torchrun, else none)',
+    )
+    parser.add_argument('--local-rank', '--local_rank', type=int, help='set by torch.distributed')
+
+
+def read_config(args: argparse.Namespace) -> 'Config':
+    """The config that the command line names, with its ``--cfg-options``."""
+    from mmbatch.engine.launch_config import load_config
+
+    return load_config(args.config, dict(map(_parse_option, args.cfg_options)))
+
+
+@contextmanager
+def launching(args: argparse.Namespace) -> Iterator['Config']:
+    """Yield the config for a Runner. After a good run, close the process group that it opened."""
+    from torch import distributed
+
+    cfg = read_config(args)
+    cfg.launcher = args.launcher
+    if args.work_dir is not None:
+        cfg.work_dir = args.work_dir
+    if args.local_rank is not None:
+        os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
+    yield cfg
+    if args.launcher != 'none' and distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+def _parse_option(option: str) -> tuple[str, Any]:
+    from mmengine.config import DictAction
+
+    key, equals, text = option.partition('=')
+    if not key or not equals:
+        raise InputError(
+            f'--cfg-options takes KEY=VALUE with no space around =, but got {option!r}.'
+        )
+    if ',' not in text and not text.startswith(('[', '(')):
+        # MMEngine's parser would drop the spaces from a path.
+        return key, DictAction._parse_int_float_bool(text.strip('\'"'))
+    try:
+        return key, DictAction._parse_iterable(text)
+    except AssertionError:
+        raise InputError(f'The brackets in --cfg-options {option!r} do not match.') from None

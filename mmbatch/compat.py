@@ -1,0 +1,116 @@
+"""Every workaround for another package, each with the versions that it serves.
+
+Importing this module changes nothing. The launcher calls ``apply``; a config for a host's own
+``tools/train.py`` opts in with ``custom_imports = dict(imports=['mmbatch.apply_compat'])``.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
+from types import ModuleType
+from typing import IO, Any, NoReturn
+
+from mmbatch.errors import InputError
+
+
+class MissingOperatorError(InputError, RuntimeError):
+    """A model called one of mmcv's compiled operators, and this mmcv has none."""
+
+
+def apply() -> None:
+    """Apply the workarounds that this environment needs. A second call changes nothing."""
+    stand_in_for_mmcv_operators()
+    allow_mmengine_checkpoints()
+
+
+def mmcv_is_compiled() -> bool:
+    """Whether mmcv is installed with its compiled operators. It imports nothing."""
+    mmcv = find_spec('mmcv')
+    folders = mmcv.submodule_search_locations if mmcv else None
+    return bool(folders and PathFinder.find_spec('_ext', folders))
+
+
+def stand_in_for_mmcv_operators() -> None:
+    """mmcv-lite 2.x: importing a host's models needs operators that few of them call."""
+    if find_spec('mmcv') is not None and not mmcv_is_compiled():
+        sys.modules.setdefault('mmcv._ext', _MissingOperators())
+
+
+class _MissingOperators(ModuleType):
+    def __init__(self) -> None:
+        super().__init__('mmcv._ext')
+        # With no loader in the spec, MMEngine's mmcv_full_available() still answers False.
+        self.__spec__ = ModuleSpec(self.__name__, loader=None)
+
+    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+        if name.startswith('__'):
+            raise AttributeError(name)
+
+        def missing(*args: Any, **kwargs: Any) -> NoReturn:
+            raise MissingOperatorError(
+                f"This model calls mmcv's compiled operator {name!r}, but the installed mmcv has "
+                'no compiled operators. Use an environment with a full build:\n'
+                "  micromamba create -n mm -c conda-forge python=3.10 'mmcv=2.1.0' torchvision pip"
+            )
+
+        return missing
+
+
+def allow_mmengine_checkpoints() -> None:
+    """torch 2.6 and later, MMEngine up to 0.10.7: safe loading refuses MMEngine's checkpoints.
+
+    They hold the log's history and NumPy arrays. This allows those alone, so ``weights_only``
+    stays on.
+    """
+    import numpy as np
+    import torch
+    from mmengine.logging import HistoryBuffer
+
+    if torch.__version__ < '2.6.0a0':
+        return
+    allowed: list[Any] = [HistoryBuffer, (_history_statistic, 'builtins.getattr')]
+    allowed += [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in '?bBhHiIlLqQefdSU'}]
+    constructors = {'_reconstruct': np.empty(0), 'scalar': np.float64()}
+    for package in ('numpy.core', 'numpy._core'):  # as NumPy 1 and NumPy 2 name it
+        for name, example in constructors.items():
+            allowed.append((example.__reduce__()[0], f'{package}.multiarray.{name}'))
+    torch.serialization.add_safe_globals(allowed)
+
+
+def _history_statistic(owner: Any, name: str) -> Any:
+    """``getattr`` for checkpoints. The real one would reach any code from any allowed class."""
+    from pickle import UnpicklingError
+
+    from mmengine.logging import HistoryBuffer
+
+    if owner is not HistoryBuffer or name not in ('min', 'max', 'mean', 'current'):
+        raise UnpicklingError(f'Unsupported attribute: {name!r} of {owner!r}')
+    return getattr(HistoryBuffer, name)
+
+
+@contextmanager
+def reading_configs(find: Callable[[str], tuple[str, str | None]]) -> Iterator[None]:
+    """MMEngine up to 0.10.7: let ``find`` turn a base ``package::path`` into a file and a scope.
+
+    MMEngine knows a fixed list of packages, and looks them up with ``pkg_resources``, which
+    setuptools no longer has. It also takes a byte order mark for a syntax error.
+    """
+    from unittest.mock import patch
+
+    from mmengine.config import Config, config
+
+    stock = Config._get_cfg_path
+
+    def get_cfg_path(base: str, filename: str) -> tuple[str, str | None]:
+        return find(base) if '::' in base else stock(base, filename)
+
+    def open_text(file: str, mode: str = 'r', encoding: str | None = None) -> IO[Any]:
+        return open(file, mode, encoding='utf-8-sig' if mode == 'r' else encoding)
+
+    with (
+        patch.object(Config, '_get_cfg_path', staticmethod(get_cfg_path)),
+        patch.object(config, 'open', open_text, create=True),
+    ):
+        yield

@@ -1,0 +1,162 @@
+"""Finds a config's mistakes before a run, and puts those that surface later into plain words."""
+
+import re
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from difflib import get_close_matches
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.config.utils import MODULE2PACKAGE
+
+import mmbatch
+from mmbatch.engine.launch_config import require_package
+from mmbatch.errors import InputError
+
+
+def check_host(cfg: Config) -> None:
+    """Check that the OpenMMLab package that ``default_scope`` names can be imported."""
+    scope = cfg.get('default_scope')
+    if scope == 'mmbatch':
+        raise InputError(
+            "default_scope='mmbatch' would hide the host's names. Set it to the host, such as "
+            "'mmpose', or to 'mmengine', and write mmbatch's names as type='mmbatch.Name'."
+        )
+    if scope in MODULE2PACKAGE:
+        require_package(scope, f'A config with default_scope={scope!r}')
+        try:
+            import_module(scope)
+        except Exception as error:
+            raise _broken_import(scope, error) from error
+
+
+def check_data(cfg: Config, *keys: str) -> None:
+    """Check that the annotation files and image folders under ``keys`` exist.
+
+    Otherwise a missing folder of validation images would show only after hours of training.
+    Datasets with no annotation file may download themselves, and are left alone.
+    """
+    missing = []
+    for key in keys:
+        nodes = list(_dicts(cfg.get(key), key))
+        if any(node.get('backend', 'local') not in ('local', 'disk') for _, node in nodes):
+            continue
+        reads_images = any('LoadImage' in str(node.get('type')) for _, node in nodes)
+        for where, node in nodes:
+            missing += [
+                f'  {path.absolute()}  ({where}.{field})'
+                for field, path in _local_paths(node, reads_images)
+                if not path.exists()
+            ]
+    if missing:
+        shown = missing[:6] + [f'  and {len(missing) - 6} more'] * (len(missing) > 6)
+        raise InputError(
+            '\n'.join(['The config names data that does not exist:', *shown])
+            + '\nPut or link the data there, or correct the paths in the config.'
+        )
+
+
+def _dicts(value: Any, where: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    if isinstance(value, Mapping):
+        yield where, value
+        for key, item in value.items():
+            yield from _dicts(item, f'{where}.{key}')
+    elif isinstance(value, (list, tuple)):
+        for position, item in enumerate(value):
+            yield from _dicts(item, f'{where}.{position}')
+
+
+def _local_paths(node: Mapping[str, Any], reads_images: bool) -> Iterator[tuple[str, Path]]:
+    if not node.get('ann_file'):
+        return
+    fields = {'ann_file': node['ann_file']}
+    if reads_images:
+        prefix = node.get('data_prefix')
+        if isinstance(prefix, Mapping):
+            prefix = prefix.get('img', prefix.get('img_path'))
+        fields['data_prefix'] = prefix
+    root = str(node.get('data_root') or '')
+    for field, path in fields.items():
+        if isinstance(path, str) and '://' not in root + path:
+            yield field, Path(root, path)
+
+
+@contextmanager
+def explaining_mistakes() -> Iterator[None]:
+    """Turn the errors with which MMEngine and its hosts meet a user's mistake into InputError."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if (explained := _explain(error)) is None:
+            raise
+        raise explained from error
+
+
+def _explain(error: Exception) -> InputError | None:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    ours = {
+        (frame.f_globals['__name__'].rpartition('.')[2], frame.f_code.co_name): frame.f_locals
+        for frame in frames
+        if frame.f_globals.get('__name__', '').startswith('mmengine.')
+    }
+    last_line = str(error).strip().rpartition('\n')[2]
+    if importing := ours.get(('registry', 'import_from_location')):
+        return _broken_import(importing['self'].scope, error)
+    if loading := ours.get(('checkpoint', 'load_checkpoint')):
+        return _bad_checkpoint(loading['filename'], error)
+    if isinstance(error, FileNotFoundError):
+        # One from a loader's worker holds the worker's whole traceback.
+        told = last_line.removeprefix('FileNotFoundError: ')
+        return InputError(f'A file is missing: {told}\nCheck the paths in the config.')
+    if frames[-1].f_code.co_name == 'build_from_cfg':
+        name = frames[-1].f_locals.get('obj_type')
+        if isinstance(error, KeyError) and isinstance(name, str):
+            return _unknown_type(name, frames[-1].f_locals['registry'])
+        if isinstance(error, TypeError) and name is not None:
+            return InputError(
+                f"Can't build type={name!r}: {error}. Correct its arguments in the config. If "
+                'they come from a base config, add _delete_=True beside the type.'
+            )
+    return None
+
+
+def _broken_import(package: str, error: Exception) -> InputError:
+    return InputError(
+        f'{package} is installed but fails to import: {type(error).__name__}: {error}\n'
+        f'`mmbatch doctor {package}` prints the command that mends it.'
+    )
+
+
+def _bad_checkpoint(filename: str, error: Exception) -> InputError:
+    if refused := re.search(r'Unsupported (?:global: GLOBAL \S+|attribute: .*)', str(error)):
+        return InputError(
+            f'The checkpoint {filename} holds an object that could run code when loaded '
+            f'({refused[0]}). If you trust it, allow that class with '
+            'torch.serialization.add_safe_globals in a module named in custom_imports.'
+        )
+    if isinstance(error, OSError) and (isinstance(error, FileNotFoundError) or '://' in filename):
+        return InputError(
+            f"Can't get the checkpoint {filename}: {error}\nGive the path of a local copy."
+        )
+    return InputError(
+        f"Can't read the checkpoint {filename}: it is cut short, or no checkpoint "
+        f'({type(error).__name__}). Use an earlier one, or copy it again.'
+    )
+
+
+def _unknown_type(name: str, registry: Any) -> InputError:
+    package = name.partition('.')[0]
+    if package in MODULE2PACKAGE:
+        require_package(package, f'type={name!r}')
+    known = [*registry.module_dict, *(f'mmbatch.{public}' for public in mmbatch.__all__)]
+    near = get_close_matches(name, known, n=3)
+    hint = f'Did you mean {" or ".join(map(repr, near))}? ' if near else ''
+    return InputError(
+        f'The config names type={name!r}, which is no known {registry.name}. {hint}'
+        'A class of your own needs its module in custom_imports.'
+    )

@@ -1,0 +1,113 @@
+"""Reads a config, with bases in any installed package."""
+
+import sys
+import traceback
+from collections.abc import Mapping
+from difflib import get_close_matches
+from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.utils import import_modules_from_strings
+
+from mmbatch import compat
+from mmbatch.errors import InputError
+
+
+def load_config(path: str | PathLike[str], cfg_options: Mapping[str, Any] | None = None) -> Config:
+    """Read a config, merge ``cfg_options`` into it and import its ``custom_imports``.
+
+    It applies ``mmbatch.compat`` first, as those imports may need it.
+
+    Args:
+        path: A file, or ``package::path`` for one of an installed package's configs, such as
+            ``mmbatch::pose/rtmo-s_mixed.py``. A config's ``_base_`` may use that form too.
+        cfg_options: Values by dotted key, such as ``{'train_cfg.max_epochs': 3}``.
+    """
+    name = str(path)
+    file = Path(_find_in_package(name)[0] if '::' in name else name).expanduser()
+    if not file.is_file():
+        raise InputError(
+            f'There is no config file at {file.absolute()}. Give the path of one, or name one of '
+            f"mmbatch's: {', '.join(f'mmbatch::{name}' for name in _configs_of('mmbatch'))}."
+        )
+    compat.apply()
+    try:
+        with compat.reading_configs(_find_in_package):
+            cfg = Config.fromfile(file, import_custom_modules=False)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"Can't read the config {file}{_place(error)}: {_told(error)}") from error
+    # Each dump, and so each checkpoint, would otherwise spend a second or more in yapf.
+    object.__setattr__(cfg, '_format_python_code', False)
+    for key, value in (cfg_options or {}).items():
+        try:
+            cfg.merge_from_dict({key: value})
+        except (KeyError, TypeError) as error:
+            raise InputError(f"Can't set {key}={value!r} in the config: {error}") from error
+    _import_custom_modules(cfg.get('custom_imports'))
+    return cfg
+
+
+def require_package(package: str, needed_by: str) -> Path:
+    """The folder of an installed package, found without importing it."""
+    spec = find_spec(package) if package.isidentifier() else None
+    if spec is None or spec.origin is None:
+        raise InputError(
+            f'{needed_by} needs the package {package}, which is not installed. '
+            f'`mmbatch doctor {package}` prints the commands that install it.'
+        )
+    return Path(spec.origin).parent
+
+
+def _config_folder(package: str, needed_by: str) -> Path:
+    home = require_package(package, needed_by)
+    installed, checkout = home / '.mim' / 'configs', home.parent / 'configs'
+    return installed if installed.is_dir() else checkout
+
+
+def _configs_of(package: str) -> list[str]:
+    folder = _config_folder(package, package)
+    names = (file.relative_to(folder).as_posix() for file in folder.rglob('*.py'))
+    return sorted(name for name in names if not name.startswith('_'))
+
+
+def _find_in_package(name: str) -> tuple[str, str | None]:
+    package, _, relative = name.partition('::')
+    file = _config_folder(package, f'The config {name}') / relative
+    if not file.is_file():
+        near = get_close_matches(relative, _configs_of(package), n=3, cutoff=0.3)
+        hint = f' The nearest are: {", ".join(near)}.' if near else ''
+        raise InputError(f'{package} has no config {relative!r}.{hint}')
+    # mmbatch's recipes are written in their host's scope, and its own would hide the host's names.
+    return str(file), None if package == 'mmbatch' else package
+
+
+def _import_custom_modules(custom_imports: Mapping[str, Any] | None) -> None:
+    if not custom_imports:
+        return
+    # As `python -m` would, so that a project's modules are found from its own folder.
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    try:
+        import_modules_from_strings(**custom_imports)
+    except ImportError as error:
+        raise InputError(
+            f"Can't import custom_imports {custom_imports.get('imports')!r}: "
+            f'{error.__context__ or error}. Install what is missing, or add its folder to '
+            'PYTHONPATH.'
+        ) from error
+
+
+def _place(error: Exception) -> str:
+    """The line of a config file that raised ``error``, if one did."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame for frame in frames if frame.name == '<module>']
+    return f' ({lines[0].filename}, line {lines[0].lineno})' if lines else ''
+
+
+def _told(error: Exception) -> str:
+    return f'{type(error).__name__}: {error}'

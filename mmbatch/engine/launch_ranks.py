@@ -1,0 +1,118 @@
+"""Joins a run's processes into a group. On the CPU, it also does what MMEngine leaves out."""
+
+import os
+import subprocess
+from datetime import timedelta
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.device import get_device
+from mmengine.model import convert_sync_batchnorm
+from mmengine.runner import Runner
+from torch import Tensor, distributed, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from mmbatch.errors import InputError
+
+#: Each launcher's names for torch's RANK, WORLD_SIZE and LOCAL_RANK, and how to start under it.
+_LAUNCHERS = {
+    'pytorch': (('RANK', 'WORLD_SIZE', 'LOCAL_RANK'), 'torchrun or tools/dist_train.sh'),
+    'slurm': (('SLURM_PROCID', 'SLURM_NTASKS', 'SLURM_LOCALID'), 'srun or tools/slurm_train.sh'),
+    'mpi': (
+        ('OMPI_COMM_WORLD_RANK', 'OMPI_COMM_WORLD_SIZE', 'OMPI_COMM_WORLD_LOCAL_RANK'),
+        'mpirun',
+    ),
+}
+
+
+def join_ranks(cfg: Config) -> None:
+    """Prepare the process group for ``cfg.launcher``.
+
+    Every launcher is translated to torch's environment variables, as MMEngine's Slurm and MPI
+    paths assume CUDA. On an accelerator the Runner then opens the group, with hccl on an NPU and
+    the config's back end (nccl) on CUDA. On the CPU it can't, so gloo is opened here.
+    """
+    launcher = cfg.get('launcher', 'none')
+    if launcher == 'none' or distributed.is_initialized():
+        return
+    names, starter = _LAUNCHERS[launcher]
+    if missing := [name for name in names if name not in os.environ]:
+        raise InputError(
+            f'--launcher {launcher} needs {missing[0]} in the environment. Start the command with '
+            f'{starter}, or leave --launcher out to use one process.'
+        )
+    os.environ.update(
+        zip(_LAUNCHERS['pytorch'][0], map(os.environ.__getitem__, names), strict=True)
+    )
+    dist_cfg = cfg.get('env_cfg', {}).get('dist_cfg', {})
+    os.environ.setdefault('MASTER_PORT', str(dist_cfg.pop('port', 29500)))
+    if 'MASTER_ADDR' not in os.environ:
+        if launcher != 'slurm':
+            raise InputError("Set MASTER_ADDR, on every rank, to the name of rank 0's machine.")
+        command = ['scontrol', 'show', 'hostname', os.environ['SLURM_NODELIST']]
+        os.environ['MASTER_ADDR'] = subprocess.check_output(command, text=True).split()[0]
+    cfg.launcher = 'pytorch'
+    if get_device() == 'cpu':
+        timeout = timedelta(seconds=dist_cfg.get('timeout', 1800))
+        distributed.init_process_group('gloo', timeout=timeout)
+
+
+class CpuRunner(Runner):
+    """A Runner whose model may be spread over several CPU processes."""
+
+    def wrap_model(self, model_wrapper_cfg: Any, model: nn.Module) -> nn.Module:
+        if self.distributed:
+            # The stock method would convert after us, to layers that refuse the CPU.
+            if self.cfg.pop('sync_bn', None) is not None:
+                model = convert_sync_batchnorm(model)
+            for module in model.modules():
+                if type(module) is nn.SyncBatchNorm:
+                    module.__class__ = CpuSyncBatchNorm  # type: ignore[assignment]
+            stock_defaults = {
+                'broadcast_buffers': False,
+                'find_unused_parameters': self.cfg.get('find_unused_parameters', False),
+            }
+            model_wrapper_cfg = {**(model_wrapper_cfg or stock_defaults), 'device_ids': None}
+        return super().wrap_model(model_wrapper_cfg, model)
+
+
+class CpuSyncBatchNorm(_BatchNorm):
+    """``nn.SyncBatchNorm``, which runs on accelerators only, for the CPU."""
+
+    def _check_input_dim(self, inputs: Tensor) -> None:
+        """Any (N, C, ...) will do."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not self.training:
+            return super().forward(inputs)
+        values = inputs.transpose(0, 1).flatten(1).double()
+        count = values.new_full(values.shape[:1], values.shape[1])
+        sums = torch.stack([values.sum(1), values.square().sum(1), count])
+        total, squares, count = _SumOverRanks.apply(sums)
+        mean = total / count
+        variance = squares / count - mean.square()
+        if self.track_running_stats:
+            self._track(mean.detach(), (variance * count / (count - 1)).detach())
+        scale = (variance + self.eps).rsqrt() * (self.weight if self.affine else 1)
+        shift = (0 if self.bias is None else self.bias) - mean * scale
+        shape = (-1,) + (1,) * (inputs.dim() - 2)
+        return inputs * scale.to(inputs).view(shape) + shift.to(inputs).view(shape)
+
+    def _track(self: Any, mean: Tensor, variance: Tensor) -> None:
+        self.num_batches_tracked += 1
+        weight = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+        self.running_mean.lerp_(mean.to(self.running_mean), weight)
+        self.running_var.lerp_(variance.to(self.running_var), weight)
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        total = values.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        return _SumOverRanks.forward(ctx, grads[0])

@@ -1,0 +1,94 @@
+"""Turns a config into a run: ``train(load_config(path))``."""
+
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.device import get_device
+from mmengine.registry import RUNNERS
+from mmengine.runner import Runner
+
+from mmbatch import compat
+from mmbatch.engine.launch_checks import check_data, check_host, explaining_mistakes
+from mmbatch.engine.launch_config import load_config
+from mmbatch.engine.launch_ranks import CpuRunner, join_ranks
+from mmbatch.errors import InputError
+
+__all__ = ['build_runner', 'evaluate', 'load_config', 'train', 'use_planned_loop', 'work_dir_of']
+
+
+def train(cfg: Config) -> Runner:
+    """Train as ``cfg`` says, and return the finished Runner."""
+    _require(cfg, 'train', 'model', 'train_dataloader', 'train_cfg', 'optim_wrapper')
+    check_host(cfg)
+    check_data(cfg, 'train_dataloader', 'val_dataloader', 'val_evaluator')
+    with explaining_mistakes():
+        runner = build_runner(cfg)
+        runner.train()
+    return runner
+
+
+def evaluate(cfg: Config) -> dict[str, Any]:
+    """Evaluate the checkpoint ``cfg.load_from`` on ``cfg.test_dataloader``. Return the metrics."""
+    from mmbatch.engine.loader import plan_evaluation
+
+    _require(cfg, 'test', 'model', 'test_dataloader', 'test_cfg', 'test_evaluator')
+    check_host(cfg)
+    check_data(cfg, 'test_dataloader', 'test_evaluator')
+    with explaining_mistakes():
+        runner = build_runner(cfg)
+        plan_evaluation(runner.test_loop)
+        return runner.test()
+
+
+def build_runner(cfg: Config) -> Runner:
+    """Build the Runner for ``cfg``, with mmbatch's train loop in place of a stock one."""
+    compat.apply()
+    cfg.work_dir = str(work_dir_of(cfg))
+    for key in ('train_dataloader', 'val_dataloader', 'test_dataloader'):
+        loader = cfg.get(key)
+        # torch refuses the pair, which any `--cfg-options ...num_workers=0` would make.
+        if loader and loader.get('persistent_workers') and not loader.get('num_workers'):
+            loader['persistent_workers'] = False
+    replaced = use_planned_loop(cfg)
+    join_ranks(cfg)
+    if 'runner_type' in cfg:
+        runner = RUNNERS.build(cfg)
+    else:
+        runner = (CpuRunner if get_device() == 'cpu' else Runner).from_cfg(cfg)
+    if replaced:
+        runner.logger.info(f"mmbatch.{replaced} takes the place of MMEngine's {replaced}.")
+    return runner
+
+
+def use_planned_loop(cfg: Config) -> str | None:
+    """Replace a stock loop in ``cfg.train_cfg`` with mmbatch's, and return its name if so."""
+    loop = cfg.get('train_cfg')
+    if not loop:
+        return None
+    if 'type' in loop:
+        given = loop['type']
+        name = given if isinstance(given, str) else f'{given.__module__}.{given.__name__}'
+        name = name.removeprefix('mmengine.').removeprefix('runner.').removeprefix('loops.')
+    elif 'by_epoch' in loop:
+        name = 'EpochBasedTrainLoop' if loop['by_epoch'] else 'IterBasedTrainLoop'
+    else:
+        raise InputError(f'train_cfg needs by_epoch=True or False, or a type, but is {dict(loop)}.')
+    # Many base configs say by_epoch, which MMEngine refuses beside a type.
+    if name.removeprefix('mmbatch.') in ('EpochBasedTrainLoop', 'IterBasedTrainLoop'):
+        loop.pop('by_epoch', None)
+    if name not in ('EpochBasedTrainLoop', 'IterBasedTrainLoop'):
+        return None
+    loop['type'] = f'mmbatch.{name}'
+    return name
+
+
+def work_dir_of(cfg: Config) -> Path:
+    """The config's ``work_dir`` or, without one, ``work_dirs/<the config's name>``."""
+    default = Path('work_dirs', Path(cfg.filename or 'run').stem)
+    return Path(cfg.get('work_dir') or default).expanduser()
+
+
+def _require(cfg: Config, purpose: str, *keys: str) -> None:
+    if missing := [key for key in keys if cfg.get(key) is None]:
+        raise InputError(f'To {purpose}, the config {cfg.filename} must set {", ".join(missing)}.')

@@ -1,0 +1,8 @@
+"""``mmbatch train``, as the script that mim and torchrun expect."""
+
+import sys
+
+from mmbatch.cli.main import main
+
+if __name__ == '__main__':
+    sys.exit(main(['train', *sys.argv[1:]]))
