@@ -1,0 +1,123 @@
+"""The loss of token labeling (Jiang et al. 2021)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from mmbatch.errors import InputError, check_flag, check_number
+from mmbatch.ops.devices import at_least_float32, move
+from mmbatch.ops.roi import describe
+from mmbatch.ops.soft_cross_entropy import correct_by_label, cross_entropy, token_cross_entropy
+from mmbatch.ops.token_targets import TokenTargets, blend
+from mmbatch.registry import MODELS
+
+
+@MODELS.register_module()
+class TokenLabelCrossEntropy(nn.Module):
+    """The soft cross-entropy of the class token, plus its mean over the patch tokens.
+
+    Args:
+        dense_weight: The weight of the tokens' loss.
+        cls_weight: The weight of the class token's loss.
+        ground_truth: Blend the true label into the teacher's target for the class token.
+    """
+
+    def __init__(
+        self, dense_weight: float = 1.0, cls_weight: float = 1.0, ground_truth: bool = False
+    ) -> None:
+        super().__init__()
+        self.dense_weight = check_number('dense_weight', dense_weight)
+        self.cls_weight = check_number('cls_weight', cls_weight)
+        self.ground_truth = check_flag('ground_truth', ground_truth)
+        if not self.dense_weight and not self.cls_weight:
+            raise InputError('dense_weight and cls_weight are both 0, so nothing would be trained.')
+
+    def forward(self, outputs: Tensor | Sequence[Any], targets: Tensor | TokenTargets) -> Tensor:
+        """The loss, in float32 for half-precision logits.
+
+        Args:
+            outputs: Class logits (B, C), token logits (B, N, C) row by row or None, and optionally
+                MixToken's x1, y1, x2, y2 in tokens. Or the class logits alone.
+            targets: What ``TokenLabelMixup`` returns.
+        """
+        first, *others = self.parts(outputs, targets).values()
+        return sum(others, first)
+
+    def parts(
+        self, outputs: Tensor | Sequence[Any], targets: Tensor | TokenTargets
+    ) -> dict[str, Tensor]:
+        """The weighted ``loss_cls`` and, if there are token logits, ``loss_token``."""
+        logits, tokens, box = _read_outputs(outputs)
+        targets = _read_targets(targets, logits, tokens)
+        own = targets.crops
+        if self.ground_truth:
+            own = correct_by_label(own, targets.labels)
+        whole = own if box is None else blend(own, _box_share(box, tokens))
+        losses = {'loss_cls': self.cls_weight * cross_entropy(logits, whole)}
+        if tokens is not None:
+            losses['loss_token'] = self.dense_weight * token_cross_entropy(tokens, targets, own)
+        return losses
+
+
+def _read_outputs(outputs: Any) -> tuple[Tensor, Tensor | None, Any]:
+    items = list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
+    logits, tokens, box = (items + [None] * 3)[:3]
+    right = len(items) <= 3 and isinstance(logits, Tensor) and logits.ndim == 2 and logits.numel()
+    if right and tokens is not None:
+        right = isinstance(tokens, Tensor) and tokens.ndim == 3 and tokens.numel()
+        right = right and tokens.shape[::2] == logits.shape
+    if not right:
+        raise InputError(
+            'The loss takes (class logits (B, C), token logits (B, N, C)) and an optional MixToken '
+            f'box, but got ({", ".join(map(describe, items))}).'
+        )
+    return logits, tokens, box
+
+
+def _read_targets(targets: Any, logits: Tensor, tokens: Tensor | None) -> TokenTargets:
+    given = targets.crops if isinstance(targets, TokenTargets) else targets
+    if (
+        not isinstance(given, Tensor)
+        or given.shape[:2] != logits.shape
+        or given.ndim > 3
+        or given.shape[2:] in ((0,), (1,))
+    ):
+        raise InputError(
+            f'Logits of {tuple(logits.shape)} need targets of that shape, with 2 + N columns or '
+            f'none, but got {describe(given)}. Pass labels and label maps through '
+            "TokenLabelMixup first, with the model's num_classes."
+        )
+    if isinstance(targets, Tensor):
+        dense = move(at_least_float32(targets), logits.device)
+        return _check_tokens(
+            TokenTargets(dense, dense) if dense.ndim == 2 else TokenTargets.from_dense(dense),
+            tokens,
+        )
+    return _check_tokens(targets.to(logits.device), tokens)
+
+
+def _check_tokens(targets: TokenTargets, tokens: Tensor | None) -> TokenTargets:
+    count = math.prod(targets.grid)
+    if tokens is not None and targets.values is not None and tokens.shape[1] != count:
+        raise InputError(
+            f'The model gave {tokens.shape[1]} tokens, but the targets have {count}. Set '
+            "label_size to the model's token grid, or patch_size if the image size changes."
+        )
+    return targets
+
+
+def _box_share(box: Any, tokens: Tensor | None) -> Any:
+    if tokens is None or not hasattr(box, '__len__') or len(box) != 4:
+        raise InputError(f'A MixToken box needs token logits and x1, y1, x2, y2, but got {box!r}.')
+    x1, y1, x2, y2 = box
+    share = (x2 - x1) * (y2 - y1) / tokens.shape[1]
+    if isinstance(share, Tensor) and not share.is_cpu:
+        return share.float()
+    if x2 < x1 or y2 < y1 or share > 1:
+        raise InputError(
+            f'A MixToken box is x1, y1, x2, y2 in tokens, but {box!r} is not within '
+            f'{tokens.shape[1]} tokens.'
+        )
+    return float(share)

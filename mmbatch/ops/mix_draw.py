@@ -1,0 +1,130 @@
+"""The random part of Mixup (Zhang et al. 2018) and CutMix (Yun et al. 2019)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import NamedTuple
+
+import torch
+
+from mmbatch.errors import InputError, check_choice, check_flag, check_number
+
+Patch = tuple[int, int, int, int]
+
+
+class Blend(NamedTuple):
+    """What one sample takes from its partner.
+
+    Attributes:
+        share: The partner's share of the label, 1 − λ.
+        patch: CutMix's x1, y1, x2, y2 in pixels, or None to blend all pixels by ``share``.
+    """
+
+    share: float = 0.0
+    patch: Patch | None = None
+
+
+UNMIXED = Blend()
+
+
+@dataclass(frozen=True)
+class Mix:
+    """One batch's draw. Of B samples, sample i takes ``blends[i]`` from sample B − 1 − i."""
+
+    blends: tuple[Blend, ...]
+    shape: tuple[int, int]
+    device: torch.device
+
+
+class MixRule:
+    """timm's options for mixing, which ``TokenLabelMixup`` documents, and the draws they give."""
+
+    def __init__(
+        self,
+        mixup_alpha: float,
+        cutmix_alpha: float,
+        cutmix_minmax: Sequence[float] | None,
+        prob: float,
+        switch_prob: float,
+        mode: str,
+        correct_lam: bool,
+    ) -> None:
+        self.mixup_alpha = check_number('mixup_alpha', mixup_alpha, 0, 1e9)
+        self.cutmix_alpha = check_number('cutmix_alpha', cutmix_alpha, 0, 1e9)
+        self.cutmix_minmax = None if cutmix_minmax is None else _check_minmax(cutmix_minmax)
+        self.prob = check_number('prob', prob, 0, 1)
+        self.switch_prob = check_number('switch_prob', switch_prob, 0, 1)
+        self.mode = check_choice('mode', mode, ('batch', 'pair', 'elem', 'half'))
+        self.correct_lam = check_flag('correct_lam', correct_lam)
+
+    def draw(self, key: int, count: int, shape: tuple[int, int]) -> tuple[Blend, ...]:
+        """The blends of ``count`` images of (height, width) ``shape``."""
+        random, pairs = Random(key), count // 2
+
+        def draw_half() -> list[Blend]:
+            return [self._draw_one(random, shape) for _ in range(pairs)]
+
+        front = [self._draw_one(random, shape)] * pairs if self.mode == 'batch' else draw_half()
+        if self.mode == 'half':
+            back = [UNMIXED] * pairs
+        else:
+            back = draw_half() if self.mode == 'elem' else front[::-1]
+        return (*front, *[UNMIXED] * (count % 2), *back)
+
+    def _draw_one(self, random: Random, shape: tuple[int, int]) -> Blend:
+        can_cut = bool(self.cutmix_alpha or self.cutmix_minmax)
+        if not (can_cut or self.mixup_alpha) or random.random() >= self.prob:
+            return UNMIXED
+        if not can_cut or (self.mixup_alpha and random.random() >= self.switch_prob):
+            return Blend(_beta(random, self.mixup_alpha))
+        if self.cutmix_minmax:
+            patch = _patch_inside(random, shape, *self.cutmix_minmax)
+        else:
+            share = _beta(random, self.cutmix_alpha)
+            patch = _clipped_patch(random, shape, share)
+            if not self.correct_lam:
+                return Blend(share, patch)
+        x1, y1, x2, y2 = patch
+        return Blend((x2 - x1) * (y2 - y1) / math.prod(shape), patch)
+
+
+def draw_patches(key: int, shape: tuple[int, int], alpha: float = 1.0) -> Patch:
+    """The x1, y1, x2, y2 that partners swap on a (rows, columns) grid, drawn as CutMix does."""
+    random = Random(key)
+    return _clipped_patch(random, shape, _beta(random, alpha))
+
+
+def _beta(random: Random, alpha: float) -> float:
+    return random.betavariate(alpha, alpha)
+
+
+def _clipped_patch(random: Random, shape: tuple[int, int], area: float) -> Patch:
+    def span(size: int) -> tuple[int, int]:
+        centre, reach = int(random.random() * size), int(size * math.sqrt(area)) // 2
+        return max(centre - reach, 0), min(centre + reach, size)
+
+    (y1, y2), (x1, x2) = map(span, shape)
+    return x1, y1, x2, y2
+
+
+def _patch_inside(random: Random, shape: tuple[int, int], low: float, high: float) -> Patch:
+    def span(size: int) -> tuple[int, int]:
+        shortest = int(size * low)
+        length = shortest + int(random.random() * (int(size * high) - shortest))
+        start = int(random.random() * (size - length))
+        return start, start + length
+
+    (y1, y2), (x1, x2) = map(span, shape)
+    return x1, y1, x2, y2
+
+
+def _check_minmax(value: Sequence[float]) -> tuple[float, float]:
+    if isinstance(value, Sequence) and len(value) == 2:
+        low, high = (check_number('cutmix_minmax', side, 0, 1) for side in value)
+        if low <= high:
+            return low, high
+    raise InputError(
+        f'cutmix_minmax must be (low, high) fractions of a side, such as (0.2, 0.8), '
+        f'but got {value!r}.'
+    )

@@ -1,0 +1,114 @@
+"""RoIAlign as one small matrix for each axis. It runs on any device, and reads nothing back."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mmbatch.ops.devices import blocks, empty
+
+# Adaptive samples are over half a cell apart, and a cell feels those within one cell of it.
+# Four can be that near; two more cover the rounding at either end.
+_NEAR_SAMPLES = 6
+
+
+def axis_weights(
+    start: Tensor,
+    end: Tensor,
+    size: int,
+    bins: int,
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    inside: bool = False,
+) -> Tensor:
+    """Each of ``size`` cells' weight in each bin of R boxes along one axis: (R, bins, size).
+
+    Args:
+        start, end: (R,), in cells.
+        inside: No box leaves the map, which bounds the number of samples.
+    """
+    offset = 0.5 if aligned else 0
+    start = start[:, None, None] - offset
+    length = end[:, None, None] - offset - start
+    length = length if aligned else length.clamp(min=1)
+    # Devices divide by a number through its reciprocal, which can tip the ceiling below.
+    width = length / torch.full_like(length, bins)
+    count = torch.full_like(width, sampling_ratio) if sampling_ratio > 0 else width.ceil()
+    divisor = count.clamp(min=1)
+    step = width / divisor
+    like: dict[str, Any] = {'dtype': start.dtype, 'device': start.device}
+    origin = start + torch.arange(bins, **like)[:, None] * width
+    cells = torch.arange(size, **like)
+
+    samples = sampling_ratio if sampling_ratio > 0 else math.ceil(size / bins)
+    first = torch.zeros_like(origin)
+    if sampling_ratio <= 0 and not (inside and samples <= _NEAR_SAMPLES):
+        samples = _NEAR_SAMPLES
+        nearest = ((cells - 1 - origin) / step.clamp(min=0.5) - 0.5).floor()
+        first = torch.minimum(nearest.clamp(min=0), divisor - 1)
+    weights = torch.zeros(len(start), bins, size, **like)
+    for sample in range(samples):
+        index = first + sample
+        place = origin + (index + 0.5) * width / divisor
+        counted = (index < count) & (place >= -1) & (place <= size)
+        weights += (1 - (place.clamp(0, size - 1) - cells).abs()).clamp(min=0) * counted
+    return weights / divisor
+
+
+def box_weights(
+    boxes: Tensor, shape: tuple[int, ...], grid: tuple[int, int], **options: Any
+) -> tuple[Tensor, Tensor]:
+    """``axis_weights`` down and across, for (R, 4) boxes on maps whose shape ends in H, W."""
+    x1, y1, x2, y2 = boxes.unbind(1)
+    down = axis_weights(y1, y2, shape[-2], grid[0], **options)
+    return down, axis_weights(x1, x2, shape[-1], grid[1], **options)
+
+
+def pool(maps: Tensor, down: Tensor, across: Tensor, owners: Tensor | None = None) -> Tensor:
+    """Pool (B, C, H, W) maps to (R, C, rows, columns), which has the classes last in memory.
+
+    ``owners`` (R,) is the image of each box. Without it there is one box for each image.
+    """
+    return _Pool.apply(maps, down, across, owners)
+
+
+class _Pool(torch.autograd.Function):
+    """Works in blocks and saves no maps, so memory doesn't grow as boxes times maps."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, maps: Tensor, down: Tensor, across: Tensor, owners: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(down, across, owners)
+        ctx.shape = maps.shape
+        shape = (len(down), down.shape[1], across.shape[1], maps.shape[1])
+        result = empty(shape, down.dtype, maps.device)
+        for block in blocks(len(down), math.prod(maps.shape[1:]), maps.device):
+            part = maps[block] if owners is None else maps.index_select(0, owners[block])
+            _apply(down[block], across[block], part.to(down.dtype), result[block])
+        return result.permute(0, 3, 1, 2)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        down, across, owners = ctx.saved_tensors
+        count, channels, height, width = ctx.shape
+        result = gradient.new_zeros(count, height, width, channels)
+        for block in blocks(len(down), channels * height * width, gradient.device):
+            part = gradient.new_empty(block.stop - block.start, height, width, channels)
+            _apply(down[block].mT, across[block].mT, gradient[block], part)
+            if owners is None:
+                result[block] = part
+            else:
+                result.index_add_(0, owners[block], part)
+        return result.permute(0, 3, 1, 2), None, None, None
+
+
+def _apply(down: Tensor, across: Tensor, maps: Tensor, out: Tensor) -> None:
+    """Multiply (R, C, H, W) maps into (R, rows, columns, C). ``out=`` keeps autocast away."""
+    count, channels, height, width = maps.shape
+    lines = maps.new_empty(count, across.shape[1], channels * height)
+    torch.bmm(across, maps.reshape(count, -1, width).mT, out=lines)
+    torch.bmm(down, lines.view(count, -1, height).mT, out=out.view(count, down.shape[1], -1))
