@@ -1,0 +1,87 @@
+"""Class names, and the ids that labels get from them."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from mmbatch.datasets.images import is_hidden, walk_images
+from mmbatch.datasets.label_list import as_class_id, loose_name, normal_name, read_lines
+from mmbatch.datasets.label_map_files import Manifest
+from mmbatch.errors import InputError
+
+MAX_CLASS_ID = 2**24
+
+
+def class_folders(folder: str) -> list[str]:
+    """The sorted names of the sub-folders that hold an image."""
+    paths = {name: os.path.join(folder, name) for name in os.listdir(folder) if not is_hidden(name)}
+    return sorted(
+        normal_name(name)
+        for name, path in paths.items()
+        if os.path.isdir(path) and any(walk_images(path))
+    )
+
+
+def read_classes(given: Sequence[str] | str | os.PathLike[str]) -> list[str]:
+    """Names from a list, a text file, a folder of class folders or a label-map folder."""
+    if not isinstance(given, (str, os.PathLike)):
+        names = [str(name) for name in given]
+    elif not os.path.isdir(given):
+        names = [line for _, line in read_lines(os.fspath(given))]
+    elif manifest := Manifest.read(given):
+        names = manifest.classes or []
+    else:
+        names = class_folders(os.fspath(given))
+    if not names:
+        raise InputError(f'classes={given!r} names no class.')
+    names = [normal_name(name) for name in names]
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise InputError(f'classes holds {name!r} {count} times. Give each class its own name.')
+    return names
+
+
+def number_labels(
+    labels: Collection[str], classes: list[str] | None, source: str, *, may_be_ids: bool
+) -> tuple[dict[str, int], list[str] | None]:
+    """The id of each distinct label, and the classes, which stay None if the labels are ids."""
+    numbers = {label: number for label in labels if (number := as_class_id(label)) is not None}
+    all_named = classes is not None and set(labels) <= set(classes)
+    if may_be_ids and len(numbers) == len(labels) and not all_named:
+        limit = len(classes) if classes else MAX_CLASS_ID
+        if max(numbers.values()) >= limit:
+            raise InputError(
+                f'{source} holds the label {max(numbers.values())}, but class ids run from 0 to '
+                f'{limit - 1}.'
+            )
+        return numbers, classes
+    if classes is None:
+        classes = sorted(labels)
+        if may_be_ids:
+            _check_typed_names(classes, numbers, source)
+    places = {loose_name(name): place for place, name in enumerate(classes)}
+    exact = {name: place for place, name in enumerate(classes)}
+    ids = {label: exact.get(label, places.get(loose_name(label), -1)) for label in labels}
+    if unknown := sorted(label for label, place in ids.items() if place < 0):
+        raise InputError(
+            f'{source} has the class {unknown[0]!r}, which is not among the {len(classes)} given '
+            f'in classes ({", ".join(classes[:3])}, ...).'
+        )
+    return ids, classes
+
+
+def _check_typed_names(names: list[str], numbers: Collection[str], source: str) -> None:
+    """A slip in a list would otherwise become a class, and shift the ids of the others."""
+    strays = [name for name in names if name not in numbers]
+    if numbers or strays[0].startswith('-'):
+        raise InputError(
+            f'{source} has the label {strays[0]!r}, but labels must be all class ids from 0 or all '
+            'names. Mend it or, if these are names, list them in classes.'
+        )
+    first: dict[str, str] = {}
+    for name in names:
+        if (other := first.setdefault(loose_name(name), name)) != name:
+            raise InputError(
+                f'{source} has the labels {other!r} and {name!r}. Spell them alike, or list the '
+                'names in classes.'
+            )

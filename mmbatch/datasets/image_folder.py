@@ -1,0 +1,153 @@
+"""A classification dataset on a folder of images."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mmengine.dataset import BaseDataset
+from mmengine.logging import print_log
+
+from mmbatch.datasets.class_names import number_labels, read_classes
+from mmbatch.datasets.images import UNSUPPORTED_SUFFIXES, read_image_scale, walk_images
+from mmbatch.datasets.label_list import normal_name, read_label_list
+from mmbatch.datasets.load_label_map import map_loaders
+from mmbatch.errors import InputError, check_flag
+from mmbatch.registry import DATASETS
+
+Indices = int | Sequence[int] | None
+_SPLITS = {'train', 'val', 'valid', 'validation', 'test'}
+
+
+@DATASETS.register_module()
+class ImageFolder(BaseDataset):
+    """Images labelled by their class folders, or by a list.
+
+    Args:
+        data_root: The folder that ``data_prefix`` and ``ann_file`` are relative to.
+        pipeline: Transforms. They get ``img_path``, ``img_name`` (relative) and ``gt_label``.
+        ann_file: A list with an image's path and its label, a class id or a name, on each line.
+        data_prefix: The sub-folder that holds the images.
+        classes: The names in the order of their ids: a list, a text file, a folder of class
+            folders or a label-map folder. By default, the sorted names that the images have.
+        with_sizes: Read each image's ``width`` and ``height``, for ``group_by_aspect``.
+        indices: Use only these samples, or the first so many.
+        **kwargs: ``metainfo``, ``test_mode``, ``lazy_init`` and ``max_refetch``, as in MMEngine.
+    """
+
+    def __init__(
+        self,
+        data_root: str | os.PathLike[str],
+        pipeline: Sequence[Any] = (),
+        *,
+        ann_file: str | os.PathLike[str] = '',
+        data_prefix: str = '',
+        classes: Sequence[str] | str | os.PathLike[str] | None = None,
+        with_sizes: bool = False,
+        indices: Indices = None,
+        **kwargs: Any,
+    ) -> None:
+        self.folder = os.path.normpath(os.path.join(os.path.expanduser(data_root), data_prefix))
+        self.with_sizes = check_flag('with_sizes', with_sizes)
+        self._classes, self._chosen = classes, indices
+        self._labels = np.empty(0, np.int64)
+        super().__init__(
+            ann_file=os.fspath(ann_file or ''),
+            data_root=os.path.expanduser(data_root),
+            pipeline=list(pipeline),
+            **kwargs,
+        )
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        if not os.path.isdir(self.folder):
+            raise InputError(f'The image folder {self.folder} does not exist. Set data_root.')
+        entries = read_label_list(self.ann_file, self.folder) if self.ann_file else self._scan()
+        given = self._metainfo.get('classes') if self._classes is None else self._classes
+        ids, classes = number_labels(
+            {label for _, label in entries},
+            None if given is None else read_classes(given),
+            self.ann_file or self.folder,
+            may_be_ids=bool(self.ann_file),
+        )
+        if classes is not None:
+            self._metainfo['classes'] = tuple(classes)
+        if self._chosen is not None:
+            entries = [entries[place] for place in _places(len(entries), self._chosen)]
+        names, labels = [name for name, _ in entries], [ids[label] for _, label in entries]
+        self._labels = np.array(labels, np.int64)
+        if odd := [name for name in names if name.lower().endswith(UNSUPPORTED_SUFFIXES)]:
+            raise InputError(
+                f"{self.folder} holds {len(odd):,} images of a kind that mmbatch doesn't read, "
+                f'such as {odd[0]}. Convert them to JPEG or PNG, or remove them.'
+            )
+        for loader in map_loaders(self.pipeline):
+            loader.attach(self.pipeline, classes)
+            loader.check_images(names, labels, named=classes is not None)
+        data_list = [
+            {'img_name': name, 'gt_label': label} for name, label in zip(names, labels, strict=True)
+        ]
+        if self.with_sizes:
+            for info, name in zip(data_list, names, strict=True):
+                info['width'], info['height'] = read_image_scale(os.path.join(self.folder, name))
+        return data_list
+
+    def get_data_info(self, idx: int) -> dict[str, Any]:
+        info = super().get_data_info(idx)
+        info['img_path'] = os.path.join(self.folder, info['img_name'])
+        if 'classes' in self._metainfo:
+            info['num_classes'] = len(self._metainfo['classes'])
+        return info
+
+    def get_labels(self) -> np.ndarray:
+        """Every sample's class id. No image is read."""
+        self.full_init()
+        return self._labels.copy()
+
+    def get_cat_ids(self, idx: int) -> list[int]:
+        return [self.get_data_info(idx)['gt_label']]
+
+    def get_subset_(self, indices: Sequence[int] | int) -> None:
+        labels = self.get_labels()
+        super().get_subset_(indices)
+        self._labels = labels[_places(len(labels), indices)]
+
+    def get_subset(self, indices: Sequence[int] | int) -> 'ImageFolder':
+        subset: Any = super().get_subset(indices)
+        subset._labels = self._labels[_places(len(self), indices)]
+        return subset
+
+    def _scan(self) -> list[tuple[str, str]]:
+        names = list(walk_images(self.folder))
+        entries = [(name, normal_name(name.partition('/')[0])) for name in names if '/' in name]
+        if not entries:
+            raise InputError(
+                f'{self.folder} has no class folder with an image in it. Lay it out as '
+                '<class>/<image>, or give a label list as ann_file.'
+            )
+        found = {label.lower() for _, label in entries}
+        if 'train' in found and found <= _SPLITS:
+            raise InputError(
+                f'The folders of {self.folder} are {sorted(found)}, which are splits, not classes. '
+                "Choose one with data_prefix='train'."
+            )
+        if loose := [name for name in names if '/' not in name]:
+            print_log(
+                f'{len(loose):,} images in {self.folder}, such as {loose[0]}, are in no class '
+                'folder and are left out.',
+                'current',
+                logging.WARNING,
+            )
+        return entries
+
+
+def _places(length: int, indices: Sequence[int] | int) -> list[int]:
+    """MMEngine's ``indices``: a list, the first n samples, or the last if n is negative."""
+    every = range(length)
+    if isinstance(indices, int):
+        places = list(every[:indices] if indices >= 0 else every[indices:])
+    else:
+        places = list(indices)
+    if not places or not all(-length <= place < length for place in places):
+        raise InputError(f'indices must choose among {length:,} samples, but is {indices!s:.80}.')
+    return places

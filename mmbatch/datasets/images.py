@@ -1,0 +1,101 @@
+"""Finding, decoding and resizing images, the same for training and for labelling."""
+
+import io
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn import functional
+
+from mmbatch.errors import InputError, InputTypeError, check_int
+
+IMAGE_SUFFIXES = (
+    '.jpg', '.jpeg', '.jpe', '.jfif', '.png', '.bmp', '.webp', '.tif', '.tiff', '.ppm', '.pgm',
+)  # fmt: skip
+#: Images that not every build of OpenCV decodes. Passing over them would lose samples silently.
+UNSUPPORTED_SUFFIXES = ('.gif', '.heic', '.heif', '.avif', '.jxl')
+INTERPOLATIONS = ('bilinear', 'bicubic')
+MAX_SIDE = 16_384
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder is one that an operating system or a notebook left behind."""
+    return name.startswith('.') or name == '__MACOSX'
+
+
+def walk_images(folder: str, _above: tuple[str, ...] = ()) -> Iterator[str]:
+    """The images at any depth of ``folder``, sorted, as relative paths with forward slashes."""
+    real = os.path.realpath(folder)
+    if real in _above:  # A link that leads back up.
+        return
+    with os.scandir(folder) as scan:
+        entries = sorted((entry.name, entry.is_dir()) for entry in scan)
+    for name, is_folder in entries:
+        if is_hidden(name):
+            continue
+        if is_folder:
+            inside = walk_images(os.path.join(folder, name), (*_above, real))
+            yield from (f'{name}/{path}' for path in inside)
+        elif name.lower().endswith(IMAGE_SUFFIXES + UNSUPPORTED_SUFFIXES):
+            yield name
+
+
+def read_image(path: str | os.PathLike[str]) -> np.ndarray:
+    """Decode a file to (height, width, 3) uint8 BGR, upright as its EXIF tag says."""
+    try:
+        with open(path, 'rb') as file:
+            data = file.read()
+        if data.startswith(b'\xff\xd8') and not data.endswith(b'\xff\xd9'):
+            # OpenCV 4 paints the missing part of a cut-off JPEG grey, without a word.
+            Image.open(io.BytesIO(data)).load()
+        img = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR) if data else None
+    except (OSError, cv2.error) as error:
+        reason = getattr(error, 'strerror', None) or str(error).strip()
+        raise InputError(f"Can't read the image {path}: {reason}.") from error
+    if img is None:
+        raise InputError(
+            f"Can't read the image {path}: it is damaged, or not a JPEG, PNG, BMP, WebP, TIFF or "
+            'PPM file. Convert or remove it.'
+        )
+    return img
+
+
+def read_image_scale(path: str) -> tuple[int, int]:
+    """The (width, height) that ``read_image`` gives, from the file's header."""
+    try:
+        with Image.open(path) as img:
+            # Tag 274 is the orientation. From 5 up, it turns the image on its side.
+            return img.size[::-1] if img.getexif().get(274, 1) >= 5 else img.size
+    except OSError as error:
+        raise InputError(f"Can't read the image {path}: {error}.") from error
+
+
+def resize_image(img: np.ndarray, scale: tuple[int, int], interpolation: str) -> np.ndarray:
+    """Resize (height, width, channels) pixels to ``scale``, antialiased as Pillow does."""
+    if img.shape[1::-1] == scale:
+        return img
+    # torch's vectorised uint8 kernel needs dense channels-last memory.
+    batch = torch.from_numpy(np.ascontiguousarray(img))[None].permute(0, 3, 1, 2)
+    resized = functional.interpolate(batch, scale[::-1], mode=interpolation, antialias=True)
+    return resized.permute(0, 2, 3, 1)[0].contiguous().numpy()
+
+
+def channels_first(img: np.ndarray) -> torch.Tensor:
+    """A dense (channels, height, width) copy of an image."""
+    if img.ndim == 2:
+        img = img[..., None]
+    planes = np.empty((img.shape[2], *img.shape[:2]), img.dtype)
+    cv2.split(img, list(planes))
+    return torch.from_numpy(planes)
+
+
+def check_scale(name: str, scale: Any) -> tuple[int, int]:
+    """Return one side, or (width, height), as (width, height)."""
+    sides = scale if isinstance(scale, (list, tuple)) else (scale, scale)
+    if len(sides) != 2:
+        raise InputTypeError(f'{name} must be one side or (width, height), but got {scale!r}.')
+    return check_int(name, sides[0], 1, MAX_SIDE), check_int(name, sides[1], 1, MAX_SIDE)

@@ -1,0 +1,122 @@
+"""The data preprocessor for classification."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from mmengine import registry as root
+from mmengine.model import BaseDataPreprocessor
+from torch import Tensor, nn
+
+from mmbatch.errors import InputError, InputTypeError, check_flag, check_number
+from mmbatch.models.batch_resize import BatchSyncRandomResize
+from mmbatch.models.token_label_mixup import TokenLabelMixup
+from mmbatch.ops.resize_stack import Stacker
+from mmbatch.registry import MODELS
+
+IMAGENET_MEAN = (123.675, 116.28, 103.53)
+IMAGENET_STD = (58.395, 57.12, 57.375)
+
+
+@MODELS.register_module()
+class ClsDataPreprocessor(BaseDataPreprocessor):
+    """Stacks, moves and normalises images and, in training, applies ``batch_augments`` in order.
+
+    Data samples stay on the host, where their class ids are checked without a wait for the device.
+
+    Args:
+        mean: Each channel's mean, from 0 to 255, in the order that the model gets them.
+        std: Each channel's spread, likewise.
+        to_rgb: Turn the pipeline's BGR into RGB.
+        batch_augments: Modules that take and return ``(inputs, data_samples)``, such as
+            ``BatchSyncRandomResize``, and at most one ``TokenLabelMixup``. A resize that comes
+            first shares the pass that normalises.
+        non_blocking: Don't wait for the copy to the device.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        mean: Sequence[float] = IMAGENET_MEAN,
+        std: Sequence[float] = IMAGENET_STD,
+        to_rgb: bool = True,
+        batch_augments: Sequence[Any] | None = None,
+        non_blocking: bool = True,
+    ) -> None:
+        super().__init__(non_blocking)
+        self.to_rgb = check_flag('to_rgb', to_rgb)
+        means, spreads = _channels('mean', mean, 0), _channels('std', std, 1e-3)
+        if means.max() < 1 and spreads.max() < 1:
+            raise InputError(
+                f'mean={mean} and std={std} are for pixels from 0 to 1, but these run to 255. '
+                'Multiply both by 255.'
+            )
+        self.register_buffer('mean', means.view(-1, 1, 1), persistent=False)
+        self.register_buffer('std', spreads.view(-1, 1, 1), persistent=False)
+        given = [batch_augments] if isinstance(batch_augments, Mapping) else batch_augments or ()
+        self.batch_augments = nn.ModuleList(
+            root.MODELS.build(dict(part)) if isinstance(part, Mapping) else part for part in given
+        )
+        if len(self.mixups) > 1:
+            raise InputError(
+                'batch_augments holds more than one TokenLabelMixup. Give one both mixup_alpha and '
+                'cutmix_alpha, and it switches between them.'
+            )
+
+    @property
+    def mixups(self) -> list[TokenLabelMixup]:
+        return [part for part in self.batch_augments if isinstance(part, TokenLabelMixup)]
+
+    def forward(self, data: Any, training: bool = False) -> dict[str, Any]:
+        """Return the model's arguments: ``inputs``, ``data_samples`` and maybe two more.
+
+        ``targets`` come from collate-time mixing. After a ``TokenLabelMixup`` here they are a
+        function of the token grid, which only the model knows. ``views`` counts each image's views.
+        """
+        images, samples = data['inputs'], data.get('data_samples')
+        more: dict[str, Any] = {}
+        if images[0].ndim == 4:
+            more['views'] = [len(views) for views in images]
+            images = [view for views in images for view in views]
+        images = list(images)
+        given = shape = _common_shape(images)
+        if 'targets' in data:
+            if self.mixups:
+                raise InputError(
+                    'The batch was mixed by its collate_fn, and batch_augments would mix it again. '
+                    'Keep one of the two.'
+                )
+            more['targets'] = self.cast_data(data['targets'])
+        augments, mode = list(self.batch_augments) if training else [], 'bilinear'
+        if augments and type(augments[0]) is BatchSyncRandomResize and augments[0].training:
+            shape, mode, samples = augments.pop(0).step(given, samples)
+        stacker = Stacker(
+            self.device, self.mean, self.std, 0, self.to_rgb, bool(self._non_blocking)
+        )
+        inputs = stacker(images, given, shape, mode)
+        for augment in augments:
+            if isinstance(augment, TokenLabelMixup):
+                mix = augment.mix_images(inputs)
+                more['targets'] = partial(augment.build_targets, samples, mix)
+            else:
+                inputs, samples = augment(inputs, samples)
+        return {'inputs': inputs, 'data_samples': samples, **more}
+
+
+def _common_shape(images: Sequence[Tensor]) -> tuple[int, int]:
+    shapes = sorted({tuple(image.shape) for image in images})
+    if len(shapes) > 1 or shapes[0][:-2] != (3,):
+        raise InputError(
+            f"A batch's images must all have one shape (3, H, W), but have {shapes[:3]}. Put "
+            'mmbatch.RandomResizedCrop, CenterCrop or ResizeToPlan before PackClsInputs.'
+        )
+    return shapes[0][1], shapes[0][2]
+
+
+def _channels(name: str, values: Any, low: float) -> Tensor:
+    if not isinstance(values, (list, tuple)) or len(values) != 3:
+        raise InputTypeError(f'{name} must be a number for each of 3 channels, but got {values!r}.')
+    return torch.tensor([check_number(name, value, low) for value in values], device='cpu')

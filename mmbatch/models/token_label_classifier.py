@@ -1,0 +1,190 @@
+"""The classifier that learns from token labels."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from mmengine import registry as root
+from mmengine.model import BaseModel
+from mmengine.structures import BaseDataElement
+from torch import Tensor, nn
+
+from mmbatch.errors import InputError, check_choice, check_flag, check_int, check_number
+from mmbatch.models.backbones import Backbone, build_backbone
+from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
+from mmbatch.models.mix_token import TokenLayout, find_layout, mixed_features, swap_tokens
+from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
+from mmbatch.models.token_label_mixup import TokenLabelMixup
+from mmbatch.ops.mix_draw import draw_patches
+from mmbatch.registry import MODELS
+
+Samples = Sequence[BaseDataElement] | None
+#: The weight of the best token's logits in a prediction (Jiang et al. 2021).
+TOKEN_VOTE = 0.5
+
+
+@MODELS.register_module()
+class TokenLabelClassifier(BaseModel):
+    """A backbone with a class head and a token head. It also trains on plain labels.
+
+    Args:
+        backbone: A timm model's name, a registered backbone's config, or a module.
+        num_classes: By default, that of the timm model's own head.
+        pretrained: Load timm's weights. The head is kept if the number of classes is.
+        timm_args: More arguments for ``timm.create_model``.
+        token_head: Without one, this is a plain classifier.
+        mix_token: Use MixToken in training, if there is a token head.
+        label_smoothing: By default that of the preprocessor's ``TokenLabelMixup``, or 0.1.
+        loss: ``TokenLabelCrossEntropy``'s config. Its ``type`` may be left out.
+        data_preprocessor: ``ClsDataPreprocessor``'s config. Its ``type`` may be left out, and its
+            ``mean`` and ``std`` default to the timm model's.
+        init_cfg: As in MMEngine.
+    """
+
+    def __init__(
+        self,
+        backbone: str | Mapping[str, Any] | nn.Module,
+        num_classes: int | None = None,
+        *,
+        pretrained: bool = False,
+        timm_args: Mapping[str, Any] | None = None,
+        token_head: bool = True,
+        mix_token: bool = True,
+        label_smoothing: float | None = None,
+        loss: Mapping[str, Any] | None = None,
+        data_preprocessor: Mapping[str, Any] | nn.Module | None = None,
+        init_cfg: Any = None,
+    ) -> None:
+        if num_classes is not None:
+            num_classes = check_int('num_classes', num_classes)
+        net = build_backbone(backbone, num_classes, check_flag('pretrained', pretrained), timm_args)
+        if net.num_classes < 1:
+            raise InputError(f'{backbone} has no class head of its own, so give num_classes.')
+        super().__init__(_build_preprocessor(data_preprocessor, net), init_cfg)
+        self.backbone, self.num_classes = net, net.num_classes
+        self.token_head: nn.Linear | None = None
+        if check_flag('token_head', token_head):
+            # From zero, so that until it is trained the class head predicts alone.
+            self.token_head = nn.Linear(net.num_features, self.num_classes)
+            nn.init.zeros_(self.token_head.weight)
+            nn.init.zeros_(self.token_head.bias)
+        self.mix_token = check_flag('mix_token', mix_token) and token_head
+        self.loss_module = root.MODELS.build({'type': TokenLabelCrossEntropy, **(loss or {})})
+        self.unmixed = self._target_builder(label_smoothing)
+        self._layouts: dict[tuple[int, ...], TokenLayout] = {}
+
+    def forward(
+        self,
+        inputs: Tensor,
+        data_samples: Samples = None,
+        mode: str = 'tensor',
+        targets: Any = None,
+        views: Sequence[int] | None = None,
+    ) -> Any:
+        """Logits (``'tensor'``), losses (``'loss'``) or samples with predictions (``'predict'``).
+
+        ``inputs`` are normalised (B, 3, H, W) images. The preprocessor gives the other arguments.
+        """
+        check_choice('mode', mode, ('tensor', 'loss', 'predict'))
+        for sample in data_samples or ():
+            if (count := sample.get('num_classes', self.num_classes)) != self.num_classes:
+                raise InputError(
+                    f"The model has {self.num_classes} classes, but the dataset's classes, or its "
+                    f'label maps, number {count}. Set num_classes={count} or, if the folder holds '
+                    'only some of the classes, name them all in the classes of the dataset.'
+                )
+        if mode == 'loss':
+            return self.loss(inputs, data_samples, targets)
+        return (
+            self.predict(inputs, data_samples, views) if mode == 'predict' else self.logits(inputs)
+        )
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        """The class head's logits plus half of each class's best token's, (B, C)."""
+        features = self._features(inputs)
+        logits = self.backbone.classify(features)
+        if self.token_head is None:
+            return logits
+        tokens = self.token_head(self.backbone.tokens(features, inputs.shape[2:]))
+        return logits + TOKEN_VOTE * tokens.amax((1, 2))
+
+    def dense_logits(self, inputs: Tensor) -> Tensor:
+        """A teacher's map, (B, C, rows, cols): from the token head, or else the class head."""
+        features, shape = self._features(inputs), inputs.shape[2:]
+        if self.token_head is None:
+            return self.backbone.classify_tokens(features, shape).permute(0, 3, 1, 2)
+        return self.token_head(self.backbone.tokens(features, shape)).permute(0, 3, 1, 2)
+
+    def loss(self, inputs: Tensor, data_samples: Samples, targets: Any = None) -> dict[str, Tensor]:
+        box = None
+        if self.mix_token and self.training:
+            layout = self.layout(inputs)
+            # From the host's generator, which mmbatch's loops seed for each step.
+            key = int(torch.randint(2**62, (), device='cpu'))
+            box = draw_patches(key, layout.grid, alpha=1.0)
+            features = mixed_features(self.backbone, inputs, layout, box)
+        else:
+            features = self._features(inputs)
+        grid, token_logits = (1, 1), None
+        if self.token_head is not None:
+            grid = self.layout(inputs).grid
+            tokens = self.backbone.tokens(features, inputs.shape[2:])
+            tokens = tokens if box is None else swap_tokens(tokens, grid, box)
+            token_logits = self.token_head(tokens.flatten(1, 2))
+        if targets is None:
+            targets = self.unmixed(inputs, data_samples, label_size=grid)[1]
+        elif callable(targets):
+            targets = targets(label_size=grid)
+        outputs = (self.backbone.classify(features), token_logits, box)
+        return self.loss_module.parts(outputs, targets)
+
+    def predict(
+        self, inputs: Tensor, data_samples: Samples = None, views: Sequence[int] | None = None
+    ) -> list[BaseDataElement]:
+        """Give each sample ``pred_score`` (C,), averaged over its views, and ``pred_label``."""
+        scores = self.logits(inputs).float().softmax(1)
+        if views is not None:
+            scores = torch.stack([part.mean(0) for part in scores.split(list(views))])
+        samples = list(data_samples or (BaseDataElement() for _ in scores))
+        for sample, score, label in zip(samples, scores, scores.argmax(1, True), strict=True):
+            sample.pred_score, sample.pred_label = score, label
+            if 'gt_label' in sample:  # As mmpretrain's metrics expect it.
+                sample.gt_label = torch.as_tensor(sample.gt_label).reshape(-1)
+        return samples
+
+    def layout(self, inputs: Tensor) -> TokenLayout:
+        """The backbone's token grid for images of this shape."""
+        shape = tuple(inputs.shape[2:])
+        if shape not in self._layouts:
+            self._layouts[shape] = find_layout(self.backbone, inputs)
+        return self._layouts[shape]
+
+    def _features(self, inputs: Tensor) -> Tensor:
+        if self.token_head is not None:
+            self.layout(inputs)  # Refuses a size that the backbone can't take, in plain words.
+        return self.backbone(inputs)
+
+    def _target_builder(self, smoothing: float | None) -> TokenLabelMixup:
+        for mixup in getattr(self.data_preprocessor, 'mixups', ()):
+            for name, value in (('num_classes', self.num_classes), ('label_smoothing', smoothing)):
+                if value not in (None, getattr(mixup, name)):
+                    raise InputError(
+                        f'The model has {name}={value}, but its TokenLabelMixup has '
+                        f'{getattr(mixup, name)}. Give both the same.'
+                    )
+        smoothing = 0.1 if smoothing is None else check_number('label_smoothing', smoothing, 0, 1)
+        return TokenLabelMixup(0.0, label_smoothing=smoothing, num_classes=self.num_classes)
+
+
+def _build_preprocessor(given: Mapping[str, Any] | nn.Module | None, backbone: Backbone) -> Any:
+    if isinstance(given, nn.Module):
+        return given
+    config = dict(given or {})
+    if config.setdefault('type', 'mmbatch.ClsDataPreprocessor') in (
+        'mmbatch.ClsDataPreprocessor',
+        ClsDataPreprocessor,
+    ):
+        trained_with = getattr(backbone.net, 'pretrained_cfg', {})
+        for name in {'mean', 'std'} & trained_with.keys():
+            config.setdefault(name, [255 * value for value in trained_with[name]])
+    return root.MODELS.build(config)
