@@ -7,7 +7,8 @@ from mmengine.structures import BaseDataElement, InstanceData, PixelData
 from torch import Tensor
 
 from mmbatch.errors import InputError, InputTypeError
-from mmbatch.ops.resize_targets import Stretch
+from mmbatch.models.move_samples import copy_element
+from mmbatch.ops.resize_targets import ENCODED_TARGETS, Stretch
 
 _INSTANCE_FIELDS = {
     'bboxes': Stretch.boxes,
@@ -16,16 +17,6 @@ _INSTANCE_FIELDS = {
     'masks': Stretch.masks,
     'polygons': Stretch.polygons,
 }
-# Encoded for one input size, as positions in an array or as offsets on a grid.
-_ENCODED_FIELDS = frozenset(
-    (
-        'displacements',
-        'instance_coords',
-        'keypoint_indices',
-        'keypoint_x_labels',
-        'keypoint_y_labels',
-    )
-)
 
 
 def resize_samples(samples: Any, old: tuple[int, int], new: tuple[int, int]) -> Any:
@@ -51,16 +42,6 @@ def resize_samples(samples: Any, old: tuple[int, int], new: tuple[int, int]) -> 
     ]
 
 
-def copy_element(element: Any) -> Any:
-    """A shallow copy of a data element. Its own ``clone`` deep-copies all the metainfo."""
-    copied = object.__new__(type(element))
-    fields = vars(copied)
-    fields.update(vars(element))
-    fields['_data_fields'] = set(fields['_data_fields'])
-    fields['_metainfo_fields'] = set(fields['_metainfo_fields'])
-    return copied
-
-
 def _unknown_targets(targets: Any) -> InputTypeError:
     return InputTypeError(
         f'BatchSyncRandomResize cannot tell which parts of a {type(targets).__name__} are '
@@ -74,7 +55,7 @@ def _check_sample(sample: Any) -> None:
             raise _unknown_targets(sample)
         return
     for name, part in vars(sample).items():
-        if isinstance(part, BaseDataElement) and (encoded := _ENCODED_FIELDS & part._data_fields):
+        if isinstance(part, BaseDataElement) and (encoded := ENCODED_TARGETS & part._data_fields):
             raise InputError(
                 f'BatchSyncRandomResize cannot rescale {name.lstrip("_")}.{min(encoded)}, which '
                 'was encoded for one input size. Remove BatchSyncRandomResize from batch_augments, '

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mmbatch.ops.devices import empty
+
 #: The modes of ``F.interpolate`` for images.
 MODES = ('bilinear', 'bicubic', 'area', 'nearest', 'nearest-exact')
 #: The modes in which OpenCV computes what torch does, several times as fast on the CPU.
@@ -36,7 +38,7 @@ def resize_images(images: Tensor, shape: tuple[int, int], mode: str = 'bilinear'
     native = images.is_floating_point() and (images.element_size() > 2 or not on_cpu)
     corners = False if mode in OPENCV_MODES else None
     source = images if native else images.float()
-    return _cast(F.interpolate(source, shape, mode=mode, align_corners=corners), images.dtype)
+    return cast_pixels(F.interpolate(source, shape, mode=mode, align_corners=corners), images.dtype)
 
 
 def resize_nearest(maps: Any, shape: tuple[int, int]) -> Any:
@@ -49,12 +51,6 @@ def resize_nearest(maps: Any, shape: tuple[int, int]) -> Any:
         else:
             maps = maps.take(np.arange(old, 2 * new * old, 2 * old) // (2 * new), axis)
     return maps
-
-
-def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
-    """As ``torch.empty``. NumPy asks Linux for huge pages, which are far quicker to first fill."""
-    size = torch.empty((), dtype=dtype).element_size()
-    return torch.from_numpy(np.empty(shape, f'i{size}')).view(dtype)
 
 
 def for_each_image(work: Callable[[range], None], count: int, values: int) -> None:
@@ -73,10 +69,10 @@ def _resize_with_opencv(images: Tensor, shape: tuple[int, int], flag: int) -> Te
     count, channels = images.shape[:2]
     interleaved = channels in (3, 4) and images.stride(1) == 1 and not images.is_contiguous()
     if interleaved:
-        result = empty_on_cpu((count, *shape, channels), images.dtype)
+        result = empty((count, *shape, channels), images.dtype, images.device)
         sources, targets = images.permute(0, 2, 3, 1)[:, None], result[:, None]
     else:
-        result = empty_on_cpu((count, channels, *shape), images.dtype)
+        result = empty((count, channels, *shape), images.dtype, images.device)
         sources, targets = images, result
 
     def resize_float32(chosen: range) -> None:
@@ -90,14 +86,15 @@ def _resize_with_opencv(images: Tensor, shape: tuple[int, int], flag: int) -> Te
         for i in chosen:
             for source, target in zip(sources[i].float().numpy(), floats.numpy(), strict=True):
                 cv2.resize(source, shape[::-1], target, interpolation=flag)
-            targets.data[i] = _cast(floats, images.dtype)
+            targets.data[i] = cast_pixels(floats, images.dtype)
 
     work = resize_float32 if images.dtype == torch.float32 else resize_other
     for_each_image(work, count, result.numel())
     return result.permute(0, 3, 1, 2) if interleaved else result
 
 
-def _cast(floats: Tensor, dtype: torch.dtype) -> Tensor:
+def cast_pixels(floats: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert to ``dtype``, rounding and saturating if it is an integer one."""
     if not dtype.is_floating_point:
         limits = torch.iinfo(dtype)
         floats = floats.round().clamp_(limits.min, limits.max)

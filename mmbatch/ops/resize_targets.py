@@ -9,6 +9,17 @@ from torch import Tensor
 
 from mmbatch.ops.resize import resize_images, resize_nearest
 
+#: mmpose's targets that are encoded for one input size, as array positions or offsets on a grid.
+ENCODED_TARGETS = frozenset(
+    (
+        'displacements',
+        'instance_coords',
+        'keypoint_indices',
+        'keypoint_x_labels',
+        'keypoint_y_labels',
+    )
+)
+
 
 class Stretch:
     """The change from one (height, width) to another. It takes tensors and arrays alike."""
@@ -24,8 +35,8 @@ class Stretch:
 
     def homography(self, earlier: Any = None) -> np.ndarray:
         """The 3×3 matrix of this change, after ``earlier`` if that is given."""
-        matrix = np.diag(np.array([self.x, self.y, 1], np.float32))
-        return matrix if earlier is None else matrix @ np.asarray(earlier)
+        matrix = np.diag([self.x, self.y, 1.0])
+        return matrix if earlier is None else (matrix @ earlier).astype(_floats(earlier).dtype)
 
     def boxes(self, boxes: Any) -> Any:
         """Scale (..., 4 or more) as x1, y1, x2, y2, or one of mmdet's box objects."""
@@ -105,3 +116,21 @@ def _floats(values: Any) -> Any:
         return values if values.is_floating_point() else values.float()
     values = np.asarray(values)
     return values if values.dtype.kind == 'f' else values.astype(np.float32)
+
+
+def pad_maps(maps: Any, shape: tuple[int, int], value: float = 0) -> Any:
+    """Pad (..., H, W), or mmdet's masks, at the bottom and the right to at least ``shape``."""
+    if isinstance(maps, (Tensor, np.ndarray)):
+        height, width = maps.shape[-2:]
+        full = (*maps.shape[:-2], max(height, shape[0]), max(width, shape[1]))
+        if full == maps.shape:
+            return maps
+        is_array = isinstance(maps, np.ndarray)
+        padded: Any = np.full(full, value, maps.dtype) if is_array else maps.new_full(full, value)
+        padded[..., :height, :width] = maps
+        return padded
+    padded = copy.copy(maps)
+    padded.height, padded.width = max(maps.height, shape[0]), max(maps.width, shape[1])
+    if isinstance(maps.masks, np.ndarray):
+        padded.masks = pad_maps(maps.masks, shape, value)
+    return padded

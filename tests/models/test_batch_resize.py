@@ -11,9 +11,11 @@ from mmengine import MessageHub
 from mmengine.registry import MODELS
 from mmengine.structures import BaseDataElement, InstanceData, PixelData
 
-from mmbatch import BatchSyncRandomResize
+from mmbatch import BatchSyncRandomResize, compat
 from mmbatch.errors import InputError
 from mmbatch.ops.resize import MODES
+
+compat.apply()
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a CUDA GPU')
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]

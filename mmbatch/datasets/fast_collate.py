@@ -1,0 +1,127 @@
+"""``pseudo_collate``, with the batch carried from the worker in one block of shared memory.
+
+Sent as it is, each of a batch's hundreds of tensors gets a block of its own, and the training
+process fetches each block's handle from the worker over a socket.
+"""
+
+import copyreg
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.dataset import pseudo_collate
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from mmbatch.registry import FUNCTIONS
+
+# An image of this many bytes arrives as a view of the block. All else is copied out, because a
+# label that a metric keeps would otherwise keep the whole block, and its open file, alive.
+_VIEWED_BYTES = 2**14
+# A batch smaller than this crosses the queue's pipe sooner than a block's handle does.
+_SHARED_BYTES = 2**16
+_ALIGNMENT = 64
+
+
+@FUNCTIONS.register_module()
+def fast_collate(data_batch: Sequence[Any]) -> Any:
+    """Collate as MMEngine's ``pseudo_collate`` does, and hand the batch over faster.
+
+    In a worker the result is a parcel, which becomes the batch as it leaves the loader's queue.
+    """
+    batch = pseudo_collate(list(data_batch))
+    return batch if get_worker_info() is None else _Parcel(batch)
+
+
+class _Parcel:
+    """A packed batch, which unpickles as the batch itself.
+
+    It is packed at once, as the loader reports an error raised in ``collate_fn``, but waits for
+    ever after one raised while its queue pickles.
+    """
+
+    def __init__(self, batch: Any) -> None:
+        stream, images = _serialise(batch)
+        self.length = sum(len(chunk) for chunk in stream)
+        self.spans: list[tuple[int, int]] = []
+        self.block: bytes | Tensor
+        if not images and self.length < _SHARED_BYTES:
+            self.block = b''.join(stream)
+            return
+        end = self.length
+        for image in images:
+            start = end + -end % _ALIGNMENT
+            end = start + len(image)
+            self.spans.append((start, end))
+        # As in default_collate: share_memory_() would first fill a private block, then copy it.
+        self.block = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(end))
+        memory = self.block.numpy()
+        np.concatenate([np.frombuffer(c, np.uint8) for c in stream], out=memory[: self.length])
+        for (start, end), image in zip(self.spans, images, strict=True):
+            memory[start:end] = image
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, (self.block, self.length, self.spans)
+
+
+def _serialise(batch: Any) -> tuple[list[memoryview], list[memoryview]]:
+    """The pickle of ``batch`` in chunks, and the bytes of the images that were left out of it."""
+    image_ids = {id(image) for image in _large_tensors(batch)}
+    left_out: dict[int, pickle.PickleBuffer] = {}
+    stream: list[memoryview] = []
+    images: list[memoryview] = []
+
+    def reduce_tensor(tensor: Tensor) -> Any:
+        plain = tensor.layout == torch.strided and tensor.is_cpu and not tensor.is_quantized
+        if not plain or tensor.requires_grad or not tensor.numel() or vars(tensor):
+            return tensor.__reduce_ex__(5)
+        flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+        buffer = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
+        if id(tensor) in image_ids:
+            left_out[id(buffer)] = buffer
+        return _rebuild_tensor, (buffer, tensor.dtype, tuple(tensor.shape))
+
+    def stays_in_stream(buffer: pickle.PickleBuffer) -> bool:
+        if id(buffer) in left_out:
+            images.append(buffer.raw())
+        return id(buffer) not in left_out
+
+    file = SimpleNamespace(write=lambda chunk: stream.append(pickle.PickleBuffer(chunk).raw()))
+    pickler = pickle.Pickler(file, 5, buffer_callback=stays_in_stream)
+    pickler.dispatch_table = {
+        **copyreg.dispatch_table,
+        Tensor: reduce_tensor,
+        np.ndarray: _reduce_array,
+    }
+    pickler.dump(batch)
+    return stream, images
+
+
+def _large_tensors(batch: Any) -> Iterator[Tensor]:
+    """The large tensors that lie outside the data samples."""
+    if isinstance(batch, Tensor):
+        if batch.numel() * batch.element_size() >= _VIEWED_BYTES:
+            yield batch
+    elif isinstance(batch, (Mapping, list, tuple)):
+        for item in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _large_tensors(item)
+
+
+def _reduce_array(array: np.ndarray) -> Any:
+    # Through a loader's queue every array arrives writable. Protocol 5 would keep the flag.
+    return (array if array.flags.writeable else array.copy()).__reduce_ex__(5)
+
+
+def _rebuild_tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.frombuffer(buffer, dtype=dtype).view(shape)
+
+
+def _unpack(block: bytes | Tensor, length: int, spans: list[tuple[int, int]]) -> Any:
+    """Only ever reads what a worker of this same run wrote."""
+    if isinstance(block, bytes):
+        return pickle.loads(block)
+    memory = block.numpy()
+    return pickle.loads(memory[:length].data, buffers=[memory[a:b] for a, b in spans])

@@ -1,0 +1,58 @@
+"""Copies data samples to a device, in one transfer for each dtype."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmengine.structures import BaseDataElement
+from torch import Tensor
+
+# A larger tensor is worth a transfer of its own, which saves a copy on the host.
+_JOINED_VALUES = 2**14
+
+
+def copy_element(element: Any) -> Any:
+    """A shallow copy of a data element. Its own ``clone`` deep-copies all the metainfo."""
+    copied = object.__new__(type(element))
+    fields = vars(copied)
+    fields.update(vars(element))
+    fields['_data_fields'] = set(fields['_data_fields'])
+    fields['_metainfo_fields'] = set(fields['_metainfo_fields'])
+    return copied
+
+
+def move_samples(samples: Sequence[Any], device: torch.device, non_blocking: bool) -> list[Any]:
+    """What ``sample.to(device)`` gives for each, but sharing the values of the metainfo."""
+    waiting: dict[torch.dtype, list[tuple[dict[str, Any], str]]] = defaultdict(list)
+
+    def move(element: Any) -> Any:
+        if type(element).to is not BaseDataElement.to:
+            return element.to(device, non_blocking=non_blocking)
+        moved = copy_element(element)
+        fields = vars(moved)
+        for name in fields.keys() & moved._data_fields:
+            value = fields[name]
+            if type(value) is Tensor and value.device == device:
+                continue
+            if _can_join(value):
+                waiting[value.dtype].append((fields, name))
+            elif hasattr(type(value), 'to'):
+                fields[name] = move(value)
+        return moved
+
+    moved = [move(sample) for sample in samples]
+    for places in waiting.values():
+        tensors = [fields[name] for fields, name in places]
+        joined = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        parts = joined.to(device, non_blocking=non_blocking).split([t.numel() for t in tensors])
+        for (fields, name), part in zip(places, parts, strict=True):
+            # Views share a version counter: a head that edits one in place would spoil the
+            # backward pass of all the others. ``data`` gives each a counter of its own.
+            fields[name] = part.view(fields[name].shape).data
+    return moved
+
+
+def _can_join(value: Any) -> bool:
+    is_plain = type(value) is Tensor and value.layout == torch.strided and not value.requires_grad
+    return is_plain and value.is_cpu and value.numel() < _JOINED_VALUES
