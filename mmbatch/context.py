@@ -29,6 +29,12 @@ def calling_runner() -> Any:
     return None
 
 
+def is_mid_run() -> bool:
+    """Whether this call comes from a training run that has its loop already, as a hook's does."""
+    runner = calling_runner()
+    return runner is not None and hasattr(runner._train_loop, 'dataloader')
+
+
 def runner_seed(runner: Any) -> int:
     """Rank 0's seed, on any rank."""
     return int(runner.seed) - (runner.rank if runner._randomness_cfg.get('diff_rank_seed') else 0)

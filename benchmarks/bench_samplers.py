@@ -1,0 +1,158 @@
+"""Samplers
+
+Each side is built from its arguments and then yields one rank's whole epoch as Python ints, unless
+the row says "first batch". Datasets are stand-ins that have only a length, since no sampler loads
+a sample. The long tail has Zipf-like class counts. Memory is the peak that `tracemalloc` sees over
+building a sampler and walking an epoch. Padding is the share of all pixels in ten epochs that are
+not image, when each of IIIT5K's 5,000 crops is 32 high and a batch is as wide as planned.
+"""
+
+import tracemalloc
+from collections import deque
+from itertools import islice
+from unittest import mock
+
+import numpy as np
+import torch
+from mmengine.dataset import DefaultSampler
+from mmpose.datasets import CombinedDataset
+from mmpose.datasets import samplers as mmpose_samplers
+from timm.data.scheduled_sampler import ScheduledBatchSampler
+from torch.utils.data import RandomSampler, WeightedRandomSampler
+
+from benchmarks.harness import DATA, Case, Figure
+from mmbatch import DistributedBalancedSampler, MultiScaleSampler, MultiSourceSampler
+
+SCALES = [128, 160, 192, 224, 256]
+
+
+def combined(sizes):
+    dataset = CombinedDataset.__new__(CombinedDataset)
+    dataset.datasets, dataset._lens, dataset._len = [range(n) for n in sizes], sizes, sum(sizes)
+    return dataset
+
+
+def walk(sampler, limit=None):
+    """Consume as a loader does, and keep the first few items for the check."""
+    items = islice(sampler, limit) if limit else iter(sampler)
+    head = list(islice(items, 19_200))
+    deque(items, maxlen=0)
+    return head
+
+
+def sources(work, sizes, ratio, batch_size, world_size, target=2, limit=None, repeats=5):
+    dataset = combined(sizes)
+
+    def peer():
+        with mock.patch.object(mmpose_samplers, 'get_dist_info', lambda: (0, world_size)):
+            sampler = mmpose_samplers.MultiSourceSampler(dataset, batch_size, ratio, seed=0)
+        return walk(sampler, limit)
+
+    def ours():
+        ranks = {'num_replicas': world_size, 'rank': 0}
+        return walk(MultiSourceSampler(dataset, batch_size, ratio, seed=0, **ranks), limit)
+
+    def same_quotas(*results):
+        edges = np.cumsum([0, *sizes])
+        np.testing.assert_array_equal(*(np.histogram(head, edges)[0] for head in results))
+
+    name = 'mmpose `MultiSourceSampler`'
+    return Case(work, name, peer, ours, same_quotas, target, threaded=False, repeats=repeats)
+
+
+def long_tail(size, num_classes):
+    counts = 1 / (np.arange(num_classes) + num_classes / 100)
+    counts = np.maximum(counts * size / counts.sum(), 1).astype(int)
+    return np.random.default_rng(0).permutation(np.repeat(np.arange(num_classes), counts))
+
+
+def balanced(work, size, num_classes, balance, repeats=5):
+    labels = long_tail(size, num_classes)
+
+    def peer():
+        weights = torch.from_numpy(np.bincount(labels) ** -balance)[labels]
+        return walk(WeightedRandomSampler(weights, len(labels)))
+
+    def ours():
+        options = {'batch_size': 256, 'balance': balance, 'labels': labels, 'seed': 0}
+        return walk(DistributedBalancedSampler(range(len(labels)), **options))
+
+    def same_mix(*results):
+        peer_mean, our_mean = (labels[head].mean() / num_classes for head in results)
+        np.testing.assert_allclose(our_mean, peer_mean, atol=0.02)
+
+    name = 'torch `WeightedRandomSampler`'
+    return Case(work, name, peer, ours, same_mix, threaded=False, repeats=repeats)
+
+
+def multi_scale(work, size, batch_size, repeats=5, wrap=None):
+    batch_sizes = [SCALES[0] ** 2 * batch_size // scale**2 for scale in SCALES]
+
+    def peer():
+        return walk(ScheduledBatchSampler(RandomSampler(range(size)), batch_sizes, seed=0), None)
+
+    def ours():
+        inner = wrap(range(size)) if wrap else MultiSourceSampler(range(size), batch_size, seed=0)
+        return walk(MultiScaleSampler(inner, batch_size, SCALES, fix_bs=False))
+
+    def same_sizes(*results):
+        np.testing.assert_equal(*({len(batch) for batch in head} for head in results))
+
+    name = 'timm `ScheduledBatchSampler`'
+    return Case(work, name, peer, ours, same_sizes, threaded=False, repeats=repeats)
+
+
+def memory(case):
+    def peak(side):
+        tracemalloc.start()
+        side()
+        result = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return f'{result / 2**20:,.0f} MB'
+
+    return Figure(f'Memory: {case.work}', case.peer_name, peak(case.peer), peak(case.ours))
+
+
+def padding():
+    paths = sorted((DATA / 'image-sizes').glob('text_iiit5k_*'))
+    width, height = np.concatenate([np.load(path) for path in paths]).astype(float).T
+    ratios = width / height
+    inner = MultiSourceSampler(range(len(ratios)), 64, seed=0)
+    grouped = MultiScaleSampler(inner, 64, [(320, 32)], group_by_aspect=True, aspect_ratios=ratios)
+    planned = [(batch, batch.scale[0]) for _ in range(10) for batch in grouped]
+    shuffled = np.reshape([index for _ in range(10) for index in inner], (-1, 64))
+    random = [(batch, min(ratios[batch].max() * 32, 480)) for batch in shuffled]
+    peer, ours = (
+        1 - sum(np.minimum(ratios[b] * 32, w).sum() for b, w in side) / sum(w * 64 for _, w in side)
+        for side in (random, planned)
+    )
+    work = 'Padding of IIIT5K word crops, batches of 64'
+    return Figure(work, 'random batches', f'{peer:.1%}', f'{ours:.1%}', '12% or less', ours <= 0.12)
+
+
+def cases():
+    big, ratio = [6_000_000, 3_000_000, 1_000_000], [2, 1, 1]
+    yield sources(
+        'An epoch: 10M samples, 3 sources, batch 32, 8 ranks', big, ratio, 32, 8, 10, repeats=3
+    )
+    yield sources('The same on 1 rank', big, ratio, 32, 1, repeats=3)
+    yield sources('The same, first batch', big, ratio, 32, 1, 100, limit=32, repeats=1)
+    yield sources('An epoch: 100M samples, 8 ranks', [10 * n for n in big], ratio, 32, 8, repeats=1)
+    yield sources('An epoch: 1M samples, 50 sources, batch 100', [20_001] * 50, [1] * 50, 100, 1)
+    yield sources('An epoch: 200K samples, 2 sources, batch 2', [150_000, 50_003], [1, 1], 2, 1)
+    yield sources('An epoch: 20K samples, 2 sources, batch 16', [19_000, 1_000], [3, 1], 16, 1)
+    yield balanced('Equal classes: 1.16M samples, 1,000 classes', 1_160_000, 1000, 1.0)
+    yield balanced('The same, square-root sampling', 1_160_000, 1000, 0.5)
+    yield balanced('Equal classes: 11.6M samples, 21,843 classes', 11_600_000, 21_843, 1.0, 1)
+    yield balanced('Equal classes: 20K samples, 10 classes', 20_000, 10, 1.0)
+    yield multi_scale('Five scales at constant pixels: 1.28M samples', 1_280_000, 256)
+    yield multi_scale('The same, 12.8M samples', 12_800_000, 256, 1)
+    yield multi_scale('The same, 100K samples, batch 8', 100_000, 8)
+    yield multi_scale(
+        '1.28M samples in the order of a `DefaultSampler`',
+        1_280_000,
+        256,
+        wrap=lambda d: DefaultSampler(d, seed=0),
+    )
+    if DATA:
+        yield padding()

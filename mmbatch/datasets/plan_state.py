@@ -1,0 +1,26 @@
+"""Checks a stored plan against the present one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmbatch.errors import InputError
+from mmbatch.plan.batches import PLAN_VERSION
+
+
+def check_version(state: Any) -> None:
+    if not isinstance(state, Mapping) or 'version' not in state:
+        raise InputError(f'This is not the state of an mmbatch plan: {state!r:.200}.')
+    if state['version'] != PLAN_VERSION:
+        raise InputError(
+            f'The stored plan has version {state["version"]!r}, and this mmbatch reads version '
+            f'{PLAN_VERSION}. Upgrade mmbatch.'
+        )
+
+
+def plan_changes(stored: Mapping[str, Any], present: Mapping[str, Any]) -> str:
+    """What differs between two fingerprints, a line each. Empty if nothing does."""
+    return '\n'.join(
+        f'  {name}: was {stored.get(name)!r:.300}, is now {present.get(name)!r:.300}'
+        for name in {**stored, **present}
+        if stored.get(name) != present.get(name)
+    )

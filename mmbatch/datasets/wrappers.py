@@ -1,0 +1,125 @@
+"""Looks through dataset wrappers, to find the sources and the datasets that hold the samples.
+
+Hosts' wrappers are known by name, as no host may be imported.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from mmengine.dataset import BaseDataset, ClassBalancedDataset, RepeatDataset
+from torch.utils.data import ConcatDataset, Subset
+
+from mmbatch.errors import InputError
+from mmbatch.plan.layout import Layout, ListedLayout, RepeatedLayout
+from mmbatch.plan.ragged import Ragged
+
+
+def is_a(dataset: Any, *names: str) -> bool:
+    return any(base.__name__ in names for base in type(dataset).__mro__)
+
+
+def parts(dataset: Any) -> list[Any]:
+    """The datasets that ``dataset`` joins, if it joins any."""
+    joins = isinstance(dataset, ConcatDataset) or is_a(dataset, 'CombinedDataset')
+    return list(dataset.datasets) if joins else []
+
+
+def layers(dataset: Any) -> list[Any]:
+    """``dataset`` and those that it wraps, down to one that joins sources or holds samples."""
+    found = [dataset]
+    while isinstance(dataset, (RepeatDataset, ClassBalancedDataset, Subset)) or is_a(
+        dataset, 'MultiImageMixDataset', 'PlannedDataset'
+    ):
+        dataset = dataset.dataset
+        found.append(dataset)
+    return found
+
+
+def every_dataset(dataset: Any) -> Iterator[Any]:
+    """``dataset`` and all the datasets inside it."""
+    found = layers(dataset)
+    yield from found
+    for part in parts(found[-1]):
+        yield from every_dataset(part)
+
+
+def inner_index(wrapper: Any, index: int) -> int:
+    """The index in ``wrapper.dataset`` of the wrapper's sample."""
+    if isinstance(wrapper, RepeatDataset):
+        return index % len(wrapper.dataset)
+    listed = _listed(wrapper)
+    return index if listed is None else int(listed[index])
+
+
+def find_layout(dataset: Any) -> Layout:
+    """The sources are the parts of the outermost dataset that joins any. Else there is one."""
+    if is_a(dataset, '_SlicedDataset'):
+        raise InputError(
+            'num_batch_per_epoch would train on the first samples of the dataset only. Remove it '
+            'and give the sampler epoch_size=, the number of samples in an epoch.'
+        )
+    *wrappers, core = layers(dataset)
+    if not parts(core):
+        return Layout([len(dataset)])
+    layout = Layout(_part_sizes(core))
+    for wrapper in reversed(wrappers):
+        if isinstance(wrapper, RepeatDataset):
+            layout = RepeatedLayout(layout, wrapper.times)
+        elif (listed := _listed(wrapper)) is not None:
+            layout = ListedLayout(layout, np.asarray(listed, np.int64))
+    return layout
+
+
+def source_name(dataset: Any, source: int) -> str:
+    """The source's class and, where it has one, its annotation file or folder."""
+    core = layers(dataset)[-1]
+    part = layers(parts(core)[source])[-1] if parts(core) else core
+    for attribute in ('ann_file', 'data_root', 'root'):
+        if isinstance(path := getattr(part, attribute, None), (str, os.PathLike)) and path:
+            return f'{type(part).__name__}({os.path.basename(os.path.normpath(path))})'
+    return type(part).__name__
+
+
+def per_sample(dataset: Any, read: Callable[[Any], Ragged], needed_by: str) -> Ragged:
+    """A row for each index of ``dataset``, from ``read`` on the datasets that hold the samples."""
+    *wrappers, core = layers(dataset)
+    if not (joined := parts(core)):
+        rows = read(core) if len(core) else Ragged(np.zeros(0, np.int64))
+    elif _part_sizes(core) != [len(part) for part in joined]:
+        raise InputError(
+            f'{needed_by} must know which sample an index is, but with sample_ratio_factor, '
+            'CombinedDataset picks that at random. Remove sample_ratio_factor and give the '
+            'sampler a source_ratio.'
+        )
+    else:
+        rows = Ragged.join([per_sample(part, read, needed_by) for part in joined])
+    for wrapper in reversed(wrappers):
+        if isinstance(wrapper, RepeatDataset):
+            rows = rows.take(np.tile(np.arange(len(rows)), wrapper.times))
+        elif (listed := _listed(wrapper)) is not None:
+            rows = rows.take(np.asarray(listed, np.int64))
+    return rows
+
+
+def data_info(dataset: Any, index: int) -> dict[str, Any]:
+    """A sample's entry in the data list, or nothing if the dataset has no such list."""
+    if not hasattr(dataset, 'get_data_info'):
+        return {}
+    # mmpose's method only adds deep copies of the skeleton, which take most of its time.
+    if dataset.get_data_info.__module__.startswith('mmpose.'):
+        return BaseDataset.get_data_info(dataset, index)
+    return dataset.get_data_info(index)
+
+
+def _part_sizes(core: Any) -> list[int]:
+    # CombinedDataset's own lengths include sample_ratio_factor.
+    return list(getattr(core, '_lens', None) or map(len, core.datasets))
+
+
+def _listed(wrapper: Any) -> Any:
+    if isinstance(wrapper, ClassBalancedDataset):
+        wrapper.full_init()
+        return wrapper.repeat_indices
+    return wrapper.indices if isinstance(wrapper, Subset) else None

@@ -1,0 +1,125 @@
+"""Checks a loader against its sampler, and fits it with the plan."""
+
+import copy
+from typing import Any
+
+from mmengine.dataset import InfiniteSampler
+from mmengine.logging import print_log
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from mmbatch.context import runner_seed
+from mmbatch.datasets.index_sampler import IndexSampler
+from mmbatch.datasets.multi_scale_sampler import MultiScaleSampler
+from mmbatch.datasets.multi_source_sampler import MultiSourceSampler
+from mmbatch.datasets.planned_dataset import PlannedDataset
+from mmbatch.engine.feed import Feed, ForeignBatches
+from mmbatch.errors import InputError
+
+
+def plan_training(loader: DataLoader[Any], runner: Any) -> DataLoader[Any]:
+    """A copy of ``loader`` that reads a ``PlannedDataset`` through a ``Feed``."""
+    if isinstance(loader.batch_sampler, Feed):
+        return loader
+    feed = Feed(_find_plan(loader, runner), loader.batch_sampler)
+    dataset = _planned_dataset(loader)
+    dataset.model_resizes |= bool(resizing_modules(runner.model))
+    # The loops seed every step, so what the samples leave in the generators does no harm.
+    dataset.keep_random_state = False
+    if (sampler := index_sampler(feed.plan)) is not None:
+        dataset.follow(sampler.mix)
+    return changed_loader(loader, dataset=dataset, batch_sampler=feed)
+
+
+def plan_evaluation(loop: Any) -> None:
+    """Let the scales of a validation or test loop's ``MultiScaleSampler`` reach its pipeline."""
+    loader = getattr(loop, 'dataloader', None)
+    if loader is None or not isinstance(getattr(loader, 'batch_sampler', None), MultiScaleSampler):
+        return
+    if loader.batch_sampler.is_training:
+        raise InputError(
+            'An evaluation loader has a MultiScaleSampler with is_training=True, which would '
+            'repeat some samples and skip others. Set is_training=False.'
+        )
+    loop.dataloader = changed_loader(loader, dataset=_planned_dataset(loader))
+
+
+def changed_loader(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+    """A copy with all other options kept. DataLoader refuses these changes by assignment."""
+    changed = copy.copy(loader)
+    vars(changed).update(changes, _iterator=None)
+    return changed
+
+
+def index_sampler(plan: Any) -> IndexSampler | None:
+    """The sampler of ours that decides the plan's sources, if there is one."""
+    sampler = plan.sampler if isinstance(plan, MultiScaleSampler) else plan
+    return sampler if isinstance(sampler, IndexSampler) else None
+
+
+def resizing_modules(model: Any) -> list[Any]:
+    return [module for module in model.modules() if getattr(module, 'takes_planned_scale', False)]
+
+
+def _planned_dataset(loader: DataLoader[Any]) -> PlannedDataset:
+    dataset = loader.dataset
+    planned = dataset if isinstance(dataset, PlannedDataset) else PlannedDataset(dataset)
+    if isinstance(loader.batch_sampler, MultiScaleSampler):
+        loader.batch_sampler.dataset = planned
+    return planned
+
+
+def _find_plan(
+    loader: DataLoader[Any], runner: Any
+) -> IndexSampler | MultiScaleSampler | ForeignBatches:
+    batches: Any = loader.batch_sampler
+    if batches is None or isinstance(loader.dataset, IterableDataset):
+        raise InputError(
+            "mmbatch's loops need a loader that batches a dataset's indices, and this one has an "
+            "IterableDataset or batch_size=None. Use MMEngine's own loop for it."
+        )
+    if not getattr(loader, 'in_order', True):
+        raise InputError('in_order=False would train on the batches out of order. Remove it.')
+    if isinstance(batches, MultiScaleSampler):
+        if not batches.is_training:
+            raise InputError(
+                'The train loader has a MultiScaleSampler with is_training=False, which neither '
+                'shuffles nor keeps the ratio. Set is_training=True.'
+            )
+        return batches
+    sampler = getattr(batches, 'sampler', None)
+    plain = isinstance(batches, BatchSampler) and type(batches).__module__.startswith('torch')
+    if isinstance(sampler, IndexSampler):
+        _check_batches(sampler, batches, plain)
+        return sampler
+    if type(sampler) is InfiniteSampler and hasattr(batches, 'batch_size'):
+        print_log(
+            "InfiniteSampler can't jump to a step, so mmbatch.MultiSourceSampler takes its place: "
+            'endless shuffled passes over the dataset, in another order.',
+            'current',
+        )
+        # As a plain range the dataset is one source, whatever its parts.
+        everything = range(len(sampler.dataset))
+        batches.sampler = MultiSourceSampler(
+            everything, batches.batch_size, None, sampler.shuffle, seed=sampler.seed
+        )
+        if plain:
+            return batches.sampler
+    return ForeignBatches(batches, runner_seed(runner), runner.rank, runner.world_size)
+
+
+def _check_batches(sampler: IndexSampler, batches: Any, plain: bool) -> None:
+    name = type(sampler).__name__
+    if not plain:
+        raise InputError(
+            f"The loader's batch_sampler, {type(batches).__name__}, regroups the indices of {name}, "
+            'which breaks its quotas. Set batch_sampler=None or, to keep like shapes together, use '
+            'mmbatch.MultiScaleSampler with group_by_aspect=True.'
+        )
+    if not sampler.batch_size_given:
+        sampler.set_batch_size(batches.batch_size)
+    if batches.batch_size != sampler.batch_size:
+        raise InputError(
+            f"The loader's batch_size is {batches.batch_size}, but {name} plans batches of "
+            f'{sampler.batch_size}, which breaks its quotas. Set train_dataloader.batch_size and '
+            'train_dataloader.sampler.batch_size to the same value.'
+        )

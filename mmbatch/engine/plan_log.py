@@ -1,0 +1,95 @@
+"""Sends the sources' shares and the scale to MMEngine's log and visualiser back ends."""
+
+from typing import Any
+
+import numpy as np
+from mmengine.hooks import Hook, LoggerHook
+
+from mmbatch.datasets.wrappers import every_dataset, source_name
+from mmbatch.engine.loader import index_sampler, resizing_modules
+from mmbatch.plan.mix import Mix
+
+_SHARE = 'train/share_'
+
+
+class PlanLogHook(Hook):
+    """``share_<source>`` covers this rank's batches since the last line of the log.
+
+    ``scale_w`` and ``scale_h`` are those of the latest batch.
+    """
+
+    def __init__(self, loop: Any) -> None:
+        self.loop = loop
+        self._feed: Any = None
+        self._mix: Mix | None = None
+        self._indices: list[int] = []
+        self._resized: tuple[int, int] | None = None
+        self._handles: list[Any] = []
+        self._interval = 1
+        self._warned = False
+
+    def before_train(self, runner: Any) -> None:
+        intervals = [hook.interval for hook in runner.hooks if isinstance(hook, LoggerHook)]
+        self._interval = min(intervals, default=50)
+        modules = resizing_modules(runner.model)
+        self._handles = [module.register_forward_hook(self._note_size) for module in modules]
+
+    def after_train(self, runner: Any) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def after_train_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        feed, batch = self.loop.feed, self.loop.batch
+        if feed is not self._feed:
+            self._introduce(runner, feed)
+        if self._mix is not None:
+            self._indices += batch
+        # Each scalar's whole history is copied at an update, so update only for a line of the log.
+        if (batch_idx + 1) % self._interval and batch_idx + 1 != len(feed):
+            return
+        if self._mix is not None:
+            sources = self._mix.layout.source_of(np.array(self._indices))
+            counts = np.bincount(sources, minlength=len(self._mix.layout.sizes))
+            for source, count in enumerate(counts.tolist()):
+                runner.message_hub.update_scalar(f'{_SHARE}{source}', count / len(sources))
+            self._indices = []
+        if scale := self._resized or batch.scale:
+            runner.message_hub.update_scalars(
+                {'train/scale_w': scale[0], 'train/scale_h': scale[1]}
+            )
+
+    def _note_size(self, module: Any, arguments: Any, output: Any) -> None:
+        self._resized = output[0].shape[-1], output[0].shape[-2]
+
+    def _introduce(self, runner: Any, feed: Any) -> None:
+        dataset, sampler = self.loop.dataloader.dataset, index_sampler(feed.plan)
+        self._feed, self._indices = feed, []
+        self._mix = sampler.mix if sampler and len(sampler.mix.layout.sizes) > 1 else None
+        sizes = self._mix.layout.sizes.tolist() if self._mix else []
+        scalars = runner.message_hub.log_scalars
+        for name in [name for name in scalars if name.startswith(_SHARE)][len(sizes) :]:
+            del scalars[name]
+        if self._mix is not None:
+            shares = self._mix.shares(self.loop.batch.epoch)
+            lines = [
+                f'  share_{source}: {source_name(dataset, source)}, {size:,} samples, {shares[source]:.1%}'
+                for source, size in enumerate(sizes)
+            ]
+            runner.logger.info('\n'.join(['The sources and their planned shares:', *lines]))
+        if not self._warned and (names := _transforms_with_a_memory(dataset)):
+            self._warned = True
+            runner.logger.warning(
+                f'{" and ".join(names)} mix in earlier samples, which a resume cannot replay. It '
+                'will have the same indices and scales, but other pixels.'
+            )
+
+
+def _transforms_with_a_memory(dataset: Any) -> list[str]:
+    names = set()
+    for inner in every_dataset(dataset):
+        pipeline = getattr(inner, 'pipeline', None) or []
+        steps = getattr(pipeline, 'transforms', pipeline if isinstance(pipeline, list) else [])
+        names |= {type(step).__name__ for step in steps if hasattr(step, 'results_cache')}
+    return sorted(names)

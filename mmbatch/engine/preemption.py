@@ -1,0 +1,78 @@
+"""SIGTERM, which a cluster sends before it takes the machine, ends the run at a step's end."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from mmengine import dist
+
+
+class Preemption:
+    """Ranks get the signal at different moments, or only one does. They must stop at one step.
+
+    So they vote at every step. The vote travels while the step is computed.
+    """
+
+    def __init__(self) -> None:
+        self._signalled = False
+        self._vote: tuple[torch.Tensor, Any] | None = None
+        self._device = dist.get_comm_device() if dist.get_world_size() > 1 else None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = signal.signal(signal.SIGTERM, self._note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+
+    def begin_step(self) -> None:
+        if self._device is not None:
+            votes = torch.full((1,), float(self._signalled), device=self._device)
+            self._vote = votes, torch.distributed.all_reduce(votes, async_op=True)
+
+    def must_stop(self) -> bool:
+        if self._vote is None:
+            return self._signalled
+        votes, work = self._vote
+        work.wait()
+        return bool(votes.item())
+
+    def _note(self, *_: Any) -> None:
+        self._signalled = True
+
+
+class OutliveSigterm:
+    """A ``worker_init_fn`` after which only the training process can terminate the worker.
+
+    Clusters and torchrun signal every process of a job, and a dead worker would end the run
+    before it had saved.
+    """
+
+    def __init__(self, then: Callable[[int], None] | None) -> None:
+        self._then = then
+        self._owner = os.getpid()
+
+    def __call__(self, worker_id: int) -> None:
+        if hasattr(signal, 'sigwaitinfo'):
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+            threading.Thread(target=self._wait_for_owner, daemon=True).start()
+        if self._then is not None:
+            self._then(worker_id)
+
+    def _wait_for_owner(self) -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != self._owner:
+            pass
+        os._exit(0)
+
+
+def protect_workers(loader: Any) -> None:
+    if getattr(loader, 'num_workers', 0) and not isinstance(loader.worker_init_fn, OutliveSigterm):
+        loader.worker_init_fn = OutliveSigterm(loader.worker_init_fn)

@@ -1,0 +1,43 @@
+"""Replays what hooks did at the start of past epochs, such as a mode switch."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mmengine.hooks import Hook
+from mmengine.utils import apply_to
+from torch import Tensor
+
+
+def hooks_to_replay(runner: Any) -> list[Hook]:
+    """Hooks with a ``before_train_epoch`` from outside MMEngine, whose own switch nothing."""
+    return [
+        hook
+        for hook in runner.hooks
+        if getattr(hook, 'replay_on_resume', True)
+        and not hook.before_train_epoch.__module__.startswith('mmengine.')
+    ]
+
+
+@contextmanager
+def training_state_kept(runner: Any) -> Iterator[None]:
+    """Undo any change to weights and optimiser: the checkpoint holds that of the first time."""
+    if not hooks_to_replay(runner):
+        yield
+        return
+    owners = [runner.model, runner.optim_wrapper]
+    states = [_snapshot(owner.state_dict()) for owner in owners]
+    yield
+    runner.model.load_state_dict(states[0], strict=False)
+    runner.optim_wrapper.load_state_dict(states[1])
+
+
+def _snapshot(state: dict[str, Any]) -> dict[str, Any]:
+    # A shallow copy keeps a state dict's _metadata, without which modules migrate their keys.
+    snapshot = copy.copy(state)
+    copied = apply_to(
+        dict(state), lambda x: isinstance(x, Tensor), lambda x: x.to('cpu', copy=True)
+    )
+    snapshot.update(copied)
+    return snapshot

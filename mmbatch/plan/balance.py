@@ -1,0 +1,148 @@
+"""Class balance inside one source: which item each of its draws is."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+
+from mmbatch.plan.classes import REPEAT_FACTOR, Balance
+from mmbatch.plan.hashing import extend_keys, make_key
+from mmbatch.plan.mix import Mix
+from mmbatch.plan.permutation import Permutations, shuffled_rows
+from mmbatch.plan.ragged import runs, starts_of
+from mmbatch.plan.rounding import Rounding
+
+# Up to this many classes, a whole round is shuffled sooner than a bijection mixes them.
+_FEW = 128
+
+
+class BalancedSource:
+    """Shares the source's draws of each epoch out among its classes, which are its pools.
+
+    Epochs with the same balance and number of draws are rounded on one sequence, so what each
+    class has given before an epoch is a sum over the few kinds of epoch that there have been.
+
+    Args:
+        drawn_before: The source's draws before each of the given epochs.
+    """
+
+    def __init__(
+        self, mix: Mix, source: int, seed: int, drawn_before: Callable[[np.ndarray], np.ndarray]
+    ) -> None:
+        self._mix = mix
+        self._source = source
+        self._key = make_key(seed, 'balance', source)
+        self._drawn_before = drawn_before
+        self._classes = mix.classes[source]
+        self._pools = Permutations(self._classes.sizes)
+        self._rewind()
+
+    def items(self, epoch: int, numbers: np.ndarray) -> np.ndarray:
+        """The item at each of the source's draw ``numbers``, which all lie in ``epoch``."""
+        if self._order is None or epoch != self._epoch:
+            self._order = self._open(epoch)
+        pools, turns = self._order.locate(numbers - self._first)
+        if self._mix.balance.at(epoch) == REPEAT_FACTOR:
+            return pools
+        turns += self._given.take(pools)
+        places = self._pools.draw(pools, turns, self._key if self._mix.shuffle else None)
+        places += self._classes.starts.take(pools)
+        return self._classes.members.take(places)
+
+    def _rewind(self) -> None:
+        self._epoch = self._first = 0
+        self._kinds: Counter[tuple[int, int]] = Counter()
+        self._given = np.zeros_like(self._classes.sizes)
+        self._order: _Rounds | _Scattered | _Spread | None = None
+
+    def _open(self, epoch: int) -> '_Rounds | _Scattered | _Spread':
+        if epoch < self._epoch:
+            self._rewind()
+        epochs = np.arange(self._epoch, epoch + 2)
+        drawn = self._drawn_before(epochs)
+        stages = np.searchsorted(self._mix.balance.epochs, epochs[:-1], side='right') - 1
+        *past, kind = zip(stages.tolist(), np.diff(drawn).tolist(), strict=True)
+        for past_kind, count in Counter(past).items():
+            turns = self._kinds[past_kind] + np.array([0, count])
+            if self._mix.balance.values[past_kind[0]] != REPEAT_FACTOR:
+                self._given += np.diff(self._rounding(*past_kind).totals(turns), axis=0)[0]
+            self._kinds[past_kind] += count
+        self._epoch, self._first = epoch, int(drawn[-2])
+        quotas = self._rounding(*kind).counts(np.array([self._kinds[kind]]))[0]
+        key = make_key(self._key, 'order', epoch) if self._mix.shuffle else None
+        return _order_of(self._mix.balance.at(epoch), quotas, key)
+
+    def _rounding(self, stage: int, total: int) -> Rounding:
+        weights = self._mix.pool_weights(self._source, self._mix.balance.values[stage])
+        return Rounding(weights, total, make_key(self._key, 'quotas', stage, total))
+
+
+def _order_of(
+    balance: Balance, quotas: np.ndarray, key: int | None
+) -> '_Rounds | _Scattered | _Spread':
+    """An order of an epoch's draws. Its ``locate`` gives each draw's pool and turn in that pool."""
+    if balance == 1:
+        return _Rounds(quotas, key)
+    return _Spread(quotas) if key is None else _Scattered(quotas, key)
+
+
+class _Rounds:
+    """Rounds of all pools. The last holds those whose equal share was rounded up."""
+
+    def __init__(self, quotas: np.ndarray, key: int | None) -> None:
+        self._count, self._whole, self._key = len(quotas), quotas.min(), key
+        self._last = np.flatnonzero(quotas > self._whole)
+        self._shuffles = Permutations([self._count])
+        if key is not None and len(self._last):
+            order = np.arange(len(self._last))
+            self._last = self._last[Permutations([len(order)]).apply(order, key)]
+
+    def locate(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rounds = draws // self._count
+        places = draws - rounds * self._count
+        if self._key is None:
+            pools = places
+        elif self._count <= _FEW:
+            first = rounds.min()
+            keys = extend_keys(self._key, np.arange(first, rounds.max() + 1))
+            pools = shuffled_rows(keys, self._count).take(draws - first * self._count)
+        else:
+            pools = self._shuffles.apply(places, extend_keys(self._key, rounds))
+        late = np.flatnonzero(rounds == self._whole)
+        pools[late] = self._last[places[late]]
+        return pools, rounds
+
+
+class _Scattered:
+    """A shuffle of all the epoch's draws."""
+
+    def __init__(self, quotas: np.ndarray, key: int) -> None:
+        self._key = key
+        self._edges = np.cumsum(np.append(0, quotas))
+        total = int(self._edges[-1])
+        self._shuffle = Permutations([total])
+        # A table of about 16 buckets a pool spares nearly all draws a binary search.
+        self._shift = (total // (16 * len(quotas))).bit_length()
+        self._guide = np.repeat(np.arange(len(quotas)), np.diff(-(-self._edges >> self._shift)))
+
+    def locate(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        slots = self._shuffle.apply(draws, self._key)
+        pools = self._guide.take(slots >> self._shift)
+        late = np.flatnonzero(slots >= self._edges[1:].take(pools))
+        pools[late] = np.searchsorted(self._edges, slots[late], side='right') - 1
+        return pools, slots - self._edges.take(pools)
+
+
+class _Spread:
+    """Without shuffling: each pool's draws in order, evenly spaced over the epoch."""
+
+    def __init__(self, quotas: np.ndarray) -> None:
+        pools = np.repeat(np.arange(len(quotas)), quotas)
+        turns = runs(np.zeros_like(quotas), quotas)
+        self._slots = np.argsort((turns + 0.5) / quotas[pools], kind='stable')
+        self._pools, self._starts = pools, starts_of(quotas)
+
+    def locate(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        slots = self._slots[draws]
+        pools = self._pools[slots]
+        return pools, slots - self._starts[pools]

@@ -1,0 +1,146 @@
+"""The plan itself: (seed, epoch, step) -> the global batch, and each rank's slice of it."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from mmbatch.plan.balance import BalancedSource
+from mmbatch.plan.blocks import Block, spans, step_keys
+from mmbatch.plan.grouping import group_by_aspect
+from mmbatch.plan.hashing import below, extend_keys, make_key
+from mmbatch.plan.mix import Mix
+from mmbatch.plan.permutation import Permutations
+from mmbatch.plan.quotas import Quotas
+from mmbatch.plan.ragged import runs, starts_of
+from mmbatch.plan.ranks import batch_shuffle, dealt_places, stretch_places
+from mmbatch.plan.turns import Turns
+
+#: Stored in checkpoints. It changes if the same arguments would give other batches.
+PLAN_VERSION = 1
+
+
+class Plan:
+    """Each source is an endless sequence of draws, and a step takes the next few of each.
+
+    Args:
+        turns: The steps of an epoch, and their scales.
+        batch_sizes: One rank's batch size at each scale.
+        ratios: Width / height for every index, to group by aspect.
+    """
+
+    def __init__(
+        self,
+        mix: Mix,
+        seed: int,
+        turns: Turns,
+        batch_sizes: Sequence[int],
+        world_size: int,
+        ratios: np.ndarray | None = None,
+    ) -> None:
+        self._mix = mix
+        self._seed = seed
+        self._turns = turns
+        self._batch_sizes = np.array(batch_sizes)
+        self._world_size = world_size
+        self._ratios = ratios
+        # An unshuffled order is the same under every seed.
+        order_seed = seed if mix.shuffle else 0
+        draws = [-(-size * world_size // mix.num_repeats) for size in batch_sizes]
+        self._quotas = Quotas(mix.weights, draws, mix.single_source, turns, order_seed)
+        self._pools = Permutations(mix.layout.sizes)
+        self._pool_key = make_key(seed, 'pools') if mix.shuffle else None
+        self._balanced = {
+            source: BalancedSource(mix, source, order_seed, partial(self._drawn_before, source))
+            for source in mix.classes
+        }
+
+    def blocks(self, epoch: int, start: int, rank: int) -> Iterator[Block]:
+        """The rank's batches from step ``start`` to the end of the epoch."""
+        grouped = self._ratios is not None
+        cost = int(self._batch_sizes.mean()) * (self._world_size if grouped else 1)
+        cost = max(cost, len(self._mix.layout.sizes))
+        taken = drawn = None
+        for first, stop in spans(start, self._turns.steps, cost, grouped):
+            if taken is None or drawn is None:
+                taken = self._turns.before_step(epoch, first)
+                drawn = self._quotas.drawn(epoch, taken)
+            scales = self._turns.scales(epoch, first, stop)
+            counts = self._quotas.counts(epoch, scales, taken)
+            numbers = drawn + np.cumsum(counts, axis=0)
+            yield self._block(epoch, first, scales, counts, numbers - counts, rank).since(start)
+            taken, drawn = taken + np.bincount(scales, minlength=len(taken)), numbers[-1]
+
+    def _block(
+        self,
+        epoch: int,
+        first: int,
+        scales: np.ndarray,
+        counts: np.ndarray,
+        numbers: np.ndarray,
+        rank: int,
+    ) -> Block:
+        """``counts`` and ``numbers`` are (steps, sources): a cell's draws, and the first's number."""
+        sizes = self._batch_sizes[scales]
+        keys = step_keys(self._seed, epoch, np.arange(first, first + len(scales)))
+        lanes = np.full(len(scales), rank)
+        if self._mix.shuffle:
+            # With fixed lanes, a rare source would always land on the same rank.
+            lanes = (lanes + below(keys, self._world_size)) % self._world_size
+        places, cells, offsets = self._slice(counts, sizes, lanes, keys)
+        widest = None
+        if self._ratios is None:
+            indices = self._indices(epoch, numbers, cells, offsets)
+        else:
+            lengths = counts.ravel()
+            every_cell = np.repeat(np.arange(counts.size), lengths)
+            drawn = self._indices(epoch, numbers, every_cell, runs(np.zeros_like(lengths), lengths))
+            key = make_key(self._turns.seed, epoch)
+            drawn, widest = group_by_aspect(drawn, counts, self._ratios, first, key)
+            indices = drawn.take(starts_of(lengths).take(cells) + offsets)
+        if self._mix.shuffle:
+            order = batch_shuffle(sizes, keys, lanes)
+            indices, places = indices.take(order), places.take(order)
+        return Block(first, sizes, scales, indices, places, widest)
+
+    def _slice(
+        self, counts: np.ndarray, sizes: np.ndarray, lanes: np.ndarray, keys: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rank's places, and for each the cell and the draw within the cell that it holds."""
+        repeats = self._mix.num_repeats
+        if self._mix.shuffle and repeats == 1:
+            firsts, lengths = stretch_places(counts, lanes, self._world_size)
+            cells = np.repeat(np.arange(counts.size), lengths)
+            places = runs(firsts, lengths)
+            return places, cells, places - (np.cumsum(counts, axis=1) - counts).take(cells)
+        # A deal sends the copies of a sample to different ranks, and keeps an unshuffled order.
+        places = dealt_places(sizes, lanes, self._world_size)
+        draws, totals = places // repeats, counts.sum(axis=1)
+        if self._mix.shuffle:
+            # Surplus copies are cut from the end, which must not always be the last source.
+            turn = (extend_keys(make_key('cut'), keys) >> np.uint64(1)).view(np.int64) % totals
+            draws = (draws + np.repeat(turn, sizes)) % np.repeat(totals, sizes)
+        draws += np.repeat(starts_of(totals), sizes)
+        starts = starts_of(counts.ravel())
+        cells = np.searchsorted(starts, draws, side='right') - 1
+        return places, cells, draws - starts.take(cells)
+
+    def _indices(
+        self, epoch: int, numbers: np.ndarray, cells: np.ndarray, offsets: np.ndarray
+    ) -> np.ndarray:
+        num_steps, num_sources = numbers.shape
+        sources = np.tile(np.arange(num_sources), num_steps).take(cells)
+        numbers = numbers.take(cells) + offsets
+        if not self._balanced:
+            items = self._pools.draw(sources, numbers, self._pool_key)
+        elif num_sources == 1:
+            items = self._balanced[0].items(epoch, numbers)
+        else:
+            items = np.empty_like(numbers)
+            for source, balanced in self._balanced.items():
+                if len(own := np.flatnonzero(sources == source)):
+                    items[own] = balanced.items(epoch, numbers[own])
+        return self._mix.layout.index(sources, items)
+
+    def _drawn_before(self, source: int, epochs: np.ndarray) -> np.ndarray:
+        return self._quotas.drawn_before_epochs(epochs)[:, source]

@@ -1,0 +1,76 @@
+"""A source's samples sorted into classes, and the weights that balance them."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mmbatch.errors import InputTypeError, check_number
+from mmbatch.plan.ragged import Ragged, starts_of
+
+REPEAT_FACTOR = 'repeat_factor'
+Balance = float | str
+
+
+def parse_balance(value: Any) -> Balance:
+    if not isinstance(value, str):
+        return check_number('balance', value, 0, 1)
+    if value != REPEAT_FACTOR:
+        raise InputTypeError(
+            f'balance must be a number from 0 to 1 or {REPEAT_FACTOR!r}, but got {value!r}.'
+        )
+    return value
+
+
+class Classes:
+    """A sample is a member of each of its classes. Samples with no label form the last class.
+
+    Attributes:
+        names: The labels that occur, in order.
+        sizes: The number of members of each class.
+        members: The members of all classes end to end, as items of the source.
+    """
+
+    def __init__(self, labels: Ragged) -> None:
+        self.num_items = len(labels)
+        self.names, classes = _number(labels.values)
+        if labels.lengths is None:
+            self.members = _stable_order(classes, len(self.names))
+        else:
+            items = np.repeat(np.arange(self.num_items), labels.lengths)
+            unlabelled = np.flatnonzero(labels.lengths == 0) + len(self.names) * self.num_items
+            pairs = np.sort(np.append(classes * self.num_items + items, unlabelled))
+            # An image with three people is in the class of people once.
+            pairs = pairs[np.append(True, pairs[1:] != pairs[:-1])]
+            classes, self.members = np.divmod(pairs, self.num_items)
+        self.sizes = np.bincount(classes)
+        self.starts = starts_of(self.sizes)
+
+    def weights(self, balance: float) -> np.ndarray:
+        """count ** (1 - balance) for each class."""
+        counts, inverse = np.unique(self.sizes, return_inverse=True)
+        # NumPy's power differs in the last bit between its versions and instruction sets.
+        return np.array([math.pow(count, 1 - balance) for count in counts.tolist()])[inverse]
+
+    def repeat_factors(self, threshold: float) -> np.ndarray:
+        """Each item's weight in LVIS sampling (Gupta, Dollár and Girshick 2019)."""
+        named = len(self.names)
+        by_class = np.sqrt(threshold / (self.sizes[:named] / self.num_items))
+        factors = np.ones(self.num_items)
+        for rare in np.argsort(by_class)[np.count_nonzero(by_class <= 1) :].tolist():
+            start = self.starts[rare]
+            factors[self.members[start : start + self.sizes[rare]]] = by_class[rare]
+        return factors
+
+
+def _number(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct labels, and each label's position among them."""
+    if labels.dtype.kind == 'i' and len(labels) and 0 <= labels.min() <= labels.max() < 2**20:
+        present = np.bincount(labels) > 0
+        return np.flatnonzero(present), (np.cumsum(present) - 1).take(labels)
+    return np.unique(labels, return_inverse=True)
+
+
+def _stable_order(classes: np.ndarray, count: int) -> np.ndarray:
+    # NumPy sorts 16-bit keys by radix, several times faster.
+    return np.argsort(classes.astype(np.uint16) if count <= 2**16 else classes, kind='stable')

@@ -1,0 +1,55 @@
+"""Aspect grouping: each source's draws change places within a window of steps."""
+
+import numpy as np
+
+from mmbatch.plan.hashing import extend_keys, make_key
+from mmbatch.plan.ragged import runs, starts_of
+
+#: Steps in a window. The last of an epoch takes the rest as well.
+WINDOW = 64
+# Ratios this close count as alike, so that a sample's neighbours change from epoch to epoch.
+_TOLERANCE = 0.05
+
+
+def window_span(first: int, stop: int, steps: int) -> tuple[int, int]:
+    """The whole windows that hold the steps from ``first`` up to ``stop`` of an epoch."""
+    last = max(steps // WINDOW - 1, 0) * WINDOW
+    stop = -(-stop // WINDOW) * WINDOW
+    return min(first // WINDOW * WINDOW, last), steps if stop > last else stop
+
+
+def group_by_aspect(
+    indices: np.ndarray, counts: np.ndarray, ratios: np.ndarray, first: int, key: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Regroup the draws of whole windows.
+
+    In a window, every source's draws are sorted by ratio and dealt to the steps in one shuffled
+    order. A step therefore gets the same quantile of every source, and keeps its quotas.
+
+    Args:
+        indices: The draws, by step and then by source.
+        counts: (steps, sources), the number of draws in each cell.
+        ratios: Width / height for every index of the dataset.
+        first: The first step's number in its epoch.
+        key: The epoch's key.
+
+    Returns:
+        The indices in their new places, and the largest ratio of each step.
+    """
+    num_steps, num_sources = counts.shape
+    steps = np.arange(num_steps)
+    windows = np.minimum(steps // WINDOW, max(num_steps // WINDOW - 1, 0))
+    groups = (windows[:, None] * num_sources + np.arange(num_sources)).ravel()
+    lengths, sizes = counts.ravel(), counts.sum(axis=1)
+    step_keys = extend_keys(make_key(key, 'grouping'), steps + first)
+
+    noise = extend_keys(np.repeat(step_keys, sizes), runs(np.zeros_like(sizes), sizes))
+    stretch = 1 + (noise >> np.uint64(40)).astype(np.float64) * (_TOLERANCE / 2**24)
+    # Positive floats sort as their bits do.
+    blurred = (ratios.take(indices) * stretch).astype(np.float32).view(np.uint32)
+    by_ratio = np.argsort(np.repeat(groups << 32, lengths) | blurred, kind='stable')
+
+    cells = np.lexsort((np.repeat(step_keys, num_sources), groups))
+    grouped = np.empty_like(indices)
+    grouped[runs(starts_of(lengths)[cells], lengths[cells])] = indices[by_ratio]
+    return grouped, np.maximum.reduceat(ratios.take(grouped), starts_of(sizes))

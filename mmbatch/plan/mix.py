@@ -1,0 +1,67 @@
+"""What a sampler asks for, whatever the seed and the batch size."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mmbatch.plan.classes import REPEAT_FACTOR, Balance, Classes
+from mmbatch.plan.layout import Layout
+from mmbatch.plan.schedule import Schedule
+
+
+@dataclass(frozen=True, eq=False)
+class Mix:
+    """Sources, their weights and the balance inside them.
+
+    Attributes:
+        classes: The classes of each source that is drawn from. Empty if balance is always 0.
+    """
+
+    layout: Layout
+    weights: Schedule[tuple[float, ...]]
+    balance: Schedule[Balance] = Schedule((0,), (0.0,))
+    classes: dict[int, Classes] = field(default_factory=dict)
+    repeat_threshold: float = 0.001
+    shuffle: bool = True
+    single_source: bool = False
+    num_repeats: int = 1
+
+    def shares(self, epoch: int) -> np.ndarray:
+        weights = np.array(self.weights.at(epoch))
+        return weights / weights.sum()
+
+    def pool_weights(self, source: int, balance: Balance) -> np.ndarray:
+        """The weights of a source's classes or, for repeat factors, of its items."""
+        if isinstance(balance, str):
+            return self.classes[source].repeat_factors(self.repeat_threshold)
+        return self.classes[source].weights(balance)
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        """Plain values, one of which changes whenever the draws would."""
+        tables = [table for of in self.classes.values() for table in (of.sizes, of.members)]
+        repeats = REPEAT_FACTOR in self.balance.values
+        return {
+            'source sizes': self.layout.sizes.tolist(),
+            'source shares': {
+                epoch: [float(f'{share:.10g}') for share in self.shares(epoch)]
+                for epoch in self.weights.epochs
+            },
+            'balance': dict(zip(self.balance.epochs, self.balance.values, strict=True)),
+            'labels': digest(*tables) if tables else None,
+            'repeat_threshold': self.repeat_threshold if repeats else None,
+            'shuffle': self.shuffle,
+            'single_source': self.single_source,
+            'num_repeats': self.num_repeats,
+        }
+
+
+def digest(*arrays: np.ndarray) -> str:
+    """A short name for the arrays' contents."""
+    hashed = hashlib.sha256()
+    for array in arrays:
+        hashed.update(np.ascontiguousarray(array).data)
+    return hashed.hexdigest()[:16]

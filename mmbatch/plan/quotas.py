@@ -1,0 +1,89 @@
+"""How many samples each source gives to each global batch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mmbatch.plan.hashing import make_key
+from mmbatch.plan.rounding import Rounding
+from mmbatch.plan.schedule import Schedule
+from mmbatch.plan.turns import Turns
+
+
+class Quotas:
+    """Shares each step's draws out among the sources.
+
+    Each batch size is rounded on a sequence of its own. What a source has given so far then
+    depends only on how often each size has come up, not on the order in which they did.
+
+    Args:
+        weights: The sources' weights, by epoch.
+        draws: The distinct draws in a global batch, for each scale.
+        single_source: Share out whole steps, not samples.
+    """
+
+    def __init__(
+        self,
+        weights: Schedule[tuple[float, ...]],
+        draws: Sequence[int],
+        single_source: bool,
+        turns: Turns,
+        seed: int,
+    ) -> None:
+        self._weights = weights
+        self._single_source = single_source
+        self._turns = turns
+        self._seed = seed
+        self._sizes = sorted(set(draws))
+        self._has_size = np.equal.outer(draws, self._sizes)
+        self._roundings: dict[tuple[int, int], Rounding] = {}
+        self._carried = [np.zeros(len(weights.values[0]), np.int64)]
+
+    def counts(self, epoch: int, scales: np.ndarray, taken: np.ndarray) -> np.ndarray:
+        """The draws of steps at ``scales``, after ``taken`` steps of each scale: (steps, sources)."""
+        stage = self._weights.stage(epoch)
+        counts = np.empty((len(scales), len(self._carried[0])), np.int64)
+        for size, has_size in zip(self._sizes, self._has_size.T, strict=True):
+            steps = np.flatnonzero(has_size[scales])
+            turns = np.arange(len(steps)) + taken[has_size].sum()
+            counts[steps] = self._rounding(stage, size).counts(turns) * self._unit(size)
+        return counts
+
+    def drawn(self, epoch: int, taken: np.ndarray) -> np.ndarray:
+        """Each source's draws so far, at a step of ``epoch`` with ``taken`` before it: (sources,)."""
+        return self._drawn(self._weights.stage(epoch), taken[None])[0]
+
+    def drawn_before_epochs(self, epochs: np.ndarray) -> np.ndarray:
+        """Each source's draws before each of ``epochs``: (len(epochs), sources)."""
+        stages = np.searchsorted(self._weights.epochs, epochs, side='right') - 1
+        taken = self._turns.before_epochs(epochs)
+        drawn = np.empty((len(epochs), len(self._carried[0])), np.int64)
+        for stage in np.unique(stages).tolist():
+            drawn[stages == stage] = self._drawn(stage, taken[stages == stage])
+        return drawn
+
+    def _drawn(self, stage: int, taken: np.ndarray) -> np.ndarray:
+        # A stage's totals count from step 0, as if its weights had always held. What is carried
+        # into it makes up the difference to what the earlier stages really drew.
+        while (new := len(self._carried)) <= stage:
+            start = self._turns.before_epochs(np.array([self._weights.epochs[new]]))
+            change = self._totals(new - 1, start) - self._totals(new, start)
+            self._carried.append(self._carried[-1] + change[0])
+        return self._carried[stage] + self._totals(stage, taken)
+
+    def _totals(self, stage: int, taken: np.ndarray) -> np.ndarray:
+        totals = [
+            self._rounding(stage, size).totals(turns) * self._unit(size)
+            for size, turns in zip(self._sizes, (taken @ self._has_size).T, strict=True)
+        ]
+        return np.sum(totals, axis=0)
+
+    def _unit(self, size: int) -> int:
+        return size if self._single_source else 1
+
+    def _rounding(self, stage: int, size: int) -> Rounding:
+        if (stage, size) not in self._roundings:
+            key = make_key(self._seed, 'quotas', size)
+            total = size // self._unit(size)
+            self._roundings[stage, size] = Rounding(self._weights.values[stage], total, key)
+        return self._roundings[stage, size]

@@ -1,0 +1,96 @@
+"""The scales of a multi-scale plan: their sizes, their batch sizes and the shape of each batch."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from mmbatch.errors import InputError, InputTypeError, check_int
+
+Scale = tuple[int, int]
+MAX_SIDE, MAX_SCALES = 2**16, 10_000
+
+
+class Scales:
+    """Checks and rounds ``scales``.
+
+    Attributes:
+        sizes: Each scale as (width, height).
+        batch_sizes: One rank's batch size at each scale.
+    """
+
+    def __init__(
+        self,
+        scales: Any,
+        batch_size: int,
+        fix_bs: bool,
+        divided_factor: Any,
+        max_w: int | None,
+        is_training: bool,
+    ) -> None:
+        scales = scales.tolist() if isinstance(scales, np.ndarray) else scales
+        if not isinstance(scales, (list, tuple, range)) or not 0 < len(scales) <= MAX_SCALES:
+            raise InputTypeError(
+                f'scales must be a list of 1 to {MAX_SCALES:,} sizes or (width, height) pairs, '
+                f'such as [224, 256], but got {scales!r:.200}.'
+            )
+        self.divisors = _pair('divided_factor', divided_factor)
+        given = [_pair('A scale', scale) for scale in scales]
+        self.sizes = [self._round_down(scale) for scale in given] if is_training else given[:1]
+        self.fix_bs = fix_bs
+        self.max_w = (
+            None if max_w is None else check_int('max_w', max_w, self.divisors[0], MAX_SIDE)
+        )
+        pixels = self.sizes[0][0] * self.sizes[0][1] * batch_size
+        self.batch_sizes = [
+            batch_size if fix_bs else max(1, pixels // (w * h)) for w, h in self.sizes
+        ]
+
+    def steps(self, samples: int) -> int:
+        """The steps of an epoch in which a rank is to see ``samples``."""
+        if self.fix_bs:
+            return -(-samples // self.batch_sizes[0])
+        return -(-samples // sum(self.batch_sizes)) * len(self.sizes)
+
+    def shapes(
+        self, scales: np.ndarray, widest: np.ndarray | None, keep_height: bool
+    ) -> list[Scale]:
+        """The (width, height) of batches at ``scales`` whose largest aspect ratios are ``widest``.
+
+        With ``keep_height``, a batch over the pixel budget loses width only.
+        """
+        if widest is None:
+            return [self.sizes[scale] for scale in scales.tolist()]
+        full_w, h = np.array(self.sizes)[scales].T
+        step_w, step_h = self.divisors
+        cap = np.maximum((self.max_w or full_w * 3 // 2) // step_w, 1) * step_w
+        # The allowance keeps 48 * (4 / 3) at 64, which rounding error would lift to 72.
+        w = np.ceil(np.minimum(widest * h, cap) / step_w * (1 - 1e-9)).astype(np.int64) * step_w
+        if not self.fix_bs:
+            area = full_w * h
+            shrink = np.sqrt(np.minimum(area / (w * h), 1))
+            if not keep_height:
+                fitted = np.maximum((h * shrink + 1e-9).astype(np.int64) // step_h, 1) * step_h
+                fitted = np.where(shrink < 1, np.minimum(fitted, h), h)
+                # The width follows the rounded height, so that the shape keeps its ratio.
+                w, h = -(-w * fitted // (h * step_w)) * step_w, fitted
+            w = np.minimum(w, np.maximum(area // h // step_w, 1) * step_w)
+        return list(zip(w.tolist(), h.tolist(), strict=True))
+
+    def _round_down(self, scale: Scale) -> Scale:
+        w, h = (side // step * step for side, step in zip(scale, self.divisors, strict=True))
+        if not w or not h:
+            raise InputError(
+                f'The scale {scale} rounds down to {(w, h)} with divided_factor={self.divisors}. '
+                'Use a larger scale or a smaller divided_factor; both are (width, height).'
+            )
+        return w, h
+
+
+def _pair(name: str, value: Any) -> Scale:
+    pair = (value, value) if isinstance(value, Integral) else value
+    if not isinstance(pair, (list, tuple)) or len(pair) != 2:
+        raise InputTypeError(
+            f'{name} must be a whole number or a (width, height) pair, but got {value!r}.'
+        )
+    return check_int(name, pair[0], 1, MAX_SIDE), check_int(name, pair[1], 1, MAX_SIDE)
