@@ -2,17 +2,19 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from mmengine import dist
 from torch import Tensor
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import get_worker_info
 
 from mmbatch.errors import InputError
-from mmbatch.ops.label_maps import as_tensor
-from mmbatch.ops.mix_images import mix_halves
+from mmbatch.ops.devices import empty
+from mmbatch.ops.mix_images import mix_into
 from mmbatch.ops.mixer import Mixer
 from mmbatch.ops.roi import describe
 from mmbatch.ops.token_targets import TokenTargets
@@ -40,17 +42,13 @@ class FastCollateTokenLabelMixup(Mixer):
         ``data_samples`` give such a dict, with the finished ``targets`` as well.
         """
         images, given = _read_samples(samples)
-        count, pairs = len(images), len(images) // 2
-        kept = count - pairs if self.rule.mode == 'half' else count
-        batch = default_collate(images[:kept])  # In a worker, straight into shared memory.
-        mix = self.draw(self._next_key(samples), count, batch)
+        kept = (len(images) + 1) // 2 if self.rule.mode == 'half' else len(images)
+        batch = _new_batch((kept, *images[0].shape))
+        mix = self.draw(self._next_key(samples), len(images), batch)
         targets = self.build_targets(given, mix)
-        if kept == count:
-            mix_halves(batch[:pairs], batch[count - pairs :], mix.blends)
-        else:
-            mix_halves(batch[:pairs], torch.stack(images[kept:]), mix.blends)
-            compact = isinstance(targets, TokenTargets)
-            targets = targets.head(kept) if compact else targets[:kept].clone()  # type: ignore
+        mix_into(batch.numpy(), images, mix.blends)
+        if kept < len(images):
+            targets = targets[:kept].clone() if isinstance(targets, Tensor) else targets.head(kept)
         if not isinstance(samples[0], Mapping):
             return batch, targets
         return {'inputs': batch, 'data_samples': _with_scores(given, targets), 'targets': targets}
@@ -73,32 +71,44 @@ def token_label_collate(samples: Sequence[Any], **options: Any) -> Any:
     return collate(samples)
 
 
-def _read_samples(samples: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
+def _read_samples(samples: Sequence[Any]) -> tuple[list[np.ndarray], list[Any]]:
     if not len(samples):
         raise InputError('There are no samples to collate.')
-    images, targets = [], []
-    for sample in samples:
-        if isinstance(sample, Mapping) and {'inputs', 'data_samples'} <= sample.keys():
-            sample = (sample['inputs'], sample['data_samples'])
-        if not isinstance(sample, (tuple, list)) or len(sample) != 2:
-            raise InputError(
-                "A sample must be (image, target), or a dict of 'inputs' and 'data_samples', but "
-                f'got {describe(sample)}.'
-            )
-        images.append(image := as_tensor('images', sample[0]))
-        targets.append(sample[1])
-        channels_last = image.ndim == 3 and image.shape[2] <= 4 < image.shape[0]
-        if image.dtype != torch.uint8 or image.ndim != 3 or channels_last:
+    pairs = [s if type(s) is tuple and len(s) == 2 else _read_sample(s) for s in samples]
+    images = [np.asarray(image) for image, _ in pairs]
+    kinds = {(image.shape, image.dtype): image for image in images}
+    for image in kinds.values():
+        if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] <= 4 < image.shape[0]:
             raise InputError(
                 f'Mixing in the workers needs uint8 images (channels, H, W), but got '
                 f'{describe(image)}. Normalise after collating, or use TokenLabelMixup.'
             )
-        if image.shape != images[0].shape:
-            raise InputError(
-                f'Mixing needs images of one shape, but got {tuple(images[0].shape)} and '
-                f'{tuple(image.shape)}. Resize or crop them in the pipeline.'
-            )
-    return images, targets
+    if len(kinds) > 1:
+        (one, _), (other, _), *_ = kinds
+        raise InputError(
+            f'Mixing needs images of one shape, but got {one} and {other}. Resize or crop them in '
+            'the pipeline.'
+        )
+    return images, [target for _, target in pairs]
+
+
+def _read_sample(sample: Any) -> tuple[Any, Any]:
+    if isinstance(sample, Mapping) and {'inputs', 'data_samples'} <= sample.keys():
+        return sample['inputs'], sample['data_samples']
+    if isinstance(sample, (tuple, list)) and len(sample) == 2:
+        return sample[0], sample[1]
+    raise InputError(
+        "A sample must be (image, target), or a dict of 'inputs' and 'data_samples', but got "
+        f'{describe(sample)}.'
+    )
+
+
+def _new_batch(shape: tuple[int, ...]) -> Tensor:
+    if get_worker_info() is None:
+        return empty(shape, torch.uint8, torch.device('cpu'))
+    # As default_collate does: a batch made in shared memory leaves the worker without a copy.
+    storage = torch.UntypedStorage._new_shared(math.prod(shape))
+    return torch.empty(0, dtype=torch.uint8).set_(storage).view(shape)
 
 
 def _with_scores(data_samples: Sequence[Any], targets: Tensor | TokenTargets) -> list[Any]:

@@ -10,7 +10,7 @@ from mmbatch.context import StepClock, resolve_seed
 from mmbatch.errors import InputError
 from mmbatch.ops.label_maps import stack_arrays
 from mmbatch.ops.mix_draw import Mix
-from mmbatch.ops.mix_images import mix_halves
+from mmbatch.ops.mix_images import mix_batch
 from mmbatch.ops.mixer import Mixer, Size
 from mmbatch.ops.roi import describe
 from mmbatch.plan.hashing import make_key
@@ -56,13 +56,13 @@ class TokenLabelMixup(Mixer, nn.Module):
         mix = self._draw_next(inputs)
         # Targets come first, so that images are untouched if the targets are refused.
         targets = self.build_targets(targets, mix, label_size)
-        _apply(inputs, mix)
+        mix_batch(inputs, mix.blends)
         return inputs, targets
 
     def mix_images(self, inputs: Tensor) -> Mix:
         """Mix ``inputs`` in place. Give the result to ``build_targets`` once the grid is known."""
         mix = self._draw_next(inputs)
-        _apply(inputs, mix)
+        mix_batch(inputs, mix.blends)
         return mix
 
     def _draw_next(self, inputs: Any) -> Mix:
@@ -77,11 +77,6 @@ class TokenLabelMixup(Mixer, nn.Module):
                 self.seed = resolve_seed(None)
             key = make_key(self.seed, 'mix', dist.get_rank(), self.clock.tick())
         return self.draw(key, len(inputs), inputs)
-
-
-def _apply(images: Tensor, mix: Mix) -> None:
-    pairs = len(images) // 2
-    mix_halves(images[:pairs], images[len(images) - pairs :], mix.blends)
 
 
 def _read_batch(batch: Mapping[str, Any]) -> tuple[Any, Any]:

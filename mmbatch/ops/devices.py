@@ -23,6 +23,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to ``device`` without waiting for the work that is queued there."""
+    if tensor.device == device:
+        return tensor
     return tensor.to(device, non_blocking=device.type not in ('cpu', 'mps'))
 
 

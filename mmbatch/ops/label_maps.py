@@ -70,6 +70,8 @@ class LabelMaps(NamedTuple):
 
 def stack_targets(samples: Sequence[Any]) -> Tensor | LabelMaps:
     """Stack labels, soft labels, ``LabelMaps``, packed maps, or the data samples that hold them."""
+    if set(map(type, samples)) == {int}:
+        return _stack_labels(samples)
     targets = [_target_of(sample) for sample in samples]
     maps = [isinstance(target, LabelMaps) for target in targets]
     if all(maps):
@@ -123,8 +125,8 @@ def stack_arrays(name: str, values: Sequence[Any]) -> Tensor:
 
 
 def _stack_labels(labels: Sequence[Any]) -> Tensor:
-    if all(type(label) is int for label in labels):
-        return torch.tensor(labels)
+    if all(issubclass(kind, (int, np.signedinteger)) for kind in set(map(type, labels))):
+        return torch.from_numpy(np.array(labels, np.int64))
     return stack_arrays('labels', [as_tensor('labels', label).squeeze() for label in labels])
 
 

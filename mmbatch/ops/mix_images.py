@@ -1,30 +1,47 @@
-"""Applies a draw to images, in place."""
+"""Applies a draw to images."""
 
-import math
 from collections.abc import Sequence
 
 import cv2
+import numpy as np
 import torch
 from torch import Tensor
 
 from mmbatch.ops.devices import at_least_float32, blocks, move
 from mmbatch.ops.mix_draw import UNMIXED, Blend
 
+# Up to this share, recovering an image from its blend costs float32 about one digit.
+_RECOVERABLE_SHARE = 0.9
 
-def mix_halves(front: Tensor, back: Tensor, blends: Sequence[Blend]) -> None:
-    """Mix a batch's first n images with its last n, both (n, C, H, W), and leave out the middle.
 
-    Partners are mixed together, while both are in the cache, so the batch is never copied.
+def mix_batch(images: Tensor, blends: Sequence[Blend]) -> None:
+    """Mix image i of (B, C, H, W) with image B − 1 − i, in place.
+
+    Partners are mixed together, while both are in the cache, so a large batch is never copied.
     """
-    pairs, count = len(back), len(blends)
-    for block in blocks(pairs, math.prod(back.shape[1:]), back.device):
-        first = front[block]
-        second = back[pairs - block.stop : pairs - block.start]
-        first_blends = blends[block]
-        second_blends = blends[count - block.stop : count - block.start]
-        for_second = _offer(first, second_blends, keep=True)
-        _take(first, _offer(second, first_blends, keep=False), first_blends)
-        _take(second, for_second, second_blends)
+    count = len(blends)
+    parts = list(blocks(count // 2, images.numel() // count, images.device))
+    if len(parts) == 1 and count > 2:
+        # Any blend leaves the middle image as it is, and one blend for all is quickest.
+        blends = [*blends[: count // 2], *blends[: count % 2], *blends[(count + 1) // 2 :]]
+        return _take(images, _offer(images, blends), blends)
+    for part in parts:
+        opposite = slice(count - part.stop, count - part.start)
+        _mix_partners(images[part], images[opposite], blends[part], blends[opposite])
+
+
+def mix_into(result: np.ndarray, images: Sequence[np.ndarray], blends: Sequence[Blend]) -> None:
+    """Write the first ``len(result)`` mixed images, from uint8 (C, H, W) ones, in one pass."""
+    for out, own, other, (share, patch) in zip(result, images, images[::-1], blends, strict=False):
+        if share and patch is None:
+            row = (1, -1)  # OpenCV would read the last of three axes as channels.
+            own, other = own.reshape(row), other.reshape(row)
+            cv2.addWeighted(own, 1 - share, other, share, 0, dst=out.reshape(row))
+            continue
+        out[...] = own
+        if patch is not None:
+            x1, y1, x2, y2 = patch
+            out[:, y1:y2, x1:x2] = other[:, y1:y2, x1:x2]
 
 
 def partner_shares(
@@ -33,16 +50,30 @@ def partner_shares(
     """The partner's share of each cell, (B, rows, columns), of a grid laid over the images."""
     height, width = shape
     rows = [(*patch, 1) if patch else (0, 0, width, height, share) for share, patch in blends]
-    x1, y1, x2, y2, share = move(torch.tensor(rows, dtype=torch.float32), device).T[:, :, None]
+    x1, y1, x2, y2, share = np.array(rows, np.float32).T[:, :, None]
 
-    def cover(start: Tensor, end: Tensor, size: int, cells: int) -> Tensor:
+    def cover(start: np.ndarray, end: np.ndarray, size: int, cells: int) -> np.ndarray:
         # In units of 1 / cells of a pixel, all edges are whole numbers.
-        edges = torch.arange(cells, dtype=torch.float32, device=device) * size
-        inside = (end * cells - edges).clamp(0, size) - (start * cells - edges).clamp(0, size)
-        return inside / size
+        edges = np.arange(cells, dtype=np.float32) * size
+        return ((end * cells - edges).clip(0, size) - (start * cells - edges).clip(0, size)) / size
 
-    across = cover(x1, x2, width, grid[1]) * share
-    return cover(y1, y2, height, grid[0])[:, :, None] * across[:, None]
+    down = torch.from_numpy(cover(y1, y2, height, grid[0])[:, :, None])
+    across = torch.from_numpy((cover(x1, x2, width, grid[1]) * share)[:, None])
+    return move(down, device) * move(across, device)
+
+
+def _mix_partners(
+    first: Tensor, second: Tensor, first_blends: Sequence[Blend], second_blends: Sequence[Blend]
+) -> None:
+    (share, patch), (second_share, second_patch) = first_blends[0], second_blends[0]
+    plain = len(first_blends) == 1 and patch is second_patch is None
+    if plain and first.dtype == torch.float32 and 0 < share <= _RECOVERABLE_SHARE:
+        # The second image takes its share from the first one's blend, so nothing is copied.
+        second.lerp_(first.lerp_(second, share), second_share / (1 - share))
+        return
+    for_second = _offer(first, second_blends)
+    _take(first, _offer(second, first_blends, keep=False), first_blends)
+    _take(second, for_second, second_blends)
 
 
 def _common(blends: Sequence[Blend]) -> Blend | None:
@@ -56,15 +87,13 @@ def _region(images: Tensor, blend: Blend | None) -> Tensor:
     return images[..., y1:y2, x1:x2]
 
 
-def _offer(images: Tensor, blends: Sequence[Blend], keep: bool) -> Tensor | None:
+def _offer(images: Tensor, blends: Sequence[Blend], keep: bool = True) -> Tensor | None:
     """The pixels that partners need, in their order. With ``keep``, they outlast a write."""
     blend = _common(blends)
     if blend == UNMIXED:
         return None
     region = _region(images, blend)
-    if len(blends) > 1:
-        return region.flip(0)
-    return region.clone() if keep else region
+    return region.flip(0) if keep or len(blends) > 1 else region
 
 
 def _take(images: Tensor, offered: Tensor | None, blends: Sequence[Blend]) -> None:
@@ -73,31 +102,14 @@ def _take(images: Tensor, offered: Tensor | None, blends: Sequence[Blend]) -> No
     blend = _common(blends)
     if blend is not None and blend.patch is not None:
         _region(images, blend).copy_(offered)
-    elif blend is not None:
-        _lerp(images, offered, blend.share)
-    elif images.is_cpu and images.dtype == torch.uint8:
-        for index in range(len(blends)):
-            _take_one(images, offered, blends, index)
+        return
+    wide = at_least_float32(images)
+    if blend is not None:
+        wide.lerp_(offered.to(wide.dtype), blend.share)
     else:
         shape = (images.shape[2], images.shape[3])
         grid = shape if any(blend.patch for blend in blends) else (1, 1)
-        _lerp(images, offered, partner_shares(blends, shape, grid, images.device)[:, None])
-
-
-def _take_one(images: Tensor, offered: Tensor, blends: Sequence[Blend], index: int) -> None:
-    _take(images[index], _region(offered[index], blends[index]), [blends[index]])
-
-
-def _lerp(images: Tensor, partners: Tensor, share: float | Tensor) -> None:
-    if images.is_cpu and images.dtype == torch.uint8 and _flat(images) and _flat(partners):
-        own, other, weight = images.view(-1).numpy(), partners.view(-1).numpy(), float(share)
-        cv2.addWeighted(own[None], 1 - weight, other[None], weight, 0, dst=own[None])
-        return
-    wide = at_least_float32(images)
-    wide.lerp_(partners.to(wide.dtype), share.to(wide.dtype) if torch.is_tensor(share) else share)
+        shares = partner_shares(blends, shape, grid, images.device)[:, None]
+        wide.lerp_(offered.to(wide.dtype), shares.to(wide.dtype))
     if wide is not images:
         images.copy_(wide if images.is_floating_point() else wide.round_())
-
-
-def _flat(images: Tensor) -> bool:
-    return images.is_contiguous() and images.numel() > 4  # OpenCV reads up to 4 as one pixel.

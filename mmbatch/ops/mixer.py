@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -89,10 +90,10 @@ class Mixer:
             _check_count(len(targets), mix)
             targets = stack_targets(targets)
         if isinstance(targets, LabelMaps):
-            return self._from_maps(targets, mix, label_size)
+            return self.token_targets(targets, mix, label_size)
         targets = as_tensor('targets', targets)
         if targets.ndim == 5:
-            return self._from_maps(LabelMaps.unpack(targets), mix, label_size).dense()
+            return self.token_targets(LabelMaps.unpack(targets), mix, label_size).dense()
         if targets.shape[1:] == (self.num_classes,) and self.num_classes > 1:
             _check_count(len(targets), mix)
             soft = smooth(move(targets.float(), mix.device), self.label_smoothing)
@@ -111,7 +112,10 @@ class Mixer:
         ids = self._class_ids('label', labels.flatten(), mix.device)
         return label_targets(ids, shares, self.num_classes, self.label_smoothing)
 
-    def _from_maps(self, maps: LabelMaps, mix: Mix, label_size: Size | None) -> TokenTargets:
+    def token_targets(
+        self, maps: LabelMaps, mix: Mix, label_size: Size | None = None
+    ) -> TokenTargets:
+        """``build_targets`` for a batch of label maps."""
         scores, classes = self._read_maps(maps, mix)
         boxes = boxes_in_cells(as_tensor('boxes', maps.boxes), [scores.shape[2:]])
         _check_count(len(boxes), mix)
@@ -182,8 +186,8 @@ class Mixer:
 
 
 def _label_shares(mix: Mix) -> Tensor:
-    shares = torch.tensor([one.share for one in mix.blends], dtype=torch.float32)
-    return move(shares[:, None], mix.device)
+    shares = np.array([one.share for one in mix.blends], np.float32)
+    return move(torch.from_numpy(shares[:, None]), mix.device)
 
 
 def _check_count(count: int, mix: Mix) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,7 +52,10 @@ def roi_align(
     if 0 in input.shape[2:]:
         raise InputError(f'roi_align needs maps of at least one cell, but got {describe(input)}.')
     maps = at_least_float32(input)
-    table = move(_roi_table(rois, len(input), maps.dtype), input.device)
+    table = _roi_table(rois, maps.dtype)
+    if table.is_cpu:
+        _check_rois(table.numpy(), len(input), how)
+    table = move(table, input.device)
     if not len(table) or not input.shape[1]:
         # Kernels differ on empty work. The slice keeps the result in the graph, as DDP needs.
         return input[:0].sum().expand(len(table), input.shape[1], *how.grid).clone()
@@ -100,7 +104,7 @@ def describe(value: Any) -> str:
     return f'a {type(value).__name__}'
 
 
-def _roi_table(rois: Tensor | Sequence[Tensor], images: int, dtype: torch.dtype) -> Tensor:
+def _roi_table(rois: Tensor | Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     listed = isinstance(rois, (list, tuple))
     parts: Sequence[Tensor] = rois if listed else [rois]  # type: ignore[assignment,list-item]
     for part in parts:
@@ -113,13 +117,16 @@ def _roi_table(rois: Tensor | Sequence[Tensor], images: int, dtype: torch.dtype)
     if listed:
         numbered = [torch.nn.functional.pad(part, (1, 0), value=i) for i, part in enumerate(parts)]
         parts = [torch.cat(numbered or [torch.empty(0, 5, dtype=dtype)])]
-    table = parts[0]
-    if table.is_cpu:
-        # The kernels read outside the maps' memory on such a row.
-        wrong = (table[:, 0] < 0) | (table[:, 0] >= images) | ~table.isfinite().all(1)
-        if wrong.any():
-            raise InputError(
-                f'A roi needs an image index from 0 to {images - 1} and finite coordinates, '
-                f'but got {table[wrong][0].tolist()}.'
-            )
-    return table
+    return parts[0]
+
+
+def _check_rois(table: np.ndarray, images: int, how: Pooling) -> None:
+    """Refuse the rows on which kernels read outside the maps' memory, or crash."""
+    wrong = (table[:, 0] < 0) | (table[:, 0] >= images) | ~np.isfinite(table).all(1)
+    if how.aligned and not how.samples:
+        wrong |= (table[:, 3:] < table[:, 1:3]).any(1)
+    if wrong.any():
+        raise InputError(
+            f'A roi needs an image index from 0 to {images - 1}, then finite x1, y1, x2, y2 with '
+            f'x1 <= x2 and y1 <= y2, but got {table[wrong][0].tolist()}.'
+        )

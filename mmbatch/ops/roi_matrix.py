@@ -12,6 +12,8 @@ from mmbatch.ops.devices import blocks, empty
 # Adaptive samples are over half a cell apart, and a cell feels those within one cell of it.
 # Four can be that near; two more cover the rounding at either end.
 _NEAR_SAMPLES = 6
+# Up to this many, visiting all of a bin's samples is quicker than finding the near ones.
+_ALL_SAMPLES = 32
 
 
 def axis_weights(
@@ -37,24 +39,23 @@ def axis_weights(
     width = length / torch.full_like(length, bins)
     count = torch.full_like(width, sampling_ratio) if sampling_ratio > 0 else width.ceil()
     divisor = count.clamp(min=1)
-    step = width / divisor
     like: dict[str, Any] = {'dtype': start.dtype, 'device': start.device}
     origin = start + torch.arange(bins, **like)[:, None] * width
     cells = torch.arange(size, **like)
 
     samples = sampling_ratio if sampling_ratio > 0 else math.ceil(size / bins)
-    first = torch.zeros_like(origin)
-    if sampling_ratio <= 0 and not (inside and samples <= _NEAR_SAMPLES):
+    first: Tensor | int = 0
+    if sampling_ratio <= 0 and not (inside and samples <= _ALL_SAMPLES):
         samples = _NEAR_SAMPLES
-        nearest = ((cells - 1 - origin) / step.clamp(min=0.5) - 0.5).floor()
+        nearest = ((cells - 1 - origin) / (width / divisor).clamp(min=0.5) - 0.5).floor()
         first = torch.minimum(nearest.clamp(min=0), divisor - 1)
-    weights = torch.zeros(len(start), bins, size, **like)
-    for sample in range(samples):
-        index = first + sample
-        place = origin + (index + 0.5) * width / divisor
-        counted = (index < count) & (place >= -1) & (place <= size)
-        weights += (1 - (place.clamp(0, size - 1) - cells).abs()).clamp(min=0) * counted
-    return weights / divisor
+    index = first + torch.arange(samples, **like)[:, None, None, None]
+    place = origin + (index + 0.5) * width / divisor
+    counted = index < count
+    if not inside:
+        counted = counted & (place >= -1) & (place <= size)
+    nearness = 1 - (place.clamp(0, size - 1) - cells).abs_().clamp_(max=1)
+    return nearness.mul_(counted).sum(0) / divisor
 
 
 def box_weights(

@@ -73,9 +73,10 @@ def blend(own: Tensor, share: Tensor | float) -> Tensor:
 def label_targets(labels: Tensor, shares: Tensor, num_classes: int, smoothing: float) -> Tensor:
     """Smoothed and mixed one-hot rows, (B, C), from (B,) int64 ids and (B, 1) partners' shares."""
     result = empty((len(labels), num_classes), shares.dtype, shares.device)
-    ids = torch.stack([labels, labels.flip(0)], 1)
-    weights = torch.cat([1 - shares, shares], 1) * (1 - smoothing)
-    return result.fill_(smoothing / num_classes).scatter_add_(1, ids, weights)
+    ids, kept = labels[:, None], 1 - smoothing
+    result.fill_(smoothing / num_classes).scatter_(1, ids, kept + smoothing / num_classes)
+    moved = shares * kept
+    return result.scatter_add_(1, ids, -moved).scatter_add_(1, ids.flip(0), moved)
 
 
 def smooth(probabilities: Tensor, smoothing: float) -> Tensor:

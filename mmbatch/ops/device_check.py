@@ -1,0 +1,147 @@
+"""Compares each operator on a device with its result on the CPU, for ``mmbatch doctor``."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmbatch.ops.label_maps import LabelMaps
+from mmbatch.ops.mix_images import mix_batch
+from mmbatch.ops.mixer import Mixer
+from mmbatch.ops.resize import MODES, resize_images, resize_nearest
+from mmbatch.ops.roi import chosen_backend, roi_align
+from mmbatch.ops.roi_backends import candidates, why_unusable
+from mmbatch.ops.soft_cross_entropy import token_cross_entropy
+from mmbatch.ops.token_targets import TokenTargets
+
+#: Makes a seeded tensor of a shape, on the device and in the dtype that are being checked.
+Make = Callable[..., Tensor]
+Operation = Callable[[Make], list[Tensor]]
+#: The largest difference allowed, as a fraction of the largest value.
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_CPU = torch.device('cpu')
+
+
+class DeviceCheck(NamedTuple):
+    name: str
+    ok: bool
+    detail: str
+
+
+def check_device(device: str | torch.device) -> list[DeviceCheck]:
+    """Run every operator, and each RoIAlign back end that ``device`` has, in each float dtype."""
+    device = torch.device(device)
+    dtypes = [dtype for dtype in TOLERANCES if dtype == torch.float32 or _has(device, dtype)]
+    checks = [_compare(name, run, run, device, dtypes) for name, run in OPERATIONS.items()]
+    portable = partial(_roi_align, backend='matrix')
+    for backend in candidates(device):
+        # Only mmcv's and torchvision's kernels may be missing from a sound installation.
+        if backend in ('torch_npu', 'matrix') or why_unusable(backend, device) is None:
+            run = partial(_roi_align, backend=backend)
+            check = _compare(f'RoIAlign ({backend})', run, portable, device, dtypes)
+            in_use = check.ok and backend == chosen_backend(device)
+            checks.append(check._replace(detail=check.detail + '; in use' * in_use))
+    return checks
+
+
+def maker(device: torch.device, dtype: torch.dtype) -> Make:
+    generator = torch.Generator().manual_seed(0)
+
+    def make(*shape: int) -> Tensor:
+        # Sixteenths are exact in every dtype, so all start from the same values.
+        values = torch.randint(-64, 64, shape, generator=generator) / 16
+        return values.to(dtype).to(device)
+
+    return make
+
+
+def _has(device: torch.device, dtype: torch.dtype) -> bool:
+    try:
+        torch.ones(1, dtype=dtype).to(device).add(1)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+def _compare(
+    name: str,
+    run: Operation,
+    reference: Operation,
+    device: torch.device,
+    dtypes: Sequence[torch.dtype],
+) -> DeviceCheck:
+    expected = reference(maker(_CPU, torch.float32))
+    labels = [str(dtype).removeprefix('torch.') for dtype in dtypes]
+    for dtype, label in zip(dtypes, labels, strict=True):
+        try:
+            results = [result.detach().cpu().float() for result in run(maker(device, dtype))]
+        except Exception as error:  # A vendor's kernel can raise anything.
+            reason = f'{type(error).__name__}: {error}'.splitlines()[0]
+            return DeviceCheck(name, False, f'fails in {label}: {reason}')
+        for result, right in zip(results, expected, strict=True):
+            if result.shape != right.shape:
+                shapes = f'{tuple(result.shape)} for {tuple(right.shape)}'
+                return DeviceCheck(name, False, f'gives the shape {shapes} in {label}')
+            gap = ((result - right).abs().max() / right.abs().max()).item()
+            if not gap <= TOLERANCES[dtype]:
+                return DeviceCheck(name, False, f'differs from the CPU by {gap:.1%} in {label}')
+    return DeviceCheck(name, True, f'equals the CPU in {", ".join(labels)}')
+
+
+def _resize(make: Make) -> list[Tensor]:
+    images = make(2, 3, 12, 20)
+    results = [resize_images(images, (16, 14), mode) for mode in MODES]
+    return [*results, resize_nearest(images, (7, 33))]
+
+
+def _mix(make: Make) -> list[Tensor]:
+    results = []
+    for mode, cutmix in (('batch', 0), ('batch', 1), ('elem', 0), ('elem', 0.5)):
+        images = make(7, 3, 12, 20)
+        mixer = Mixer(1, 1, switch_prob=cutmix, mode=mode, num_classes=5)
+        mix = mixer.draw(1, len(images), images)
+        mix_batch(images, mix.blends)
+        results += [images, mixer.build_targets(torch.arange(7) % 5, mix)]
+    return results  # type: ignore[return-value]
+
+
+def _targets(make: Make, num_classes: int, dense: bool = False) -> TokenTargets:
+    scores = make(3, num_classes if dense else 2, 5, 7)
+    classes = None if dense else torch.arange(scores.numel()).view(scores.shape) % 11 % num_classes
+    boxes = torch.tensor([[0, 0, 1, 1], [0.1, 0.3, 0.8, 0.6], [0.5, 0.4, 0.55, 0.9]])
+    mixer = Mixer(1, 1, mode='elem', num_classes=num_classes, label_size=(3, 4))
+    mix = mixer.draw(1, 3, make(3, 1, 12, 20))
+    return mixer.token_targets(LabelMaps(scores, classes, boxes, torch.arange(3)), mix)
+
+
+def _token_targets(make: Make) -> list[Tensor]:
+    return [_targets(make, *kind).dense() for kind in ((100,), (6,), (6, True))]
+
+
+def _loss(make: Make) -> list[Tensor]:
+    results = []
+    for num_classes in (100, 6):
+        targets, logits = _targets(make, num_classes), make(3, 12, num_classes).requires_grad_()
+        loss = token_cross_entropy(logits, targets, targets.crops)
+        results += [loss.detach(), *torch.autograd.grad(loss, logits)]
+    return results
+
+
+def _roi_align(make: Make, backend: str | None = None) -> list[Tensor]:
+    rois = torch.tensor([[0, 1, 2, 17, 9], [1, -6, -3, 9.5, 31], [1, 7, 5, 7.6, 6.2]])
+    results = []
+    for aligned, samples in ((False, 2), (True, 2), (False, -1), (True, -1)):
+        maps = make(2, 3, 7, 10).requires_grad_()
+        pooled = roi_align(maps, rois, (2, 5), 0.5, samples, aligned, backend=backend)
+        results += [pooled.detach(), *torch.autograd.grad(pooled, maps, make(*pooled.shape))]
+    return results
+
+
+OPERATIONS: dict[str, Operation] = {
+    'resize': _resize,
+    'mixing': _mix,
+    'token targets': _token_targets,
+    'token loss': _loss,
+}

@@ -1,0 +1,148 @@
+import logging
+import sys
+
+import pytest
+import torch
+import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
+from mmengine.registry import MODELS
+
+from mmbatch.errors import InputError
+from mmbatch.ops import roi_align, roi_backends
+from mmbatch.ops.roi import chosen_backend
+from tests.ops import torch_npu_stand_in
+from tests.ops.definitions import assert_close
+
+CPU = torch.device('cpu')
+
+
+@pytest.fixture(scope='module', params=[None, *roi_backends.BACKENDS])
+def backend(request):
+    if request.param == 'mmcv':
+        from mmbatch.compat import mmcv_is_compiled
+
+        if not mmcv_is_compiled():
+            pytest.skip('needs mmcv with its compiled operators')
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == 'torch_npu':
+            patch.setitem(sys.modules, 'torch_npu', torch_npu_stand_in)
+        yield request.param
+    chosen_backend.cache_clear()
+
+
+@given(
+    seed=st.integers(0, 1000),
+    shape=st.tuples(st.integers(1, 30), st.integers(1, 30)),
+    grid=st.tuples(st.integers(1, 5), st.integers(1, 5)),
+    scale=st.sampled_from([1.0, 0.25, 1.7]),
+    samples=st.sampled_from([-1, 0, 1, 2, 9]),
+    aligned=st.booleans(),
+    whole=st.booleans(),
+)
+def test_values_and_gradients_equal_torchvision(
+    backend, seed, shape, grid, scale, samples, aligned, whole
+):
+    torch.manual_seed(seed)
+    maps = torch.randn(3, *shape, 2).permute(0, 3, 1, 2).requires_grad_()
+    corners = (torch.rand(9, 2) * 2 - 0.7) * max(shape) / scale
+    boxes = torch.cat([corners, corners + torch.rand(9, 2) ** 3 * 3 * max(shape) / scale], 1)
+    rois = torch.cat([torch.randint(3, (9, 1)), boxes.round() if whole else boxes], 1)
+    ours = roi_align(maps, rois, grid, scale, samples, aligned, backend=backend)
+    theirs = torchvision.ops.roi_align(maps, rois, grid, scale, samples, aligned)
+    assert_close(ours, theirs, 1e-4)
+    weights = torch.randn(theirs.shape)
+    assert_close(*(torch.autograd.grad(result, maps, weights) for result in (ours, theirs)), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ('aligned', 'expected'),
+    [
+        (False, [[4.5, 6.5, 8.5], [16.5, 18.5, 20.5], [28.5, 30.5, 32.5]]),
+        (True, [[2.75, 4.5, 6.5], [13.25, 15, 17], [25.25, 27, 29]]),
+    ],
+)
+def test_the_example_of_ascends_manual(backend, aligned, expected):
+    maps, rois = torch.arange(1.0, 37).view(1, 1, 6, 6), torch.tensor([[0, -2, -2, 22, 22]])
+    assert roi_align(maps, rois, 3, 0.25, 2, aligned, backend=backend)[0, 0].tolist() == expected
+
+
+@pytest.mark.parametrize('dtype', [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_images_with_one_no_and_two_boxes_keep_the_callers_dtype(backend, dtype):
+    maps = torch.randn(3, 2, 8, 9).to(dtype).requires_grad_()
+    boxes = [torch.tensor([[0.5, 1, 6, 7]]), torch.empty(0, 4), torch.tensor([[1, 2, 3, 5.5]] * 2)]
+    boxes = [part.to(dtype) for part in boxes]
+    with torch.autocast('cpu', torch.bfloat16, enabled=backend == 'matrix'):
+        result = roi_align(maps, boxes, (2, 3), backend=backend)
+    expected = torchvision.ops.roi_align(maps.float(), [part.float() for part in boxes], (2, 3))
+    assert result.dtype == dtype
+    assert_close(result, expected.to(dtype), max(torch.finfo(dtype).eps, 1e-5))
+    result.sum().backward()
+    assert maps.grad[0].any() and not maps.grad[1].any()
+
+
+@pytest.mark.parametrize('rois', [torch.empty(0, 5), [], [torch.empty(0, 4)] * 2])
+def test_no_boxes_give_an_empty_result_and_a_gradient_of_zeros(backend, rois):
+    maps = torch.randn(2, 3, 4, 4, requires_grad=True)
+    result = roi_align(maps, rois, (2, 5), backend=backend)
+    result.sum().backward()
+    assert result.shape == (0, 3, 2, 5) and torch.equal(maps.grad, torch.zeros_like(maps))
+
+
+@pytest.mark.parametrize('aligned', [False, True])
+@pytest.mark.parametrize('samples', [-1, 2])
+def test_boxes_of_no_or_negative_size_equal_torchvision(backend, aligned, samples):
+    maps, rois = torch.randn(1, 2, 6, 6), torch.tensor([[0, 2, 2, 2, 4.0], [0, 4, 1, 1, 5]])
+    if aligned and (backend == 'mmcv' or samples < 0):  # Their CPU kernels take no negative size.
+        rois = rois[:1]
+    expected = torchvision.ops.roi_align(maps, rois, 2, 1.0, samples, aligned)
+    assert_close(roi_align(maps, rois, 2, 1.0, samples, aligned, backend=backend), expected)
+
+
+def test_a_back_end_without_a_kernel_is_passed_over_and_the_choice_is_logged_once(
+    monkeypatch, caplog
+):
+    def no_kernel(*args):
+        raise RuntimeError('roi_align_forward_impl: implementation for device cpu not found.')
+
+    for name in ('mmcv', 'torchvision'):
+        monkeypatch.setitem(roi_backends.BACKENDS, name, no_kernel)
+    maps, rois = torch.ones(1, 1, 4, 4), torch.tensor([[0, 0, 0, 2, 2]])
+    chosen_backend.cache_clear()
+    with caplog.at_level(logging.INFO, 'mmbatch'), torch.inference_mode():
+        assert [roi_align(maps, rois, 1).item() for _ in range(2)] == [1, 1]
+    chosen_backend.cache_clear()
+    (line,) = caplog.messages
+    assert 'uses matrix' in line and 'device cpu not found' in line
+    with pytest.raises(InputError, match="can't use mmcv .*not found.* Leave out backend="):
+        roi_align(maps, rois, 1, backend='mmcv')
+
+
+def test_a_config_builds_the_layer():
+    settings = dict(output_size=(2, 3), spatial_scale=0.5, sampling_ratio=2, aligned=True)
+    layer = MODELS.build(dict(type='mmbatch.RoIAlign', **settings))
+    maps, rois = torch.randn(1, 2, 6, 6), torch.tensor([[0, 1, 2, 9, 7.0]])
+    assert_close(layer(maps, rois), torchvision.ops.RoIAlign(**settings)(maps, rois))
+    assert 'output_size=(2, 3)' in repr(layer)
+    with pytest.raises(InputError, match='output_size must be at least 1'):
+        MODELS.build(dict(type='mmbatch.RoIAlign', output_size=0))
+
+
+@pytest.mark.parametrize(
+    ('arguments', 'message'),
+    [
+        (dict(input=torch.zeros(2, 4, 4)), r'\(B, C, H, W\)'),
+        (dict(input=torch.zeros(2, 1, 4, 4).byte()), 'float maps'),
+        (dict(input=torch.zeros(2, 1, 0, 4)), 'at least one cell'),
+        (dict(rois=torch.zeros(3, 4)), r'\(R, 5\)'),
+        (dict(rois=[torch.zeros(3, 5)]), r'\(R, 4\)'),
+        (dict(rois=torch.tensor([[2, 0, 0, 1, 1]])), 'index from 0 to 1'),
+        (dict(rois=torch.tensor([[0, 0, 0, torch.inf, 1]])), 'finite'),
+        (dict(rois=torch.tensor([[0, 4, 0, 1, 1]]), aligned=True), 'x1 <= x2'),
+        (dict(backend='cuda'), 'backend must be one of'),
+    ],
+)
+def test_wrong_arguments_are_refused(arguments, message):
+    right = dict(input=torch.zeros(2, 1, 4, 4), rois=torch.zeros(1, 5), output_size=2)
+    with pytest.raises(InputError, match=message):
+        roi_align(**right | arguments)
