@@ -1,18 +1,22 @@
-"""Resizing batches.
+"""Resizing.
 
-Each side resizes a batch of float images and the boxes, keypoints and areas of 8 people an image.
+For a batch, each side resizes float images and the boxes, keypoints and areas of 8 people an image.
 The images are contiguous, as a data preprocessor stacks them, unless the row says otherwise.
+`ResizeToPlan` resizes one uint8 image, and its masks if it has any. Beside MMCV both sides spend
+most of their time in the same OpenCV call, so the target there is only to be no slower.
 """
 
 import copy
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from mmengine import MessageHub
+from PIL import Image
 
 from benchmarks.harness import Case
 from benchmarks.pose_samples import check_same_batch, pose_sample
-from mmbatch import BatchSyncRandomResize
+from mmbatch import BatchSyncRandomResize, ResizeToPlan
 
 
 def stock_resize(height: int, width: int) -> torch.nn.Module:
@@ -43,6 +47,56 @@ def resize_case(count, shape, new, target=2, note='', convert=lambda images: ima
     )
 
 
+def sample_case(shape, scale, keep_ratio, objects=0, target=1) -> Case:
+    from mmdet.datasets.transforms import Pad, Resize
+    from mmdet.structures.bbox import HorizontalBoxes
+    from mmdet.structures.mask import BitmapMasks
+
+    sample = dict(img=noise(shape), img_shape=shape)
+    if objects:
+        sample['gt_bboxes'] = HorizontalBoxes(torch.rand(objects, 4))
+        sample['gt_masks'] = BitmapMasks(np.ones((objects, *shape), np.uint8), *shape)
+    resize = Resize(scale, keep_ratio=keep_ratio)
+    pad = Pad(scale, pad_val=dict(img=(114, 114, 114))) if keep_ratio else lambda results: results
+    return Case(
+        f'One {shape[0]}×{shape[1]} sample to {scale[1]}×{scale[0]}, '
+        + ('padded' if keep_ratio else 'stretched')
+        + (f', {objects} masks' if objects else ''),
+        'mmdet `Resize`' + (' and `Pad`' if keep_ratio else ''),
+        lambda results: pad(resize(results)),
+        ResizeToPlan(keep_ratio, 114, default_scale=scale),
+        lambda peer, ours: np.testing.assert_array_equal(peer['img'], ours['img']),
+        target,
+        fresh=lambda: copy.deepcopy(sample),
+        threaded=False,
+        repeats=51,
+    )
+
+
+def pillow_case(shape, scale) -> Case:
+    from torchvision.transforms import Resize
+
+    image, resize, ours = (
+        Image.fromarray(noise(shape)),
+        Resize(scale[::-1]),
+        ResizeToPlan(default_scale=scale),
+    )
+    return Case(
+        f'One {shape[0]}×{shape[1]} PIL image to {scale[1]}×{scale[0]}',
+        'torchvision `Resize`',
+        lambda: resize(image),
+        lambda: ours(image),
+        lambda peer, ours: np.testing.assert_allclose(ours, np.array(peer, float), atol=1),
+        target=1,
+        threaded=False,
+        repeats=51,
+    )
+
+
+def noise(shape: tuple[int, int]) -> np.ndarray:
+    return np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+
+
 def channels_last(images: torch.Tensor) -> torch.Tensor:
     return images.contiguous(memory_format=torch.channels_last)
 
@@ -55,6 +109,11 @@ def cases() -> Iterator[Case]:
     yield resize_case(320, (224, 224), (160, 160))
     yield resize_case(8, (640, 640), (800, 800), note=', channels last', convert=channels_last)
     yield resize_case(8, (640, 640), (800, 800), note=', bfloat16', convert=torch.Tensor.bfloat16)
+    yield sample_case((480, 640), (800, 800), True, 8)
+    yield sample_case((480, 640), (512, 512), False)
+    yield sample_case((45, 130), (320, 32), True)
+    yield pillow_case((375, 500), (224, 224))
+    yield pillow_case((28, 28), (36, 36))
     if torch.cuda.is_available():
         for size in (480, 800):
             yield resize_case(32, (640, 640), (size, size), 2, ', CUDA', torch.Tensor.cuda)

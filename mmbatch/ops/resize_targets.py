@@ -35,7 +35,7 @@ class Stretch:
 
     def homography(self, earlier: Any = None) -> np.ndarray:
         """The 3×3 matrix of this change, after ``earlier`` if that is given."""
-        matrix = np.diag([self.x, self.y, 1.0])
+        matrix = np.array([self.x, 0, 0, 0, self.y, 0, 0, 0, 1.0]).reshape(3, 3)
         return matrix if earlier is None else (matrix @ earlier).astype(_floats(earlier).dtype)
 
     def boxes(self, boxes: Any) -> Any:

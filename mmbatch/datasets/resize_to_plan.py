@@ -1,0 +1,244 @@
+"""The transform that resizes a sample to its batch's planned scale."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from mmbatch.datasets import resize_to_plan_pose as pose
+from mmbatch.datasets.geometry import record_move
+from mmbatch.datasets.images import INTERPOLATIONS, check_scale, resize_image
+from mmbatch.datasets.planned_batch import take_planned_scale
+from mmbatch.errors import (
+    InputError,
+    InputTypeError,
+    check_choice,
+    check_flag,
+    check_int,
+    check_number,
+)
+from mmbatch.ops.resize import OPENCV_MODES, cast_pixels, resize_images
+from mmbatch.ops.resize_targets import Stretch, pad_maps
+from mmbatch.registry import TRANSFORMS
+
+# Up to this side, converting a PIL image to an array and back costs more than it saves.
+_SMALL_SIDE = 80
+_COORDINATES = {
+    **dict.fromkeys(('bbox', 'bboxes', 'boxes', 'gt_bboxes', 'proposals'), Stretch.boxes),
+    **dict.fromkeys(('keypoints', 'gt_keypoints', 'bbox_center', 'bbox_scale'), Stretch.points),
+    **dict.fromkeys(('area', 'areas'), Stretch.areas),
+    'gt_polygons': Stretch.polygons,
+}
+_MAPS = {
+    **dict.fromkeys(('gt_masks', 'masks', 'mask', 'gt_seg_map', 'heatmap_mask'), Stretch.masks),
+    'heatmaps': Stretch.field,
+}
+
+
+@TRANSFORMS.register_module()
+class ResizeToPlan:
+    """Resizes once, straight to the scale that ``MultiScaleSampler`` planned for the batch.
+
+    It takes a pipeline's dict, whose targets follow, or a lone PIL image, (H, W[, C]) array or
+    (..., H, W) tensor, and returns the same kind.
+
+    Args:
+        keep_ratio: Fit the image inside the scale and pad the bottom and the right. Else stretch.
+        pad_val: The padding: one number, or one for each channel.
+        interpolation: ``'bilinear'`` or ``'bicubic'``.
+        antialias: None means as the kind's own library does: off for arrays (MMCV), and on for
+            PIL images and tensors (torchvision).
+        seg_pad_val: The padding of ``gt_seg_map`` where the sample has no ``ignore_index``.
+        resize_targets: None means yes, except in an mmpose dataset with ``test_mode``.
+        default_scale: One side or (width, height), for a loader that plans no scale.
+    """
+
+    records_moves = True
+
+    def __init__(
+        self,
+        keep_ratio: bool = False,
+        pad_val: float | Sequence[float] = 0,
+        interpolation: str = 'bilinear',
+        *,
+        antialias: bool | None = None,
+        seg_pad_val: int = 255,
+        resize_targets: bool | None = None,
+        default_scale: int | Sequence[int] | None = None,
+    ) -> None:
+        self.keep_ratio = check_flag('keep_ratio', keep_ratio)
+        values = pad_val if isinstance(pad_val, (list, tuple)) else [pad_val]
+        self.pad_val = tuple(check_number('pad_val', value, -np.inf) for value in values)
+        self.interpolation = check_choice('interpolation', interpolation, INTERPOLATIONS)
+        self.antialias = None if antialias is None else check_flag('antialias', antialias)
+        self.seg_pad_val = check_int('seg_pad_val', seg_pad_val, -(2**31))
+        self.resize_targets = (
+            None if resize_targets is None else check_flag('resize_targets', resize_targets)
+        )
+        self.default_scale = (
+            None if default_scale is None else check_scale('default_scale', default_scale)
+        )
+
+    def __call__(self, sample: Any) -> Any:
+        scale: Any = take_planned_scale(None if self.default_scale else 'ResizeToPlan')
+        width, height = scale or self.default_scale
+        if isinstance(sample, dict):
+            return self._resize_results(sample, (height, width))
+        return self._resize_image(
+            sample, self._fit(_shape(sample), (height, width)), (height, width)
+        )
+
+    def __repr__(self) -> str:
+        options = ', '.join(f'{name}={value!r}' for name, value in vars(self).items())
+        return f'{type(self).__name__}({options})'
+
+    def _fit(self, old: tuple[int, int], full: tuple[int, int]) -> tuple[int, int]:
+        """The (height, width) that an image of shape ``old`` fills within ``full``."""
+        if not self.keep_ratio:
+            return full
+        factor = min(full[0] / old[0], full[1] / old[1])
+        return max(1, round(old[0] * factor)), max(1, round(old[1] * factor))
+
+    def _resize_results(self, results: dict[str, Any], full: tuple[int, int]) -> dict[str, Any]:
+        if 'img' not in results:
+            raise InputError(
+                f"ResizeToPlan found no 'img' among {sorted(map(str, results))}. Put it after the "
+                'step that loads the image, and before the one that packs the inputs.'
+            )
+        old = _shape(results['img'])
+        filled = self._fit(old, full)
+        stretch = Stretch(old, filled)
+        resize_targets = self.resize_targets
+        if pose.is_pose(results):
+            pose.check_pipeline(self, results, full)
+            pose.record_input(results, stretch, old, full)
+            resize_targets = pose.is_training() if resize_targets is None else resize_targets
+        if resize_targets is not False:
+            self._resize_targets(results, stretch, old, full)
+
+        image = self._resize_image(results['img'], filled, full)
+        if isinstance(image, np.ndarray):
+            record_move(results, image, stretch.homography())
+        else:
+            results.update(img=image, img_shape=full)
+        earlier = results.get('scale_factor', (1, 1))
+        results['scale_factor'] = (earlier[0] * stretch.x, earlier[1] * stretch.y)
+        results['valid_ratio'] = results.get('valid_ratio', 1.0) * filled[1] / full[1]
+        results.update(scale=full[::-1], keep_ratio=self.keep_ratio, pad_shape=full)
+        return results
+
+    def _resize_targets(
+        self, results: dict[str, Any], stretch: Stretch, old: tuple[int, int], full: tuple[int, int]
+    ) -> None:
+        for key in _COORDINATES.keys() & results.keys():
+            if results[key] is not None:
+                results[key] = _COORDINATES[key](stretch, results[key])
+
+        def resize_maps(key: str, maps: Any) -> Any:
+            if isinstance(maps, list):
+                return [resize_maps(key, each) for each in maps]
+            # A map's padding ends where the image's does, whatever the map's stride.
+            shape = Stretch(old, full).shape(_map_shape(key, maps))
+            value = results.get('ignore_index', self.seg_pad_val) if key == 'gt_seg_map' else 0
+            return pad_maps(_MAPS[key](stretch, maps), shape, value)
+
+        for key in _MAPS.keys() & results.keys():
+            if results[key] is not None:
+                results[key] = resize_maps(key, results[key])
+
+    def _resize_image(self, image: Any, filled: tuple[int, int], full: tuple[int, int]) -> Any:
+        if isinstance(image, np.ndarray):
+            return self._resize_array(image, filled, full, bool(self.antialias))
+        antialias = self.antialias is not False
+        if isinstance(image, torch.Tensor):
+            return self._resize_tensor(image, filled, full, antialias)
+        if image.mode not in ('RGB', 'L'):
+            raise InputError(
+                f'ResizeToPlan takes PIL images of mode RGB or L, but got {image.mode}. Call '
+                "image.convert('RGB') first."
+            )
+        if antialias and filled == full and max(*image.size, *full) <= _SMALL_SIDE:
+            return image.resize(full[::-1], Image.Resampling[self.interpolation.upper()])
+        return Image.fromarray(self._resize_array(np.array(image), filled, full, antialias))
+
+    def _resize_array(
+        self, image: np.ndarray, filled: tuple[int, int], full: tuple[int, int], antialias: bool
+    ) -> np.ndarray:
+        pixels = image.reshape(*image.shape[:2], -1)
+        result = np.empty((*full, pixels.shape[2]), image.dtype)
+        height, width = filled
+        if antialias:
+            result[:height, :width] = resize_image(pixels, (width, height), self.interpolation)
+        else:
+            flag = OPENCV_MODES[self.interpolation]
+            cv2.resize(pixels, (width, height), result[:height, :width], interpolation=flag)
+        if filled != full:
+            padding = self._padding(pixels.shape[2], image.dtype == np.uint8)
+            margin = result[height:] if height < full[0] else result[:, width:]
+            if len(set(padding)) == 1:
+                margin.fill(padding[0])
+            else:  # Whole rows are copied many times faster than single pixels.
+                margin[0] = padding
+                margin[1:] = margin[0]
+        return result.reshape(*full, *image.shape[2:])
+
+    def _resize_tensor(
+        self, image: torch.Tensor, filled: tuple[int, int], full: tuple[int, int], antialias: bool
+    ) -> torch.Tensor:
+        batch = image.reshape(-1, image.shape[-3] if image.dim() > 2 else 1, *image.shape[-2:])
+        shrinks = filled[0] < image.shape[-2] or filled[1] < image.shape[-1]
+        # Bilinear enlarging is the same with and without antialiasing, and faster without.
+        if antialias and (shrinks or self.interpolation == 'bicubic'):
+            source = batch if image.dtype == torch.uint8 and image.is_cpu else batch.float()
+            batch = F.interpolate(source, filled, mode=self.interpolation, antialias=True)
+            batch = batch if batch.dtype == image.dtype else cast_pixels(batch, image.dtype)
+        else:
+            batch = resize_images(batch, filled, self.interpolation)
+        if filled != full:
+            padding = self._padding(batch.shape[1], image.dtype == torch.uint8)
+            result = batch.new_empty((*batch.shape[:2], *full))
+            result[:] = batch.new_tensor(padding).view(-1, 1, 1)
+            result[..., : filled[0], : filled[1]] = batch
+            batch = result
+        return batch.reshape(*image.shape[:-2], *full)
+
+    def _padding(self, channels: int, is_bytes: bool) -> tuple[float, ...]:
+        if len(self.pad_val) not in (1, channels):
+            raise InputError(
+                f'pad_val has {len(self.pad_val)} values, but the image has {channels} channel(s). '
+                'Give one value, or one for each channel.'
+            )
+        if is_bytes and not 0 <= min(self.pad_val) <= max(self.pad_val) <= 255:
+            raise InputError(f'pad_val must be 0 to 255 for a uint8 image, but is {self.pad_val}.')
+        return self.pad_val
+
+
+def _shape(image: Any) -> tuple[int, int]:
+    shape: Any = ()
+    if isinstance(image, Image.Image):
+        shape = image.size[::-1]
+    elif isinstance(image, torch.Tensor):
+        shape = image.shape[-2:]
+    elif isinstance(image, np.ndarray) and image.ndim <= 3:
+        shape = image.shape[:2]
+    if len(shape) != 2 or 0 in shape:
+        raise InputTypeError(
+            'ResizeToPlan takes a PIL image, an (H, W[, C]) array or a (..., H, W) tensor, not '
+            f'empty, but got {type(image).__name__} {getattr(image, "shape", "")}.'
+        )
+    return shape[0], shape[1]
+
+
+def _map_shape(key: str, maps: Any) -> tuple[int, int]:
+    if isinstance(maps, (np.ndarray, torch.Tensor)):
+        return maps.shape[-2], maps.shape[-1]
+    if not hasattr(maps, 'masks'):
+        raise InputTypeError(
+            f"ResizeToPlan takes '{key}' as a (..., H, W) array or tensor, or as mmdet's masks, "
+            f'but got {type(maps).__name__}. Convert it with numpy.array first.'
+        )
+    return maps.height, maps.width
