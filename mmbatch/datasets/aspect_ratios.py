@@ -3,8 +3,9 @@
 from typing import Any
 
 import numpy as np
+from mmengine.fileio import load
 
-from mmbatch.datasets.wrappers import data_info, per_sample
+from mmbatch.datasets.wrappers import data_info, is_a, per_sample
 from mmbatch.errors import InputError, InputTypeError
 from mmbatch.plan.ragged import Ragged
 
@@ -36,8 +37,11 @@ def find_aspect_ratios(dataset: Any, given: Any) -> np.ndarray:
 
 
 def _read(dataset: Any) -> Ragged:
-    # mmpose leaves the sizes out of its data list, but keeps the COCO file that has them.
-    images = getattr(getattr(dataset, 'coco', None), 'imgs', {})
+    images = {}
+    if is_a(dataset, 'BaseCocoStyleDataset') and 'width' not in data_info(dataset, 0):
+        # mmpose leaves the sizes out of its data list.
+        coco = load(dataset.ann_file, file_format='json')
+        images = {image['id']: image for image in coco['images']} if 'images' in coco else {}
     sizes = np.empty((len(dataset), 2))
     for index in range(len(sizes)):
         info = data_info(dataset, index)

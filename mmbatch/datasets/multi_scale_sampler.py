@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from mmengine.dataset import InfiniteSampler
 from mmengine.dist import get_dist_info
 from mmengine.logging import print_log
 
@@ -12,6 +13,7 @@ from mmbatch.context import calling_runner, resolve_seed
 from mmbatch.datasets.aspect_ratios import find_aspect_ratios
 from mmbatch.datasets.cursor import Cursor
 from mmbatch.datasets.index_sampler import IndexSampler
+from mmbatch.datasets.multi_source_sampler import in_place_of_infinite
 from mmbatch.datasets.plan_sampler import MAX_GLOBAL_BATCH, PlanSampler
 from mmbatch.datasets.planned_batch import PlannedBatch
 from mmbatch.datasets.planned_dataset import PlannedDataset
@@ -62,7 +64,6 @@ class MultiScaleSampler(PlanSampler):
         seed: int | None = None,
         first_bs: int | None = None,
     ) -> None:
-        self.sampler = sampler
         self.dataset = getattr(sampler, 'dataset', getattr(sampler, 'data_source', None))
         self.rank, self.world_size = _rank_of(sampler)
         self.is_training = check_flag('is_training', is_training)
@@ -79,6 +80,9 @@ class MultiScaleSampler(PlanSampler):
         if check_flag('group_by_aspect', group_by_aspect):
             self.aspect_ratios = find_aspect_ratios(self.dataset, aspect_ratios)
 
+        if type(sampler) is InfiniteSampler:
+            sampler = in_place_of_infinite(sampler, self.batch_size)
+        self.sampler = sampler
         self._planned = isinstance(sampler, IndexSampler)
         if self._planned and not sampler.batch_size_given:
             sampler.set_batch_size(self.batch_size)

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from mmengine.dataset import InfiniteSampler
 from mmengine.logging import print_log
 
 from mmbatch.context import is_mid_run
@@ -86,3 +87,17 @@ class MultiSourceSampler(IndexSampler):
         round_up = check_flag('round_up', round_up)
         super().__init__(dataset, mix, batch_size, round_up, epoch_size, seed, num_replicas, rank)
         self.source_ratio = source_ratio
+
+
+def in_place_of_infinite(sampler: InfiniteSampler, batch_size: int) -> MultiSourceSampler:
+    """The same endless passes over the dataset, from a sampler that can jump to any step."""
+    print_log(
+        "InfiniteSampler can't jump to a step, so mmbatch.MultiSourceSampler takes its place: "
+        'the same endless passes over the dataset, shuffled in another way.',
+        'current',
+    )
+    # As a plain range, the dataset is one source whatever its parts.
+    ranks = {'num_replicas': sampler.world_size, 'rank': sampler.rank}
+    return MultiSourceSampler(
+        range(sampler.size), batch_size, shuffle=sampler.shuffle, seed=sampler.seed, **ranks
+    )

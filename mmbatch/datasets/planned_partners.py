@@ -40,9 +40,9 @@ class PlannedPartners:
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any] | None:
         dataset = results.get('dataset')
-        if dataset is None or _partner_context(dataset) is None:
+        if dataset is None or (context := _partner_context(dataset)) is None:
             return self.transform(results)
-        results['dataset'] = _PartnerSource(dataset)
+        results['dataset'] = _PartnerSource(dataset, context)
         mixed = self.transform(results)
         if mixed is not None:
             mixed['dataset'] = dataset
@@ -52,26 +52,33 @@ class PlannedPartners:
         return f'PlannedPartners({self.transform!r})'
 
     def _get_indexes(self, dataset: Any) -> Any:
-        uniform = self.transform.get_indexes(dataset)
         if (context := _partner_context(dataset)) is None:
-            return uniform
-        return [_draw(context, dataset) for _ in range(np.size(uniform))]
+            return self.transform.get_indexes(dataset)
+        source = _PartnerSource(dataset, context)
+        return [source.planned(index) for index in np.ravel(self.transform.get_indexes(source))]
 
 
 class _PartnerSource:
     """Stands in for the dataset, and answers a request for any index with a planned draw."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any, context: SampleContext) -> None:
+        self._dataset, self._context = dataset, context
+        self._looked_at: dict[int, int] = {}
 
     def __len__(self) -> int:
         return len(self._dataset)
 
+    def __getitem__(self, index: int) -> Any:
+        # mmdet's MixUp looks at candidates until one has boxes, and then names it by its index.
+        self._looked_at[index] = _draw(self._context, self._dataset)
+        return self._dataset[self._looked_at[index]]
+
     def get_data_info(self, index: int) -> Any:
-        context = _partner_context(self._dataset)
-        return self._dataset.get_data_info(
-            index if context is None else _draw(context, self._dataset)
-        )
+        return self._dataset.get_data_info(self.planned(index))
+
+    def planned(self, index: int) -> int:
+        looked_at = self._looked_at.get(index)
+        return _draw(self._context, self._dataset) if looked_at is None else looked_at
 
 
 class _Refetch:

@@ -4,25 +4,29 @@ import copy
 from typing import Any
 
 from mmengine.dataset import InfiniteSampler
-from mmengine.logging import print_log
+from mmengine.dist import get_dist_info
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from mmbatch.context import runner_seed
 from mmbatch.datasets.index_sampler import IndexSampler
 from mmbatch.datasets.multi_scale_sampler import MultiScaleSampler
-from mmbatch.datasets.multi_source_sampler import MultiSourceSampler
+from mmbatch.datasets.multi_source_sampler import in_place_of_infinite
 from mmbatch.datasets.planned_dataset import PlannedDataset
 from mmbatch.engine.feed import Feed, ForeignBatches
 from mmbatch.errors import InputError
 
 
-def plan_training(loader: DataLoader[Any], runner: Any) -> DataLoader[Any]:
-    """A copy of ``loader`` that reads a ``PlannedDataset`` through a ``Feed``."""
+def plan_training(loader: DataLoader[Any], seed: int, model_resizes: bool) -> DataLoader[Any]:
+    """A copy of ``loader`` that reads a ``PlannedDataset`` through a ``Feed``.
+
+    Args:
+        seed: Rank 0's seed, for a sampler that has none.
+        model_resizes: Whether the model takes up a planned scale.
+    """
     if isinstance(loader.batch_sampler, Feed):
         return loader
-    feed = Feed(_find_plan(loader, runner), loader.batch_sampler)
+    feed = Feed(_find_plan(loader, seed), loader.batch_sampler)
     dataset = _planned_dataset(loader)
-    dataset.model_resizes |= bool(resizing_modules(runner.model))
+    dataset.model_resizes |= model_resizes
     # The loops seed every step, so what the samples leave in the generators does no harm.
     dataset.keep_random_state = False
     if (sampler := index_sampler(feed.plan)) is not None:
@@ -69,7 +73,7 @@ def _planned_dataset(loader: DataLoader[Any]) -> PlannedDataset:
 
 
 def _find_plan(
-    loader: DataLoader[Any], runner: Any
+    loader: DataLoader[Any], seed: int
 ) -> IndexSampler | MultiScaleSampler | ForeignBatches:
     batches: Any = loader.batch_sampler
     if batches is None or isinstance(loader.dataset, IterableDataset):
@@ -92,19 +96,12 @@ def _find_plan(
         _check_batches(sampler, batches, plain)
         return sampler
     if type(sampler) is InfiniteSampler and hasattr(batches, 'batch_size'):
-        print_log(
-            "InfiniteSampler can't jump to a step, so mmbatch.MultiSourceSampler takes its place: "
-            'endless shuffled passes over the dataset, in another order.',
-            'current',
-        )
-        # As a plain range the dataset is one source, whatever its parts.
-        everything = range(len(sampler.dataset))
-        batches.sampler = MultiSourceSampler(
-            everything, batches.batch_size, None, sampler.shuffle, seed=sampler.seed
-        )
+        batches.sampler = in_place_of_infinite(sampler, batches.batch_size)
         if plain:
             return batches.sampler
-    return ForeignBatches(batches, runner_seed(runner), runner.rank, runner.world_size)
+    rank, world_size = get_dist_info()
+    ranks = getattr(sampler, 'rank', rank), getattr(sampler, 'world_size', world_size)
+    return ForeignBatches(batches, seed, *ranks)
 
 
 def _check_batches(sampler: IndexSampler, batches: Any, plain: bool) -> None:

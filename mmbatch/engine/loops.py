@@ -6,7 +6,7 @@ from typing import Any
 from mmengine import runner as stock
 from torch import nn
 
-from mmbatch.engine.loader import changed_loader, plan_training
+from mmbatch.engine.loader import changed_loader
 from mmbatch.engine.planned_loop import PlannedLoop
 from mmbatch.engine.replay import hooks_to_replay, training_state_kept
 from mmbatch.engine.run_state import plan_has_changed
@@ -100,7 +100,7 @@ class IterBasedTrainLoop(PlannedLoop, stock.IterBasedTrainLoop):
             diff_rank_seed = runner._randomness_cfg.get('diff_rank_seed', False)
             dataloader = runner.build_dataloader(dataloader, runner.seed, diff_rank_seed)
         # MMEngine's loop starts its loader at once. Workers would load batches that a resume skips.
-        loader = plan_training(dataloader, runner)
+        loader = self._planned(dataloader, runner)
         idle = changed_loader(loader, num_workers=0, persistent_workers=False, timeout=0)
         super().__init__(runner, idle, *args, on_plan_change=on_plan_change, **kwargs)
         del self.dataloader_iterator

@@ -9,12 +9,12 @@ import torch
 from mmengine.device import get_device
 from mmengine.runner import BaseLoop
 
-from mmbatch.context import PLAN_EPOCH
+from mmbatch.context import PLAN_EPOCH, runner_seed
 from mmbatch.datasets.multi_scale_sampler import MultiScaleSampler
 from mmbatch.datasets.planned_batch import PlannedBatch
 from mmbatch.datasets.seeding import seed_host
 from mmbatch.engine.feed import Feed
-from mmbatch.engine.loader import plan_evaluation, plan_training
+from mmbatch.engine.loader import plan_evaluation, plan_training, resizing_modules
 from mmbatch.engine.plan_log import PlanLogHook
 from mmbatch.engine.preemption import Preemption, protect_workers
 from mmbatch.engine.rank_state import restore_rank_state
@@ -64,7 +64,7 @@ class PlannedLoop(BaseLoop):
 
     @dataloader.setter
     def dataloader(self, loader: Any) -> None:
-        loader = plan_training(loader, self.runner)
+        loader = self._planned(loader, self.runner)
         protect_workers(loader)
         if self._loader is not None:
             loader.batch_sampler.plan.set_seeds(self.feed.plan.seeds)
@@ -74,6 +74,10 @@ class PlannedLoop(BaseLoop):
     @property
     def feed(self) -> Feed:
         return self._loader.batch_sampler
+
+    @staticmethod
+    def _planned(loader: Any, runner: Any) -> Any:
+        return plan_training(loader, runner_seed(runner), bool(resizing_modules(runner.model)))
 
     @contextmanager
     def _running(self) -> Iterator[dict[str, Any] | None]:
@@ -85,9 +89,13 @@ class PlannedLoop(BaseLoop):
             self.feed.plan.set_seeds(state['seeds'])
             self.position, self.validated = (state['epoch'], state['step']), state['validated']
         with self._preemption.listening(), safe_saves(runner, self._state.gathering):
-            runner.call_hook('before_train')
-            yield state
-            runner.call_hook('after_train')
+            try:
+                runner.call_hook('before_train')
+                yield state
+                runner.call_hook('after_train')
+            finally:
+                # Left to the garbage collector, persistent workers take 5 s each to stop.
+                self._loader._iterator = None
 
     def _restore_ranks(self, state: dict[str, Any] | None) -> None:
         if state is not None:
