@@ -15,6 +15,8 @@ _HOMES = {
     'PlannedDataset': 'datasets.planned_dataset',
     'PlannedPartners': 'datasets.planned_partners',
     'ResizeToPlan': 'datasets.resize_to_plan',
+    'MultiCropViews': 'datasets.multi_crop_views',
+    'AverageViews': 'models.average_views',
     'BatchSyncRandomResize': 'models.batch_resize',
     'KeepVisibilityWeights': 'datasets.visibility_weights',
     'LabelMaps': 'ops.label_maps',

@@ -1,0 +1,129 @@
+"""A detector's results in COCO's format, and which image each belongs to."""
+
+import inspect
+import json
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmengine.dataset import BaseDataset
+
+from mmbatch.datasets.images import IMAGE_SUFFIXES
+from mmbatch.errors import InputError
+
+_FORMAT = 'a list of {"image_id": ..., "bbox": [x, y, width, height], "score": ...}'
+
+
+class Detections:
+    """Each image's boxes as x1, y1, x2, y2, the best first.
+
+    Args:
+        path: The results file.
+        images: The COCO annotation file whose ``images`` give the ids their file names, or None.
+        score_thr: The lowest score to keep.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], images: Any, score_thr: float) -> None:
+        self.path = os.fspath(path)
+        self.by_name = images is not None
+        names = _read_names(images) if self.by_name else {}
+        # An image whose boxes all score too low is still one that the detector saw.
+        found: dict[str, list[list[float]]] = defaultdict(list, {n: [] for n in names.values()})
+        for place, entry in enumerate(_read_list(self.path)):
+            try:
+                x, y, width, height = map(float, entry['bbox'])
+                score, image = float(entry.get('score', 1)), _key(entry['image_id'])
+            except (KeyError, TypeError, ValueError) as error:
+                raise InputError(
+                    f'{self.path} must hold {_FORMAT}, but entry {place} is {entry!s:.200}.'
+                ) from error
+            if self.by_name and image not in names:
+                raise InputError(
+                    f'{self.path} has the image_id {entry["image_id"]!r}, which {images} does not '
+                    'list. Give the annotation file on which the detector ran.'
+                )
+            rows = found[names.get(image, image)]
+            if score >= score_thr:
+                rows.append([-score, x, y, x + width, y + height])
+        self.boxes = {key: np.reshape(sorted(rows), (-1, 5))[:, 1:] for key, rows in found.items()}
+        self._checked = False
+
+    def of(self, sample: Mapping[str, Any]) -> np.ndarray:
+        """The (N, 4) boxes of a sample with an ``img_id`` or an ``img_path``."""
+        if not self._checked and (dataset := _calling_dataset()) is not None:
+            self._check_matches(dataset.get_data_info(i) for i in range(len(dataset)))
+            self._checked = True
+        key = self._match(sample)
+        return np.empty((0, 4)) if key is None else self.boxes[key]
+
+    def _match(self, sample: Mapping[str, Any]) -> str | None:
+        if 'img_id' in sample and not self.by_name:
+            keys = [_key(sample['img_id'])]
+        else:
+            folders = _key(sample.get('img_path', '')).split('/')
+            keys = [_key('/'.join(folders[first:])) for first in range(len(folders))]
+        return next((key for key in keys if key in self.boxes), None)
+
+    def _check_matches(self, samples: Iterable[Mapping[str, Any]]) -> None:
+        """An image without boxes is usual, so only the whole dataset shows that names differ."""
+        owners: dict[str, Any] = {}
+        path = None
+        for sample in samples:
+            path = sample.get('img_path')
+            if (key := self._match(sample)) is not None and owners.setdefault(key, path) != path:
+                raise InputError(
+                    f'The image {key!r} of {self.path} could be {owners[key]} or {path}. Name the '
+                    'images with their folders there.'
+                )
+        if not owners:
+            raise InputError(
+                f'None of the images in {self.path}, such as {list(self.boxes)[:3]}, is one of the '
+                f"dataset's, such as {path}. An image_id must be the sample's img_id or its file "
+                'name. Otherwise give detection_images, the annotation file that lists the ids.'
+            )
+
+
+def _key(name: Any) -> str:
+    """An id or a path, without what tools write differently: the suffix, and leading zeros."""
+    text = unicodedata.normalize('NFC', str(name)).replace('\\', '/').removeprefix('./')
+    stem, suffix = os.path.splitext(text)
+    text = stem if suffix.lower() in IMAGE_SUFFIXES else text
+    return str(int(text)) if text.isdecimal() else text
+
+
+def _read_json(path: Any) -> Any:
+    try:
+        return json.loads(Path(path).expanduser().read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Can't read {path} as JSON: {getattr(error, 'strerror', None) or error}."
+        ) from error
+
+
+def _read_list(path: str) -> list[Any]:
+    entries = _read_json(path)
+    if not isinstance(entries, list):
+        raise InputError(f"{path} must hold a detector's results, {_FORMAT}, but holds no list.")
+    return entries
+
+
+def _read_names(path: Any) -> dict[str, str]:
+    content = _read_json(path)
+    try:
+        return {_key(image['id']): _key(image['file_name']) for image in content['images']}
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f'{path} must be a COCO annotation file, whose "images" each have "id" and "file_name".'
+        ) from error
+
+
+def _calling_dataset() -> BaseDataset | None:
+    """The dataset whose pipeline is running. MMEngine doesn't hand it to the transforms."""
+    frame = inspect.currentframe()
+    while frame is not None and not isinstance(frame.f_locals.get('self'), BaseDataset):
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals['self']
