@@ -3,7 +3,8 @@
 For a batch, each side resizes float images and the boxes, keypoints and areas of 8 people an image.
 The images are contiguous, as a data preprocessor stacks them, unless the row says otherwise.
 `ResizeToPlan` resizes one uint8 image, and its masks if it has any. Beside MMCV both sides spend
-most of their time in the same OpenCV call, so the target there is only to be no slower.
+most of their time in the same OpenCV call, so the target there is only to be no slower. The same
+holds on CUDA, where both call the same kernel.
 """
 
 import copy
@@ -116,4 +117,4 @@ def cases() -> Iterator[Case]:
     yield pillow_case((28, 28), (36, 36))
     if torch.cuda.is_available():
         for size in (480, 800):
-            yield resize_case(32, (640, 640), (size, size), 2, ', CUDA', torch.Tensor.cuda)
+            yield resize_case(32, (640, 640), (size, size), 1, ', CUDA', torch.Tensor.cuda)

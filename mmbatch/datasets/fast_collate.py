@@ -79,7 +79,7 @@ def _serialise(batch: Any) -> tuple[list[memoryview], list[memoryview]]:
         if not plain or tensor.requires_grad or not tensor.numel() or vars(tensor):
             return tensor.__reduce_ex__(5)
         flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
-        buffer = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
+        buffer = pickle.PickleBuffer(flat.view(torch.uint8).numpy().data)
         if id(tensor) in image_ids:
             left_out[id(buffer)] = buffer
         return _rebuild_tensor, (buffer, tensor.dtype, tuple(tensor.shape))

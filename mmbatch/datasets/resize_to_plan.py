@@ -22,7 +22,7 @@ from mmbatch.errors import (
     check_number,
 )
 from mmbatch.ops.resize import OPENCV_MODES, cast_pixels, resize_images
-from mmbatch.ops.resize_targets import Stretch, pad_maps
+from mmbatch.ops.resize_targets import Stretch, keep_square, pad_maps
 from mmbatch.registry import TRANSFORMS
 
 # Up to this side, converting a PIL image to an array and back costs more than it saves.
@@ -84,8 +84,9 @@ class ResizeToPlan:
         )
 
     def __call__(self, sample: Any) -> Any:
-        scale: Any = take_planned_scale(None if self.default_scale else 'ResizeToPlan')
-        width, height = scale or self.default_scale
+        planned = take_planned_scale(None if self.default_scale else 'ResizeToPlan')
+        scale: Any = planned or self.default_scale
+        width, height = scale
         if isinstance(sample, dict):
             return self._resize_results(sample, (height, width))
         return self._resize_image(
@@ -147,8 +148,10 @@ class ResizeToPlan:
             return pad_maps(_MAPS[key](stretch, maps), shape, value)
 
         for key in _MAPS.keys() & results.keys():
-            if results[key] is not None:
-                results[key] = resize_maps(key, results[key])
+            if (given := results[key]) is not None:
+                results[key] = resize_maps(key, given)
+                if key == 'heatmap_mask' and 'heatmaps' not in results:
+                    results[key] = keep_square(given, results[key])
 
     def _resize_image(self, image: Any, filled: tuple[int, int], full: tuple[int, int]) -> Any:
         if isinstance(image, np.ndarray):

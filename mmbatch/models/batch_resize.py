@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from mmengine.logging import print_log
 from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from mmbatch.context import StepClock, resolve_seed
 from mmbatch.errors import InputError, InputTypeError, check_choice, check_int
 from mmbatch.models.resize_samples import resize_samples
 from mmbatch.ops.resize import MAX_SIDE, MODES, resize_images
-from mmbatch.plan.hashing import make_key
+from mmbatch.plan.hashing import below, extend_keys, make_key
 from mmbatch.plan.progressive import heights_in_use
 from mmbatch.registry import MODELS
 
@@ -64,7 +65,7 @@ class BatchSyncRandomResize(nn.Module):
                 'progressive needs heights to choose from. Give random_size_range or random_sizes, '
                 'or give progressive to MultiScaleSampler.'
             )
-        self._in_use = heights_in_use(progressive, self.heights)
+        self.in_use = heights_in_use(progressive, self.heights)
         self.seed = None if seed is None else resolve_seed(seed)
         self._clock = StepClock()
         self._warned = False
@@ -96,6 +97,12 @@ class BatchSyncRandomResize(nn.Module):
         choice = make_key(self.seed, 'interpolation', iteration) % len(self.interpolations)
         return new, self.interpolations[choice], resize_samples(data_samples, shape, new)
 
+    def drawn_heights(self, seed: int, epoch: int, iterations: np.ndarray) -> np.ndarray:
+        """The height at each of ``iterations``, which lie in ``epoch``, where none is planned."""
+        in_use = np.array([self.heights[place] for place in self.in_use.at(epoch)])
+        keys = extend_keys(make_key(seed, 'height'), iterations // self.interval)
+        return in_use[below(keys, len(in_use))]
+
     def extra_repr(self) -> str:
         return f'heights={list(self.heights) or "planned"}, interval={self.interval}'
 
@@ -106,9 +113,7 @@ class BatchSyncRandomResize(nn.Module):
                 'random_size_range=(low, high) or random_sizes=[...], or give the loader '
                 "batch_sampler=dict(type='mmbatch.MultiScaleSampler', scales=...)."
             )
-        in_use = self._in_use.at(self._clock.epoch)
-        key = make_key(seed, 'height', iteration // self.interval)
-        height = self.heights[in_use[key % len(in_use)]]
+        height = int(self.drawn_heights(seed, self._clock.epoch, np.array([iteration]))[0])
         multiples = int(height * shape[1] / (shape[0] * self.size_divisor) + 0.5)
         return height, max(1, multiples) * self.size_divisor
 

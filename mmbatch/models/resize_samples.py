@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmbatch.errors import InputError, InputTypeError
 from mmbatch.models.move_samples import copy_element
-from mmbatch.ops.resize_targets import ENCODED_TARGETS, Stretch
+from mmbatch.ops.resize_targets import ENCODED_TARGETS, Stretch, keep_square
 
 _INSTANCE_FIELDS = {
     'bboxes': Stretch.boxes,
@@ -101,4 +101,7 @@ def _resize_maps(maps: BaseDataElement, stretch: Stretch) -> Any:
     for name, value in maps.items():
         is_discrete = any(word in name for word in ('mask', 'weight', 'seg'))
         resized.set_field(stretch.masks(value) if is_discrete else stretch.field(value), name)
+    if maps.keys() == ['heatmap_mask']:
+        mask = keep_square(maps.get('heatmap_mask'), resized.get('heatmap_mask'))
+        resized.set_field(mask, 'heatmap_mask')
     return resized

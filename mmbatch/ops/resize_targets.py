@@ -125,8 +125,11 @@ def pad_maps(maps: Any, shape: tuple[int, int], value: float = 0) -> Any:
         full = (*maps.shape[:-2], max(height, shape[0]), max(width, shape[1]))
         if full == maps.shape:
             return maps
-        is_array = isinstance(maps, np.ndarray)
-        padded: Any = np.full(full, value, maps.dtype) if is_array else maps.new_full(full, value)
+        padded: Any = (
+            maps.new_full(full, value)
+            if isinstance(maps, Tensor)
+            else np.full(full, value, maps.dtype)
+        )
         padded[..., :height, :width] = maps
         return padded
     padded = copy.copy(maps)
@@ -134,3 +137,14 @@ def pad_maps(maps: Any, shape: tuple[int, int], value: float = 0) -> Any:
     if isinstance(maps.masks, np.ndarray):
         padded.masks = pad_maps(maps.masks, shape, value)
     return padded
+
+
+def keep_square(old: Any, resized: Any) -> Any:
+    """Pad a lone ``heatmap_mask`` that was square to a square again.
+
+    The heads of YOLOX-Pose and RTMO divide both x and y by its width to look into it.
+    """
+    if isinstance(old, list) or old.shape[-2] != old.shape[-1]:
+        return resized
+    side = max(resized.shape[-2:])
+    return pad_maps(resized, (side, side))

@@ -14,7 +14,7 @@ from mmengine.structures import InstanceData
 from PIL import Image
 from torchvision.transforms import v2
 
-from mmbatch import ResizeToPlan, compat
+from mmbatch import MultiScaleSampler, MultiSourceSampler, PlannedDataset, ResizeToPlan, compat
 from mmbatch.datasets.planned_batch import SampleContext, current_sample
 from mmbatch.errors import InputError
 
@@ -139,6 +139,12 @@ def test_pose_targets_follow_and_heatmaps_keep_their_stride():
     assert extent(results['heatmap_mask']) == [40, 20, 120, 60]
 
 
+def test_a_lone_square_heatmap_mask_stays_square():
+    results = dict(img=noise(8, 8, 3), heatmap_mask=np.ones((8, 8), bool))
+    mask = resized(results, (32, 16))['heatmap_mask']
+    assert mask.shape == (32, 32) and extent(mask) == [0, 0, 32, 16]
+
+
 @pytest.mark.parametrize('keep_ratio', [False, True])
 @pytest.mark.parametrize('letterboxed_before', [False, True])
 def test_mmpose_maps_a_prediction_back_onto_the_untouched_truth(keep_ratio, letterboxed_before):
@@ -208,6 +214,34 @@ def test_real_word_crops_keep_their_shape(real_data):
         img = cv2.imread(str(real_data / 'iiit5k-words' / 'images' / name))
         results = resized(dict(img=img), (600, 32), keep_ratio=True)
         assert results['valid_ratio'] * 600 == pytest.approx(32 * int(w) / int(h), abs=0.501)
+
+
+@pytest.mark.parametrize('test_mode', [False, True])
+def test_real_keypoints_keep_their_pixels_through_a_planned_loader(real_data, test_mode):
+    mmpose = pytest.importorskip('mmpose.datasets')
+    steps = mmpose.transforms
+    dataset = mmpose.CocoDataset(
+        data_root=str(real_data / 'coco-pose-mini'),
+        ann_file='annotations/person_keypoints_val2017.json',
+        data_prefix=dict(img='val2017'),
+        data_mode='bottomup',
+        test_mode=test_mode,
+        indices=4,
+        pipeline=[steps.LoadImage(), ResizeToPlan(keep_ratio=True), steps.PackPoseInputs()],
+    )
+    truth = {info['img_id']: info for info in map(dataset.get_data_info, range(4))}
+    planned = PlannedDataset(dataset)
+    sampler = MultiSourceSampler(planned, 2, seed=0)
+    batches = MultiScaleSampler(sampler, 2, [(320, 192), (128, 256)], seed=0)
+    seen = set()
+    for batch in torch.utils.data.DataLoader(planned, batch_sampler=batches, collate_fn=list):
+        for item in batch:
+            sample = item['data_samples']
+            seen.add(item['inputs'].shape[1:])
+            factor = min(np.divide(item['inputs'].shape[1:], sample.ori_shape))
+            wanted = truth[sample.img_id]['keypoints'] * (1 if test_mode else factor)
+            np.testing.assert_allclose(sample.gt_instances.keypoints, wanted, atol=0.5)
+    assert seen == {(192, 320), (256, 128)}
 
 
 def test_default_scale_serves_a_loader_without_a_plan():

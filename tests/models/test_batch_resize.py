@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from mmengine import MessageHub
+from mmengine.model import BaseModel
 from mmengine.registry import MODELS
+from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement, InstanceData, PixelData
 
 from mmbatch import BatchSyncRandomResize, compat
@@ -104,6 +106,36 @@ def test_a_resumed_run_goes_on_with_the_heights_of_its_iteration():
         assert heights(resumed, 1) == [unbroken[iteration]]
 
 
+class Recorder(BaseModel):
+    def __init__(self, resize):
+        super().__init__()
+        self.resize, self.layer, self.heights = resize, torch.nn.Linear(1, 1), []
+
+    def forward(self, inputs, mode):
+        self.heights += heights(self.resize, 1)
+        return dict(loss=self.layer.bias.sum())
+
+
+def test_under_a_runner_it_follows_the_runs_seed_and_epoch(tmp_path):
+    options = dict(random_size_range=(32, 640), interval=2, progressive={0: (32, 96), 1: (99, 640)})
+    alone, wanted = BatchSyncRandomResize(**options, seed=7), []
+    for epoch in range(2):
+        alone.set_epoch(epoch)
+        wanted += heights(alone, 7)
+    model = Recorder(BatchSyncRandomResize(**options))
+    Runner(
+        model,
+        str(tmp_path),
+        train_dataloader=torch.utils.data.DataLoader([dict(inputs=0)] * 7),
+        train_cfg=dict(by_epoch=True, max_epochs=2),
+        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1)),
+        default_hooks=dict(checkpoint=None, logger=None),
+        randomness=dict(seed=7),
+        log_level='ERROR',
+    ).train()
+    assert model.heights == wanted
+
+
 def test_progressive_limits_the_heights_by_epoch():
     resize = BatchSyncRandomResize((32, 128), 1, progressive={0: (32, 64), '2': (96, 128)}, seed=0)
     assert set(heights(resize, 30)) == {32, 64}
@@ -162,6 +194,16 @@ def test_fields_keep_their_stride_and_masks_stay_binary():
     assert sample.gt_fields.heatmap_mask.shape == (1, 24, 48)
     assert sample.gt_fields.heatmap_mask.unique().tolist() == [0, 1]
     assert sample.gt_instance_labels.areas.tolist() == [9]
+
+
+def test_a_lone_square_mask_is_still_read_rightly_by_a_head_that_divides_by_its_width():
+    sample, mask = pose_sample(), torch.zeros(1, 64, 64, dtype=torch.bool)
+    mask[:, 40:, 8:24] = True
+    sample.gt_fields = PixelData(heatmap_mask=mask)
+    sample.set_metainfo(dict(planned_scale=(128, 32)))
+    _, [sample] = BatchSyncRandomResize()(torch.zeros(1, 3, 64, 64), [sample])
+    assert sample.gt_fields.shape == (128, 128)
+    assert extent(sample.gt_fields.heatmap_mask[0]) == [16, 20, 48, 32]
 
 
 def test_each_level_of_a_multilevel_field_keeps_its_stride():
