@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+PIP = $(BIN)/python -m pip
+INSTALLED = $(VENV)/.installed
+PEERS = .peers/.installed
+
+.PHONY: install test lint demo bench peers
+
+install: $(INSTALLED)
+
+# docs/install.md gives the reason for each step.
+$(INSTALLED): requirements/torch.txt requirements/hosts.txt requirements/dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install -r requirements/torch.txt -r requirements/hosts.txt -r requirements/dev.txt
+	$(PIP) install --no-deps mmpose==1.3.2
+	$(PIP) install --no-deps --no-build-isolation --no-cache-dir --no-binary xtcocotools xtcocotools
+	$(PIP) uninstall --yes opencv-python opencv-python-headless
+	$(PIP) install --no-deps opencv-python-headless
+	$(PIP) install --no-deps --no-build-isolation --editable .
+	touch $@
+
+peers: $(PEERS)
+
+$(PEERS): requirements/peers.txt | $(INSTALLED)
+	$(PIP) install --no-deps --upgrade --target .peers -r requirements/peers.txt
+	touch $@
+
+test: install
+	$(BIN)/python -m pytest -n 2 --dist loadscope
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+# One thread trains while a worker loads: more only get in each other's way on so small a model.
+demo: install
+	$(BIN)/python -m mmbatch.demo.stick_figures data/stick-figures
+	OMP_NUM_THREADS=1 $(BIN)/python tools/train.py configs/demo/yoloxpose_stick_figures.py
+
+bench: install peers
+	MMBATCH_PEERS=$(CURDIR)/.peers $(BIN)/python -m benchmarks.run

@@ -1,0 +1,2 @@
+# mim knows an OpenMMLab package by this file. mmbatch publishes no trained models to list.
+Import: []
