@@ -23,6 +23,7 @@ def apply() -> None:
     """Apply the workarounds that this environment needs. A second call changes nothing."""
     stand_in_for_mmcv_operators()
     allow_mmengine_checkpoints()
+    mend_xtcocotools_masks()
 
 
 def mmcv_is_compiled() -> bool:
@@ -88,6 +89,17 @@ def _history_statistic(owner: Any, name: str) -> Any:
     if owner is not HistoryBuffer or name not in ('min', 'max', 'mean', 'current'):
         raise UnpicklingError(f'Unsupported attribute: {name!r} of {owner!r}')
     return getattr(HistoryBuffer, name)
+
+
+def mend_xtcocotools_masks() -> None:
+    """xtcocotools 1.14.3 built for NumPy 2: decoding a mask asks NumPy for a flag that is gone.
+
+    RTMO first decodes one at its mode switch, so it would fail near the end of the run.
+    """
+    import numpy as np
+
+    if find_spec('xtcocotools') is not None and not np.__version__.startswith('1.'):
+        vars(np).setdefault('NPY_OWNDATA', 0x0004)  # NPY_ARRAY_OWNDATA in NumPy's C interface
 
 
 @contextmanager

@@ -1,0 +1,48 @@
+# mmpose's YOLOX-Pose-s, trained on COCO, CrowdPose and AI Challenger together.
+
+_base_ = [
+    'mmpose::body_2d_keypoint/yoloxpose/coco/yoloxpose_s_8xb32-300e_coco-640.py',
+    '../_base_/pose_sources.py',
+]
+
+# Mosaic and MixUp would otherwise fetch their partner images without regard to the ratio.
+train_pipeline_stage1 = [
+    dict(type='mmbatch.PlannedPartners', transform=step)
+    if step['type'] in ('Mosaic', 'YOLOXMixUp')
+    else step
+    for step in _base_.train_pipeline_stage1
+]
+# CrowdPose and AI Challenger annotate no faces, which must not be learnt as hidden faces.
+train_pipeline_stage1.insert(-1, dict(type='mmbatch.KeepVisibilityWeights'))
+
+train_dataloader = dict(
+    batch_size=32,
+    collate_fn=dict(type='mmbatch.fast_collate'),
+    # 16, 4 and 12 images of each batch. An epoch is about one pass over COCO.
+    sampler=dict(
+        type='mmbatch.MultiSourceSampler', batch_size=32, source_ratio=[4, 1, 3], epoch_size=128_000
+    ),
+    dataset=dict(
+        _delete_=True,
+        type='CombinedDataset',
+        metainfo=dict(from_file='configs/_base_/datasets/coco.py'),
+        datasets=_base_.pose_sources,
+        pipeline=train_pipeline_stage1,
+    ),
+)
+
+model = dict(
+    data_preprocessor=dict(
+        type='mmbatch.PoseDataPreprocessor',
+        non_blocking=True,
+        batch_augments=[
+            dict(type='mmbatch.BatchSyncRandomResize', random_size_range=(480, 800), interval=1)
+        ],
+    )
+)
+
+# The mode switch replaces the pipeline, and all three sources stay.
+train_pipeline_stage2 = _base_.train_pipeline_stage2
+train_pipeline_stage2.insert(-1, dict(type='mmbatch.KeepVisibilityWeights'))
+custom_hooks = _base_.custom_hooks
+custom_hooks[0].update(new_train_pipeline=train_pipeline_stage2)

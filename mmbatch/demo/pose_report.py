@@ -1,0 +1,70 @@
+"""The pose demo's last words: what the model received, its AP and a picture of its predictions."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+
+from mmbatch.demo.stick_figures import draw_skeleton
+
+_ROWS, _COLUMNS, _ZOOM = 2, 6, 2
+
+
+@HOOKS.register_module()
+class PoseDemoReport(Hook):
+    """Watches the model's own inputs, so that it reports what happened and not what was planned."""
+
+    def __init__(self) -> None:
+        self.sources: Counter[str] = Counter()
+        self.sizes: Counter[tuple[int, int]] = Counter()
+        self.predictions: list[Any] = []
+        self.metrics: dict[str, float] = {}
+
+    def before_train(self, runner: Any) -> None:
+        runner.model.register_forward_pre_hook(self._count, with_kwargs=True)
+
+    def _count(self, model: Any, args: Any, batch: dict[str, Any]) -> None:
+        if batch['mode'] == 'loss':
+            self.sources.update(Path(each.img_path).parent.name for each in batch['data_samples'])
+            self.sizes[tuple(batch['inputs'].shape[2:])] += 1
+
+    def after_val_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        if batch_idx == 0:
+            self.predictions = outputs[: _ROWS * _COLUMNS]
+
+    def after_val_epoch(self, runner: Any, metrics: dict[str, float] | None = None) -> None:
+        self.metrics = metrics or {}
+
+    def after_run(self, runner: Any) -> None:
+        if runner.rank != 0:
+            return
+        if self.sources:
+            print('\nThe model received')
+            for name, count in self.sources.most_common():
+                print(f'  {count:6,} images from {name:<6} {count / self.sources.total():.1%}')
+            for (height, width), count in sorted(self.sizes.items()):
+                print(f'  {count:6,} batches of {width} x {height}')
+        if self.metrics:
+            picture = Path(runner.work_dir, 'predictions.png')
+            tiles = [_tile(sample) for sample in self.predictions]
+            rows = [np.hstack(tiles[row * _COLUMNS :][:_COLUMNS]) for row in range(_ROWS)]
+            cv2.imencode('.png', np.vstack(rows))[1].tofile(picture)
+            print(f'COCO AP on unseen images: {self.metrics["coco/AP"]:.3f}')
+            print(f'Predictions, as thin lines over the figures: {picture}')
+
+
+def _tile(sample: Any) -> np.ndarray:
+    import mmcv
+
+    image = mmcv.imrescale(mmcv.imread(sample.img_path), _ZOOM)
+    ink = (0, 0, 0) if image.mean() > 128 else (255, 255, 255)
+    found = sample.pred_instances
+    for keypoints in found.keypoints[found.bbox_scores > 0.3]:
+        draw_skeleton(image, (keypoints + 0.5) * _ZOOM - 0.5, thickness=1, colour=ink)
+    return image

@@ -1,0 +1,88 @@
+import sys
+from importlib.util import find_spec
+
+import pytest
+from mmengine.config import Config
+from mmengine.runner import IterBasedTrainLoop
+
+from mmbatch.engine.launcher import load_config, use_planned_loop
+from mmbatch.errors import InputError
+
+needs_mmpose = pytest.mark.skipif(find_spec('mmpose') is None, reason='needs mmpose')
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(text, name='config.py'):
+        (tmp_path / name).write_bytes(text.encode())
+        return name
+
+    return write
+
+
+@needs_mmpose
+def test_a_config_anywhere_inherits_a_recipe_without_pkg_resources(write, monkeypatch):
+    monkeypatch.setitem(sys.modules, 'pkg_resources', None)
+    path = write("_base_ = 'mmbatch::pose/rtmo-s_mixed.py'\ntrain_cfg = dict(max_epochs=7)")
+    cfg = load_config(path, {'train_dataloader.sampler.source_ratio': [1, 1, 1]})
+    assert (cfg.model.head.type, cfg.train_cfg.max_epochs) == ('RTMOHead', 7)
+    assert cfg.train_dataloader.sampler.source_ratio == [1, 1, 1]
+    assert "'mmbatch'" not in cfg.pretty_text
+
+
+@needs_mmpose
+def test_a_hosts_base_reads_as_mmengine_reads_it_and_its_dump_reads_back(write):
+    pytest.importorskip('pkg_resources')
+    path = write("_base_ = 'mmpose::body_2d_keypoint/rtmo/coco/rtmo-s_8xb32-600e_coco-640x640.py'")
+    ours = load_config(path)
+    assert ours.to_dict() == Config.fromfile(path).to_dict()
+    ours.dump('dumped.py')
+    assert load_config('dumped.py').to_dict() == ours.to_dict()
+
+
+def test_a_config_saved_with_a_byte_order_mark_and_crlf_reads_as_a_clean_one(write):
+    write("\ufeffname = 'café'\r\n", 'my base.py')
+    path = write("\ufeff_base_ = 'my base.py'\r\n\r\nsize = 3\r\n")
+    assert load_config(path).to_dict() == {'name': 'café', 'size': 3}
+
+
+@pytest.mark.parametrize(
+    ('text', 'words'),
+    [
+        ('a = 1\nb = dict(', 'SyntaxError'),
+        ('a = 1\nb = undefined', r'config.py, line 2\): NameError'),
+        ("_base_ = 'gone.py'", 'gone.py'),
+        ("_base_ = 'mmbatch::pose/rtmo_mixed.py'", 'nearest are: pose/rtmo-s_mixed.py'),
+        ("_base_ = 'mmocr::textrecog/crnn.py'", 'mmocr, which is not installed'),
+    ],
+)
+def test_a_config_that_cannot_be_read_says_why(write, text, words):
+    with pytest.raises(InputError, match=words):
+        load_config(write(text))
+
+
+def test_custom_imports_are_found_in_the_current_folder(write, monkeypatch):
+    monkeypatch.setattr(sys, 'path', list(sys.path))
+    write('', 'my_project_module.py')
+    load_config(write("custom_imports = dict(imports=['my_project_module'])"))
+    assert sys.modules.pop('my_project_module')
+
+
+@pytest.mark.parametrize(
+    ('given', 'expected'),
+    [
+        ({'by_epoch': True}, 'mmbatch.EpochBasedTrainLoop'),
+        ({'by_epoch': False}, 'mmbatch.IterBasedTrainLoop'),
+        ({'type': 'EpochBasedTrainLoop'}, 'mmbatch.EpochBasedTrainLoop'),
+        ({'type': 'mmengine.IterBasedTrainLoop'}, 'mmbatch.IterBasedTrainLoop'),
+        ({'type': IterBasedTrainLoop}, 'mmbatch.IterBasedTrainLoop'),
+        ({'type': 'mmbatch.IterBasedTrainLoop', 'by_epoch': False}, 'mmbatch.IterBasedTrainLoop'),
+        ({'type': 'MyLoop'}, 'MyLoop'),
+    ],
+)
+def test_only_stock_loops_are_replaced(given, expected):
+    cfg = Config({'train_cfg': {**given, 'val_interval': 5}})
+    use_planned_loop(cfg)
+    assert cfg.train_cfg == {'type': expected, 'val_interval': 5}
