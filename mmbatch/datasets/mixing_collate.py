@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from mmbatch.errors import InputError
+from mmbatch.ops.checks import describe
 from mmbatch.ops.devices import empty
 from mmbatch.ops.mix_images import mix_into
 from mmbatch.ops.mixer import Mixer
-from mmbatch.ops.roi import describe
 from mmbatch.ops.token_targets import TokenTargets
 from mmbatch.plan.hashing import make_key
 from mmbatch.registry import FUNCTIONS

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from mmbatch.context import StepClock, resolve_seed
 from mmbatch.errors import InputError
+from mmbatch.ops.checks import describe
 from mmbatch.ops.label_maps import stack_arrays
 from mmbatch.ops.mix_draw import Mix
 from mmbatch.ops.mix_images import mix_batch
 from mmbatch.ops.mixer import Mixer, Size
-from mmbatch.ops.roi import describe
 from mmbatch.plan.hashing import make_key
 from mmbatch.registry import MODELS, TRANSFORMS
 

@@ -108,7 +108,7 @@ def _mix(make: Make) -> list[Tensor]:
 
 
 def _targets(make: Make, num_classes: int, dense: bool = False) -> TokenTargets:
-    scores = make(3, num_classes if dense else 2, 5, 7)
+    scores = make(3, num_classes if dense else 2, 6, 8)
     classes = None if dense else torch.arange(scores.numel()).view(scores.shape) % 11 % num_classes
     boxes = torch.tensor([[0, 0, 1, 1], [0.1, 0.3, 0.8, 0.6], [0.5, 0.4, 0.55, 0.9]])
     mixer = Mixer(1, 1, mode='elem', num_classes=num_classes, label_size=(3, 4))
@@ -117,12 +117,12 @@ def _targets(make: Make, num_classes: int, dense: bool = False) -> TokenTargets:
 
 
 def _token_targets(make: Make) -> list[Tensor]:
-    return [_targets(make, *kind).dense() for kind in ((100,), (6,), (6, True))]
+    return [_targets(make, *kind).dense() for kind in ((200,), (50,), (6,), (6, True))]
 
 
 def _loss(make: Make) -> list[Tensor]:
     results = []
-    for num_classes in (100, 6):
+    for num_classes in (200, 6):
         targets, logits = _targets(make, num_classes), make(3, 12, num_classes).requires_grad_()
         loss = token_cross_entropy(logits, targets, targets.crops)
         results += [loss.detach(), *torch.autograd.grad(loss, logits)]

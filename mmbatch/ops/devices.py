@@ -10,6 +10,7 @@ from torch import Tensor
 _CACHE_ELEMENTS = 2**18
 _ACCELERATOR_ELEMENTS = 2**25
 _HUGE_PAGE_BYTES = 2**22
+_VECTOR_LENGTH = 16
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -38,3 +39,12 @@ def blocks(count: int, elements_each: int, device: torch.device) -> Iterator[sli
 
 def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
+def softmax(logits: Tensor, log: bool = False, out: Tensor | None = None) -> Tensor:
+    """Over the last axis, in float32 or better. The result may be written into ``out``."""
+    function, logits = torch.log_softmax if log else torch.softmax, at_least_float32(logits)
+    if not logits.is_cpu or logits.shape[-1] >= _VECTOR_LENGTH:
+        return function(logits, -1) if out is None else function(logits, -1, out=out)
+    # The CPU's kernel is ten times slower on rows that don't fill a vector register.
+    return function(logits.flatten(0, -2).T, 0).T.contiguous().view(logits.shape)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from mmbatch.errors import InputError, InputTypeError
+from mmbatch.ops.checks import describe
 from mmbatch.ops.devices import at_least_float32, move
-from mmbatch.ops.roi import describe
 
 # A crop's far edge, summed in float16, can pass 1 by this much.
 _BOX_SLACK = 2e-3
@@ -110,7 +110,7 @@ def as_tensor(name: str, value: Any) -> Tensor:
         raise InputTypeError(f'{name} must be numbers, but got {value!r:.80}.')
     # torch has no wide unsigned types, and takes no mirrored or read-only array.
     wide = array.dtype.kind == 'u' and array.itemsize > 1
-    return torch.from_numpy(np.require(array, np.int64 if wide else None, 'CW'))
+    return torch.from_numpy(np.require(array, np.int64 if wide else array.dtype, ['C', 'W']))
 
 
 def stack_arrays(name: str, values: Sequence[Any]) -> Tensor:

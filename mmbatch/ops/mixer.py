@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from mmbatch.errors import InputError, check_int, check_number
+from mmbatch.ops.checks import check_grid, describe
 from mmbatch.ops.devices import move
 from mmbatch.ops.label_maps import LabelMaps, as_tensor, boxes_in_cells, stack_targets
 from mmbatch.ops.mix_draw import UNMIXED, Mix, MixRule
 from mmbatch.ops.mix_images import partner_shares
-from mmbatch.ops.roi import check_grid, describe
 from mmbatch.ops.token_pooling import crop_logits, token_probabilities
 from mmbatch.ops.token_targets import TokenTargets, blend, label_targets, smooth
 

@@ -17,6 +17,7 @@ from mmbatch.errors import (
     check_int,
     check_number,
 )
+from mmbatch.ops.checks import check_grid, describe
 from mmbatch.ops.devices import at_least_float32, move
 from mmbatch.ops.roi_backends import BACKENDS, Pooling, candidates, why_unusable
 
@@ -65,7 +66,7 @@ def roi_align(
 @cache
 def chosen_backend(device: torch.device, wanted: str | None = None) -> str:
     """The first back end that works on ``device``. The choice is logged, once."""
-    reasons = []
+    reasons: list[str] = []
     for backend in [wanted] if wanted else candidates(device):
         if (reason := why_unusable(backend, device)) is None:
             skipped = ''.join(f' Not {text}' for text in reasons)
@@ -87,21 +88,6 @@ def check_pooling(
         max(check_int('sampling_ratio', sampling_ratio, -1), 0),
         check_flag('aligned', aligned),
     )
-
-
-def check_grid(name: str, value: Any) -> tuple[int, int]:
-    """Return an int or a (height, width) pair as a pair."""
-    sides = value if isinstance(value, (tuple, list)) else (value, value)
-    if len(sides) != 2:
-        raise InputError(f'{name} must be a whole number or (height, width), but got {value!r}.')
-    return check_int(name, sides[0]), check_int(name, sides[1])
-
-
-def describe(value: Any) -> str:
-    """A value's dtype and shape, or its type, for an error message."""
-    if hasattr(value, 'shape') and hasattr(value, 'dtype'):
-        return f'{value.dtype} of shape {tuple(value.shape)}'
-    return f'a {type(value).__name__}'
 
 
 def _roi_table(rois: Tensor | Sequence[Tensor], dtype: torch.dtype) -> Tensor:

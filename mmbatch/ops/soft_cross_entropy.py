@@ -1,19 +1,20 @@
 """The token-label loss, straight from compact targets."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mmbatch.ops.devices import at_least_float32, blocks, empty
+from mmbatch.ops.devices import blocks, softmax
 from mmbatch.ops.token_targets import TokenTargets
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """The mean soft cross-entropy over the last axis, in float32 or better."""
-    return -(targets * at_least_float32(logits).log_softmax(-1)).sum(-1).mean()
+    return -(targets * softmax(logits, log=True)).sum(-1).mean()
 
 
 def token_cross_entropy(logits: Tensor, targets: TokenTargets, fallback: Tensor) -> Tensor:
@@ -42,8 +43,7 @@ class _TokenLoss(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(logits, values, classes, floor)
         sums = []
-        for block in blocks(len(logits), logits[0].numel(), logits.device):
-            logs = at_least_float32(logits[block]).log_softmax(2)
+        for block, logs in _softmax_blocks(logits, log=True):
             if classes is None or floor is None:
                 sums.append(logs.mul_(values[block]).sum())
             else:
@@ -56,14 +56,22 @@ class _TokenLoss(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         logits, values, classes, floor = ctx.saved_tensors
         scale = gradient / math.prod(logits.shape[:2])
-        result = empty(logits.shape, logits.dtype, logits.device)
-        for block in blocks(len(logits), logits[0].numel(), logits.device):
-            part = at_least_float32(logits[block]).softmax(2)
+        result = logits.new_empty(logits.shape)
+        for block, part in _softmax_blocks(logits, log=False):
             own = values[block].to(part.dtype)
             if classes is None:
                 part.mul_(own.sum(2, keepdim=True)).sub_(own)
             else:  # These targets are our own, and sum to 1.
                 part.sub_(floor[block]).scatter_add_(2, classes[block].long(), -own)
-            # Scaled before the cast, so that float16 doesn't lose small gradients.
+            # Scaled before the cast, so that float16 keeps small gradients.
             torch.mul(part, scale, out=result[block])
         return result, None, None, None
+
+
+def _softmax_blocks(logits: Tensor, log: bool) -> Iterator[tuple[slice, Tensor]]:
+    """Each block overwrites the last one's result, which spares fresh memory's page faults."""
+    result = None
+    for block in blocks(len(logits), logits[0].numel(), logits.device):
+        part = logits[block]
+        result = softmax(part, log, None if result is None else result[: len(part)])
+        yield block, result

@@ -5,14 +5,18 @@ share of each token, or None if nothing is mixed. Nothing is read back from the 
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from mmbatch.ops.devices import blocks, empty
+from mmbatch.ops.devices import blocks, empty, softmax
 from mmbatch.ops.roi import roi_align
 from mmbatch.ops.roi_matrix import box_weights, pool
 from mmbatch.ops.token_targets import blend, smooth
+
+# Listing one entry takes about as long as pooling this many cells of a map of all classes.
+_CELLS_PER_ENTRY = 5
 
 
 def crop_logits(scores: Tensor, classes: Tensor | None, boxes: Tensor, num_classes: int) -> Tensor:
@@ -36,12 +40,19 @@ def token_probabilities(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The ``values``, ``classes`` and ``floor`` of ``TokenTargets``."""
     count, depth, height, width = scores.shape
-    reach = (_reach(height, grid[0]), _reach(width, grid[1]))
-    if classes is not None and 2 * depth * math.prod(reach) < num_classes:
-        return _listed(scores, classes, boxes, grid, reach, num_classes, smoothing, shares)
     if classes is not None:
-        # With so few classes, a list for each token would be longer than all of them.
-        maps = scores.new_zeros(count, num_classes, height, width)
+        entries = depth * _reach(height, grid[0]) * _reach(width, grid[1])
+        if num_classes * height * width > _CELLS_PER_ENTRY * entries * math.prod(grid):
+            if 3 * entries < num_classes:  # With its partner's, a token's list is still shorter.
+                return _listed(
+                    scores, classes, boxes, grid, num_classes, smoothing, shares, entries
+                )
+            logits = scores.new_zeros(count, *grid, num_classes)
+            for block, terms, ids in _entries(scores, classes, boxes, grid, num_classes):
+                logits[block].view(-1, num_classes).scatter_add_(1, ids, terms)
+            return _all_classes(logits, smoothing, shares), None, None
+        # With so few classes, a map of all is hardly larger than the lists, and quicker to pool.
+        maps = empty((count, num_classes, height, width), scores.dtype, scores.device).zero_()
         scores = maps.scatter_add_(1, classes, scores)
     logits = _pool_dense(scores, boxes, grid).permute(0, 2, 3, 1)
     return _all_classes(logits, smoothing, shares), None, None
@@ -57,15 +68,19 @@ def _pool_dense(maps: Tensor, boxes: Tensor, grid: tuple[int, int]) -> Tensor:
 
 def _all_classes(logits: Tensor, smoothing: float, shares: Tensor | None) -> Tensor:
     if logits.requires_grad or not logits.is_cpu:
-        values = smooth(logits.softmax(3), smoothing)
+        values = smooth(softmax(logits), smoothing)
         return values if shares is None else blend(values, shares)
     # Each block of samples is done along with its partners, in place and in the cache.
-    count = len(logits)
+    count, least = len(logits), logits.new_tensor(smoothing / logits.shape[3])
     for block in blocks((count + 1) // 2, logits[0].numel(), logits.device):
         opposite = slice(count - block.stop, count - block.start)
-        first, second = (smooth(logits[part].softmax(3), smoothing) for part in (block, opposite))
-        for part, own, other in ((block, first, second), (opposite, second, first)):
-            logits[part] = own if shares is None else own.lerp(other.flip(0), shares[part])
+        first, second = softmax(logits[block]), softmax(logits[opposite])
+        if shares is not None:
+            for_first, for_second = second.flip(0), first.flip(0)
+            first.lerp_(for_first, shares[block])
+            second.lerp_(for_second, shares[opposite])
+        torch.add(least, first, alpha=1 - smoothing, out=logits[block])
+        torch.add(least, second, alpha=1 - smoothing, out=logits[opposite])
     return logits
 
 
@@ -75,11 +90,37 @@ def _reach(size: int, bins: int) -> int:
     return min(size, math.ceil(width - width / math.ceil(width)) + 2)
 
 
-def _touched(weights: Tensor, reach: int) -> tuple[Tensor, Tensor]:
+def _touched(weights: Tensor) -> tuple[Tensor, Tensor]:
     """The cells that each token touches and their weights, both (B, bins, reach)."""
-    first = (weights.cumsum(2) == 0).sum(2, keepdim=True).clamp(max=weights.shape[2] - reach)
+    _, bins, size = weights.shape
+    reach = _reach(size, bins)
+    first = (weights.cumsum(2) == 0).sum(2, keepdim=True).clamp(max=size - reach)
     cells = first + torch.arange(reach, device=weights.device)
     return cells, weights.gather(2, cells)
+
+
+def _entries(
+    scores: Tensor, classes: Tensor, boxes: Tensor, grid: tuple[int, int], cost: int
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield blocks of samples, with the weighted scores and the ids that each token touches.
+
+    Both are (tokens in the block, E). ``cost`` is how many values the caller handles for a token.
+    """
+    count, depth, height, width = scores.shape
+    (rows, down), (columns, across) = map(
+        _touched, box_weights(boxes, scores.shape, grid, inside=True)
+    )
+    entries = depth * rows.shape[2] * columns.shape[2]
+    rows = (rows + torch.arange(count, device=rows.device)[:, None, None] * height) * width
+    scores, classes = (
+        part.movedim(1, 3).contiguous().view(-1, depth) for part in (scores, classes)
+    )
+    # An entry is a score, a 64-bit id and a result, or four values.
+    for block in blocks(count, math.prod(grid) * max(4 * entries, cost), scores.device):
+        cells = (rows[block, :, None, :, None] + columns[block, None, :, None, :]).flatten()
+        weights = down[block, :, None, :, None] * across[block, None, :, None, :]
+        terms = scores.index_select(0, cells).mul_(weights.view(-1, 1))
+        yield block, terms.view(-1, entries), classes.index_select(0, cells).view(-1, entries)
 
 
 def _listed(
@@ -87,32 +128,22 @@ def _listed(
     classes: Tensor,
     boxes: Tensor,
     grid: tuple[int, int],
-    reach: tuple[int, int],
     num_classes: int,
     smoothing: float,
     shares: Tensor | None,
+    entries: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """List, for each token, the classes of the cells that it touches, then its partner's."""
-    count, depth, _, width = scores.shape
-    device, entries = scores.device, depth * math.prod(reach)
-    down, across = box_weights(boxes, scores.shape, grid, inside=True)
-    (rows, down), (columns, across) = _touched(down, reach[0]), _touched(across, reach[1])
-    shape = (count, *grid, entries if shares is None else 2 * entries)
-    values, ids = empty(shape, torch.float32, device), empty(shape, torch.int32, device)
-    floor = scores.new_empty(count, *grid, 1)
-    scores, classes = (part.flatten(2)[:, None] for part in (scores, classes))
-    tokens, places = math.prod(grid), None
-    # Only a few of a row's places are touched, so a block may hold many more than fit the cache.
-    for block in blocks(count, tokens * max(entries, num_classes // 16), device):
-        cells = rows[block, :, None, :, None] * width + columns[block, None, :, None, :]
-        weights = down[block, :, None, :, None] * across[block, None, :, None, :]
-        index = cells.view(len(cells), tokens, 1, -1).expand(-1, -1, depth, -1)
-        listed = classes[block].expand(-1, tokens, -1, -1).gather(3, index).view(-1, entries)
-        terms = scores[block].expand(-1, tokens, -1, -1).gather(3, index)
-        terms = terms * weights.view(len(cells), tokens, 1, -1)
+    device, places = scores.device, None
+    shape = (len(scores), *grid, entries if shares is None else 2 * entries)
+    id_type = torch.int16 if scores.is_cpu and num_classes <= 2**15 else torch.int32
+    values, ids = empty(shape, torch.float32, device), empty(shape, id_type, device)
+    floor = scores.new_empty(len(scores), *grid, 1)
+    # Few of a token's places are touched, so a block may hold many more than fit the cache.
+    for block, terms, listed in _entries(scores, classes, boxes, grid, num_classes // 16):
         if places is None:
             places = empty((len(listed), num_classes), torch.int32, device)
-        logits = _merge(terms.view(-1, entries), listed, places[: len(listed)])
+        logits = _merge(terms, listed, places[: len(listed)])
         excess, least = _softmax(logits, num_classes, smoothing)
         values[block, :, :, :entries] = excess.view(-1, *grid, entries)
         ids[block, :, :, :entries] = listed.view(-1, *grid, entries)

@@ -1,5 +1,6 @@
 """Compact token-label targets (Jiang et al. 2021), and their mixing."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -39,12 +40,11 @@ class TokenTargets(NamedTuple):
         return (1, 1) if self.values is None else (self.values.shape[1], self.values.shape[2])
 
     def to(self, device: torch.device | str) -> 'TokenTargets':
-        parts = [None if part is None else move(part, torch.device(device)) for part in self]
-        return self._make(parts)
+        return self._map(lambda part: move(part, torch.device(device)))
 
     def head(self, count: int) -> 'TokenTargets':
         """The targets of the first ``count`` samples."""
-        return self._make(None if part is None else part[:count].clone() for part in self)
+        return self._map(lambda part: part[:count].clone())
 
     def dense(self) -> Tensor:
         """(B, C, 2 + N): the label, the crop, then tokens by rows. Classes are last in memory."""
@@ -63,6 +63,10 @@ class TokenTargets(NamedTuple):
             tokens = result[block, 2:]
             tokens.copy_(floor[block]).scatter_add_(2, classes[block].long(), values[block])
         return result.mT
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> 'TokenTargets':
+        tokens = (None if part is None else change(part) for part in self[2:])
+        return TokenTargets(change(self.labels), change(self.crops), *tokens)
 
 
 def blend(own: Tensor, share: Tensor | float) -> Tensor:

@@ -53,8 +53,11 @@ def test_the_loss_and_its_gradient_equal_the_definition(
     assert_same_loss(outputs, targets, dense, box, **options)
 
 
-def test_the_loss_equals_the_definition_on_21843_classes():
-    assert_same_loss(*step(num_classes=21843))
+@pytest.mark.parametrize(('count', 'num_classes'), [(3, 21843), (50, 1000)])
+def test_the_loss_equals_the_definition_over_several_blocks(count, num_classes):
+    outputs, compact, dense = step(count=count, num_classes=num_classes)
+    assert_same_loss(outputs, compact, dense)
+    assert_same_loss(outputs, dense, dense)
 
 
 def test_the_true_label_counts_for_more_where_the_teacher_agrees():

@@ -68,8 +68,10 @@ def test_images_and_targets_equal_the_definition(
     ('count', 'num_classes', 'shape', 'grid', 'spread'),
     [
         (3, 21843, (5, 7), (3, 4), 4),
+        (2, 70000, (3, 3), (2, 2), 4),
         (33, 1000, (18, 18), (14, 14), 4),  # Several blocks.
-        (19, 80, (14, 14), (20, 20), 4),
+        (9, 1000, (40, 60), (3, 5), 4),  # Each token touches more entries than there are classes.
+        (19, 55, (14, 14), (20, 20), 4),
         (3, 500, (14, 28), (14, 14), 300),  # Logits that overflow a plain exponential.
     ],
 )
@@ -188,7 +190,7 @@ def test_as_a_transform_it_takes_a_collated_batch_and_redirects_a_single_sample(
             transform(single)
 
 
-def test_a_stock_mmpretrain_classifier_trains_on_the_mixed_labels():
+def test_a_stock_mmpretrain_classifier_gets_the_mixed_labels():
     pytest.importorskip('mmpretrain')
     from mmengine import DefaultScope
     from mmpretrain.structures import DataSample
@@ -221,7 +223,7 @@ def test_a_stock_mmpretrain_classifier_trains_on_the_mixed_labels():
         (dict(prob=1.5), 'prob must be from 0 to 1'),
         (dict(cutmix_minmax=(0.8, 0.2)), r'\(low, high\)'),
         (dict(cutmix_minmax=0.5), r'\(low, high\)'),
-        (dict(label_size=0), 'label_size must be at least 1'),
+        (dict(label_size=0), 'label_size must be from 1 to 4,096'),
         (dict(label_size=(1, 2, 3)), r'\(height, width\)'),
         (dict(label_size=14, patch_size=16), 'not both'),
         (dict(num_classes='10'), 'num_classes must be a whole number'),

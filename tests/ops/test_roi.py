@@ -124,7 +124,7 @@ def test_a_config_builds_the_layer():
     maps, rois = torch.randn(1, 2, 6, 6), torch.tensor([[0, 1, 2, 9, 7.0]])
     assert_close(layer(maps, rois), torchvision.ops.RoIAlign(**settings)(maps, rois))
     assert 'output_size=(2, 3)' in repr(layer)
-    with pytest.raises(InputError, match='output_size must be at least 1'):
+    with pytest.raises(InputError, match='output_size must be from 1 to 4,096'):
         MODELS.build(dict(type='mmbatch.RoIAlign', output_size=0))
 
 

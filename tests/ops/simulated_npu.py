@@ -1,0 +1,114 @@
+"""A device named ``npu`` whose tensors are computed on the host, by an accelerator's rules.
+
+It changes the process for good, so ``test_devices.py`` runs this file in a process of its own.
+It prints one line of JSON.
+"""
+
+import contextlib
+import json
+import sys
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from tests.ops import torch_npu_stand_in
+
+aten = torch.ops.aten
+READS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2}
+AVOIDED = {aten.scatter_reduce, aten.scatter_reduce_}
+TRANSFERS = {aten._to_copy, aten.copy_}
+INDEXING = {aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}
+
+
+class NpuTensor(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, host):
+        layout = dict(strides=host.stride(), storage_offset=host.storage_offset(), dtype=host.dtype)
+        tensor = cls._make_wrapper_subclass(cls, host.shape, device='npu:0', **layout)
+        tensor.host = host
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return Npu.run(func, args, kwargs or {})
+
+
+class Npu(TorchDispatchMode):
+    reading_allowed = True
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return self.run(func, args, kwargs or {})
+
+    @classmethod
+    def run(cls, func, args, kwargs):
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        ours = {id(tensor.host): tensor for tensor in tensors if isinstance(tensor, NpuTensor)}
+        asked = kwargs.get('device')
+        to_npu = bool(ours) if asked is None else asked.type == 'npu'
+        if not (ours or to_npu):
+            return func(*args, **kwargs)
+        operator = func.overloadpacket
+        if operator is aten.copy_:
+            to_npu = isinstance(args[0], NpuTensor)
+        masked = operator in INDEXING and any(t.dtype == torch.bool for t in tensors[1:])
+        if not cls.reading_allowed and (operator in READS or masked or not to_npu):
+            raise RuntimeError(f'{func} makes the host wait for the device')
+        on_host = [t for t in tensors if t.ndim and not isinstance(t, NpuTensor)]
+        if ours and on_host and operator not in TRANSFERS | INDEXING:
+            raise RuntimeError(f'{func} got tensors of both the host and the device')
+        if operator in AVOIDED:
+            raise RuntimeError(f'{func} is to be avoided on this device')
+        args, kwargs = tree_map(lambda x: x.host if isinstance(x, NpuTensor) else x, (args, kwargs))
+        result = func(*args, **kwargs | ({'device': torch.device('cpu')} if asked else {}))
+
+        def wrap(value):
+            if not isinstance(value, torch.Tensor) or not to_npu:
+                return value
+            if value.dtype == torch.float64 or value.is_sparse:
+                raise RuntimeError(f'{func} made a float64 or sparse tensor')
+            return ours[id(value)] if id(value) in ours else NpuTensor(value)
+
+        return tree_map(wrap, result)
+
+    @classmethod
+    @contextlib.contextmanager
+    def no_reading(cls):
+        cls.reading_allowed = False
+        try:
+            yield
+        finally:
+            cls.reading_allowed = True
+
+
+def main():
+    from mmbatch.ops.device_check import OPERATIONS, check_device, maker
+    from mmbatch.ops.roi import chosen_backend
+    from tests.ops.test_devices import training_step
+
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend('npu')
+    sys.modules['torch_npu'] = torch_npu_stand_in
+    device, report = torch.device('npu:0'), {}
+    with Npu():
+        with Npu.no_reading():
+            report['backend'] = chosen_backend(device)
+            for run in OPERATIONS.values():
+                run(maker(device, torch.float16))
+            try:
+                torch.ones(1, device=device).item()
+            except RuntimeError as error:
+                report['reading'] = str(error)
+        report['checks'] = check_device(device)
+        for kind in ('listed', 'teacher'):
+            torch_npu_stand_in.calls.clear()
+            results = training_step(device, kind, Npu.no_reading)
+            report[kind] = dict(
+                gap=(results - training_step(torch.device('cpu'), kind)).abs().max().item(),
+                calls=sorted(set(torch_npu_stand_in.calls)),
+            )
+    print(json.dumps(report))
+
+
+if __name__ == '__main__':
+    main()
