@@ -26,7 +26,7 @@ def find_aspect_ratios(dataset: Any, given: Any) -> np.ndarray:
         )
     if dataset is not None and len(ratios) != len(dataset):
         raise InputError(
-            f'aspect_ratios has {len(ratios):,} values, but the dataset has {len(dataset):,} samples.'
+            f'aspect_ratios has {len(ratios):,} values, but there are {len(dataset):,} samples.'
         )
     if len(wrong := np.flatnonzero(~(np.isfinite(ratios) & (ratios > 0)))):
         raise InputError(

@@ -24,7 +24,7 @@ class DistributedBalancedSampler(IndexSampler):
             ``MultiScaleSampler`` give theirs.
         balance: A class is drawn in proportion to count ** (1 - balance): 0 is the natural mix and
             1 equal classes. ``'repeat_factor'`` is LVIS sampling. Takes ``{epoch: value}`` too.
-        labels: A label or a list of labels for each sample, in place of the dataset's.
+        labels: A label or a list of labels for each sample, or the data list's field that has them.
         shuffle: If False, classes take turns and each is walked in order.
         repeat_threshold: The fraction of images below which a class is repeated.
         epoch_size: The samples in an epoch, over all ranks. None is the dataset's length.

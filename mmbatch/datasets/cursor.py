@@ -20,7 +20,7 @@ class _Pass:
 
 
 class Cursor:
-    """A pass begins at its first item, not at ``iter()``, which a loader with workers calls twice."""
+    """A pass begins at its first item, since a loader with workers calls ``iter()`` twice."""
 
     def __init__(self) -> None:
         self.move(0)

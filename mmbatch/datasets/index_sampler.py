@@ -95,11 +95,15 @@ class IndexSampler(PlanSampler):
             'steps in an epoch': self.steps,
         }
 
-    def blocks(self, epoch: int, start: int = 0) -> Iterator[Block]:
+    @property
+    def plan(self) -> Plan:
         if self.seed not in self._plans:
             plan = Plan(self.mix, self.seed, Turns(self.steps), [self.batch_size], self.world_size)
             self._plans = {self.seed: plan}
-        return self._plans[self.seed].blocks(epoch, start, self.rank)
+        return self._plans[self.seed]
+
+    def blocks(self, epoch: int, start: int = 0) -> Iterator[Block]:
+        return self.plan.blocks(epoch, start, self.rank)
 
     def _index_chunks(self, epoch: int, start: int) -> Iterator[list[int]]:
         return (block.indices.tolist() for block in self.blocks(epoch, start))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,11 @@ _SEVERAL = (list, tuple, set, frozenset, np.ndarray)
 
 
 def find_labels(dataset: Any, labels: Any) -> Ragged:
-    """Each index's labels, from ``labels`` if given."""
+    """Each index's labels: the dataset's own, a field of its data list, or those given."""
     if labels is None:
         return per_sample(dataset, _read, 'Class balance')
+    if isinstance(labels, str):
+        return per_sample(dataset, partial(_read_field, labels), 'Class balance')
     return _as_rows(labels, len(dataset), 'labels=')
 
 
@@ -53,6 +56,16 @@ def _read_each(dataset: Any) -> list[Any] | None:
         infos = (data_info(dataset, index) for index in range(len(dataset)))
         return [info.get('gt_label', info.get('category_id')) for info in infos]
     return None
+
+
+def _read_field(field: str, dataset: Any) -> Ragged:
+    found = [data_info(dataset, index).get(field) for index in range(len(dataset))]
+    if all(label is None for label in found):
+        raise InputError(
+            f'labels={field!r} must name a field of the data list, but those of '
+            f'{type(dataset).__name__} are {sorted(data_info(dataset, 0))}.'
+        )
+    return _as_rows(found, len(dataset), f'The field {field!r}')
 
 
 def _as_rows(labels: Any, size: int, origin: str) -> Ragged:

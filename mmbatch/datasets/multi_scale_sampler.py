@@ -75,7 +75,7 @@ class MultiScaleSampler(PlanSampler):
             'The largest global batch', max(self.batch_sizes) * self.world_size, 1, MAX_GLOBAL_BATCH
         )
         heights = [height for _, height in self.scales]
-        self._in_use = heights_in_use(progressive if is_training else None, heights)
+        self.in_use = heights_in_use(progressive if is_training else None, heights)
         self.aspect_ratios = None
         if check_flag('group_by_aspect', group_by_aspect):
             self.aspect_ratios = find_aspect_ratios(self.dataset, aspect_ratios)
@@ -110,7 +110,7 @@ class MultiScaleSampler(PlanSampler):
 
     @property
     def turns(self) -> Turns:
-        return Turns(self.steps, len(self.scales), self._in_use, self.seed)
+        return Turns(self.steps, len(self.scales), self.in_use, self.seed)
 
     def mean_batch_size(self, epochs: int) -> float:
         """One rank's batch size, averaged over the steps of the first ``epochs``."""
@@ -138,7 +138,7 @@ class MultiScaleSampler(PlanSampler):
             'steps in an epoch': self.steps,
             'progressive': {
                 epoch: list(used)
-                for epoch, used in zip(self._in_use.epochs, self._in_use.values, strict=True)
+                for epoch, used in zip(self.in_use.epochs, self.in_use.values, strict=True)
             },
             'aspect ratios': None if self.aspect_ratios is None else digest(self.aspect_ratios),
             'max_w and divided_factor': [self._scales.max_w, *self._scales.divisors]
@@ -153,10 +153,15 @@ class MultiScaleSampler(PlanSampler):
         if not self._planned:
             order = self._foreign_order(epoch)
             return following_blocks(order, self.turns, self.batch_sizes, ratios, epoch, *where)
+        return self.plan.blocks(epoch, start, self.rank)
+
+    @property
+    def plan(self) -> Plan:
+        """The plan, when the wrapped sampler is one of ours."""
         if (seeds := tuple(self.seeds)) not in self._plans:
-            mix, sizes = self.sampler.mix, self.batch_sizes
+            mix, sizes, ratios = self.sampler.mix, self.batch_sizes, self.aspect_ratios
             self._plans = {seeds: Plan(mix, seeds[1], self.turns, sizes, self.world_size, ratios)}
-        return self._plans[seeds].blocks(epoch, start, self.rank)
+        return self._plans[seeds]
 
     def shapes(self, block: Block) -> list[Scale]:
         # Ranks that group on their own would shrink to different heights.

@@ -35,7 +35,7 @@ class MultiSourceSampler(IndexSampler):
         seed: None takes the Runner's, or else fresh entropy shared by the ranks.
         temperature: Draws in proportion to size ** (1 / temperature).
         balance: Class balance inside each source, as in ``DistributedBalancedSampler``.
-        labels: A label or a list of labels for each sample, in place of the dataset's.
+        labels: A label or a list of labels for each sample, or the data list's field that has them.
         repeat_threshold: The threshold of ``balance='repeat_factor'``.
         single_source: Takes each global batch from one source, and shares out the steps.
         num_repeats: Repeated augmentation: the copies of each draw in its global batch.
@@ -67,7 +67,7 @@ class MultiSourceSampler(IndexSampler):
         name_of = partial(source_name, dataset)
         if source_ratio is not None and not parts(layers(dataset)[-1]) and is_mid_run():
             print_log(
-                f'The dataset is now {name_of(0)} alone, so source_ratio={source_ratio} is set aside.',
+                f'{name_of(0)} is now the only source, so the ratio {source_ratio} is set aside.',
                 'current',
             )
             source_ratio = None

@@ -96,6 +96,6 @@ class PlannedDataset(Dataset[Any]):
                 raise InputError(
                     f'MultiScaleSampler planned the scale {scale}, but nothing resized to it. Add '
                     "dict(type='mmbatch.ResizeToPlan') to the pipeline, or "
-                    "dict(type='mmbatch.BatchSyncRandomResize') to the preprocessor's batch_augments."
+                    "dict(type='mmbatch.BatchSyncRandomResize') to batch_augments."
                 )
         return sample

@@ -102,7 +102,7 @@ def refetch_in_source(dataset: Any) -> None:
 
 
 def name_wrapped_transforms(dataset: Any) -> None:
-    """List wrapped transforms under their own names, by which mmdet's mode switch turns them off."""
+    """List wrapped transforms under the names by which mmdet's mode switch turns them off."""
     for inner in every_dataset(dataset):
         if is_a(inner, 'MultiImageMixDataset'):
             for position, transform in enumerate(inner.pipeline):
@@ -116,7 +116,7 @@ def _partner_context(dataset: Any) -> SampleContext | None:
     if context is None and parts(layers(dataset)[-1]):
         raise InputError(
             "PlannedPartners can't see the plan. Launch with `mmbatch train`, set train_cfg.type "
-            "to mmbatch's loop, or wrap the dataset: dict(type='mmbatch.PlannedDataset', dataset=...)."
+            "to mmbatch's loop, or wrap the dataset in mmbatch.PlannedDataset."
         )
     return context if context is not None and _governs(context, dataset) else None
 

@@ -45,6 +45,16 @@ def every_dataset(dataset: Any) -> Iterator[Any]:
         yield from every_dataset(part)
 
 
+def pipeline_steps(dataset: Any) -> Iterator[Any]:
+    """The transforms of ``dataset`` and of those inside it, less any that a switch turned off."""
+    for inner in every_dataset(dataset):
+        if is_a(inner, 'MultiImageMixDataset'):
+            named = zip(inner.pipeline, inner.pipeline_types, strict=False)
+            yield from (step for step, name in named if name not in (inner._skip_type_keys or ()))
+        elif not is_a(inner, 'PlannedDataset'):
+            yield from getattr(getattr(inner, 'pipeline', None), 'transforms', ())
+
+
 def inner_index(wrapper: Any, index: int) -> int:
     """The index in ``wrapper.dataset`` of the wrapper's sample."""
     if isinstance(wrapper, RepeatDataset):

@@ -108,7 +108,7 @@ def _check_batches(sampler: IndexSampler, batches: Any, plain: bool) -> None:
     name = type(sampler).__name__
     if not plain:
         raise InputError(
-            f"The loader's batch_sampler, {type(batches).__name__}, regroups the indices of {name}, "
+            f'The batch_sampler, {type(batches).__name__}, regroups the indices of {name}, '
             'which breaks its quotas. Set batch_sampler=None or, to keep like shapes together, use '
             'mmbatch.MultiScaleSampler with group_by_aspect=True.'
         )

@@ -38,7 +38,8 @@ class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
 
     def run_epoch(self) -> None:
         if not self.position[1]:
-            self._begin_epoch()
+            self.position = (self._epoch, 0)
+            self.begin_epoch()
         self._recount_iters()
         self.runner.model.train()
         for step, data_batch in self._batches(endless=False):
@@ -47,11 +48,6 @@ class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
         self.runner.call_hook('after_train_epoch')
         self._epoch += 1
         self.position = (self._epoch, 0)
-
-    def _begin_epoch(self) -> None:
-        self.position = (self._epoch, 0)
-        self._seed('epoch', self._epoch)
-        self.runner.call_hook('before_train_epoch')
 
     def _resume(self, state: dict[str, Any] | None) -> None:
         epoch = self._epoch
@@ -67,7 +63,7 @@ class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
                     hook.before_train_epoch(self.runner)
             self._epoch = epoch
             if step:
-                self._begin_epoch()
+                self.begin_epoch()
         self._restore_ranks(state)
         if state and plan_has_changed(self, state) and step:
             # An epoch with no steps left still ends as usual, for schedulers and validation.
@@ -111,8 +107,7 @@ class IterBasedTrainLoop(PlannedLoop, stock.IterBasedTrainLoop):
             if state is None:
                 self.position = divmod(self._iter, max(len(self.feed), 1))
             with training_state_kept(self.runner) if self._iter else nullcontext():
-                self._seed('epoch', 0)
-                self.runner.call_hook('before_train_epoch')
+                self.begin_epoch()
             self._restore_ranks(state)
             if state and plan_has_changed(self, state):
                 self.position = (state['epoch'] + 1, 0)

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 from mmengine.hooks import Hook, LoggerHook
+from mmengine.model import BaseDataPreprocessor
+from torch import Tensor
 
-from mmbatch.datasets.wrappers import every_dataset, source_name
+from mmbatch.datasets.wrappers import pipeline_steps, source_name
 from mmbatch.engine.loader import index_sampler, resizing_modules
 from mmbatch.plan.mix import Mix
 
@@ -31,8 +33,10 @@ class PlanLogHook(Hook):
     def before_train(self, runner: Any) -> None:
         intervals = [hook.interval for hook in runner.hooks if isinstance(hook, LoggerHook)]
         self._interval = min(intervals, default=50)
-        modules = resizing_modules(runner.model)
-        self._handles = [module.register_forward_hook(self._note_size) for module in modules]
+        if resizing_modules(runner.model):
+            modules = runner.model.modules()
+            preprocessors = [m for m in modules if isinstance(m, BaseDataPreprocessor)]
+            self._handles = [m.register_forward_hook(self._note_size) for m in preprocessors[:1]]
 
     def after_train(self, runner: Any) -> None:
         for handle in self._handles:
@@ -61,7 +65,8 @@ class PlanLogHook(Hook):
             )
 
     def _note_size(self, module: Any, arguments: Any, output: Any) -> None:
-        self._resized = output[0].shape[-1], output[0].shape[-2]
+        if isinstance(output, dict) and isinstance(inputs := output.get('inputs'), Tensor):
+            self._resized = inputs.shape[-1], inputs.shape[-2]
 
     def _introduce(self, runner: Any, feed: Any) -> None:
         dataset, sampler = self.loop.dataloader.dataset, index_sampler(feed.plan)
@@ -74,11 +79,12 @@ class PlanLogHook(Hook):
         if self._mix is not None:
             shares = self._mix.shares(self.loop.batch.epoch)
             lines = [
-                f'  share_{source}: {source_name(dataset, source)}, {size:,} samples, {shares[source]:.1%}'
+                f'  share_{source}: {source_name(dataset, source)}, {size:,} samples, '
+                f'{shares[source]:.1%}'
                 for source, size in enumerate(sizes)
             ]
             runner.logger.info('\n'.join(['The sources and their planned shares:', *lines]))
-        if not self._warned and (names := _transforms_with_a_memory(dataset)):
+        if not self._warned and (names := transforms_with_a_memory(dataset)):
             self._warned = True
             runner.logger.warning(
                 f'{" and ".join(names)} mix in earlier samples, which a resume cannot replay. It '
@@ -86,10 +92,6 @@ class PlanLogHook(Hook):
             )
 
 
-def _transforms_with_a_memory(dataset: Any) -> list[str]:
-    names = set()
-    for inner in every_dataset(dataset):
-        pipeline = getattr(inner, 'pipeline', None) or []
-        steps = getattr(pipeline, 'transforms', pipeline if isinstance(pipeline, list) else [])
-        names |= {type(step).__name__ for step in steps if hasattr(step, 'results_cache')}
-    return sorted(names)
+def transforms_with_a_memory(dataset: Any) -> list[str]:
+    steps = pipeline_steps(dataset)
+    return sorted({type(step).__name__ for step in steps if hasattr(step, 'results_cache')})

@@ -109,12 +109,20 @@ class PlannedLoop(BaseLoop):
             self.position = (self.batch.epoch, step + 1)
             yield step, data_batch
 
-    def _train_step(self, *arguments: Any) -> None:
+    def begin_epoch(self) -> None:
+        self._seed('epoch', self._epoch)
+        self.runner.call_hook('before_train_epoch')
+
+    def enter_step(self) -> None:
+        """Announce the epoch of ``batch``, and seed the generators for this iteration."""
         self.feed.epoch = self.batch.epoch
         self.runner.message_hub.update_info(PLAN_EPOCH, self.batch.epoch, resumed=False)
+        self._seed('step', self._iter)
+
+    def _train_step(self, *arguments: Any) -> None:
         self.validated = False
         self._preemption.begin_step()
-        self._seed('step', self._iter)
+        self.enter_step()
         self.run_iter(*arguments)
         if self._preemption.must_stop():
             path = save_now(self.runner, self._state.gathering)

@@ -71,6 +71,10 @@ class Plan:
             yield self._block(epoch, first, scales, counts, numbers - counts, rank).since(start)
             taken, drawn = taken + np.bincount(scales, minlength=len(taken)), numbers[-1]
 
+    def drawn(self, epoch: int, step: int) -> np.ndarray:
+        """Each source's distinct draws, over all ranks, before a step of ``epoch``: (sources,)."""
+        return self._quotas.drawn(epoch, self._turns.before_step(epoch, step))
+
     def _block(
         self,
         epoch: int,
@@ -80,7 +84,7 @@ class Plan:
         numbers: np.ndarray,
         rank: int,
     ) -> Block:
-        """``counts`` and ``numbers`` are (steps, sources): a cell's draws, and the first's number."""
+        """``counts`` and ``numbers``, (steps, sources): a cell's draws, and the first's number."""
         sizes = self._batch_sizes[scales]
         keys = step_keys(self._seed, epoch, np.arange(first, first + len(scales)))
         lanes = np.full(len(scales), rank)

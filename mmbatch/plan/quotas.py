@@ -40,7 +40,7 @@ class Quotas:
         self._carried = [np.zeros(len(weights.values[0]), np.int64)]
 
     def counts(self, epoch: int, scales: np.ndarray, taken: np.ndarray) -> np.ndarray:
-        """The draws of steps at ``scales``, after ``taken`` steps of each scale: (steps, sources)."""
+        """(steps, sources): the draws at ``scales``, after ``taken`` steps of each scale."""
         stage = self._weights.stage(epoch)
         counts = np.empty((len(scales), len(self._carried[0])), np.int64)
         for size, has_size in zip(self._sizes, self._has_size.T, strict=True):
@@ -50,7 +50,7 @@ class Quotas:
         return counts
 
     def drawn(self, epoch: int, taken: np.ndarray) -> np.ndarray:
-        """Each source's draws so far, at a step of ``epoch`` with ``taken`` before it: (sources,)."""
+        """Each source's draws before a step of ``epoch``, after ``taken`` steps of each scale."""
         return self._drawn(self._weights.stage(epoch), taken[None])[0]
 
     def drawn_before_epochs(self, epochs: np.ndarray) -> np.ndarray:

@@ -153,6 +153,11 @@ def test_a_config_alone_chooses_it_under_mmpretrains_scope():
     }
 
 
+def test_labels_may_name_a_field_of_the_data_list():
+    dataset = Items(4, fields={'camera': ['a', 'a', 'a', 'b'], 'gt_label': [0, 1, 1, 1]})
+    assert Counter(DistributedBalancedSampler(dataset, labels='camera', epoch_size=6))[3] == 3
+
+
 def offering(**members):
     return type('Offering', (), {'__len__': lambda _: 4, **members})()
 
@@ -186,7 +191,8 @@ def test_labels_are_found_without_loading_a_sample(dataset):
         ({}, 'Items gives none. Pass labels='),
         ({'labels': [0, 1]}, 'labels for 2 samples, but the dataset has 3'),
         ({'labels': [0.5, 1, 2]}, 'whole numbers or strings'),
-        ({'labels': 'abc'}, 'must give a list'),
+        ({'labels': 3}, 'must give a list'),
+        ({'labels': 'camera'}, r"those of Items are \['id', 'img_path'"),
         ({'labels': np.eye(3)}, 'one-hot'),
         ({'labels': [0, 1, 2], 'balance': 2}, 'from 0 to 1'),
         ({'labels': [0, 1, 2], 'balance': 'sqrt'}, "'repeat_factor'"),

@@ -1,0 +1,37 @@
+"""Word crops and their texts, for the example of batches whose width follows their words."""
+
+import csv
+import os
+from typing import Any
+
+from mmengine.dataset import BaseDataset
+
+from mmbatch.datasets.images import read_image_scale
+from mmbatch.errors import InputError
+from mmbatch.registry import DATASETS
+
+
+@DATASETS.register_module()
+class WordCrops(BaseDataset):
+    """``ann_file`` is tab-separated. Its header names the columns ``file`` and ``text``."""
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        try:
+            with open(self.ann_file, encoding='utf-8-sig', newline='') as file:
+                table = list(csv.reader(file, delimiter='\t', quoting=csv.QUOTE_NONE))
+        except UnicodeError as error:
+            raise InputError(f'{self.ann_file} is not UTF-8 text. Save it as UTF-8.') from error
+        rows = [cells for row in table if any(cells := [cell.strip() for cell in row])]
+        header = [cell.lower() for cell in rows[0]] if rows else []
+        entries = [dict(zip(header, row, strict=False)) for row in rows[1:]]
+        if not entries or not all(entry.get('file') and 'text' in entry for entry in entries):
+            raise InputError(
+                f"{self.ann_file} must have the tab-separated columns 'file' and 'text' under a "
+                f'header, in every line. Its first line is {header}.'
+            )
+        return [self._describe(entry['file'], entry['text']) for entry in entries]
+
+    def _describe(self, name: str, text: str) -> dict[str, Any]:
+        path = os.path.join(self.data_prefix['img_path'], name)
+        width, height = read_image_scale(path)
+        return {'img_path': path, 'text': text, 'width': width, 'height': height}

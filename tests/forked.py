@@ -1,0 +1,75 @@
+"""Runs the scripts of ``tools/`` in real processes, forked from one that has done the imports."""
+
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from tests.runs import ROOT, environment
+
+_CONTEXT = multiprocessing.get_context('forkserver')
+# The server passes over a module that isn't installed.
+_CONTEXT.set_forkserver_preload(
+    ['mmbatch.apply_compat', 'mmbatch.engine.loops', 'tests.runs', 'mmpose.models', 'torch._dynamo']
+)
+
+
+def launch(tool, config, work_dir, *args, ranks=1, timeout=240, **variables):
+    """Run ``tools/<tool>.py`` to its end on gloo ranks, in the config's folder.
+
+    Returns the exit statuses. Each rank leads a process group and writes ``rank<r>.log``.
+    """
+    Path(work_dir).mkdir(parents=True, exist_ok=True)
+    argv = [ROOT / 'tools' / f'{tool}.py', config, *args, '--work-dir', work_dir]
+    argv = [*map(str, argv), *['--launcher', 'pytorch'] * (ranks > 1)]
+    shared = environment(WORLD_SIZE=str(ranks), **variables)
+    processes = [
+        _CONTEXT.Process(
+            target=_rank,
+            args=(
+                argv,
+                {**shared, 'RANK': str(rank), 'LOCAL_RANK': str(rank)},
+                _log(work_dir, rank),
+            ),
+        )
+        for rank in range(ranks)
+    ]
+    try:
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(timeout)
+        assert not any(process.is_alive() for process in processes), output(work_dir)
+        return [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def finish(tool, config, work_dir, *args, ranks=1):
+    """As ``launch``, for a run that must succeed."""
+    assert launch(tool, config, work_dir, *args, ranks=ranks) == [0] * ranks, output(work_dir)
+
+
+def output(work_dir):
+    return '\n'.join(path.read_text()[-3000:] for path in sorted(Path(work_dir).glob('rank*.log')))
+
+
+def _log(work_dir, rank):
+    return Path(work_dir, f'rank{rank}.log')
+
+
+def _rank(argv, variables, log):
+    os.setsid()
+    os.environ.update(variables)
+    os.chdir(Path(argv[1]).parent)
+    with log.open('w') as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    multiprocessing.set_start_method('fork', force=True)
+    sys.argv = argv
+    runpy.run_path(argv[0], run_name='__main__')
