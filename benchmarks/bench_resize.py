@@ -3,8 +3,8 @@
 For a batch, each side resizes float images and the boxes, keypoints and areas of 8 people an image.
 The images are contiguous, as a data preprocessor stacks them, unless the row says otherwise.
 `ResizeToPlan` resizes one uint8 image, and its masks if it has any. Beside MMCV both sides spend
-most of their time in the same OpenCV call, so the target there is only to be no slower. The same
-holds on CUDA, where both call the same kernel.
+most of their time in the same OpenCV call, which is why those rows are short. On CUDA, both call the
+same kernel.
 """
 
 import copy
@@ -48,7 +48,7 @@ def resize_case(count, shape, new, target=2, note='', convert=lambda images: ima
     )
 
 
-def sample_case(shape, scale, keep_ratio, objects=0, target=1) -> Case:
+def sample_case(shape, scale, keep_ratio, objects=0, target=2) -> Case:
     from mmdet.datasets.transforms import Pad, Resize
     from mmdet.structures.bbox import HorizontalBoxes
     from mmdet.structures.mask import BitmapMasks
@@ -88,7 +88,6 @@ def pillow_case(shape, scale) -> Case:
         lambda: resize(image),
         lambda: ours(image),
         lambda peer, ours: np.testing.assert_allclose(ours, np.array(peer, float), atol=1),
-        target=1,
         threaded=False,
         repeats=51,
     )
@@ -117,4 +116,4 @@ def cases() -> Iterator[Case]:
     yield pillow_case((28, 28), (36, 36))
     if torch.cuda.is_available():
         for size in (480, 800):
-            yield resize_case(32, (640, 640), (size, size), 1, ', CUDA', torch.Tensor.cuda)
+            yield resize_case(32, (640, 640), (size, size), 6, ', CUDA', torch.Tensor.cuda)

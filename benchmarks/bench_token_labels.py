@@ -146,7 +146,6 @@ def roi_case(count):
         lambda: torchvision.ops.roi_align(*arguments),
         lambda: roi_align(*arguments),
         lambda theirs, ours: torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0),
-        target=0.9,  # On the CPU it is the same kernel, after the boxes are checked.
     )
 
 

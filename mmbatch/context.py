@@ -21,7 +21,7 @@ def calling_runner() -> Any:
     """
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_globals.get('__name__', '').startswith('mmengine.runner.'):
+        if frame.f_globals.get('__name__', '').startswith(('mmengine.runner.', 'mmbatch.report.')):
             owner = frame.f_locals.get('self')
             if hasattr(owner, '_randomness_cfg'):
                 return owner

@@ -14,7 +14,8 @@ from mmbatch.registry import METRICS, MODELS
 
 #: Class 0 is CTC's blank. Texts are read without letter case or other characters.
 ALPHABET = '-0123456789abcdefghijklmnopqrstuvwxyz'
-_STRIDES = [(2, 2), (2, 2), (2, 1), (2, 1), (1, 1), (1, 1)]
+_STRIDES = [(2, 2), (2, 2), (2, 2), (1, 1)]
+_ROWS = 4
 
 
 def spell(text: str) -> str:
@@ -35,7 +36,9 @@ class WordReader(BaseModel):
             )
             for number, stride in enumerate(_STRIDES)
         )
-        self.head = nn.Linear(channels, len(ALPHABET))
+        self.head = nn.Sequential(
+            nn.Linear(channels * _ROWS, 256), nn.ReLU(), nn.Linear(256, len(ALPHABET))
+        )
 
     def forward(self, inputs: Tensor, data_samples: Any = None, mode: str = 'tensor') -> Any:
         widths = [round(sample.valid_ratio * inputs.shape[-1]) for sample in data_samples]
@@ -44,7 +47,8 @@ class WordReader(BaseModel):
             # With the padding at 0 in every stage, a word reads the same in a batch of any width.
             valid = torch.arange(features.shape[-1]) < lengths[:, None, None, None]
             features, lengths = stage(features * valid.to(features)), -(-lengths // stride)
-        scores = self.head(features.mean(2).permute(2, 0, 1)).float().log_softmax(2)
+        columns = F.adaptive_avg_pool2d(features, (_ROWS, features.shape[-1])).flatten(1, 2)
+        scores = self.head(columns.permute(2, 0, 1)).float().log_softmax(2)
         if mode == 'loss':
             texts = [spell(sample.text) for sample in data_samples]
             targets = torch.tensor([ALPHABET.index(c) for c in ''.join(texts)], dtype=torch.long)
@@ -72,4 +76,4 @@ class WordAccuracy(BaseMetric):
 
     def compute_metrics(self, results: list[tuple[bool, float]]) -> dict[str, float]:
         right, confidence = (sum(column) / len(results) for column in zip(*results, strict=True))
-        return {'accuracy': 100 * right, 'confidence': confidence, 'count': len(results)}
+        return {'accuracy': 100 * right, 'confidence': confidence, 'count': float(len(results))}

@@ -60,7 +60,7 @@ def rewritten(path, options, hooks):
 
 
 def survive_kills(config, folder, ranks, steps, seed, workers):
-    """Kill a run three ways at seeded steps, changing its workers, and compare it with a whole one."""
+    """Kill a run three ways at seeded steps, and compare it with one that never stopped."""
     rng, work_dir = random.Random(seed), folder / 'killed'
     kills = [f'SIGKILL:{rng.randint(4, 6)}', f'SIGTERM:{rng.randint(7, 8)}', 'save:12', 'never:0']
     for number, kill in enumerate(kills):
@@ -140,7 +140,7 @@ class SaveSeen(Hook):
 
 
 def run_toy(folder, ranks, batch_size, *args, **options):
-    """Returns each step's global batch as sorted (id, pixels), the last learning rate, the total."""
+    """Returns the global batches as sorted (id, pixels), the last learning rate, and max_iters."""
     folder.mkdir()
     options = {
         'train_dataloader.dataset': sources(30, 10),
@@ -200,3 +200,22 @@ def test_two_ranks_run_the_logged_total_of_steps_at_changing_batch_sizes(tmp_pat
     batches, _, total = run_toy(tmp_path / 'run', 2, 8, **options)
     assert sorted(map(len, batches)) == [4] * 12 + [16] * 12 and total == 24
     assert '[3][8/8]' in (tmp_path / 'run' / 'rank0.log').read_text()
+
+
+STORED = Path(__file__).parent / 'stored'
+STORED_OPTIONS = {
+    'optim_wrapper.accumulative_counts': 2,
+    'train_dataloader.batch_sampler': dict(type='mmbatch.MultiScaleSampler', scales=[32, 48]),
+    'train_dataloader.sampler.balance': 0.5,
+    'train_dataloader.sampler.labels': [index % 5 // 4 for index in range(40)],
+}
+
+
+def test_a_checkpoint_of_plan_version_1_goes_on_as_its_run_did(tmp_path):
+    """Every release must pass this on the stored files as they are: step 7, saved on 2 ranks."""
+    resume = ('--resume', STORED / 'plan-v1.pth')
+    batches, _, _ = run_toy(tmp_path / 'run', 2, 4, *resume, **STORED_OPTIONS)
+    expected = json.loads((STORED / 'plan-v1.json').read_text())
+    assert json.loads(json.dumps(batches)) == expected['batches']
+    seen = json.loads((tmp_path / 'run' / 'seen1.json').read_text())[0]
+    assert [step['scale'] for step in seen] == expected['scales']

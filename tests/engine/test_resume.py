@@ -12,7 +12,6 @@ from mmengine.registry import HOOKS, TRANSFORMS
 from tests.engine.test_loops import DEFAULT_SAMPLER, LOADER, both_loops, scaled
 from tests.toys import calls_of, items, log_of, sources, toy_config, train
 
-STORED = Path(__file__).parent / 'stored'
 WORKERS = {LOADER + 'num_workers': 2, LOADER + 'persistent_workers': True}
 INFINITE = {LOADER + 'sampler': dict(_delete_=True, type='InfiniteSampler')}
 SETUPS = {
