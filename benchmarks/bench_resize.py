@@ -3,7 +3,7 @@
 For a batch, each side resizes float images and the boxes, keypoints and areas of 8 people an image.
 The images are contiguous, as a data preprocessor stacks them, unless the row says otherwise.
 `ResizeToPlan` resizes one uint8 image, and its masks if it has any. Beside MMCV both sides spend
-most of their time in the same OpenCV call, which is why those rows are short. On CUDA, both call the
+most of their time in the same OpenCV call, which keeps those rows short. On CUDA, both call the
 same kernel.
 """
 
