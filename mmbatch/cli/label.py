@@ -28,12 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--weights', metavar='FILE', help="your own weights for the timm model that's named")
     add('--config', help="the checkpoint's config, if its model needs custom_imports")
     add('--classes', metavar='FILE', help="the teacher's class names, one a line")
-    add(
-        '--size',
-        type=int,
-        help="the side to which images are stretched (default: the teacher's own, or twice that "
-        'if its map would have fewer than 10 cells a side)',
-    )
+    add('--size', type=int, help="the side to stretch images to (default: the teacher's test size)")
     add('--top-k', type=int, default=5, help='the classes to keep in each cell (default: 5)')
     add('--batch-size', type=int, default=16, help='default: 16')
     add('--device', help='such as cpu, cuda:1 or npu (default: an accelerator if there is one)')
@@ -85,6 +80,10 @@ def run(args: argparse.Namespace) -> int:
         except OSError as error:
             raise InputError(f"Can't write to {output}: {error.strerror}.") from error
     print(f'Wrote {outcome.written:,} label maps to {output}; {outcome.skipped:,} were there.')
+    if outcome.agreed:
+        share = sum(outcome.agreed) / len(outcome.agreed)
+        advice = ' That is low: try the --size that the teacher was trained at.' * (share < 0.5)
+        print(f"The folder's class is the top one in {share:.0%} of the new maps.{advice}")
     if outcome.unreadable:
         print(f'{len(outcome.unreadable):,} images have no map:', file=sys.stderr)
         print(*outcome.unreadable, sep='\n', file=sys.stderr)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from mmbatch.datasets.images import is_hidden, walk_images
-from mmbatch.datasets.label_list import as_class_id, loose_name, normal_name, read_lines
+from mmbatch.datasets.label_list import NUMBER, as_class_id, loose_name, normal_name, read_lines
 from mmbatch.datasets.label_map_files import Manifest
 from mmbatch.errors import InputError
 
@@ -73,7 +73,7 @@ def number_labels(
 def _check_typed_names(names: list[str], numbers: Collection[str], source: str) -> None:
     """A slip in a list would otherwise become a class, and shift the ids of the others."""
     strays = [name for name in names if name not in numbers]
-    if numbers or strays[0].startswith('-'):
+    if any(map(NUMBER.fullmatch, names)):
         raise InputError(
             f'{source} has the label {strays[0]!r}, but labels must be all class ids from 0 or all '
             'names. Mend it or, if these are names, list them in classes.'

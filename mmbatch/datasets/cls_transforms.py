@@ -22,7 +22,7 @@ from mmbatch.datasets.images import (
 )
 from mmbatch.datasets.map_view import view_map
 from mmbatch.datasets.planned_batch import take_planned_scale
-from mmbatch.errors import InputError, InputTypeError, check_choice, check_number
+from mmbatch.errors import InputError, InputTypeError, check_choice, check_int, check_number
 from mmbatch.ops.label_maps import LabelMaps
 from mmbatch.registry import TRANSFORMS
 
@@ -50,10 +50,18 @@ class ImageStep:
 
 @TRANSFORMS.register_module()
 class LoadImage(ImageStep):
-    """Decodes ``img_path`` into ``img``, as ``mmbatch label`` does."""
+    """Decodes ``img_path`` into ``img``, as ``mmbatch label`` does.
+
+    Args:
+        min_side: Decode a large JPEG at a fraction of its size that keeps this short side. Not
+            for samples that have boxes, which stay in the file's pixels.
+    """
+
+    def __init__(self, min_side: int | None = None) -> None:
+        self.min_side = None if min_side is None else check_int('min_side', min_side)
 
     def __call__(self, results: Results) -> Results:
-        results['img'] = img = read_image(results['img_path'])
+        results['img'] = img = read_image(results['img_path'], self.min_side)
         results['img_shape'] = results['ori_shape'] = img.shape[:2]
         return results
 

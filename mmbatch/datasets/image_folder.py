@@ -17,6 +17,8 @@ from mmbatch.errors import InputError, check_flag
 from mmbatch.registry import DATASETS
 
 Indices = int | Sequence[int] | None
+# Serialising a longer list spares the workers' memory. It costs a full garbage collection.
+_FEW_SAMPLES = 10_000
 _SPLITS = {'train', 'val', 'valid', 'validation', 'test'}
 
 
@@ -90,6 +92,7 @@ class ImageFolder(BaseDataset):
         if self.with_sizes:
             for info, name in zip(data_list, names, strict=True):
                 info['width'], info['height'] = read_image_scale(os.path.join(self.folder, name))
+        self.serialize_data &= len(data_list) > _FEW_SAMPLES
         return data_list
 
     def get_data_info(self, idx: int) -> dict[str, Any]:

@@ -20,6 +20,12 @@ IMAGE_SUFFIXES = (
 UNSUPPORTED_SUFFIXES = ('.gif', '.heic', '.heif', '.avif', '.jxl')
 INTERPOLATIONS = ('bilinear', 'bicubic')
 MAX_SIDE = 16_384
+_REDUCED = {
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    2: cv2.IMREAD_REDUCED_COLOR_2,
+}
+_SMALL_FILE = 100_000  # Bytes. Below this, reading the header first costs more than it saves.
 
 
 def is_hidden(name: str) -> bool:
@@ -44,16 +50,24 @@ def walk_images(folder: str, _above: tuple[str, ...] = ()) -> Iterator[str]:
             yield name
 
 
-def read_image(path: str | os.PathLike[str]) -> np.ndarray:
-    """Decode a file to (height, width, 3) uint8 BGR, upright as its EXIF tag says."""
+def read_image(path: str | os.PathLike[str], min_side: int | None = None) -> np.ndarray:
+    """Decode a file to (height, width, 3) uint8 BGR, upright as its EXIF tag says.
+
+    With ``min_side``, a large JPEG is decoded at a half, a quarter or an eighth of its size, which
+    is far quicker, as long as its short side keeps that many pixels.
+    """
     try:
-        with open(path, 'rb') as file:
+        with open(path, 'rb', buffering=0) as file:
             data = file.read()
-        if data.startswith(b'\xff\xd8') and not data.endswith(b'\xff\xd9'):
+        flags, is_jpeg = cv2.IMREAD_COLOR, data.startswith(b'\xff\xd8')
+        if is_jpeg and min_side and len(data) > _SMALL_FILE:
+            spare = min(Image.open(io.BytesIO(data)).size) // min_side
+            flags = next((flag for factor, flag in _REDUCED.items() if factor <= spare), flags)
+        if is_jpeg and not data.endswith(b'\xff\xd9'):
             # OpenCV 4 paints the missing part of a cut-off JPEG grey, without a word.
             Image.open(io.BytesIO(data)).load()
-        img = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR) if data else None
-    except (OSError, cv2.error) as error:
+        img = cv2.imdecode(np.frombuffer(data, np.uint8), flags) if data else None
+    except (OSError, cv2.error, Image.DecompressionBombError) as error:
         reason = getattr(error, 'strerror', None) or str(error).strip()
         raise InputError(f"Can't read the image {path}: {reason}.") from error
     if img is None:

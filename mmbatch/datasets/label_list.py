@@ -12,7 +12,8 @@ _SUFFIX = '|'.join(map(re.escape, IMAGE_SUFFIXES + UNSUPPORTED_SUFFIXES))
 # A path may hold any separator, so it is the image's suffix that marks where it ends.
 _ENTRY = re.compile(rf"""(["']?)\s*(.+(?:{_SUFFIX}))\s*\1[\s,;|]+(.+)""", re.IGNORECASE)
 _NAMES_A_FILE = re.compile(r"""\.[a-z]\w{1,3}["']?([\s,;|]|$)""", re.IGNORECASE)
-_NUMBER = re.compile(r'\+?(\d+)(?:[.,]0*)?')
+#: As spreadsheets and ``numpy.savetxt`` write them.
+NUMBER = re.compile(r'[-+]?\d+([.,]\d*)?([eE][-+]?\d{1,2})?')
 _SEVERAL_COLUMNS = re.compile(r'.*[\t,;|].*|[\d.]+(\s+[\d.]+)+')
 
 
@@ -28,8 +29,8 @@ def loose_name(name: str) -> str:
 
 def as_class_id(label: str) -> int | None:
     """The whole number that a label spells, or None."""
-    number = _NUMBER.fullmatch(label)
-    return int(number[1]) if number else None
+    number = float(label.replace(',', '.')) if NUMBER.fullmatch(label) else -1.0
+    return int(number) if number >= 0 and number.is_integer() else None
 
 
 def read_lines(path: str) -> list[tuple[int, str]]:
@@ -60,7 +61,7 @@ def read_label_list(path: str, folder: str) -> list[tuple[str, str]]:
         label = _label(entry[3]) if entry else None
         if entry is None or label is None:
             raise InputError(
-                f"Line {number} of {path} must be an image's path and one label, such as "
+                f"Line {number} of {path} must be an image's path and then one label, as in "
                 f"'cats/001.jpg 3', but is {line[:200]!r}. Quote a label that holds a comma."
             )
         name = files.find(entry[2])
@@ -68,8 +69,8 @@ def read_label_list(path: str, folder: str) -> list[tuple[str, str]]:
             continue
         if name is None:
             raise InputError(
-                f'Line {number} of {path} names {entry[2]!r}, which is not in {folder}. Paths are '
-                'relative to data_root joined with data_prefix.'
+                f'Line {number} of {path} names {entry[2][:200]!r}, which is not in {folder}. '
+                'Paths are relative to data_root joined with data_prefix.'
             )
         if seen.setdefault(name, label) != label:
             raise InputError(

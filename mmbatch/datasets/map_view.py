@@ -51,7 +51,7 @@ def _resample(label_map: np.ndarray, moves: Sequence[Move], shape: Sequence[int]
     _, k, map_rows, map_cols = label_map.shape
     rows, cols = max(map_rows, MIN_CELLS), max(map_cols, MIN_CELLS)
     height, width = shape
-    points = np.ones((3, rows, cols))
+    points: np.ndarray = np.ones((3, rows, cols))
     points[0] = (np.arange(cols) + 0.5) * (width / cols)
     points[1] = (np.arange(rows)[:, None] + 0.5) * (height / rows)
     points = points.reshape(3, -1)

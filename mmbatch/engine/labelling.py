@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from mmbatch.datasets.images import channels_first, read_image, resize_image, walk_images
+from mmbatch.datasets.label_list import normal_name
 from mmbatch.datasets.label_map_files import (
     Manifest,
     encode_maps,
@@ -23,11 +24,16 @@ from mmbatch.errors import InputError
 
 @dataclass
 class Outcome:
-    """How many maps a run wrote and found done, and why each unreadable image is."""
+    """How many maps a run wrote and found done, and why each unreadable image is.
+
+    ``agreed`` has an entry for each new map whose folder is one of the teacher's classes: whether
+    that class is the top one for the whole image.
+    """
 
     written: int = 0
     skipped: int = 0
     unreadable: list[str] = field(default_factory=list)
+    agreed: list[bool] = field(default_factory=list)
 
 
 def find_images(folder: str) -> list[str]:
@@ -60,7 +66,7 @@ class _Batches(Dataset):
             if name is None:
                 continue
             try:
-                img = read_image(os.path.join(self.folder, name))
+                img = read_image(os.path.join(self.folder, name), 2 * max(self.scale))
             except InputError as error:
                 unreadable.append(str(error))
                 continue
@@ -88,7 +94,7 @@ def label_images(
     ``shard`` is (this process's number, the number of processes that share the work).
     """
     model = teacher.model
-    scale = scale or teacher.default_scale()
+    scale = scale or teacher.scale
     Manifest(
         teacher=teacher.name,
         weights_sha256=teacher.fingerprint(),
@@ -106,10 +112,13 @@ def label_images(
     total = sum(map(len, mine))
     outcome = Outcome(skipped=sum(batch.count(None) for batch in mine))
     batches = _Batches(folder, [batch for batch in mine if any(batch)], scale)
+    ids = {name: place for place, name in enumerate(teacher.classes or ())}
     progress(outcome.skipped, total)
     for pixels, loaded, unreadable in DataLoader(batches, None, num_workers=workers):
         inputs = model.data_preprocessor({'inputs': pixels})['inputs']
+        inputs = inputs.contiguous(memory_format=torch.channels_last)  # Quicker for CNNs.
         maps = encode_maps(model.dense_logits(inputs), top_k).cpu()
+        tops = _top_classes(maps, model.num_classes)
         for place, name in loaded.items():
             if not maps[place].isfinite().all():
                 raise InputError(
@@ -117,7 +126,15 @@ def label_images(
                     'training has probably diverged: use an earlier checkpoint.'
                 )
             write_map(output / map_name(name), maps[place])
+            if (own := ids.get(normal_name(name.partition('/')[0]))) is not None:
+                outcome.agreed.append(tops[place] == own)
         outcome.written += len(loaded)
         outcome.unreadable += unreadable
         progress(outcome.skipped + outcome.written + len(outcome.unreadable), total)
     return outcome
+
+
+def _top_classes(maps: torch.Tensor, num_classes: int) -> list[int]:
+    scores, classes = maps.float().flatten(2).unbind(1)
+    totals = scores.new_zeros(len(maps), num_classes).scatter_add_(1, classes.long(), scores)
+    return totals.argmax(1).tolist()

@@ -1,6 +1,5 @@
 """Loading the model that makes label maps."""
 
-import contextlib
 import hashlib
 import os
 import re
@@ -17,15 +16,13 @@ from mmbatch.engine.checkpoint_reading import read_checkpoint, read_config_value
 from mmbatch.errors import InputError
 from mmbatch.models.token_label_classifier import TokenLabelClassifier
 
-#: A teacher that gives fewer cells a side than this at its own size sees images at twice that.
-FEW_CELLS = 10
 _WEIGHT_FILES = ('.pth', '.pt', '.ckpt', '.bin', '.safetensors', '.tar')
 _SAFE_TYPE = re.compile(r'(mm(batch|pretrain|det|pose)\.)?\w+')
 
 
 @dataclass
 class Teacher:
-    """A model in eval mode, with the names of its classes and the size that it was trained at."""
+    """A model in eval mode, with the names of its classes and the (width, height) to label at."""
 
     name: str
     model: TokenLabelClassifier
@@ -44,14 +41,6 @@ class Teacher:
         device = self.model.data_preprocessor.device
         return self.model.layout(torch.empty(1, 3, scale[1], scale[0], device=device)).grid
 
-    def default_scale(self) -> tuple[int, int]:
-        if max(self.grid(self.scale)) < FEW_CELLS:
-            double = (2 * self.scale[0], 2 * self.scale[1])
-            with contextlib.suppress(InputError):  # Some transformers take one size only.
-                self.grid(double)
-                return double
-        return self.scale
-
 
 def names_a_file(teacher: str) -> bool:
     return os.path.isfile(teacher) or teacher.endswith(_WEIGHT_FILES)
@@ -62,6 +51,8 @@ def timm_teacher(name: str, weights: str | None = None) -> Teacher:
     if weights is None:
         model = TokenLabelClassifier(name, pretrained=True, token_head=False)
         classes = _published_classes(model.backbone.net)
+        published = model.backbone.net.pretrained_cfg
+        side = published.get('test_input_size', published['input_size'])[-1]
     else:
         stored = read_checkpoint(weights)
         state = next((stored[key] for key in ('state_dict', 'model') if key in stored), stored)
@@ -71,7 +62,7 @@ def timm_teacher(name: str, weights: str | None = None) -> Teacher:
         count = len(state[key]) if key in state else None
         model, classes = TokenLabelClassifier(name, count, token_head=False), None
         _load_weights(model.backbone.net, state, weights)
-    side = model.backbone.side
+        side = model.backbone.side
     label = f'{name} ({os.path.basename(weights)})' if weights else name
     return Teacher(label, model.eval(), classes, (side, side))
 
@@ -100,7 +91,7 @@ def trained_teacher(path: str, config: Mapping[str, Any] | None = None) -> Teach
 
 def _scope(config: Mapping[str, Any]) -> str:
     """The host in which a bare type, such as a backbone's, is looked up."""
-    scope = config.get('default_scope')
+    scope = str(config.get('default_scope'))
     return scope if scope in MODULE2PACKAGE else 'mmengine'
 
 

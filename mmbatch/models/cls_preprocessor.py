@@ -92,7 +92,8 @@ class ClsDataPreprocessor(BaseDataPreprocessor):
             more['targets'] = self.cast_data(data['targets'])
         augments, mode = list(self.batch_augments) if training else [], 'bilinear'
         if augments and type(augments[0]) is BatchSyncRandomResize and augments[0].training:
-            shape, mode, samples = augments.pop(0).step(given, samples)
+            shape, mode, samples = augments[0].step(given, samples)
+            del augments[0]
         stacker = Stacker(
             self.device, self.mean, self.std, 0, self.to_rgb, bool(self._non_blocking)
         )

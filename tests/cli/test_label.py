@@ -1,0 +1,241 @@
+import argparse
+import contextlib
+import io
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from mmengine.dataset import pseudo_collate
+from PIL import Image
+
+import mmbatch
+from mmbatch.cli.main import main
+from mmbatch.engine.launcher import load_config, train
+from tests.token_runs import colour_teacher, label_folder, paint_blocks, write_image
+
+TEACHER = 'resnet18.a1_in1k'
+TRAIN = Path(__file__).parents[2] / 'tools' / 'train.py'
+
+
+def label(*arguments):
+    return main(['label', *map(str, arguments), '--device', 'cpu'])
+
+
+def files_of(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob('*') if p.is_file()}
+
+
+def small_config(folder, *steps):
+    pipeline = [
+        {'type': 'mmbatch.LoadImage'},
+        *steps,
+        {'type': 'mmbatch.RandomResizedCrop', 'scale': (48, 32)},
+        {'type': 'mmbatch.PackClsInputs'},
+    ]
+    dataset = {
+        'type': 'mmbatch.ImageFolder',
+        'data_root': str(folder / 'images'),
+        'pipeline': pipeline,
+    }
+    settings = {
+        'model': {
+            'type': 'mmbatch.TokenLabelClassifier',
+            'backbone': {'type': 'mmbatch.SmallCNN', 'widths': (8, 8)},
+            'num_classes': 3,
+        },
+        'train_dataloader': {
+            'batch_size': 4,
+            'dataset': dataset,
+            'sampler': {'type': 'DefaultSampler'},
+        },
+        'train_cfg': {'by_epoch': True, 'max_epochs': 1},
+        'optim_wrapper': {'optimizer': {'type': 'SGD', 'lr': 0.1}},
+        'work_dir': str(folder / f'work{len(steps)}'),
+    }
+    path = folder / 'config.py'
+    path.write_text(''.join(f'{name} = {value!r}\n' for name, value in settings.items()))
+    return path
+
+
+@pytest.fixture(scope='module')
+def trained(tmp_path_factory):
+    """Four images of three classes, and a teacher trained on them."""
+    folder = tmp_path_factory.mktemp('trained')
+    paint_blocks(folder / 'images', 4)
+    train(load_config(str(small_config(folder))))
+    return folder
+
+
+@pytest.fixture
+def own(trained, tmp_path):
+    shutil.copytree(trained / 'images', tmp_path / 'images')
+    return tmp_path / 'images', tmp_path / 'maps', '--teacher', trained / 'work0' / 'epoch_1.pth'
+
+
+def test_four_images_and_a_three_class_teacher_label_load_and_train(own, tmp_path):
+    assert label(*own) == 0
+    manifest = json.loads((own[1] / 'manifest.json').read_text())
+    assert manifest['classes'] == ['0red', '1green', '2blue']
+    assert manifest['scale'] == [48, 32]
+    assert torch.load(own[1] / '0red/3.pt', weights_only=True).shape == (2, 3, 8, 12)
+    config = small_config(tmp_path, {'type': 'mmbatch.LoadLabelMap', 'root': str(own[1])})
+    runner = train(load_config(str(config)))
+    assert 0 < runner.message_hub.get_scalar('train/loss_token').current() < 10
+
+
+def test_unreadable_images_are_listed_and_the_rest_are_done(own, capsys):
+    images, maps = own[:2]
+    write_image(images / '0red' / "[b]é v1.2's $x.JPEG")
+    Image.new('CMYK', (20, 9)).save(images / '0red' / 'cmyk.jpg')
+    (images / '0red' / '[red]empty.jpg').touch()
+    (images / '2blue' / 'text.png').write_text('no image')
+    assert label(*own, '--workers', 1, '--batch-size', 3) == 1
+    assert {path.name for path in maps.rglob('*.pt')} == {
+        *(f'{number}.pt' for number in range(4)),
+        "[b]é v1.2's $x.pt",
+        'cmyk.pt',
+    }
+    errors = capsys.readouterr().err
+    assert '[red]empty.jpg' in errors and 'text.png' in errors
+
+
+def test_a_second_run_makes_only_what_is_missing_and_shards_make_the_same(own, tmp_path, capsys):
+    label(*own, '--batch-size', 3)
+    whole = files_of(own[1])
+    (own[1] / '1green/1.pt').rename(own[1] / '1green/1.part')
+    assert label(*own, '--batch-size', 3) == 0
+    assert 'Wrote 1 label maps' in capsys.readouterr().out
+    assert files_of(own[1]) == whole
+    for shard in ('1/2', '0/2'):
+        label(own[0], tmp_path / 'shared', *own[2:], '--batch-size', 3, '--shard', shard)
+    assert files_of(tmp_path / 'shared') == whole
+
+
+def test_a_folder_is_never_finished_by_another_teacher(own, tmp_path, capsys):
+    label_folder(colour_teacher(), own[0], own[1])
+    (own[1] / '0red/0.pt').unlink()
+    before = files_of(own[1])
+    assert label(*own) == 1
+    assert 'started by the teacher colours' in capsys.readouterr().err
+    assert files_of(own[1]) == before
+    (own[1] / 'manifest.json').unlink()
+    assert label(*own) == 1
+    assert 'teacher is unknown' in capsys.readouterr().err
+
+
+def test_two_images_with_one_stem_are_an_error(own, capsys):
+    write_image(own[0] / '0red' / '0.jpg')
+    assert label(*own) == 1
+    assert '0red/0.jpg and 0red/0.png' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ('options', 'message'),
+    [
+        (['--teacher', 'gone.pth'], 'gone.pth does not exist'),
+        (['--teacher', __file__], "Can't read the checkpoint"),
+        (['--teacher', 'resnet_18'], 'resnet_18'),
+        (['--size', '0'], '--size'),
+        (['--shard', '2/2'], '--shard'),
+        (['--weights', 'a.pth'], '--weights goes with'),
+    ],
+)
+def test_a_mistake_gives_a_short_message(own, capsys, options, message):
+    assert label(*own, *options) == 1
+    assert message in capsys.readouterr().err
+    assert not own[1].exists()
+
+
+def test_a_checkpoints_config_is_read_and_never_run(own, trained, tmp_path, capsys):
+    from mmbatch.engine.checkpoint_reading import read_checkpoint
+
+    stored = read_checkpoint(str(own[3]))
+    mark = tmp_path / 'ran'
+    for text in (
+        f'open({str(mark)!r}, "w")',
+        'model = dict(type="mmbatch.TokenLabelClassifier", num_classes=3, '
+        f'backbone=dict(type="os.makedirs", name={str(mark)!r}))',
+    ):
+        torch.save({'state_dict': stored['state_dict'], 'meta': {'cfg': text}}, tmp_path / 'a.pth')
+        assert label(*own[:3], tmp_path / 'a.pth') == 1
+        assert '--config' in capsys.readouterr().err
+        assert not mark.exists()
+    assert label(*own[:3], tmp_path / 'a.pth', '--config', trained / 'config.py') == 0
+
+
+def test_a_timm_model_takes_the_users_weights_and_classes(own, tmp_path):
+    net = pytest.importorskip('timm').create_model('test_resnet', num_classes=3)
+    torch.save({'state_dict': net.state_dict(), 'args': argparse.Namespace()}, tmp_path / 'a.pth')
+    options = ['--weights', tmp_path / 'a.pth', '--classes', own[0], '--size', 64]
+    assert label(*own[:3], 'test_resnet', *options) == 0
+    manifest = mmbatch.LoadLabelMap(own[1]).manifest
+    assert (manifest.classes, manifest.map_shape) == (['0red', '1green', '2blue'], [2, 3, 2, 2])
+
+
+@pytest.fixture(scope='module')
+def photos(real_data, tmp_path_factory):
+    """The ImageNet samples, and their maps from a published teacher."""
+    pytest.importorskip('timm')
+    images, maps = real_data / 'imagenet-samples', tmp_path_factory.mktemp('photos')
+    with contextlib.redirect_stderr(io.StringIO()) as errors:
+        status = label(images, maps, '--teacher', TEACHER)
+    if "timm can't make" in errors.getvalue():
+        pytest.skip(f'{TEACHER} could not be downloaded')
+    assert status == 0, errors.getvalue()
+    return images, maps
+
+
+def test_the_whole_image_target_is_the_teachers_prediction(photos):
+    import timm
+
+    net = timm.create_model(TEACHER, pretrained=True).eval()
+    view = timm.data.create_transform(**timm.data.resolve_model_data_config(net))
+    steps = [mmbatch.LoadImage(), mmbatch.LoadLabelMap(photos[1]), mmbatch.PackClsInputs()]
+    dataset = mmbatch.ImageFolder(photos[0], steps, ann_file='labels.txt')
+    samples = pseudo_collate([dataset[index] for index in range(len(dataset))])['data_samples']
+    targets = mmbatch.TokenLabelMixup(0.0)(torch.zeros(120, 3, 1, 1), samples)[1].dense()
+    with torch.no_grad():
+        views = (view(Image.open(sample.img_path).convert('RGB'))[None] for sample in samples)
+        predicted = torch.cat([net(one).argmax(1) for one in views])
+    assert (targets[:, :, 1].argmax(1) == predicted).float().mean() >= 0.75
+
+
+def test_killed_halfway_and_run_again_it_gives_the_same_files(photos, tmp_path):
+    arguments = [photos[0], tmp_path, '--teacher', TEACHER]
+    command = [sys.executable, '-m', 'mmbatch', 'label', *map(str, arguments), '--device', 'cpu']
+    with subprocess.Popen(command) as process:
+        while process.poll() is None and len(list(tmp_path.glob('*/*.pt'))) < 55:
+            time.sleep(0.002 if any(tmp_path.glob('*/')) else 0.1)
+        process.kill()
+    assert 55 <= len(list(tmp_path.glob('*/*.pt'))) < 120
+    assert label(*arguments) == 0
+    assert files_of(tmp_path) == files_of(photos[1])
+
+
+def test_a_timm_vit_learns_from_the_maps_through_tools_train(photos, tmp_path):
+    (tmp_path / 'config.py').write_text(f"""
+model = dict(type='mmbatch.TokenLabelClassifier', backbone='vit_tiny_patch16_224',
+             timm_args=dict(depth=2, embed_dim=48, img_size=64))
+train_dataloader = dict(
+    batch_size=12, num_workers=1, collate_fn=dict(type='mmbatch.fast_collate'),
+    sampler=dict(type='DefaultSampler'),
+    batch_sampler=dict(type='mmbatch.MultiScaleSampler', scales=[64, (96, 48)], divided_factor=16),
+    dataset=dict(type='mmbatch.ImageFolder', data_root={str(photos[0])!r}, ann_file='labels.txt',
+                 pipeline=[dict(type='mmbatch.LoadImage'),
+                           dict(type='mmbatch.LoadLabelMap', root={str(photos[1])!r}),
+                           dict(type='mmbatch.RandomResizedCrop'), dict(type='mmbatch.RandomFlip'),
+                           dict(type='mmbatch.RandAugment'), dict(type='mmbatch.PackClsInputs')]))
+train_cfg = dict(by_epoch=True, max_epochs=16)
+optim_wrapper = dict(optimizer=dict(type='AdamW', lr=0.003))
+randomness = dict(seed=0)
+""")
+    subprocess.run([sys.executable, TRAIN, 'config.py'], cwd=tmp_path, check=True, timeout=240)
+    log = next(tmp_path.rglob('scalars.json')).read_text().splitlines()
+    first, *_, last = map(json.loads, log)
+    assert last['loss_cls'] < first['loss_cls'] - 0.3
+    assert last['loss_token'] < first['loss_token'] - 0.3

@@ -1,0 +1,95 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torchvision import transforms
+
+import mmbatch
+from mmbatch.errors import InputError
+
+SIDES = st.integers(1, 300)
+
+
+@given(SIDES, SIDES, SIDES, SIDES, st.sampled_from(['RandomResizedCrop', 'CenterCrop']))
+def test_a_crop_lies_inside_any_image_and_has_the_scale(width, height, out_width, out_height, name):
+    crop = getattr(mmbatch, name)((out_width, out_height))
+    results = crop({'img': np.zeros((height, width, 3), np.uint8)})
+    assert results['img'].shape == (out_height, out_width, 3)
+    corners = np.linalg.inv(results['homography_matrix']) @ [
+        [0, out_width],
+        [0, out_height],
+        [1, 1],
+    ]
+    assert corners.min() > -1e-6
+    assert (corners[:2, 1] < [width + 1e-6, height + 1e-6]).all()
+
+
+def test_random_crops_are_distributed_as_torchvisions():
+    random.seed(0)
+    torch.manual_seed(0)
+    img, crop = torch.empty(3, 300, 500), mmbatch.RandomResizedCrop()
+    ours = np.array([crop.choose(500, 300, 1) for _ in range(3000)])
+    draw = transforms.RandomResizedCrop.get_params
+    theirs = np.array([draw(img, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(3000)])[:, [1, 0, 3, 2]]
+    for statistic in (np.mean, np.std):
+        assert statistic(ours, 0) == pytest.approx(statistic(theirs, 0), abs=6)
+
+
+def test_the_centre_crop_is_the_middle_of_the_short_side():
+    img = np.random.default_rng(0).integers(0, 256, (256, 300, 3), np.uint8)
+    assert (mmbatch.CenterCrop()({'img': img})['img'] == img[16:240, 38:262]).all()
+
+
+def test_erasing_paints_one_rectangle_of_a_copy():
+    random.seed(0)
+    img = np.zeros((100, 120, 3), np.uint8)
+    erased = mmbatch.RandomErasing(1, (0.2, 0.2))({'img': img})['img']
+    rows, cols = np.nonzero(erased.any(2))
+    patch = erased[rows.min() : rows.max() + 1, cols.min() : cols.max() + 1]
+    assert not img.any()
+    assert patch.size / img.size == pytest.approx(0.2, abs=0.01)
+    assert (patch.mean(), patch.std()) == pytest.approx((114, 57), abs=3)
+
+
+def test_pixels_depend_only_on_the_seed_of_the_random_module():
+    img = np.random.default_rng(0).integers(0, 256, (40, 50, 3), np.uint8)
+    steps = [
+        mmbatch.RandomResizedCrop(24),
+        mmbatch.RandomFlip(),
+        mmbatch.RandAugment(3),
+        mmbatch.RandomErasing(0.5),
+    ]
+
+    def pixels(seed):
+        random.seed(seed)
+        return transforms.Compose(steps)({'img': img})['img'].tobytes()
+
+    forward = [pixels(seed) for seed in range(40)]
+    assert [pixels(seed) for seed in reversed(range(40))] == forward[::-1]
+    assert len(set(forward)) == 40
+
+
+@pytest.mark.parametrize(
+    ('name', 'options'),
+    [
+        ('RandomResizedCrop', {'scale': 0}),
+        ('RandomResizedCrop', {'scale': (0.08, 1.0)}),
+        ('RandomResizedCrop', {'crop_ratio_range': (1, 0.5)}),
+        ('CenterCrop', {'crop_pct': 87.5}),
+        ('CenterCrop', {'interpolation': 'cubic'}),
+        ('RandomFlip', {'direction': 'diagonal'}),
+        ('RandAugment', {'magnitude': 30}),
+        ('RandAugment', {'ops': ['Rotation']}),
+    ],
+)
+def test_a_wrong_argument_is_named(name, options):
+    with pytest.raises(InputError, match=next(iter(options))):
+        getattr(mmbatch, name)(**options)
+
+
+def test_a_pipeline_that_loads_no_image_says_so():
+    with pytest.raises(InputError, match='LoadImage'):
+        mmbatch.RandomFlip()({'img_path': 'a.jpg'})
