@@ -89,6 +89,10 @@ def shuffled_rows(keys: np.ndarray, size: int) -> np.ndarray:
     """A whole shuffle of [0, size) for each key: (len(keys), size). For short lists."""
     numbers = np.arange(size, dtype=np.uint64)
     tag = np.uint64((1 << (size - 1).bit_length()) - 1)
+    if size == 2:
+        # NumPy's loops over rows this short take several times as long as the work in them.
+        first, second = (extend_keys(keys, numbers[i : i + 1]) & ~tag for i in (0, 1))
+        return np.stack([first > second, first <= second], axis=1).astype(np.int64)
     # With its number in the low bits no two keys tie, so any sort gives the same order.
     tagged = extend_keys(keys[:, None], numbers)
     tagged &= ~tag

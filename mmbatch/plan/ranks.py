@@ -32,6 +32,8 @@ def stretch_places(
     """
     edges = np.zeros((len(counts), counts.shape[1] + 1), np.int64)
     np.cumsum(counts, axis=1, out=edges[:, 1:])
+    if world_size == 1:
+        return edges[:, :-1].ravel(), counts.ravel()
     deals = edges // world_size
     rest, lanes = edges - deals * world_size, lanes[:, None]
     to_earlier_lanes = np.diff(deals * lanes + np.minimum(rest, lanes))
@@ -41,11 +43,10 @@ def stretch_places(
 def batch_shuffle(sizes: np.ndarray, step_keys: np.ndarray, lanes: np.ndarray) -> np.ndarray:
     """An order of the rank's samples that shuffles each batch within itself."""
     keys, starts = extend_keys(step_keys, lanes), starts_of(sizes)[:, None]
-    distinct = np.unique(sizes).tolist()
-    if len(distinct) == 1:
-        return (shuffled_rows(keys, distinct[0]) + starts).ravel()
+    if sizes.min() == sizes.max():
+        return (shuffled_rows(keys, int(sizes[0])) + starts).ravel()
     order = np.empty(sizes.sum(), np.int64)
-    for size in distinct:
+    for size in np.unique(sizes).tolist():
         steps = sizes == size
         order[starts[steps] + np.arange(size)] = shuffled_rows(keys[steps], size) + starts[steps]
     return order
