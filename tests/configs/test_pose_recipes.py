@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from mmbatch.engine.launcher import load_config
-from tests import runs
+from tests import forked, runs
 
 pytestmark = pytest.mark.skipif(find_spec('mmpose') is None, reason='needs mmpose')
 
@@ -39,7 +39,7 @@ class Run:
             )
             assert done.returncode == 0, done.stderr[-5000:]
         else:
-            runs.run(self.config, self.work_dir, ranks=ranks)
+            forked.finish('train', self.config, self.work_dir, ranks=ranks)
         self.ranks = [runs.records(self.work_dir, rank) for rank in range(ranks)]
         self.steps = [step for steps in self.ranks for step in steps]
 
@@ -119,7 +119,7 @@ def test_it_validates_with_cocos_metric(run):
 @pytest.mark.parametrize('run', [('yoloxpose-s', 1)], indirect=True, ids=str)
 def test_resume_after_the_switch_goes_on_with_the_same_batches(run, tmp_path):
     checkpoint = shutil.copy(run.work_dir / 'epoch_2.pth', tmp_path)
-    runs.run(run.config, tmp_path, '--resume', checkpoint, '--no-validate')
+    forked.finish('train', run.config, tmp_path, '--resume', checkpoint, '--no-validate')
     assert runs.records(tmp_path) == run.steps[4:]
 
 
