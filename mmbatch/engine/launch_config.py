@@ -91,7 +91,7 @@ def _import_custom_modules(custom_imports: Mapping[str, Any] | None) -> None:
         return
     # As `python -m` would, so that a project's modules are found from its own folder.
     if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
+        sys.path.insert(0, here)
     try:
         import_modules_from_strings(**custom_imports)
     except ImportError as error:
