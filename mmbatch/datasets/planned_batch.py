@@ -1,9 +1,10 @@
 """What travels with a batch from the sampler, through the workers, to the pipeline."""
 
-from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from mmbatch.errors import InputError
 
@@ -26,7 +27,7 @@ class PlannedBatch(list[Any]):
     scale: tuple[int, int] | None
     epoch: int
     key: int
-    places: Sequence[int]
+    places: np.ndarray | range
     step_key: int
 
 

@@ -16,7 +16,8 @@ from mmbatch.datasets.planned_batch import (
     current_sample,
 )
 from mmbatch.datasets.planned_partners import name_wrapped_transforms, refetch_in_source
-from mmbatch.datasets.seeding import host_state_kept, seed_host
+from mmbatch.datasets.seeding import host_state_kept, own_generators, seed_sample
+from mmbatch.datasets.wrappers import pipeline_steps
 from mmbatch.errors import InputError
 from mmbatch.plan.hashing import extend_keys, make_key
 from mmbatch.plan.mix import Mix
@@ -61,10 +62,11 @@ class PlannedDataset(Dataset[Any]):
         for name in PlannedBatch.__slots__:
             setattr(samples, name, getattr(batch, name))
         seeds = extend_keys(make_key(batch.step_key, 'sample'), np.asarray(batch.places))
+        pipelines = own_generators(pipeline_steps(self.dataset))
         shared = self.keep_random_state and get_worker_info() is None
         with host_state_kept() if shared else nullcontext():
             for index, seed in zip(batch, seeds.tolist(), strict=True):
-                seed_host(seed)
+                seed_sample(seed, pipelines)
                 samples.append(self._load(index, batch.scale, batch.epoch))
         return samples
 

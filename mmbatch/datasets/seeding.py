@@ -1,8 +1,9 @@
 """Seeds the global generators, from which transforms and models draw."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,20 @@ def seed_host(key: int) -> None:
     # NumPy and torch would make the same stream from the same 32 bits.
     np.random.seed(key >> 32)
     torch.default_generator.manual_seed(key & 0xFFFFFFFF)
+
+
+def own_generators(steps: Iterable[Any]) -> list[Any]:
+    """The Albumentations pipelines among hosts' transforms. Recent ones keep generators."""
+    return [step.aug for step in steps if hasattr(getattr(step, 'aug', None), 'set_random_state')]
+
+
+def seed_sample(key: int, pipelines: Iterable[Any]) -> None:
+    """As ``seed_host``, and for ``own_generators`` too."""
+    seed_host(key)
+    for pipeline in pipelines:
+        # Its set_random_seed would give each of its transforms the same stream.
+        keys = random.getrandbits(64), random.getrandbits(64)
+        pipeline.set_random_state(np.random.default_rng(keys[0]), random.Random(keys[1]))
 
 
 @contextmanager

@@ -35,6 +35,7 @@ class PlannedLoop(BaseLoop):
 
     _epoch: int
     _iter: int
+    _max_iters: int
     _loader: Any = None
     batch: PlannedBatch
 

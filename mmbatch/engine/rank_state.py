@@ -60,7 +60,7 @@ def _parameters(runner: Any) -> dict[str, Tensor]:
 
 def _buffers(runner: Any) -> RankState:
     averages = [hook.ema_model for hook in runner.hooks if hasattr(hook, 'ema_model')]
-    found = {}
+    found: RankState = {}
     for number, module in enumerate([_bare_model(runner), *averages]):
         saved = module.state_dict()
         found |= {

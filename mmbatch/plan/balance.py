@@ -35,6 +35,7 @@ class BalancedSource:
         self._drawn_before = drawn_before
         self._classes = mix.classes[source]
         self._pools = Permutations(self._classes.sizes)
+        self._order: _Rounds | _Scattered | _Spread | None
         self._rewind()
 
     def items(self, epoch: int, numbers: np.ndarray) -> np.ndarray:
@@ -53,7 +54,7 @@ class BalancedSource:
         self._epoch = self._first = 0
         self._kinds: Counter[tuple[int, int]] = Counter()
         self._given = np.zeros_like(self._classes.sizes)
-        self._order: _Rounds | _Scattered | _Spread | None = None
+        self._order = None
 
     def _open(self, epoch: int) -> '_Rounds | _Scattered | _Spread':
         if epoch < self._epoch:

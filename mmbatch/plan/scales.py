@@ -67,15 +67,29 @@ class Scales:
         # The allowance keeps 48 * (4 / 3) at 64, which rounding error would lift to 72.
         w = np.ceil(np.minimum(widest * h, cap) / step_w * (1 - 1e-9)).astype(np.int64) * step_w
         if not self.fix_bs:
-            area = full_w * h
-            shrink = np.sqrt(np.minimum(area / (w * h), 1))
-            if not keep_height:
-                fitted = np.maximum((h * shrink + 1e-9).astype(np.int64) // step_h, 1) * step_h
-                fitted = np.where(shrink < 1, np.minimum(fitted, h), h)
-                # The width follows the rounded height, so that the shape keeps its ratio.
-                w, h = -(-w * fitted // (h * step_w)) * step_w, fitted
-            w = np.minimum(w, np.maximum(area // h // step_w, 1) * step_w)
+            w, h = self._fit(w, h, full_w * h, keep_height)
         return list(zip(w.tolist(), h.tolist(), strict=True))
+
+    def _fit(
+        self, w: np.ndarray, h: np.ndarray, area: np.ndarray, keep_height: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Shrink shapes to ``area``, at the rounded height that shows the widest sample larger."""
+        step_w, step_h = self.divisors
+
+        def width_at(height: np.ndarray) -> np.ndarray:
+            in_proportion = -(-w * height // (h * step_w))
+            return np.maximum(np.minimum(in_proportion, area // height // step_w), 1) * step_w
+
+        def size_at(height: np.ndarray) -> np.ndarray:
+            return np.minimum(height * w, width_at(height) * h)
+
+        if keep_height:
+            return width_at(h), h
+        exact = h * np.sqrt(np.minimum(area / (w * h), 1))
+        low = np.maximum(exact.astype(np.int64) // step_h, 1) * step_h
+        high = np.minimum(low + step_h, h)
+        height = np.where(size_at(high) > size_at(low), high, low)
+        return width_at(height), height
 
     def _round_down(self, scale: Scale) -> Scale:
         w, h = (side // step * step for side, step in zip(scale, self.divisors, strict=True))

@@ -111,9 +111,14 @@ def test_grouping_changes_where_samples_go_but_not_which(size, batch_size, ranks
         if fix_bs or wanted <= full_width:
             assert (width, height) == (wanted, full_height)
         else:
-            assert width * height <= full_width * full_height and height < full_height
-            assert width % 8 == height % 16 == 0
-            assert width / height == pytest.approx(wanted / full_height, rel=0.1)
+            fitting = [
+                (w, h)
+                for w in range(8, 241, 8)
+                for h in range(16, full_height + 1, 16)
+                if w * h <= full_width * full_height
+            ]
+            shown = {(w, h): min(w / wanted, h / full_height) for w, h in fitting}
+            assert shown[width, height] == max(shown.values())
 
 
 def test_a_late_step_of_a_grouped_epoch_is_reached_directly():

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from mmbatch import MultiScaleSampler, MultiSourceSampler, PlannedDataset, PlannedPartners
 from tests.datasets.test_multi_source_sampler import combined
-from tests.toys import Items, items
+from tests.toys import Items, Noise, items
 
 
 def planned_loader(dataset, workers=0, **options):
@@ -27,6 +27,32 @@ def test_the_scale_and_each_samples_seed_reach_the_workers():
     assert [sample['inputs'].tolist() for sample in alone] == [
         sample['inputs'].tolist() for sample in helped
     ]
+
+
+class Albumented:
+    """Draws as a host's wrapper of Albumentations does, from generators that ``aug`` keeps."""
+
+    def __init__(self):
+        self.aug = self
+        self.set_random_state(np.random.default_rng(), random.Random())
+
+    def set_random_state(self, random_generator, py_random):
+        self.generators = random_generator, py_random
+
+    def __call__(self, results):
+        return Noise()(results) | {'draws': [generator.random() for generator in self.generators]}
+
+
+def test_the_generators_of_albumentations_are_seeded_for_each_sample():
+    first, second = (
+        [
+            sample['draws']
+            for batch in planned_loader(Items(8, pipeline=[Albumented()]))
+            for sample in batch
+        ]
+        for _ in range(2)
+    )
+    assert first == second and len(np.unique(first)) == 16
 
 
 def test_loading_in_the_main_process_leaves_its_generators_alone():

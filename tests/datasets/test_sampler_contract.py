@@ -303,19 +303,19 @@ def test_a_state_of_another_plan_is_refused_with_what_changed():
 
 # Checkpoints rely on these. Another result needs a new PLAN_VERSION and a way to resume old runs.
 GOLDEN = {
-    'by size': '7654bdd6f93b25ce',
-    'ratio': '355baf6522a79901',
-    'ratio schedule': 'aaab4ec70acb3e40',
-    'temperature': 'e4107749eabcd682',
-    'in order': '88a71d5cc7b4a581',
-    'single source': '97825a0bd788062d',
-    'repeats': 'af66d23fd6d2c928',
-    'ratio and balance': '3c96b55aacc4933c',
-    'all at once': '65771ab34b6ceda6',
-    'equal classes': '2db8308f0f1f4c93',
-    'square root': '0a14beefd0a45bbb',
-    'balanced in order': '2c3ff6242599b9a8',
-    'repeat factor': 'bba942225b5433ae',
+    'by size': '0226550eb3bc0739',
+    'ratio': '71b5409388050002',
+    'ratio schedule': '389dc9de8fd72c55',
+    'temperature': '0369ac6e6b1efc9f',
+    'in order': 'ad591ba5776f436d',
+    'single source': 'bd6d3741fa499cdb',
+    'repeats': 'e45290701e8838cb',
+    'ratio and balance': '603917ca48bb5a19',
+    'all at once': '1f4dbc5e1389c4e6',
+    'equal classes': 'fa87dc3a735abd33',
+    'square root': 'bf41e8748a2493ff',
+    'balanced in order': '1d01aad084ad6a9d',
+    'repeat factor': '283a4edc87de3e71',
 }
 
 
