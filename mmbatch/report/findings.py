@@ -1,0 +1,211 @@
+"""Points out what is probably a mistake, and what an inspection can't know."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from mmengine.config import Config
+
+from mmbatch.datasets.wrappers import every_dataset, is_a, layers, parts, pipeline_steps
+from mmbatch.engine.launch_checks import check_data
+from mmbatch.engine.loader import index_sampler
+from mmbatch.errors import InputError
+from mmbatch.report.rehearsal import Rehearsal
+from mmbatch.report.stages import Stage
+from mmbatch.report.walking import inner_sampler, is_known
+from mmbatch.report.wording import counted, listed, number, percent, scale_of
+
+Summary = Mapping[str, Any]
+_SWITCHES = ('YOLOXModeSwitchHook', 'YOLOXPoseModeSwitchHook', 'PipelineSwitchHook')
+
+
+def find_mistakes(
+    summary: Summary, stages: Sequence[Stage], run: Rehearsal, cfg: Config
+) -> list[dict[str, str]]:
+    warnings = [
+        *_sources(summary),
+        *_partners(stages),
+        *_idle_pipelines(stages[-1]),
+        *_classes(summary),
+        *_sizes(summary),
+        *_schedules(summary, stages, run),
+        *_learning_rate(summary, cfg),
+        *_missing_data(cfg),
+    ]
+    notes = list(limits(run, stages[0].plan))
+    if any(is_a(step, 'PlannedPartners') for stage in stages for step in stage.transforms):
+        notes.append(
+            'Images mixed in by PlannedPartners have the same shares, and are not counted.'
+        )
+    if summary['seed'] is None:
+        notes.append('The config sets no seed, so the counts of a run may differ by a few.')
+    return findings('warning', warnings) + findings('note', notes)
+
+
+def findings(level: str, texts: Sequence[str]) -> list[dict[str, str]]:
+    return [{'level': level, 'text': text} for text in dict.fromkeys(texts)]
+
+
+def limits(run: Rehearsal, plan: Any) -> Iterator[str]:
+    """Where a real run may differ from its rehearsal."""
+    for name, told in run.unfollowed.items():
+        why = ', and '.join(told.values())
+        yield f'{name} {why}. If it changes the data there, the run will differ.'
+    if not is_known(plan):
+        kind = type(inner_sampler(plan))
+        package = kind.__module__.partition('.')[0]
+        yield (
+            f"{kind.__name__} is {package}'s sampler, which may keep state between epochs. Only "
+            "one rank's order is read, as if the seed and the epoch alone decided it."
+            + " mmbatch's is type='mmbatch.MultiSourceSampler'."
+            * ('Source' in kind.__name__)
+        )
+    for module in run.model.modules():
+        if is_a(module, 'BatchSyncRandomResize') and not hasattr(module, 'takes_planned_scale'):
+            yield (
+                "The host's BatchSyncRandomResize draws sizes that can't be known beforehand. "
+                "mmbatch's is type='mmbatch.BatchSyncRandomResize'."
+            )
+
+
+def _is_overdrawn(passes: float, usual: float, far: float) -> bool:
+    return passes >= far * max(usual, 1) or passes >= max(100, far / 2.5 * usual)
+
+
+def _sources(summary: Summary) -> Iterator[str]:
+    sources = summary['sources']
+    usual = summary['samples'] / sum(source['distinct'] for source in sources if source['samples'])
+    if often := [s for s in sources if _is_overdrawn(s['passes'], usual, 10)]:
+        often.sort(key=lambda source: -source['passes'])
+        told = listed(f'{s["name"]} {number(s["passes"])} times' for s in often)
+        yield (
+            f'The run repeats {told}, and the data as a whole {number(usual)} times. A model may '
+            'learn a small source by heart: lower its share.'
+        )
+    if never := [source['name'] for source in sources if not source['samples']]:
+        yield f'The run never draws from {listed(never)}. Check the shares and the sizes.'
+    if partly := [source for source in sources if 0 < source['passes'] < 0.995]:
+        told = listed(f'{percent(source["passes"])} of {source["name"]}' for source in partly)
+        yield f'The run draws only {told}. Train for longer, or change the shares.'
+    for stage in summary['stages']:
+        for row in stage['sources'] if not summary['exact']['sources'] else ():
+            off = 0 if row['asked'] is None else abs(row['planned'] - row['asked'])
+            if off > 0.01 and off * stage['samples'] > 100:
+                yield (
+                    f'{stage["sampler"]} gives {sources[row["source"]]["name"]} '
+                    f'{percent(row["planned"])} in place of {percent(row["asked"])}. '
+                    "type='mmbatch.MultiSourceSampler' keeps the ratio."
+                )
+                return
+
+
+def _partners(stages: Sequence[Stage]) -> Iterator[str]:
+    for stage in stages:
+        if sampler := index_sampler(stage.plan):
+            mix = sampler.mix
+            skew = abs(mix.shares(stage.epoch) - mix.layout.sizes / mix.layout.total).max()
+            names = sorted({type(t).__name__ for t in _outer_mixers(stage)})
+            if names and (skew > 0.02 or mix.balance.at(stage.epoch)):
+                yield (
+                    f'{" and ".join(names)} will fetch partner images without regard to the '
+                    'shares, which then hold for one image in each mix. Wrap each as '
+                    "dict(type='mmbatch.PlannedPartners', transform=...)."
+                )
+
+
+def _outer_mixers(stage: Stage) -> list[Any]:
+    """A source that mixes within itself leaves the shares alone."""
+    inside = {id(t) for part in parts(layers(stage.dataset)[-1]) for t in pipeline_steps(part)}
+    return [
+        step
+        for step in stage.transforms
+        if id(step) not in inside
+        and is_a(step, 'MixImageTransform', 'Mosaic', 'MixUp', 'CopyPaste')
+        and not hasattr(step, 'results_cache')
+    ]
+
+
+def _idle_pipelines(stage: Stage) -> Iterator[str]:
+    for dataset in every_dataset(stage.dataset):
+        runs_none = is_a(dataset, 'ConcatDataset', 'RepeatDataset', 'ClassBalancedDataset')
+        if runs_none and 'pipeline' in vars(dataset):
+            yield (
+                f'A hook gives a new pipeline to a {type(dataset).__name__}, which runs none, so '
+                'the sources keep their old ones. Use a hook that sets the pipeline of each source.'
+            )
+
+
+def _classes(summary: Summary) -> Iterator[str]:
+    classes = summary['classes']
+    if empty := [row['name'] for row in classes if not row['size']]:
+        yield f'No sample has the class {listed(empty)}. Check the labels and the filters.'
+    if not any(stage['balance'] for stage in summary['stages']):
+        return
+    usual = summary['samples'] / sum(source['size'] for source in summary['sources'])
+    passes = {row['name']: row['samples'] / row['size'] for row in classes[::-1] if row['size']}
+    if often := [name for name, times in passes.items() if _is_overdrawn(times, usual, 50)]:
+        told = listed(f'{name} {number(passes[name])} times' for name in often)
+        yield (
+            f'Balance repeats the samples of {told}, and the data as a whole {number(usual)} '
+            'times. Lower balance, or keep it for the last epochs with a schedule.'
+        )
+
+
+def _sizes(summary: Summary) -> Iterator[str]:
+    scales = summary['scales']
+    if unused := [scale_of(row) for row in scales if row['width'] and not row['steps']]:
+        yield f'No step has the scale {listed(unused)}. Check progressive against the epochs.'
+    lone = [scale_of(row) for row in scales if row['batch_size'] == 1 and row['steps']]
+    if lone and any(row['batch_size'] > 1 for row in scales):
+        yield (
+            f'At {listed(lone)} a rank gets one image, which is too few for BatchNorm and for '
+            'mixing. Raise batch_size, or put the largest scale first.'
+        )
+    if summary['padding'] and summary['padding']['share'] > 0.3:
+        yield (
+            f'{percent(summary["padding"]["share"])} of all pixels are padding. Set '
+            'group_by_aspect=True or, if it is set, check max_w.'
+        )
+
+
+def _schedules(summary: Summary, stages: Sequence[Stage], run: Rehearsal) -> Iterator[str]:
+    epochs = summary['epochs']
+    for name, schedule in stages[-1].schedules.items():
+        if late := [str(epoch) for epoch in schedule.epochs if epoch >= epochs]:
+            yield (
+                f'The schedule of {name} has a value for epoch {listed(late)}, but the run has '
+                f'epochs 0 to {epochs - 1}. Keys count epochs, in a run by iteration too.'
+            )
+    for name in (type(hook).__name__ for hook in run.hooks if is_a(hook, *_SWITCHES)):
+        fired = [stage.epoch for stage in stages if name in stage.causes]
+        if fired == [0]:
+            yield f'{name} switches before the first step. Fit its epoch to the length of the run.'
+        elif not fired and name not in run.unfollowed:
+            yield f'{name} never changes the data. Fit its epoch to the length of the run.'
+
+
+def _learning_rate(summary: Summary, cfg: Config) -> Iterator[str]:
+    rate, size = summary['learning_rate'], summary['effective_batch_size']
+    unscaled = rate['auto_scaled'] not in (None, rate['effective'])
+    if unscaled and abs(size / rate['base_batch_size'] - 1) > 0.1:
+        yield (
+            f'The learning rate {rate["configured"]:.4g} is meant for batches of '
+            f'{rate["base_batch_size"]:,}, but with --world-size {summary["world_size"]} they '
+            f'hold {number(size)}. `mmbatch train --auto-scale-lr` would use '
+            f'{rate["auto_scaled"]:.4g}.'
+        )
+    given = cfg.get('param_scheduler') or []
+    for scheduler in [given] if isinstance(given, Mapping) else given:
+        unit = 'epoch' if scheduler.get('by_epoch', True) else 'step'
+        if (end := scheduler.get('end', 0)) > (length := summary[f'{unit}s']):
+            kind = getattr(scheduler['type'], '__name__', scheduler['type'])
+            yield (
+                f'The run stops after {counted(length, unit)}, but its {kind} goes on to {unit} '
+                f'{end:,}. Fit param_scheduler to the length of the run.'
+            )
+
+
+def _missing_data(cfg: Config) -> Iterator[str]:
+    try:
+        check_data(cfg, 'train_dataloader', 'val_dataloader', 'val_evaluator')
+    except InputError as error:
+        yield str(error)

@@ -1,0 +1,97 @@
+"""The sizes of a run's batches, and how much of them is padding."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from mmbatch.datasets.aspect_ratios import find_aspect_ratios
+from mmbatch.datasets.multi_scale_sampler import MultiScaleSampler
+from mmbatch.datasets.wrappers import is_a, per_sample
+from mmbatch.errors import InputError
+from mmbatch.plan.ragged import Ragged
+from mmbatch.report.census import samples_in, steps_by_scale
+from mmbatch.report.stages import Stage
+from mmbatch.report.walking import Walk, walk
+
+#: In a run of more steps, drawn heights are counted on the first steps of each stage.
+COUNTED_HEIGHTS = 4_000_000
+# In a run that isn't walked, padding is measured on about this many samples.
+_PADDED_SAMPLES = 64_000
+_READ_SIZES = 1000
+
+
+def count_scales(stages: Sequence[Stage], seed: int) -> list[dict[str, Any]]:
+    """A row for each size. A drawn height has no width, as that follows the images."""
+    steps: Counter[tuple[Any, int, int]] = Counter()
+    is_short = sum(stage.steps for stage in stages) <= COUNTED_HEIGHTS
+    limit = COUNTED_HEIGHTS // (1 if is_short else len(stages))
+    for stage in stages:
+        plan, resizer = stage.plan, stage.resizer
+        if isinstance(plan, MultiScaleSampler):
+            rows = zip(plan.scales, plan.batch_sizes, steps_by_scale(stage).tolist(), strict=True)
+            for (width, height), size, count in rows:
+                steps[width, height, size] += count
+        elif resizer is not None:
+            iterations = stage.first + np.arange(min(stage.steps, limit))
+            own_seed = seed if resizer.seed is None else resizer.seed
+            counts = np.bincount(
+                resizer.drawn_heights(own_seed, stage.epoch, iterations),
+                minlength=max(resizer.heights) + 1,
+            )
+            size = -(-samples_in(stage) // (stage.steps * plan.world_size))
+            size = getattr(getattr(plan, 'batch_sampler', plan), 'batch_size', size)
+            for height in set(resizer.heights):
+                steps[None, height, size] += round(counts[height] * stage.steps / len(iterations))
+    return [
+        {'width': width, 'height': height, 'batch_size': size, 'steps': steps[width, height, size]}
+        for width, height, size in sorted(steps, key=lambda key: (key[1], key[0] or 0, key[2]))
+    ]
+
+
+def measure_padding(stages: Sequence[Stage], walks: Sequence[Walk | None]) -> dict[str, Any] | None:
+    """For plans with scales, where the images keep their aspect ratio and the dataset knows it.
+
+    The result has the share of all pixels that are not image, and the least and greatest width.
+    """
+    area = filled = 0.0
+    widths: list[int] = []
+    ratios_of: dict[int, np.ndarray | None] = {}
+    for stage, walked in zip(stages, walks, strict=True):
+        plan = stage.plan
+        if not isinstance(plan, MultiScaleSampler):
+            continue
+        if id(plan) not in ratios_of:
+            ratios_of[id(plan)] = _ratios(stage)
+        if (ratios := ratios_of[id(plan)]) is None:
+            continue
+        if walked is None:
+            steps = _PADDED_SAMPLES // (plan.batch_size * plan.world_size * len(stages))
+            steps = min(max(steps, 64), stage.steps, 3 * stage.length)
+            walked = walk(stage, steps, [0])
+        (w, h), weight = walked.shapes.T, samples_in(stage) / len(walked.indices)
+        misfit = ratios.take(walked.indices) * h / w
+        area += weight * float(w @ h)
+        filled += weight * float((w * h) @ np.minimum(misfit, 1 / misfit))
+        widths += [int(w.min()), int(w.max())]
+    if not area:
+        return None
+    return {'share': max(1 - filled / area, 0), 'min_width': min(widths), 'max_width': max(widths)}
+
+
+def _ratios(stage: Stage) -> np.ndarray | None:
+    pads = any(is_a(step, 'ResizeToPlan') and step.keep_ratio for step in stage.transforms)
+    if stage.plan.aspect_ratios is None and pads:
+        with suppress(InputError):  # The dataset has no sizes.
+            return per_sample(stage.dataset, _typical_ratios, 'Padding').values
+    return stage.plan.aspect_ratios
+
+
+def _typical_ratios(dataset: Any) -> Ragged:
+    """Without grouping a sample's shape is unrelated to its batch's, so a few stand for all."""
+    size = len(dataset)
+    if size > _READ_SIZES and hasattr(dataset, 'get_subset'):
+        dataset = dataset.get_subset(list(range(0, size, size // _READ_SIZES)))
+    return Ragged(np.resize(find_aspect_ratios(dataset, None), size))

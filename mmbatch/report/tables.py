@@ -1,0 +1,189 @@
+"""Prints a summary or a step as tables."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from mmbatch.report.wording import (
+    changes_of_mix,
+    epochs_of,
+    headline,
+    number,
+    percent,
+    scale_of,
+    step_headline,
+)
+
+T = TypeVar('T')
+Values = Mapping[str, Any]
+_STAGES, _CLASSES, _SCALES = 6, 12, 30
+
+
+def print_summary(summary: Values) -> None:
+    console = _console()
+    console.print('\n'.join(headline(summary)))
+    stages = summary['stages']
+    if len(stages) > 1:
+        rows = [
+            (
+                epochs_of(stage),
+                ', '.join(stage['causes']),
+                f'{stage["first_step"]:,}',
+                f'{stage["steps_per_epoch"]:,}',
+                str(stage['balance']) * any(one['balance'] for one in stages),
+            )
+            for stage in stages
+        ]
+        heads = 'Epochs', 'Begun by', 'First step', 'Steps an epoch', 'Balance'
+        _table(console, 'Stages', heads, rows, left=2, most=3 * _STAGES)
+    _print_sources(console, summary)
+    if summary['classes']:
+        _print_classes(console, summary)
+    if summary['scales']:
+        _print_scales(console, summary)
+    _print_findings(console, summary['findings'])
+
+
+def print_step(description: Values) -> None:
+    console = _console()
+    console.print(step_headline(description))
+    rows = [
+        (
+            str(row['number']),
+            row['source'],
+            '\n'.join([row['file'] or '-', *(f'+ {name}' for name in row['also_read'])]),
+            ', '.join(
+                name if weight == 1 else f'{name} {weight:.0%}'
+                for name, weight in row.get('labels', {}).items()
+            ),
+            '' if row.get('instances') is None else str(row['instances']),
+            str(row['rank']),
+            f'{row["index"]:,}',
+        )
+        for row in description['samples']
+    ]
+    _table(
+        console, '', ('#', 'Source', 'File', 'Label', 'Instances', 'Rank', 'Index'), rows, left=4
+    )
+    _print_findings(console, description['findings'])
+
+
+def _print_sources(console: Console, summary: Values) -> None:
+    sources, changes = summary['sources'], changes_of_mix(summary)
+    about = _about(summary, 'sources')
+    heads = 'Source', 'Size', 'Asked', 'Planned', 'Passes an epoch', 'Samples', 'Passes in all'
+    for stage in _ends(changes, _STAGES):
+        rows: list[Sequence[str]] = []
+        for row in stage['sources']:
+            source = sources[row['source']]
+            own = percent(row['asked']), percent(row['planned']), number(row['passes_per_epoch'])
+            if len(changes) == 1:
+                own = own[0], percent(source['share']), own[2]
+                rows.append((source['name'], _size(source), *own, *_totals(source)))
+            else:
+                rows.append((source['name'], _size(source), *own))
+        title = 'Sources' if len(changes) == 1 else f'Sources from epoch {stage["first_epoch"]:,}'
+        _table(console, title + about, heads[: len(rows[0])], rows)
+    if len(changes) > 1:
+        totals = [(s['name'], _size(s), percent(s['share']), *_totals(s)) for s in sources]
+        heads_in_all = (*heads[:2], 'Share', *heads[-2:])
+        _table(console, f'Sources over the run{about}', heads_in_all, totals)
+
+
+def _about(summary: Values, part: str) -> str:
+    return '' if summary['exact'][part] else ' (expected values)'
+
+
+def _size(source: Values) -> str:
+    repeated = source['distinct'] != source['size']
+    return f'{source["size"]:,}' + f' ({source["distinct"]:,} distinct)' * repeated
+
+
+def _totals(source: Values) -> tuple[str, str]:
+    return f'{source["samples"]:,}', number(source['passes'])
+
+
+def _print_classes(console: Console, summary: Values) -> None:
+    classes = [row for row in summary['classes'] if row['size']]
+    total = sum(source['size'] for source in summary['sources'])
+    scheduled = len({stage['balance'] for stage in summary['stages']}) > 1
+    rows = [
+        (
+            row['name'],
+            f'{row["size"]:,}',
+            percent(row['size'] / total),
+            percent(row['samples'] / summary['samples']),
+            percent(row['last_stage_share']) if scheduled else '',
+            f'{row["samples"]:,}',
+            number(row['samples'] / row['size']),
+        )
+        for row in classes
+    ]
+    heads = 'Class', 'Size', 'In the data', 'In the run', 'At its end', 'Samples', 'Passes in all'
+    _table(console, f'Classes{_about(summary, "classes")}', heads, rows, most=_CLASSES)
+
+
+def _print_scales(console: Console, summary: Values) -> None:
+    rows = [
+        (
+            scale_of(row),
+            f'{row["batch_size"]:,}',
+            f'{row["batch_size"] * summary["world_size"]:,}',
+            f'{row["steps"]:,}',
+            percent(row['steps'] / summary['steps']),
+        )
+        for row in summary['scales']
+    ]
+    heads = 'Scale', 'Batch on a rank', 'Global batch', 'Steps', 'Share'
+    _table(console, f'Scales{_about(summary, "scales")}', heads, rows, most=_SCALES)
+    if padding := summary['padding']:
+        console.print(
+            f'Padding is {percent(padding["share"])} of all pixels, in batches '
+            f'{padding["min_width"]} to {padding["max_width"]} wide.'
+        )
+
+
+def _print_findings(console: Console, findings: Iterable[Values]) -> None:
+    for finding in findings:
+        style = 'bold yellow' if finding['level'] == 'warning' else 'bold'
+        text = Text.assemble('\n', (f'{finding["level"].title()}: ', style), finding['text'])
+        console.print(text)
+
+
+def _console() -> Console:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:  # In a file or a pipe, no name is broken over lines.
+        console.width = 10_000
+    return console
+
+
+def _ends(items: Sequence[T], most: int) -> Sequence[T]:
+    return items if len(items) <= most else [*items[: most // 2], *items[-most // 2 :]]
+
+
+def _table(
+    console: Console,
+    title: str,
+    heads: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    left: int = 1,
+    most: int | None = None,
+) -> None:
+    """Empty columns are left out, and so are the middle rows of more than ``most``."""
+    shown = list(_ends(rows, most or len(rows)))
+    used = [column for column in range(len(heads)) if any(row[column] for row in shown)]
+    if len(shown) < len(rows):
+        shown.insert(len(shown) // 2, [f'({len(rows) - len(shown):,} more)', *[''] * len(heads)])
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in used:
+        table.add_column(
+            heads[column], justify='left' if column < left else 'right', overflow='fold'
+        )
+    for row in shown:
+        table.add_row(*(Text(row[column]) for column in used))
+    console.print(Text(f'\n{title}' if title else '', 'bold'))
+    console.print(table)
