@@ -1,0 +1,141 @@
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from mmbatch import compat
+from mmbatch.errors import InputError
+from mmbatch.report.step import batches_at
+from mmbatch.report.summary import summarise
+from mmbatch.report.tiles import describe_step
+from tests.hosts import recipes
+from tests.spy import assert_same_steps, inspected_pixels, spied_run
+
+pytest.importorskip('mmdet')
+
+
+def sources_of(step):
+    return Counter(Path(sample.img_path).parent.name for sample in step.samples)
+
+
+def painted(image):
+    """Where an input, normalised or not, shows a block and not the grey or the padding."""
+    return ((image[0] - image[2]).abs() > 0.5 * (image[0] - image[2]).abs().max()).numpy()
+
+
+def box_around(mask):
+    rows, columns = np.nonzero(mask)
+    return [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+
+
+@pytest.fixture(scope='module')
+def yolox(tmp_path_factory):
+    cfg = recipes.yolox(tmp_path_factory.mktemp('yolox'))
+    return cfg, spied_run(cfg)
+
+
+def test_yolox_gets_the_ratio_in_every_batch_and_among_its_partners(yolox):
+    _, steps = yolox
+    assert [sources_of(step) for step in steps.values()] == [{'red': 1, 'blue': 3}] * 8
+    mixed = [sample for step in steps.values() if step.epoch < 2 for sample in step.samples]
+    labels = torch.cat([sample.gt_instances.labels for sample in mixed])
+    assert len(labels) > 3 * len(mixed)
+    # With partners by size, about a quarter of the blocks would be blue.
+    assert labels.float().mean() == pytest.approx(0.75, abs=0.15)
+
+
+def test_the_mode_switch_of_yolox_turns_off_wrapped_mixing_and_boxes_follow_the_resize(yolox):
+    _, steps = yolox
+    assert [hasattr(step, 'loss_l1') for step in steps.values()] == [False] * 4 + [True] * 4
+    assert {step.inputs.shape[2] for step in steps.values()} == {64, 96, 128}
+    for step in list(steps.values())[4:]:
+        for image, sample in zip(step.inputs, step.samples, strict=True):
+            (box,) = sample.gt_instances.bboxes.tolist()
+            assert box == pytest.approx(box_around(painted(image)), abs=1)
+
+
+def test_yolox_resumes_exactly_after_its_mode_switch(yolox):
+    cfg, steps = yolox
+    resumed = spied_run(cfg, resume=Path(cfg.work_dir, 'epoch_3.pth'))
+    assert list(resumed) == [7, 8]
+    assert_same_steps(resumed, steps)
+
+
+def test_inspect_follows_yolox_through_its_mode_switch(yolox):
+    cfg, steps = yolox
+    for number in (4, 5):
+        assert torch.equal(inspected_pixels(cfg, number), steps[number].inputs)
+    summary = summarise(cfg)
+    heights = Counter(step.inputs.shape[2] for step in steps.values())
+    assert {row['height']: row['steps'] for row in summary['scales']} == heights
+    description, tiles = describe_step(4, batches_at(cfg, 4))
+    for row, tile, sample in zip(description['samples'], tiles, steps[4].samples, strict=True):
+        assert row['file'] == sample.img_path and 1 <= len(row['also_read']) <= 4
+        np.testing.assert_array_equal(tile.targets.boxes, sample.gt_instances.bboxes)
+
+
+def test_inspect_points_out_the_traps_of_a_yolox_config(tmp_path):
+    cfg = recipes.yolox(tmp_path)
+    pipeline = cfg.train_dataloader.dataset.pipeline
+    pipeline[:] = [step.get('transform', step) for step in pipeline]
+    cfg.model.data_preprocessor.batch_augments[0].type = 'BatchSyncRandomResize'
+    told = ' '.join(finding['text'] for finding in summarise(cfg)['findings'])
+    assert 'MixUp and Mosaic will fetch partner images' in told
+    assert "The host's BatchSyncRandomResize" in told
+    cfg.custom_hooks[0].num_last_epochs = 15
+    assert 'switches before the first step' in str(summarise(cfg)['findings'])
+
+
+def test_inspect_points_out_a_pipeline_switch_that_misses_the_sources(tmp_path):
+    cfg = recipes.solo(tmp_path)
+    cfg.train_cfg.max_epochs = 2
+    switch = dict(switch_epoch=1, switch_pipeline=[dict(type='PackDetInputs')])
+    cfg.custom_hooks = [dict(type='PipelineSwitchHook', **switch)]
+    assert 'ConcatDataset, which runs none' in str(summarise(cfg)['findings'])
+
+
+def test_the_batch_sampler_of_the_base_configs_is_refused_beside_a_ratio(tmp_path):
+    cfg = recipes.mask_rcnn(tmp_path)
+    cfg.train_dataloader.batch_sampler = dict(type='AspectRatioBatchSampler')
+    with pytest.raises(InputError, match='group_by_aspect'):
+        summarise(cfg)
+
+
+@pytest.mark.parametrize('resizer', ['pipeline', 'preprocessor'])
+@pytest.mark.parametrize('recipe', [recipes.solo, recipes.mask_rcnn])
+def test_a_mask_model_gets_the_planned_shapes_with_masks_on_their_blocks(tmp_path, recipe, resizer):
+    if recipe is recipes.mask_rcnn and not compat.mmcv_is_compiled():
+        pytest.skip("Mask R-CNN needs mmcv's compiled operators")
+    cfg = recipe(tmp_path)
+    if resizer == 'preprocessor':
+        for source in cfg.train_dataloader.dataset.datasets:
+            source.pipeline = [step for step in source.pipeline if 'Resize' not in step.type]
+        cfg.model.data_preprocessor.batch_augments = [dict(type='mmbatch.BatchSyncRandomResize')]
+    steps = spied_run(cfg)
+    assert sorted(len(step.inputs) for step in steps.values()) == [3, 3, 8, 8]
+    for step in steps.values():
+        width, height = step.samples[0].planned_scale
+        assert step.inputs.shape[2:] == (height, width)
+        assert width * height <= {8: 128, 3: 192}[len(step.inputs)] ** 2
+        assert abs(sources_of(step)['red'] - sources_of(step)['blue']) <= 1
+        assert 0 < step.loss_mask < np.inf
+        for image, sample in zip(step.inputs, step.samples, strict=True):
+            (mask,), block = sample.gt_instances.masks.to_ndarray() > 0, painted(image)
+            assert (mask & block).sum() / (mask | block).sum() > 0.85
+            assert sample.gt_instances.bboxes[0].tolist() == pytest.approx(box_around(block), abs=2)
+    assert torch.equal(inspected_pixels(cfg, 3), steps[3].inputs)
+
+
+def test_a_stock_loader_is_inspected_on_each_rank_as_it_runs(tmp_path):
+    cfg = recipes.solo(tmp_path)
+    for source in cfg.train_dataloader.dataset.datasets:
+        source.pipeline[3] = dict(type='Resize', scale=(96, 64), keep_ratio=True)
+    stock = dict(sampler=dict(type='DefaultSampler'), batch_size=3)
+    cfg.train_dataloader = {**cfg.train_dataloader, **stock, 'batch_sampler': None}
+    cfg.train_dataloader.batch_sampler = dict(type='AspectRatioBatchSampler')
+    steps = spied_run(cfg)
+    assert torch.equal(inspected_pixels(cfg, 2), steps[2].inputs)
+    together = [batch.indices for batch in batches_at(cfg, 1, world_size=2)]
+    assert together == [batches_at(cfg, 1, world_size=2, rank=r)[0].indices for r in range(2)]
