@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 from timm.data import mixup as timm_mixup
+from timm.data.mixup import cutmix_bbox_and_lam as draw_patch
 
 from benchmarks.harness import Case
 from mmbatch.datasets.mixing_collate import FastCollateTokenLabelMixup
@@ -30,11 +31,12 @@ def repeat_one_draw(ours, shape):
 
 
 def with_draws(peer, blends):
-    """timm's own code for ``peer``, apart from where its random numbers come from."""
+    """timm's own code for ``peer``, which makes its draws and then uses ``blends`` instead."""
     lams = np.array([1 - blend.share for blend in blends], np.float32)
     cut = blends[0].patch is not None
-    peer._params_per_batch = lambda: (float(lams[0]), cut)
-    peer._params_per_elem = lambda count: (lams[:count].copy(), np.full(count, cut))
+    per_batch, per_elem = peer._params_per_batch, peer._params_per_elem
+    peer._params_per_batch = lambda: (per_batch(), (float(lams[0]), cut))[1]
+    peer._params_per_elem = lambda n: (per_elem(n), (lams[:n].copy(), np.full(n, cut)))[1]
     patches = [
         ((patch[1], patch[3], patch[0], patch[2]), 1 - share)
         for share, patch in blends
@@ -43,7 +45,7 @@ def with_draws(peer, blends):
 
     def call(*arguments):
         supply = iter(patches)
-        timm_mixup.cutmix_bbox_and_lam = lambda *_, **__: next(supply)
+        timm_mixup.cutmix_bbox_and_lam = lambda *a, **k: (draw_patch(*a, **k), next(supply))[1]
         return peer(*arguments)
 
     return call

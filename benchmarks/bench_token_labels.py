@@ -136,16 +136,25 @@ def teacher_case():
     )
 
 
-def roi_case(count):
-    maps, corners = torch.randn(2, 256, 50, 76), torch.rand(count, 2) * 600
-    boxes = torch.cat([corners, corners + torch.rand(count, 2) * 400 + 32], 1)
-    arguments = (maps, torch.cat([torch.randint(2, (count, 1)), boxes], 1), 7, 1 / 16, -1, True)
+def roi_case(count, shape=(2, 256, 50, 76), stride=16, longest=400, size=7, backward=False):
+    torch.manual_seed(0)
+    maps, corners = torch.randn(shape, requires_grad=backward), torch.rand(count, 2) * 600
+    boxes = torch.cat([corners, corners + torch.rand(count, 2) * longest + 32], 1)
+    rois = torch.cat([torch.randint(shape[0], (count, 1)), boxes], 1)
+    gradient = torch.randn(count, shape[1], size, size)
+
+    def run(function):
+        pooled = function(maps, rois, size, 1 / stride, -1, True)
+        return (pooled, *torch.autograd.grad(pooled, maps, gradient)) if backward else pooled
+
     return Case(
-        f'`roi_align`, {count} boxes on 2×256×50×76 maps',
+        f'`roi_align`{" and backward" * backward}, {count} boxes of up to {longest + 32} pixels '
+        f'to {size}×{size}, on {"×".join(map(str, shape))} maps',
         "torchvision's",
-        lambda: torchvision.ops.roi_align(*arguments),
-        lambda: roi_align(*arguments),
+        lambda: run(torchvision.ops.roi_align),
+        lambda: run(roi_align),
         lambda theirs, ours: torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0),
+        repeats=3 if count > 100 else 15,
     )
 
 
@@ -166,3 +175,8 @@ def cases():
         yield from token_cases(', on CUDA', repeats=21, device='cuda')
     yield teacher_case()
     yield roi_case(512)
+    yield roi_case(512, backward=True)
+    yield roi_case(128, (2, 256, 200, 304), stride=4, longest=80, size=14)
+    yield roi_case(16, (1, 64, 100, 152), stride=8, longest=800)
+    yield roi_case(8, (1, 3, 800, 1216), stride=1, size=224)
+    yield roi_case(2, (1, 16, 25, 38), stride=32)

@@ -16,6 +16,7 @@ from mmengine.dataset import pseudo_collate
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from mmbatch.ops.memory import empty_shared
 from mmbatch.registry import FUNCTIONS
 
 # An image of this many bytes arrives as a view of the block. All else is copied out, because a
@@ -56,8 +57,7 @@ class _Parcel:
             start = end + -end % _ALIGNMENT
             end = start + len(image)
             self.spans.append((start, end))
-        # As in default_collate: share_memory_() would first fill a private block, then copy it.
-        self.block = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(end))
+        self.block = empty_shared((end,))
         memory = self.block.numpy()
         np.concatenate([np.frombuffer(c, np.uint8) for c in stream], out=memory[: self.length])
         for (start, end), image in zip(self.spans, images, strict=True):

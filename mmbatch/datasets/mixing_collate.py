@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.utils.data import get_worker_info
 
 from mmbatch.errors import InputError
 from mmbatch.ops.checks import describe
-from mmbatch.ops.devices import empty
+from mmbatch.ops.memory import empty, empty_shared
 from mmbatch.ops.mix_images import mix_into
 from mmbatch.ops.mixer import Mixer
 from mmbatch.ops.token_targets import TokenTargets
@@ -43,7 +42,8 @@ class FastCollateTokenLabelMixup(Mixer):
         """
         images, given = _read_samples(samples)
         kept = (len(images) + 1) // 2 if self.rule.mode == 'half' else len(images)
-        batch = _new_batch((kept, *images[0].shape))
+        shape = (kept, *images[0].shape)
+        batch = empty(shape, torch.uint8) if get_worker_info() is None else empty_shared(shape)
         mix = self.draw(self._next_key(samples), len(images), batch)
         targets = self.build_targets(given, mix)
         mix_into(batch.numpy(), images, mix.blends)
@@ -101,14 +101,6 @@ def _read_sample(sample: Any) -> tuple[Any, Any]:
         "A sample must be (image, target), or a dict of 'inputs' and 'data_samples', but got "
         f'{describe(sample)}.'
     )
-
-
-def _new_batch(shape: tuple[int, ...]) -> Tensor:
-    if get_worker_info() is None:
-        return empty(shape, torch.uint8, torch.device('cpu'))
-    # As default_collate does: a batch made in shared memory leaves the worker without a copy.
-    storage = torch.UntypedStorage._new_shared(math.prod(shape))
-    return torch.empty(0, dtype=torch.uint8).set_(storage).view(shape)
 
 
 def _with_scores(data_samples: Sequence[Any], targets: Tensor | TokenTargets) -> list[Any]:

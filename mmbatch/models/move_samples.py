@@ -8,6 +8,8 @@ import torch
 from mmengine.structures import BaseDataElement
 from torch import Tensor
 
+from mmbatch.ops import devices
+
 # A larger tensor is worth a transfer of its own, which saves a copy on the host.
 _JOINED_VALUES = 2**14
 
@@ -45,7 +47,8 @@ def move_samples(samples: Sequence[Any], device: torch.device, non_blocking: boo
     for places in waiting.values():
         tensors = [fields[name] for fields, name in places]
         joined = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        parts = joined.to(device, non_blocking=non_blocking).split([t.numel() for t in tensors])
+        joined = devices.move(joined, device) if non_blocking else joined.to(device)
+        parts = joined.split([tensor.numel() for tensor in tensors])
         for (fields, name), part in zip(places, parts, strict=True):
             # Views share a version counter: a head that edits one in place would spoil the
             # backward pass of all the others. ``data`` gives each a counter of its own.

@@ -1,10 +1,14 @@
 """RoIAlign as a layer."""
 
 from collections.abc import Sequence
+from functools import cache
+from logging import Logger
 
+import torch
 from torch import Tensor, nn
 
-from mmbatch.ops.roi import check_pooling, roi_align
+from mmbatch.context import calling_runner
+from mmbatch.ops.roi import check_pooling, choose_backend, roi_align
 from mmbatch.registry import MODELS
 
 
@@ -25,12 +29,24 @@ class RoIAlign(nn.Module):
         how = check_pooling(output_size, spatial_scale, sampling_ratio, aligned, backend)
         self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned = how
         self.backend = backend
+        self._logged_device: torch.device | None = None
 
     def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
         """Pool (B, C, H, W) maps over (R, 5) rois of image index, x1, y1, x2, y2."""
         settings = (self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
-        return roi_align(input, rois, *settings, backend=self.backend)
+        pooled = roi_align(input, rois, *settings, backend=self.backend)
+        if self._logged_device != input.device:
+            self._logged_device = input.device
+            if (runner := calling_runner()) is not None:
+                _log_once(runner.logger, choose_backend(input.device, self.backend).explanation)
+        return pooled
 
     def extra_repr(self) -> str:
         names = ('output_size', 'spatial_scale', 'sampling_ratio', 'aligned', 'backend')
         return ', '.join(f'{name}={getattr(self, name)!r}' for name in names)
+
+
+@cache
+def _log_once(logger: Logger, text: str) -> None:
+    """A detector has a layer for each level of its pyramid."""
+    logger.info(text)

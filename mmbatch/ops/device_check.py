@@ -11,7 +11,7 @@ from mmbatch.ops.label_maps import LabelMaps
 from mmbatch.ops.mix_images import mix_batch
 from mmbatch.ops.mixer import Mixer
 from mmbatch.ops.resize import MODES, resize_images, resize_nearest
-from mmbatch.ops.roi import chosen_backend, roi_align
+from mmbatch.ops.roi import choose_backend, roi_align
 from mmbatch.ops.roi_backends import candidates, why_unusable
 from mmbatch.ops.soft_cross_entropy import token_cross_entropy
 from mmbatch.ops.token_targets import TokenTargets
@@ -38,10 +38,10 @@ def check_device(device: str | torch.device) -> list[DeviceCheck]:
     portable = partial(_roi_align, backend='matrix')
     for backend in candidates(device):
         # Only mmcv's and torchvision's kernels may be missing from a sound installation.
-        if backend in ('torch_npu', 'matrix') or why_unusable(backend, device) is None:
+        if backend in ('torch_npu', 'sparse', 'matrix') or why_unusable(backend, device) is None:
             run = partial(_roi_align, backend=backend)
             check = _compare(f'RoIAlign ({backend})', run, portable, device, dtypes)
-            in_use = check.ok and backend == chosen_backend(device)
+            in_use = check.ok and backend == choose_backend(device).backend
             checks.append(check._replace(detail=check.detail + '; in use' * in_use))
     return checks
 

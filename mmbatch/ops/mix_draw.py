@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from mmbatch.errors import InputError, check_choice, check_flag, check_number
@@ -35,6 +36,17 @@ class Mix:
     blends: tuple[Blend, ...]
     shape: tuple[int, int]
     device: torch.device
+
+    def shares(self) -> np.ndarray:
+        """Each sample's ``share``, (B,) float32."""
+        if (blend := common(self.blends)) is not None:
+            return np.full(len(self.blends), blend.share, np.float32)
+        return np.array([one.share for one in self.blends], np.float32)
+
+
+def common(blends: Sequence[Blend]) -> Blend | None:
+    """The blend of all, if they have one."""
+    return blends[0] if blends.count(blends[0]) == len(blends) else None
 
 
 class MixRule:

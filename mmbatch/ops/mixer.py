@@ -1,5 +1,6 @@
 """The one mixing path, which the training step and the workers share."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,11 @@ from torch import Tensor
 
 from mmbatch.errors import InputError, check_int, check_number
 from mmbatch.ops.checks import check_grid, describe
-from mmbatch.ops.devices import move
+from mmbatch.ops.devices import at_least_float32, move, softmax
 from mmbatch.ops.label_maps import LabelMaps, as_tensor, boxes_in_cells, stack_targets
-from mmbatch.ops.mix_draw import UNMIXED, Mix, MixRule
+from mmbatch.ops.mix_draw import UNMIXED, Mix, MixRule, common
 from mmbatch.ops.mix_images import partner_shares
-from mmbatch.ops.token_pooling import crop_logits, token_probabilities
+from mmbatch.ops.token_pooling import crop_logits, full_maps, has_few_classes, token_probabilities
 from mmbatch.ops.token_targets import TokenTargets, blend, label_targets, smooth
 
 #: The most classes whose ids a float dtype holds exactly.
@@ -105,12 +106,12 @@ class Mixer:
                 f"got {describe(targets)}. Give a teacher's (B, C, H, W) maps as "
                 'LabelMaps(maps, None, boxes, labels).'
             )
-        return self._from_labels(targets, mix, _label_shares(mix))
+        return self._from_labels(targets, mix)
 
-    def _from_labels(self, labels: Tensor, mix: Mix, shares: Tensor) -> Tensor:
+    def _from_labels(self, labels: Tensor, mix: Mix) -> Tensor:
         _check_count(labels.numel(), mix)
         ids = self._class_ids('label', labels.flatten(), mix.device)
-        return label_targets(ids, shares, self.num_classes, self.label_smoothing)
+        return label_targets(ids, mix.shares(), self.num_classes, self.label_smoothing)
 
     def token_targets(
         self, maps: LabelMaps, mix: Mix, label_size: Size | None = None
@@ -119,15 +120,16 @@ class Mixer:
         scores, classes = self._read_maps(maps, mix)
         boxes = boxes_in_cells(as_tensor('boxes', maps.boxes), [scores.shape[2:]])
         _check_count(len(boxes), mix)
-        boxes, shares = move(boxes, mix.device), _label_shares(mix)
-        labels = self._from_labels(as_tensor('labels', maps.labels), mix, shares)
-        crops = crop_logits(scores, classes, boxes, self.num_classes).softmax(1)
-        crops = blend(smooth(crops, self.label_smoothing), shares)
+        labels = self._from_labels(as_tensor('labels', maps.labels), mix)
         grid = self._grid(mix.shape, label_size)
+        if classes is not None and has_few_classes(scores.shape, grid, self.num_classes):
+            scores, classes = full_maps(scores, classes, self.num_classes), None
+        crops = softmax(crop_logits(scores, classes, boxes, self.num_classes)).contiguous()
+        crops = blend(smooth(crops, self.label_smoothing), _label_shares(mix))
         if grid == (1, 1):
             return TokenTargets(labels, crops)
         cover = None
-        if any(one != UNMIXED for one in mix.blends):
+        if common(mix.blends) != UNMIXED:
             cover = partner_shares(mix.blends, mix.shape, grid, mix.device)[..., None]
         tokens = token_probabilities(
             scores, classes, boxes, grid, self.num_classes, self.label_smoothing, cover
@@ -149,7 +151,7 @@ class Mixer:
         if classes is None:
             return move(scores, mix.device), None
         scores = scores.detach().float()
-        if scores.is_cpu and not scores.sum().isfinite():
+        if scores.is_cpu and not math.isfinite(scores.sum()):
             raise InputError('A label map holds a score that is NaN or infinite. Make it again.')
         return move(scores, mix.device), self._class_ids('class id', classes, mix.device)
 
@@ -162,11 +164,11 @@ class Mixer:
             )
         ids = values.long()
         if ids.is_cpu:
-            array = ids.numpy()
-            wrong = (array < 0) | (array >= self.num_classes)
+            wrong = ids.numpy().view(np.uint64) >= self.num_classes  # So are negative ids.
             if values.is_floating_point():
-                wrong |= array != values.detach().float().numpy()
-            if wrong.any():
+                floats = at_least_float32(values.detach()).numpy()
+                wrong |= np.rint(floats) != floats
+            if np.count_nonzero(wrong):
                 raise InputError(
                     f'A {name} must be a whole number from 0 to {self.num_classes - 1}, but got '
                     f'{values[torch.from_numpy(wrong)][0].item()}. Check num_classes='
@@ -186,8 +188,7 @@ class Mixer:
 
 
 def _label_shares(mix: Mix) -> Tensor:
-    shares = np.array([one.share for one in mix.blends], np.float32)
-    return move(torch.from_numpy(shares[:, None]), mix.device)
+    return move(torch.from_numpy(mix.shares()[:, None]), mix.device)
 
 
 def _check_count(count: int, mix: Mix) -> None:

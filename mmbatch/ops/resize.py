@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmbatch.ops.resize_memory import empty_batch
+from mmbatch.ops.memory import empty
 
 #: The modes of ``F.interpolate`` for images.
 MODES = ('bilinear', 'bicubic', 'area', 'nearest', 'nearest-exact')
@@ -69,10 +69,10 @@ def _resize_with_opencv(images: Tensor, shape: tuple[int, int], flag: int) -> Te
     count, channels = images.shape[:2]
     interleaved = channels in (3, 4) and images.stride(1) == 1 and not images.is_contiguous()
     if interleaved:
-        result = empty_batch((count, *shape, channels), images.dtype)
+        result = empty((count, *shape, channels), images.dtype)
         sources, targets = images.permute(0, 2, 3, 1)[:, None], result[:, None]
     else:
-        result = empty_batch((count, channels, *shape), images.dtype)
+        result = empty((count, channels, *shape), images.dtype)
         sources, targets = images, result
 
     def resize_float32(chosen: range) -> None:

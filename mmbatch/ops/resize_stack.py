@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmbatch.ops.devices import empty
+from mmbatch.ops.memory import empty
 from mmbatch.ops.resize import OPENCV_MODES, for_each_image, resize_images
-from mmbatch.ops.resize_memory import empty_batch
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Stacker:
         """One plane at a time, so that only the bytes and the result pass through main memory."""
         channels = len(images[0])
         tables = self._normalise(torch.arange(256.0).float().repeat(channels, 1, 1)).numpy()
-        batch = empty_batch((len(images), channels, *shape), torch.float32)
+        batch = empty((len(images), channels, *shape), torch.float32)
         planes = batch.numpy()
 
         def work(chosen: range) -> None:

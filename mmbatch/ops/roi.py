@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ from mmbatch.errors import (
 )
 from mmbatch.ops.checks import check_grid, describe
 from mmbatch.ops.devices import at_least_float32, move
-from mmbatch.ops.roi_backends import BACKENDS, Pooling, candidates, why_unusable
+from mmbatch.ops.roi_backends import BACKENDS, candidates, why_unusable
+from mmbatch.ops.roi_sparse import Pooling, is_worthwhile
 
 
 def roi_align(
@@ -42,7 +43,7 @@ def roi_align(
         spatial_scale: Turns the boxes' coordinates into cells of the map.
         sampling_ratio: Samples along each side of a bin; 0 or less adapts to the bin's size.
         aligned: Shift boxes by half a cell, so that they are measured from the map's corner.
-        backend: 'mmcv', 'torch_npu', 'torchvision' or 'matrix'. None chooses by the device.
+        backend: 'mmcv', 'torch_npu', 'torchvision', 'sparse' or 'matrix'. None chooses one.
 
     Returns:
         (R, C, height, width), in the dtype of ``input``.
@@ -60,18 +61,27 @@ def roi_align(
     if not len(table) or not input.shape[1]:
         # Kernels differ on empty work. The slice keeps the result in the graph, as DDP needs.
         return input[:0].sum().expand(len(table), input.shape[1], *how.grid).clone()
-    return BACKENDS[chosen_backend(input.device, backend)](maps, table, how).to(input.dtype)
+    name = choose_backend(input.device, backend).backend
+    if backend is None and input.is_cpu and is_worthwhile(maps, table, how):
+        name = 'sparse'
+    return BACKENDS[name](maps, table, how).to(input.dtype)
+
+
+class Choice(NamedTuple):
+    backend: str
+    explanation: str
 
 
 @cache
-def chosen_backend(device: torch.device, wanted: str | None = None) -> str:
+def choose_backend(device: torch.device, wanted: str | None = None) -> Choice:
     """The first back end that works on ``device``. The choice is logged, once."""
     reasons: list[str] = []
     for backend in [wanted] if wanted else candidates(device):
         if (reason := why_unusable(backend, device)) is None:
-            skipped = ''.join(f' Not {text}' for text in reasons)
-            logging.getLogger('mmbatch').info(f'RoIAlign on {device} uses {backend}.{skipped}')
-            return backend
+            large = ', and sparse for large jobs' * (device.type == 'cpu' and not wanted)
+            text = ' Not '.join([f'RoIAlign on {device} uses {backend}{large}.', *reasons])
+            logging.getLogger('mmbatch').info(text)
+            return Choice(backend, text)
         reasons.append(f'{backend} ({reason}).')
     fix = 'Leave out backend= to have one chosen.' if wanted else 'Run `mmbatch doctor`.'
     raise InputError(f"RoIAlign on {device} can't use {' Nor '.join(reasons)} {fix}")

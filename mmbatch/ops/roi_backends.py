@@ -1,22 +1,14 @@
 """RoIAlign's back ends. Each takes float32 or float64 maps and at least one box of that dtype."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mmbatch.ops.roi_matrix import box_weights, pool
-
-
-class Pooling(NamedTuple):
-    """RoIAlign's settings. ``samples`` is 0 for adaptive sampling."""
-
-    grid: tuple[int, int]
-    scale: float
-    samples: int
-    aligned: bool
+from mmbatch.ops.roi_sparse import Pooling, SparsePool
 
 
 def _with_mmcv(maps: Tensor, rois: Tensor, how: Pooling) -> Tensor:
@@ -77,6 +69,7 @@ BACKENDS: dict[str, Callable[[Tensor, Tensor, Pooling], Tensor]] = {
     'mmcv': _with_mmcv,
     'torch_npu': _with_torch_npu,
     'torchvision': _with_torchvision,
+    'sparse': SparsePool.apply,
     'matrix': _with_matrices,
 }
 
@@ -88,7 +81,7 @@ def candidates(device: torch.device) -> tuple[str, ...]:
         return 'mmcv', 'torch_npu', 'matrix'
     if device.type in ('cpu', 'cuda'):
         # The two kernels are the same algorithm, and mmcv takes seconds to import.
-        return 'torchvision', 'mmcv', 'matrix'
+        return 'torchvision', 'mmcv', *['sparse'] * (device.type == 'cpu'), 'matrix'
     return ('matrix',) if device.type == 'meta' else ('mmcv', 'torchvision', 'matrix')
 
 

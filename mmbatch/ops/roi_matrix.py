@@ -3,11 +3,13 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mmbatch.ops.devices import blocks, empty
+from mmbatch.ops.devices import blocks
+from mmbatch.ops.memory import empty
 
 # Adaptive samples are over half a cell apart, and a cell feels those within one cell of it.
 # Four can be that near; two more cover the rounding at either end.
@@ -17,54 +19,58 @@ _ALL_SAMPLES = 32
 
 
 def axis_weights(
-    start: Tensor,
-    end: Tensor,
+    start: Any,
+    end: Any,
     size: int,
     bins: int,
     sampling_ratio: int = 0,
     aligned: bool = True,
     inside: bool = False,
-) -> Tensor:
+) -> Any:
     """Each of ``size`` cells' weight in each bin of R boxes along one axis: (R, bins, size).
 
     Args:
-        start, end: (R,), in cells.
+        start, end: (R,) tensors or arrays, in cells.
         inside: No box leaves the map, which bounds the number of samples.
     """
+    xp: Any = torch if isinstance(start, Tensor) else np
+    like = {'dtype': start.dtype} | ({'device': start.device} if xp is torch else {})
     offset = 0.5 if aligned else 0
     start = start[:, None, None] - offset
     length = end[:, None, None] - offset - start
-    length = length if aligned else length.clamp(min=1)
+    length = length if aligned else length.clip(1)
     # Devices divide by a number through its reciprocal, which can tip the ceiling below.
-    width = length / torch.full_like(length, bins)
-    count = torch.full_like(width, sampling_ratio) if sampling_ratio > 0 else width.ceil()
-    divisor = count.clamp(min=1)
-    like: dict[str, Any] = {'dtype': start.dtype, 'device': start.device}
-    origin = start + torch.arange(bins, **like)[:, None] * width
-    cells = torch.arange(size, **like)
+    width = length / xp.full_like(length, bins)
+    count = xp.full_like(width, sampling_ratio) if sampling_ratio > 0 else xp.ceil(width)
+    divisor = count.clip(1)
+    origin = start + xp.arange(bins, **like)[:, None] * width
+    cells = xp.arange(size, **like)
 
     samples = sampling_ratio if sampling_ratio > 0 else math.ceil(size / bins)
-    first: Tensor | int = 0
+    first = 0
     if sampling_ratio <= 0 and not (inside and samples <= _ALL_SAMPLES):
         samples = _NEAR_SAMPLES
-        nearest = ((cells - 1 - origin) / (width / divisor).clamp(min=0.5) - 0.5).floor()
-        first = torch.minimum(nearest.clamp(min=0), divisor - 1)
-    index = first + torch.arange(samples, **like)[:, None, None, None]
+        nearest = xp.floor((cells - 1 - origin) / (width / divisor).clip(0.5) - 0.5)
+        first = xp.minimum(nearest.clip(0), divisor - 1)
+    index = first + xp.arange(samples, **like)[:, None, None, None]
     place = origin + (index + 0.5) * width / divisor
     counted = index < count
     if not inside:
         counted = counted & (place >= -1) & (place <= size)
-    nearness = 1 - (place.clamp(0, size - 1) - cells).abs_().clamp_(max=1)
-    return nearness.mul_(counted).sum(0) / divisor
+    # A sample that doesn't count is put out of every cell's reach.
+    place = xp.where(counted, place.clip(0, size - 1), -1)
+    return (1 - abs(place - cells)).clip(0).sum(0) / divisor
 
 
 def box_weights(
     boxes: Tensor, shape: tuple[int, ...], grid: tuple[int, int], **options: Any
 ) -> tuple[Tensor, Tensor]:
     """``axis_weights`` down and across, for (R, 4) boxes on maps whose shape ends in H, W."""
-    x1, y1, x2, y2 = boxes.unbind(1)
+    # These are many small steps, which NumPy takes several times as fast as torch.
+    x1, y1, x2, y2 = boxes.numpy().T if boxes.is_cpu else boxes.unbind(1)
     down = axis_weights(y1, y2, shape[-2], grid[0], **options)
-    return down, axis_weights(x1, x2, shape[-1], grid[1], **options)
+    across = axis_weights(x1, x2, shape[-1], grid[1], **options)
+    return torch.as_tensor(down, device=boxes.device), torch.as_tensor(across, device=boxes.device)
 
 
 def pool(maps: Tensor, down: Tensor, across: Tensor, owners: Tensor | None = None) -> Tensor:
@@ -72,7 +78,7 @@ def pool(maps: Tensor, down: Tensor, across: Tensor, owners: Tensor | None = Non
 
     ``owners`` (R,) is the image of each box. Without it there is one box for each image.
     """
-    return _Pool.apply(maps, down, across, owners)
+    return _Pool.apply(maps, down, across, owners).permute(0, 3, 1, 2)
 
 
 class _Pool(torch.autograd.Function):
@@ -89,13 +95,14 @@ class _Pool(torch.autograd.Function):
         for block in blocks(len(down), math.prod(maps.shape[1:]), maps.device):
             part = maps[block] if owners is None else maps.index_select(0, owners[block])
             _apply(down[block], across[block], part.to(down.dtype), result[block])
-        return result.permute(0, 3, 1, 2)
+        return result
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         down, across, owners = ctx.saved_tensors
         count, channels, height, width = ctx.shape
+        gradient = gradient.permute(0, 3, 1, 2)
         result = gradient.new_zeros(count, height, width, channels)
         for block in blocks(len(down), channels * height * width, gradient.device):
             part = gradient.new_empty(block.stop - block.start, height, width, channels)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mmbatch.ops.devices import blocks, softmax
+from mmbatch.ops.memory import empty
 from mmbatch.ops.token_targets import TokenTargets
 
 
@@ -56,7 +57,7 @@ class _TokenLoss(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         logits, values, classes, floor = ctx.saved_tensors
         scale = gradient / math.prod(logits.shape[:2])
-        result = logits.new_empty(logits.shape)
+        result = empty(logits.shape, logits.dtype, logits.device)
         for block, part in _softmax_blocks(logits, log=False):
             own = values[block].to(part.dtype)
             if classes is None:

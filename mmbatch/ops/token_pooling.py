@@ -1,7 +1,8 @@
 """Pools label maps over each crop and each of its tokens, into probabilities.
 
-Boxes here are (B, 4) in cells, inside the map. ``shares`` is (B, rows, columns, 1), the partner's
-share of each token, or None if nothing is mixed. Nothing is read back from the device.
+Boxes here are (B, 4) in cells, inside the map, on the host or the maps' device. ``shares`` is
+(B, rows, columns, 1), the partner's share of each token, or None if nothing is mixed. Nothing is
+read back from the device.
 """
 
 import math
@@ -10,7 +11,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mmbatch.ops.devices import blocks, empty, softmax
+from mmbatch.ops.devices import blocks, has_short_rows, move, softmax
+from mmbatch.ops.memory import empty
 from mmbatch.ops.roi import roi_align
 from mmbatch.ops.roi_matrix import box_weights, pool
 from mmbatch.ops.token_targets import blend, smooth
@@ -19,11 +21,23 @@ from mmbatch.ops.token_targets import blend, smooth
 _CELLS_PER_ENTRY = 5
 
 
+def has_few_classes(shape: tuple[int, ...], grid: tuple[int, int], num_classes: int) -> bool:
+    """Whether a map of all classes is hardly larger than the tokens' lists, and quicker to pool."""
+    cells = num_classes * shape[2] * shape[3]
+    return cells <= _CELLS_PER_ENTRY * _entry_count(shape, grid) * math.prod(grid)
+
+
+def full_maps(scores: Tensor, classes: Tensor, num_classes: int) -> Tensor:
+    """The (B, C, H, W) maps of all classes."""
+    maps = empty((len(scores), num_classes, *scores.shape[2:]), scores.dtype, scores.device)
+    return maps.zero_().scatter_add_(1, classes, scores)
+
+
 def crop_logits(scores: Tensor, classes: Tensor | None, boxes: Tensor, num_classes: int) -> Tensor:
     """The mean logits over each crop, (B, C)."""
     if classes is None:
         return _pool_dense(scores, boxes, (1, 1)).flatten(1)
-    down, across = box_weights(boxes, scores.shape, (1, 1), inside=True)
+    down, across = _weights(boxes, scores, (1, 1))
     weighted = scores * (down.mT * across)[:, None]
     logits = scores.new_zeros(len(scores), num_classes)
     return logits.scatter_add_(1, classes.flatten(1), weighted.flatten(1))
@@ -39,35 +53,33 @@ def token_probabilities(
     shares: Tensor | None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The ``values``, ``classes`` and ``floor`` of ``TokenTargets``."""
-    count, depth, height, width = scores.shape
-    if classes is not None:
-        entries = depth * _reach(height, grid[0]) * _reach(width, grid[1])
-        if num_classes * height * width > _CELLS_PER_ENTRY * entries * math.prod(grid):
-            if 3 * entries < num_classes:  # With its partner's, a token's list is still shorter.
-                return _listed(
-                    scores, classes, boxes, grid, num_classes, smoothing, shares, entries
-                )
-            logits = scores.new_zeros(count, *grid, num_classes)
-            for block, terms, ids in _entries(scores, classes, boxes, grid, num_classes):
-                logits[block].view(-1, num_classes).scatter_add_(1, ids, terms)
-            return _all_classes(logits, smoothing, shares), None, None
-        # With so few classes, a map of all is hardly larger than the lists, and quicker to pool.
-        maps = empty((count, num_classes, height, width), scores.dtype, scores.device).zero_()
-        scores = maps.scatter_add_(1, classes, scores)
-    logits = _pool_dense(scores, boxes, grid).permute(0, 2, 3, 1)
+    if classes is None:
+        logits = _pool_dense(scores, boxes, grid).permute(0, 2, 3, 1)
+    elif 3 * _entry_count(scores.shape, grid) < num_classes:
+        # With its partner's, a token's list is still shorter than a row of all classes.
+        return _listed(scores, classes, boxes, grid, num_classes, smoothing, shares)
+    else:
+        logits = empty((len(scores), *grid, num_classes), scores.dtype, scores.device)
+        for block, terms, ids in _entries(scores, classes, boxes, grid, num_classes):
+            logits[block].view(-1, num_classes).zero_().scatter_add_(1, ids, terms)
     return _all_classes(logits, smoothing, shares), None, None
+
+
+def _weights(boxes: Tensor, maps: Tensor, grid: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    down, across = box_weights(boxes, maps.shape, grid, inside=True)
+    return move(down, maps.device), move(across, maps.device)
 
 
 def _pool_dense(maps: Tensor, boxes: Tensor, grid: tuple[int, int]) -> Tensor:
     if maps.is_cpu:
         # With one box to a map, two matrix products are far quicker than the CPU kernels.
-        return pool(maps, *box_weights(boxes, maps.shape, grid, inside=True))
-    owners = torch.arange(len(maps), dtype=boxes.dtype, device=maps.device)
+        return pool(maps, *_weights(boxes, maps, grid))
+    owners = torch.arange(len(maps), dtype=boxes.dtype, device=boxes.device)
     return roi_align(maps.float(), torch.cat([owners[:, None], boxes], 1), grid, aligned=True)
 
 
 def _all_classes(logits: Tensor, smoothing: float, shares: Tensor | None) -> Tensor:
-    if logits.requires_grad or not logits.is_cpu:
+    if logits.requires_grad or not logits.is_cpu or has_short_rows(logits):
         values = smooth(softmax(logits), smoothing)
         return values if shares is None else blend(values, shares)
     # Each block of samples is done along with its partners, in place and in the cache.
@@ -84,6 +96,11 @@ def _all_classes(logits: Tensor, smoothing: float, shares: Tensor | None) -> Ten
     return logits
 
 
+def _entry_count(shape: tuple[int, ...], grid: tuple[int, int]) -> int:
+    """The most scores of (B, k, H, W) maps that one token can touch."""
+    return shape[1] * _reach(shape[2], grid[0]) * _reach(shape[3], grid[1])
+
+
 def _reach(size: int, bins: int) -> int:
     """The most cells that one of ``bins`` tokens can touch along a side of ``size`` cells."""
     width = size / bins
@@ -94,7 +111,8 @@ def _touched(weights: Tensor) -> tuple[Tensor, Tensor]:
     """The cells that each token touches and their weights, both (B, bins, reach)."""
     _, bins, size = weights.shape
     reach = _reach(size, bins)
-    first = (weights.cumsum(2) == 0).sum(2, keepdim=True).clamp(max=size - reach)
+    # CUDA has no deterministic running sum of floats.
+    first = ((weights != 0).cumsum(2) == 0).sum(2, keepdim=True).clamp(max=size - reach)
     cells = first + torch.arange(reach, device=weights.device)
     return cells, weights.gather(2, cells)
 
@@ -107,10 +125,8 @@ def _entries(
     Both are (tokens in the block, E). ``cost`` is how many values the caller handles for a token.
     """
     count, depth, height, width = scores.shape
-    (rows, down), (columns, across) = map(
-        _touched, box_weights(boxes, scores.shape, grid, inside=True)
-    )
-    entries = depth * rows.shape[2] * columns.shape[2]
+    (rows, down), (columns, across) = map(_touched, _weights(boxes, scores, grid))
+    entries = _entry_count(scores.shape, grid)
     rows = (rows + torch.arange(count, device=rows.device)[:, None, None] * height) * width
     scores, classes = (
         part.movedim(1, 3).contiguous().view(-1, depth) for part in (scores, classes)
@@ -131,18 +147,18 @@ def _listed(
     num_classes: int,
     smoothing: float,
     shares: Tensor | None,
-    entries: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """List, for each token, the classes of the cells that it touches, then its partner's."""
-    device, places = scores.device, None
+    device, places, entries = scores.device, None, _entry_count(scores.shape, grid)
     shape = (len(scores), *grid, entries if shares is None else 2 * entries)
     id_type = torch.int16 if scores.is_cpu and num_classes <= 2**15 else torch.int32
     values, ids = empty(shape, torch.float32, device), empty(shape, id_type, device)
+    place_type = torch.uint8 if scores.is_cpu and entries <= 2**8 else torch.int32
     floor = scores.new_empty(len(scores), *grid, 1)
     # Few of a token's places are touched, so a block may hold many more than fit the cache.
     for block, terms, listed in _entries(scores, classes, boxes, grid, num_classes // 16):
         if places is None:
-            places = empty((len(listed), num_classes), torch.int32, device)
+            places = empty((len(listed), num_classes), place_type, device)
         logits = _merge(terms, listed, places[: len(listed)])
         excess, least = _softmax(logits, num_classes, smoothing)
         values[block, :, :, :entries] = excess.view(-1, *grid, entries)
@@ -150,9 +166,12 @@ def _listed(
         floor[block] = least.view(-1, *grid, 1)
     if shares is None:
         return values, ids, floor
-    values[..., entries:] = values[..., :entries].flip(0).mul_(shares)
+    for block in blocks(len(values), 2 * values[0].numel(), device):
+        opposite = slice(len(values) - block.stop, len(values) - block.start)
+        ids[block, :, :, entries:] = ids[opposite, :, :, :entries].flip(0)
+        offered = values[opposite, :, :, :entries].flip(0)
+        torch.mul(offered, shares[block], out=values[block, :, :, entries:])
     values[..., :entries] *= 1 - shares
-    ids[..., entries:] = ids[..., :entries].flip(0)
     return values, ids, blend(floor, shares)
 
 

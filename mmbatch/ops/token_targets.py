@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mmbatch.ops.devices import blocks, empty, move
+from mmbatch.ops.devices import blocks, move
+from mmbatch.ops.memory import empty
 
 
 class TokenTargets(NamedTuple):
@@ -74,13 +76,18 @@ def blend(own: Tensor, share: Tensor | float) -> Tensor:
     return own.lerp(own.flip(0), share)
 
 
-def label_targets(labels: Tensor, shares: Tensor, num_classes: int, smoothing: float) -> Tensor:
-    """Smoothed and mixed one-hot rows, (B, C), from (B,) int64 ids and (B, 1) partners' shares."""
-    result = empty((len(labels), num_classes), shares.dtype, shares.device)
-    ids, kept = labels[:, None], 1 - smoothing
-    result.fill_(smoothing / num_classes).scatter_(1, ids, kept + smoothing / num_classes)
-    moved = shares * kept
-    return result.scatter_add_(1, ids, -moved).scatter_add_(1, ids.flip(0), moved)
+def label_targets(labels: Tensor, shares: np.ndarray, num_classes: int, smoothing: float) -> Tensor:
+    """Smoothed and mixed one-hot rows, (B, C), from (B,) int64 ids and (B,) partners' shares."""
+    result = empty((len(shares), num_classes), torch.float32, labels.device)
+    least, moved = smoothing / num_classes, shares * (1 - smoothing)
+    if labels.is_cpu:  # At these sizes a call to NumPy takes a fraction of one to torch.
+        rows, ids, values = np.arange(len(shares)), labels.numpy(), result.numpy()
+        values.fill(least)
+        values[rows, ids] = (least + 1 - smoothing) - moved
+        values[rows, ids[::-1]] += moved
+        return result
+    weights = move(torch.from_numpy(np.stack([1 - smoothing - moved, moved], 1)), labels.device)
+    return result.fill_(least).scatter_add_(1, torch.stack([labels, labels.flip(0)], 1), weights)
 
 
 def smooth(probabilities: Tensor, smoothing: float) -> Tensor:

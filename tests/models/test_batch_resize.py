@@ -116,6 +116,22 @@ class Recorder(BaseModel):
         return dict(loss=self.layer.bias.sum())
 
 
+def train(model, folder, launcher='none', **randomness):
+    runner = Runner(
+        model,
+        str(folder),
+        train_dataloader=torch.utils.data.DataLoader([dict(inputs=0)] * 7),
+        train_cfg=dict(by_epoch=True, max_epochs=2),
+        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1)),
+        default_hooks=dict(checkpoint=None, logger=None),
+        randomness=randomness,
+        launcher=launcher,
+        log_level='ERROR',
+    )
+    runner.train()
+    return runner
+
+
 def test_under_a_runner_it_follows_the_runs_seed_and_epoch(tmp_path):
     options = dict(random_size_range=(32, 640), interval=2, progressive={0: (32, 96), 1: (99, 640)})
     alone, wanted = BatchSyncRandomResize(**options, seed=7), []
@@ -123,17 +139,25 @@ def test_under_a_runner_it_follows_the_runs_seed_and_epoch(tmp_path):
         alone.set_epoch(epoch)
         wanted += heights(alone, 7)
     model = Recorder(BatchSyncRandomResize(**options))
-    Runner(
-        model,
-        str(tmp_path),
-        train_dataloader=torch.utils.data.DataLoader([dict(inputs=0)] * 7),
-        train_cfg=dict(by_epoch=True, max_epochs=2),
-        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1)),
-        default_hooks=dict(checkpoint=None, logger=None),
-        randomness=dict(seed=7),
-        log_level='ERROR',
-    ).train()
+    train(model, tmp_path, seed=7)
     assert model.heights == wanted
+
+
+def _train_a_rank(rank, folder):
+    torch.distributed.init_process_group('gloo', f'file://{folder}/group', rank=rank, world_size=2)
+    np.random.seed(rank)
+    model = Recorder(BatchSyncRandomResize((32, 640), interval=1))
+    runner = train(model, folder, 'pytorch', seed=None, diff_rank_seed=True)
+    np.save(folder / f'{rank}.npy', [runner.seed, *model.heights])
+
+
+def test_gloo_ranks_agree_under_diff_rank_seed_with_no_seed(tmp_path, monkeypatch):
+    monkeypatch.setattr('mmengine.runner.runner.get_device', lambda: 'cpu')
+    monkeypatch.setattr('mmengine.runner.Runner.wrap_model', lambda self, cfg, model: model)
+    torch.multiprocessing.start_processes(_train_a_rank, (tmp_path,), 2, start_method='fork')
+    (seed, *first), (other_seed, *second) = (np.load(tmp_path / f'{rank}.npy') for rank in (0, 1))
+    assert seed != other_seed
+    assert first == second and len(set(first)) > 3
 
 
 def test_progressive_limits_the_heights_by_epoch():

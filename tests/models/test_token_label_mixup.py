@@ -120,6 +120,27 @@ def test_images_keep_their_dtype_and_layout(mode, dtype, tolerance, shape):
 
 
 @pytest.mark.parametrize('mode', MODES)
+@pytest.mark.parametrize('dtype', [torch.float32, torch.float16, torch.bfloat16, torch.uint8])
+@pytest.mark.parametrize('shape', [(2, 3, 1, 2), (7, 3, 9, 14), (13, 3, 150, 200)])
+def test_cutmix_moves_pixels_exactly_in_any_layout(mode, dtype, shape):
+    mixup = TokenLabelMixup(0, 1, prob=0.8, mode=mode, seed=0)
+    images = torch.randint(256, shape).to(dtype)
+    wider = torch.cat([images, images], 3)[..., : shape[3]]
+    for mixed in (images.clone(), images.clone(memory_format=torch.channels_last), wider):
+        expected = definitions.mixed_images(images, mixup.mix_images(mixed).blends)
+        assert torch.equal(mixed.float(), expected)
+
+
+@pytest.mark.parametrize('rule', RULES[:2])
+def test_autograd_refuses_a_gradient_that_needs_the_unmixed_images(rule):
+    images = torch.rand(4, 3, 16, 16)
+    loss = torch.nn.Conv2d(3, 1, 1)(images).sum()
+    TokenLabelMixup(**rule, seed=0).mix_images(images)
+    with pytest.raises(RuntimeError, match='modified by an inplace operation'):
+        loss.backward()
+
+
+@pytest.mark.parametrize('mode', MODES)
 def test_each_token_names_the_colour_that_it_shows_after_cutmix(mode):
     colours = torch.randint(500, (6, 1, 4, 6), generator=torch.Generator().manual_seed(0))
     whole = torch.tensor([[0.0, 0, 1, 1]] * 6)

@@ -84,7 +84,7 @@ class Npu(TorchDispatchMode):
 
 def main():
     from mmbatch.ops.device_check import OPERATIONS, check_device, maker
-    from mmbatch.ops.roi import chosen_backend
+    from mmbatch.ops.roi import choose_backend
     from tests.ops.test_devices import training_step
 
     torch.utils.backend_registration._setup_privateuseone_for_python_backend('npu')
@@ -92,7 +92,7 @@ def main():
     device, report = torch.device('npu:0'), {}
     with Npu():
         with Npu.no_reading():
-            report['backend'] = chosen_backend(device)
+            report['backend'] = choose_backend(device).backend
             for run in OPERATIONS.values():
                 run(maker(device, torch.float16))
             try:

@@ -15,6 +15,7 @@ from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops import device_check, roi_align, roi_backends
 from mmbatch.ops.device_check import OPERATIONS, TOLERANCES, check_device, maker
+from mmbatch.ops.devices import move
 from tests.ops import torch_npu_stand_in
 from tests.ops.definitions import assert_close, pack, random_maps
 
@@ -115,6 +116,19 @@ def test_the_training_step_reads_nothing_back_so_it_runs_on_meta_tensors(dtype):
     assert features.grad.shape == features.shape
 
 
+def test_no_running_sum_of_floats_is_taken_as_deterministic_cuda_refuses_it(monkeypatch):
+    cumsum = torch.Tensor.cumsum
+    floats = []
+
+    def watched(tensor, *args):
+        floats.append(tensor.is_floating_point())
+        return cumsum(tensor, *args)
+
+    monkeypatch.setattr(torch.Tensor, 'cumsum', watched)
+    OPERATIONS['token targets'](maker(META, torch.float32))
+    assert floats and not any(floats)
+
+
 def test_the_device_check_passes_on_the_cpu():
     checks = check_device('cpu')
     assert [check for check in checks if not check.ok] == []
@@ -137,6 +151,26 @@ def test_the_device_check_finds_a_kernel_that_is_wrong(monkeypatch, spoil, detai
     monkeypatch.setattr(device_check, 'why_unusable', lambda name, _: {'mmcv': 'no'}.get(name))
     (failed,) = (check for check in check_device('cpu') if not check.ok)
     assert failed.name == 'RoIAlign (torchvision)' and detail in failed.detail
+
+
+@needs_cuda
+def test_a_host_tensor_may_change_as_soon_as_it_has_been_moved_to_cuda():
+    source = torch.ones(2**22)
+    torch.cuda._sleep(10**8)
+    moved = move(source, torch.device('cuda'))
+    source.zero_()
+    assert moved.all()
+
+
+@needs_cuda
+def test_token_targets_work_on_cuda_in_deterministic_mode():
+    torch.use_deterministic_algorithms(True)
+    try:
+        results = OPERATIONS['token targets'](maker(torch.device('cuda'), torch.float32))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    expected = OPERATIONS['token targets'](maker(CPU, torch.float32))
+    assert_close([result.cpu() for result in results], expected, 1e-4)
 
 
 @needs_cuda

@@ -73,13 +73,3 @@ def test_nearest_takes_the_pixel_under_each_centre(old, new):
     wanted = ids[rows.astype(int)][:, columns.astype(int)]
     assert np.array_equal(resize_nearest(ids, new), wanted)
     assert np.array_equal(resize_nearest(torch.from_numpy(ids)[None], new)[0], wanted)
-
-
-def test_a_batchs_memory_is_used_again_only_when_nothing_refers_to_it():
-    def large(value):
-        return resize_images(torch.full((1, 1, 2, 2), value), (2100, 2100))
-
-    kept = [large(1.0)[0, 0, 5], large(2.0).numpy()[0], large(3.0).detach()]
-    address = large(4.0).data_ptr()
-    assert large(5.0).data_ptr() == address
-    assert [float(part.max()) for part in kept] == [1, 2, 3]

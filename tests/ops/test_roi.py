@@ -6,11 +6,14 @@ import torch
 import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
+from mmengine.model import BaseModel
 from mmengine.registry import MODELS
+from mmengine.runner import Runner
 
+from mmbatch import RoIAlign
 from mmbatch.errors import InputError
 from mmbatch.ops import roi_align, roi_backends
-from mmbatch.ops.roi import chosen_backend
+from mmbatch.ops.roi import choose_backend
 from tests.ops import torch_npu_stand_in
 from tests.ops.definitions import assert_close
 
@@ -28,7 +31,7 @@ def backend(request):
         if request.param == 'torch_npu':
             patch.setitem(sys.modules, 'torch_npu', torch_npu_stand_in)
         yield request.param
-    chosen_backend.cache_clear()
+    choose_backend.cache_clear()
 
 
 @given(
@@ -105,17 +108,64 @@ def test_a_back_end_without_a_kernel_is_passed_over_and_the_choice_is_logged_onc
     def no_kernel(*args):
         raise RuntimeError('roi_align_forward_impl: implementation for device cpu not found.')
 
-    for name in ('mmcv', 'torchvision'):
+    for name in ('mmcv', 'torchvision', 'sparse'):
         monkeypatch.setitem(roi_backends.BACKENDS, name, no_kernel)
     maps, rois = torch.ones(1, 1, 4, 4), torch.tensor([[0, 0, 0, 2, 2]])
-    chosen_backend.cache_clear()
+    choose_backend.cache_clear()
     with caplog.at_level(logging.INFO, 'mmbatch'), torch.inference_mode():
         assert [roi_align(maps, rois, 1).item() for _ in range(2)] == [1, 1]
-    chosen_backend.cache_clear()
+    choose_backend.cache_clear()
     (line,) = caplog.messages
     assert 'uses matrix' in line and 'device cpu not found' in line
     with pytest.raises(InputError, match="can't use mmcv .*not found.* Leave out backend="):
         roi_align(maps, rois, 1, backend='mmcv')
+
+
+@pytest.mark.parametrize('size', [1, 2])
+def test_the_result_may_be_written_to_in_place(backend, size):
+    maps = torch.ones(1, 2, 4, 4, requires_grad=True)
+    pooled = roi_align(maps, torch.tensor([[0, 0, 0, 3, 3]]), size, backend=backend)
+    pooled.mul_(2).sum().backward()
+    assert maps.grad.sum().item() == pytest.approx(4 * size**2)
+
+
+@pytest.mark.parametrize('layout', [torch.contiguous_format, torch.channels_last])
+def test_a_large_job_on_the_cpu_goes_to_the_sparse_form_and_equals_torchvision(layout):
+    torch.manual_seed(0)
+    maps = torch.randn(2, 128, 30, 41).contiguous(memory_format=layout).requires_grad_()
+    corners = torch.rand(300, 2) * 40 - 8
+    rois = torch.cat([torch.randint(2, (300, 1)), corners, corners + torch.rand(300, 2) * 14], 1)
+    ours, theirs = (
+        f(maps, rois, (7, 5), aligned=True) for f in (roi_align, torchvision.ops.roi_align)
+    )
+    assert 'Sparse' in ours.grad_fn.name() and ours.is_contiguous()
+    assert_close(ours, theirs, 1e-4)
+    weights = torch.randn(theirs.shape)
+    assert_close(*(torch.autograd.grad(result, maps, weights) for result in (ours, theirs)), 1e-4)
+
+
+class Pyramid(BaseModel):
+    def __init__(self):
+        super().__init__()
+        self.maps = torch.nn.Parameter(torch.ones(1, 1, 4, 4))
+        self.levels = torch.nn.ModuleList(RoIAlign(2, scale) for scale in (1, 0.5))
+
+    def forward(self, rois, mode):
+        return dict(loss=[level(self.maps, rois) for level in self.levels])
+
+
+def test_the_layers_back_end_is_in_a_runners_log_once(tmp_path):
+    Runner(
+        Pyramid(),
+        str(tmp_path),
+        train_dataloader=torch.utils.data.DataLoader([dict(rois=torch.zeros(5))] * 3),
+        train_cfg=dict(by_epoch=True, max_epochs=1),
+        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1)),
+        default_hooks=dict(checkpoint=None, logger=None),
+        experiment_name=tmp_path.name,
+    ).train()
+    (log,) = tmp_path.glob('*/*.log')
+    assert log.read_text().count('RoIAlign on cpu uses torchvision') == 1
 
 
 def test_a_config_builds_the_layer():
