@@ -46,7 +46,7 @@ def load_config(path: str | PathLike[str], cfg_options: Mapping[str, Any] | None
     for key, value in (cfg_options or {}).items():
         try:
             cfg.merge_from_dict({key: value})
-        except (KeyError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError) as error:
             raise InputError(f"Can't set {key}={value!r} in the config: {error}") from error
     _import_custom_modules(cfg.get('custom_imports'))
     return cfg

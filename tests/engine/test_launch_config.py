@@ -86,3 +86,9 @@ def test_only_stock_loops_are_replaced(given, expected):
     cfg = Config({'train_cfg': {**given, 'val_interval': 5}})
     use_planned_loop(cfg)
     assert cfg.train_cfg == {'type': expected, 'val_interval': 5}
+
+
+def test_a_schedule_that_would_be_merged_into_a_list_is_refused_in_plain_words(tmp_path):
+    (tmp_path / 'run.py').write_text('source_ratio = [3, 1]')
+    with pytest.raises(InputError, match="Can't set source_ratio.0.5=1"):
+        load_config(tmp_path / 'run.py', {'source_ratio.0.5': 1})
