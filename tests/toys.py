@@ -11,8 +11,9 @@ from mmengine.dataset import BaseDataset
 from mmengine.evaluator import BaseMetric
 from mmengine.hooks import Hook
 from mmengine.model import BaseModel
-from mmengine.registry import DATASETS, HOOKS, METRICS, MODELS, TRANSFORMS
+from mmengine.registry import DATA_SAMPLERS, DATASETS, HOOKS, METRICS, MODELS, TRANSFORMS
 from mmengine.runner import Runner
+from torch.utils.data import BatchSampler
 
 from mmbatch import compat
 from mmbatch.datasets.planned_batch import take_planned_scale
@@ -52,6 +53,17 @@ class Noise:
             'id': results['id'],
             'scale': list(scale),
         }
+
+
+@DATA_SAMPLERS.register_module()
+class Regrouping(BatchSampler):
+    def __init__(self, sampler, batch_size):
+        super().__init__(sampler, batch_size, drop_last=False)
+
+    def __iter__(self):
+        # As mmdet's AspectRatioBatchSampler, it reads the sampler's dataset.
+        read = self.sampler.dataset.get_data_info
+        return iter(sorted(super().__iter__(), key=lambda batch: read(batch[0])['id']))
 
 
 @MODELS.register_module()

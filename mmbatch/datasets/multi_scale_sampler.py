@@ -15,6 +15,7 @@ from mmbatch.datasets.cursor import Cursor
 from mmbatch.datasets.index_sampler import IndexSampler
 from mmbatch.datasets.multi_source_sampler import in_place_of_infinite
 from mmbatch.datasets.plan_sampler import MAX_GLOBAL_BATCH, PlanSampler
+from mmbatch.datasets.plan_state import RANKS, deals_out
 from mmbatch.datasets.planned_batch import PlannedBatch
 from mmbatch.datasets.planned_dataset import PlannedDataset
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_int
@@ -131,7 +132,9 @@ class MultiScaleSampler(PlanSampler):
     def fingerprint(self) -> dict[str, Any]:
         inner = {'sampler': type(self.sampler).__name__}
         grouped = self.aspect_ratios is not None
+        splits_alike = self._planned or (deals_out(self.sampler) and not grouped)
         return {
+            RANKS: None if splits_alike else self.world_size,
             **(self.sampler.mix.fingerprint if self._planned else inner),
             'scales': [list(scale) for scale in self.scales],
             'global batch size': [size * self.world_size for size in self.batch_sizes],
@@ -189,7 +192,9 @@ class MultiScaleSampler(PlanSampler):
         if not self.is_training:
             total = self._dataset_size()
         else:
-            total = getattr(self.sampler, 'total_size', len(self.sampler) * self.world_size)
+            total = len(self.sampler) * self.world_size
+            if abs(getattr(self.sampler, 'total_size', total) - total) < self.world_size:
+                total = getattr(self.sampler, 'total_size', total)
         if not total:
             raise InputError('The sampler is empty. Check the annotation file and its filters.')
         return -(-total // self.world_size)

@@ -98,6 +98,8 @@ def in_place_of_infinite(sampler: InfiniteSampler, batch_size: int) -> MultiSour
     )
     # As a plain range, the dataset is one source whatever its parts.
     ranks = {'num_replicas': sampler.world_size, 'rank': sampler.rank}
-    return MultiSourceSampler(
+    planned = MultiSourceSampler(
         range(sampler.size), batch_size, shuffle=sampler.shuffle, seed=sampler.seed, **ranks
     )
+    planned.dataset = sampler.dataset
+    return planned

@@ -3,8 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mmengine.dataset import DefaultSampler
+from torch.utils.data import DistributedSampler
+
 from mmbatch.errors import InputError
 from mmbatch.plan.batches import PLAN_VERSION
+
+#: A fingerprint's key, for plans whose global batches depend on the number of ranks.
+RANKS = 'number of ranks'
+
+
+def deals_out(sampler: Any) -> bool:
+    """Whether another package's sampler gives rank r every W-th index of one order, from r on."""
+    return type(sampler) in (DefaultSampler, DistributedSampler)
 
 
 def check_version(state: Any) -> None:

@@ -17,7 +17,7 @@ from mmbatch.datasets.planned_batch import (
 )
 from mmbatch.datasets.planned_partners import name_wrapped_transforms, refetch_in_source
 from mmbatch.datasets.seeding import host_state_kept, own_generators, seed_sample
-from mmbatch.datasets.wrappers import pipeline_steps
+from mmbatch.datasets.wrappers import pipeline_owners, pipeline_steps
 from mmbatch.errors import InputError
 from mmbatch.plan.hashing import extend_keys, make_key
 from mmbatch.plan.mix import Mix
@@ -80,7 +80,8 @@ class PlannedDataset(Dataset[Any]):
         if name in _OWN:
             super().__setattr__(name, value)
         else:
-            setattr(self.dataset, name, value)
+            for owner in pipeline_owners(self.dataset) if name == 'pipeline' else [self.dataset]:
+                setattr(owner, name, value)
 
     def _load(self, index: int, scale: tuple[int, int] | None, epoch: int) -> Any:
         context = SampleContext(scale, epoch, index, self)

@@ -45,6 +45,15 @@ def every_dataset(dataset: Any) -> Iterator[Any]:
         yield from every_dataset(part)
 
 
+def pipeline_owners(dataset: Any) -> list[Any]:
+    """The outermost datasets that run a pipeline. A ``ConcatDataset`` leaves that to its parts."""
+    found = layers(dataset)
+    owner = next((layer for layer in found if hasattr(layer, 'pipeline')), None)
+    if owner is None and (joined := parts(found[-1])):
+        return [owner for part in joined for owner in pipeline_owners(part)]
+    return [found[-1] if owner is None else owner]
+
+
 def pipeline_steps(dataset: Any) -> Iterator[Any]:
     """The transforms of ``dataset`` and of those inside it, less any that a switch turned off."""
     for inner in every_dataset(dataset):

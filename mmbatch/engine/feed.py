@@ -5,13 +5,22 @@ from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from typing import Any
 
+from torch.utils.data import BatchSampler
+
 from mmbatch.datasets.plan_sampler import PlanSampler
+from mmbatch.datasets.plan_state import RANKS, deals_out
 from mmbatch.datasets.planned_batch import PlannedBatch
 from mmbatch.errors import InputError
 from mmbatch.plan.hashing import make_key
 
 #: A batch that the loader has been given, and its step in its epoch.
 Sent = deque[tuple[int, PlannedBatch]]
+
+
+def keeps_order(batch_sampler: Any) -> bool:
+    """Whether it is torch's or torchdata's, which only cut the sampler's order into batches."""
+    kind = type(batch_sampler)
+    return issubclass(kind, BatchSampler) and kind.__module__.startswith('torch')
 
 
 class ForeignBatches:
@@ -39,7 +48,9 @@ class ForeignBatches:
 
     def fingerprint(self) -> dict[str, Any]:
         batch_size = getattr(self.batch_sampler, 'batch_size', None)
+        splits_alike = deals_out(self.sampler) and keeps_order(self.batch_sampler)
         return {
+            RANKS: None if splits_alike else self.world_size,
             'sampler': type(self.sampler).__name__,
             'batch sampler': type(self.batch_sampler).__name__,
             'shuffle': getattr(self.sampler, 'shuffle', None),

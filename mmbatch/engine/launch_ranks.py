@@ -3,6 +3,7 @@
 import os
 import subprocess
 from datetime import timedelta
+from functools import reduce
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from mmengine.model import convert_sync_batchnorm
 from mmengine.runner import Runner
 from torch import Tensor, distributed, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
 
 from mmbatch.errors import InputError
 
@@ -74,7 +76,26 @@ class CpuRunner(Runner):
                 'find_unused_parameters': self.cfg.get('find_unused_parameters', False),
             }
             model_wrapper_cfg = {**(model_wrapper_cfg or stock_defaults), 'device_ids': None}
-        return super().wrap_model(model_wrapper_cfg, model)
+        wrapped = super().wrap_model(model_wrapper_cfg, model)
+        if isinstance(wrapped, DistributedDataParallel) and self.world_size > 2:
+            wrapped.register_comm_hook(None, _mean_in_rank_order)
+        return wrapped
+
+
+def _mean_in_rank_order(_: Any, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:
+    """Reduce gradients the same way in every process.
+
+    gloo's order of summing depends on a gradient's place in its bucket. DDP changes that after a
+    process's first step, so a resumed run would round otherwise.
+    """
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(distributed.get_world_size())]
+    gathered = distributed.all_gather(parts, bucket.buffer(), async_op=True).get_future()
+
+    def mean(done: Any) -> Tensor:
+        done.wait()
+        return reduce(torch.add, parts) / len(parts)
+
+    return gathered.then(mean)
 
 
 class CpuSyncBatchNorm(_BatchNorm):

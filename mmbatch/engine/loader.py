@@ -5,13 +5,13 @@ from typing import Any
 
 from mmengine.dataset import InfiniteSampler
 from mmengine.dist import get_dist_info
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from mmbatch.datasets.index_sampler import IndexSampler
 from mmbatch.datasets.multi_scale_sampler import MultiScaleSampler
 from mmbatch.datasets.multi_source_sampler import in_place_of_infinite
 from mmbatch.datasets.planned_dataset import PlannedDataset
-from mmbatch.engine.feed import Feed, ForeignBatches
+from mmbatch.engine.feed import Feed, ForeignBatches, keeps_order
 from mmbatch.errors import InputError
 
 
@@ -91,22 +91,21 @@ def _find_plan(
             )
         return batches
     sampler = getattr(batches, 'sampler', None)
-    plain = isinstance(batches, BatchSampler) and type(batches).__module__.startswith('torch')
     if isinstance(sampler, IndexSampler):
-        _check_batches(sampler, batches, plain)
+        _check_batches(sampler, batches)
         return sampler
     if type(sampler) is InfiniteSampler and hasattr(batches, 'batch_size'):
         batches.sampler = in_place_of_infinite(sampler, batches.batch_size)
-        if plain:
+        if keeps_order(batches):
             return batches.sampler
     rank, world_size = get_dist_info()
     ranks = getattr(sampler, 'rank', rank), getattr(sampler, 'world_size', world_size)
     return ForeignBatches(batches, seed, *ranks)
 
 
-def _check_batches(sampler: IndexSampler, batches: Any, plain: bool) -> None:
+def _check_batches(sampler: IndexSampler, batches: Any) -> None:
     name = type(sampler).__name__
-    if not plain:
+    if not keeps_order(batches):
         raise InputError(
             f'The batch_sampler, {type(batches).__name__}, regroups the indices of {name}, '
             'which breaks its quotas. Set batch_sampler=None or, to keep like shapes together, use '

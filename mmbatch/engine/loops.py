@@ -7,7 +7,7 @@ from mmengine import runner as stock
 from torch import nn
 
 from mmbatch.engine.loader import changed_loader
-from mmbatch.engine.planned_loop import PlannedLoop
+from mmbatch.engine.planned_loop import PlannedLoop, check_runner
 from mmbatch.engine.replay import hooks_to_replay, training_state_kept
 from mmbatch.engine.run_state import plan_has_changed
 from mmbatch.registry import LOOPS
@@ -52,8 +52,6 @@ class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
     def _resume(self, state: dict[str, Any] | None) -> None:
         epoch = self._epoch
         step = self.position[1] if state and state['epoch'] == epoch else 0
-        if state is None and 0 < (extra := self._iter - epoch * len(self.feed)) <= len(self.feed):
-            step = extra
         with training_state_kept(self.runner):
             hooks = hooks_to_replay(self.runner)
             for self._epoch in range(epoch if hooks else 0):
@@ -92,6 +90,7 @@ class IterBasedTrainLoop(PlannedLoop, stock.IterBasedTrainLoop):
     def __init__(
         self, runner: Any, dataloader: Any, *args: Any, on_plan_change: str = 'error', **kwargs: Any
     ) -> None:
+        check_runner(runner)
         if isinstance(dataloader, dict):
             diff_rank_seed = runner._randomness_cfg.get('diff_rank_seed', False)
             dataloader = runner.build_dataloader(dataloader, runner.seed, diff_rank_seed)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from mmengine.device import get_device
-from mmengine.runner import BaseLoop
+from mmengine.runner import BaseLoop, Runner
 
 from mmbatch.context import PLAN_EPOCH, runner_seed
 from mmbatch.datasets.multi_scale_sampler import MultiScaleSampler
@@ -20,8 +20,16 @@ from mmbatch.engine.preemption import Preemption, protect_workers
 from mmbatch.engine.rank_state import restore_rank_state
 from mmbatch.engine.run_state import RunStateHook
 from mmbatch.engine.saving import safe_saves, save_now
-from mmbatch.errors import check_choice
+from mmbatch.errors import InputError, check_choice
 from mmbatch.plan.hashing import make_key
+
+
+def check_runner(runner: Any) -> None:
+    if not isinstance(runner, Runner):
+        raise InputError(
+            f"mmbatch's loops need MMEngine's Runner, but this is a {type(runner).__name__}. Set "
+            "train_cfg.type to MMEngine's own loop."
+        )
 
 
 class PlannedLoop(BaseLoop):
@@ -40,6 +48,7 @@ class PlannedLoop(BaseLoop):
     batch: PlannedBatch
 
     def __init__(self, runner: Any, *args: Any, on_plan_change: str, **kwargs: Any) -> None:
+        check_runner(runner)
         self.on_plan_change = check_choice(
             'on_plan_change', on_plan_change, ('error', 'next_epoch')
         )

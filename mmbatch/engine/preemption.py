@@ -10,6 +10,20 @@ from typing import Any
 import torch
 from mmengine import dist
 
+# The handlers that listeners have replaced.
+_replaced: list[Any] = []
+
+
+def _restore_in_child() -> None:
+    # A metric's multiprocessing.Pool ends its processes with SIGTERM, and waits until they have.
+    if _replaced:
+        signal.signal(signal.SIGTERM, _replaced[0])
+        _replaced.clear()
+
+
+if hasattr(os, 'register_at_fork'):
+    os.register_at_fork(after_in_child=_restore_in_child)
+
 
 class Preemption:
     """Ranks get the signal at different moments, or only one does. They must stop at one step.
@@ -27,11 +41,11 @@ class Preemption:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        previous = signal.signal(signal.SIGTERM, self._note)
+        _replaced.append(signal.signal(signal.SIGTERM, self._note) or signal.SIG_DFL)
         try:
             yield
         finally:
-            signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, _replaced.pop())
 
     def begin_step(self) -> None:
         if self._device is not None:

@@ -4,6 +4,7 @@ That is the buffers of the model and of its moving averages, and gradients that 
 accumulated but not yet applied.
 """
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,36 +14,44 @@ from mmengine.model import is_model_wrapper
 from torch import Tensor
 
 RankState = dict[str, Tensor]
+#: Past this size over all ranks, only the mean gradient is stored. A gather passes through one GPU.
+MAX_GRADIENT_BYTES = 2**28
 
 
 def gather_rank_states(runner: Any) -> list[RankState]:
     """Every rank's state, on rank 0. All ranks must call this."""
-    own = _buffers(runner) if runner.world_size > 1 else {}
+    own = _buffers_unlike_rank_0s(runner) if runner.world_size > 1 else {}
+    means = {}
     if _is_accumulating(runner.optim_wrapper):
-        own |= {name: p.grad for name, p in _parameters(runner).items() if p.grad is not None}
-    states = dist.gather_object({name: value.cpu() for name, value in own.items()})
-    if not states:
-        return []
-    # The checkpoint has rank 0's buffers already.
-    first = {name: value for name, value in states[0].items() if name.startswith('buffer')}
-    return [
-        {n: value for n, value in state.items() if n not in first or not value.equal(first[n])}
-        for state in states
-    ]
+        parameters = _parameters(runner)
+        size = sum(p.numel() * p.element_size() for p in parameters.values())
+        if runner.world_size == 1 or size * runner.world_size <= MAX_GRADIENT_BYTES:
+            own |= {f'gradient/{n}': p.grad for n, p in parameters.items() if p.grad is not None}
+        else:
+            means = _mean_gradients(parameters)
+    own = {name: value.cpu() for name, value in own.items()}
+    states = dist.gather_object(own)
+    return [states[0] | means, *states[1:]] if states else []
 
 
 @torch.no_grad()
 def restore_rank_state(runner: Any, states: Sequence[RankState]) -> None:
     """On another number of ranks, each keeps rank 0's buffers and takes the mean gradient."""
+    if not states:
+        return
     same_ranks = len(states) == runner.world_size
-    givers = [states[runner.rank]] if same_ranks else states
+    # DDP would not reduce the gradient of a parameter that was used only before the checkpoint.
+    own_gradient = same_ranks and not getattr(runner.model, 'find_unused_parameters', False)
+    givers = [states[runner.rank]] if own_gradient else states
     for name, parameter in _parameters(runner).items():
-        if gradients := [state[name] for state in givers if name in state]:
-            parameter.grad = (torch.stack(gradients).sum(0) / len(givers)).to(parameter)
+        if (mean := states[0].get(f'mean gradient/{name}')) is not None:
+            parameter.grad = mean.to(parameter, copy=True)
+        elif found := [state[key] for state in givers if (key := f'gradient/{name}') in state]:
+            parameter.grad = (torch.stack(found).sum(0) / len(givers)).to(parameter)
     if same_ranks:
         for name, buffer in _buffers(runner).items():
-            if name in givers[0]:
-                buffer.copy_(givers[0][name])
+            if name in states[runner.rank]:
+                buffer.copy_(states[runner.rank][name])
 
 
 def _is_accumulating(optim_wrapper: Any) -> bool:
@@ -55,7 +64,21 @@ def _bare_model(runner: Any) -> torch.nn.Module:
 
 
 def _parameters(runner: Any) -> dict[str, Tensor]:
-    return {f'gradient/{name}': value for name, value in _bare_model(runner).named_parameters()}
+    return {name: p for name, p in _bare_model(runner).named_parameters() if p.requires_grad}
+
+
+def _mean_gradients(parameters: dict[str, Tensor]) -> RankState:
+    used = torch.tensor([float(p.grad is not None) for p in parameters.values()])
+    dist.all_reduce(used)
+    means = {}
+    for (name, parameter), users in zip(parameters.items(), used.tolist(), strict=True):
+        if users:
+            mean = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            mean = mean.clone(memory_format=torch.contiguous_format)
+            dist.all_reduce(mean, 'mean')
+            if dist.is_main_process():
+                means[f'mean gradient/{name}'] = mean.cpu()
+    return means
 
 
 def _buffers(runner: Any) -> RankState:
@@ -63,7 +86,16 @@ def _buffers(runner: Any) -> RankState:
     found: RankState = {}
     for number, module in enumerate([_bare_model(runner), *averages]):
         saved = module.state_dict()
-        found |= {
-            f'buffer/{number}/{n}': value for n, value in module.named_buffers() if n in saved
-        }
+        found |= {f'buffer/{number}/{n}': b for n, b in module.named_buffers() if n in saved}
     return found
+
+
+def _buffers_unlike_rank_0s(runner: Any) -> RankState:
+    buffers = {name: buffer.detach().cpu() for name, buffer in _buffers(runner).items()}
+    digests = {
+        name: hashlib.sha256(buffer.contiguous().view(-1).view(torch.uint8).numpy()).digest()
+        for name, buffer in buffers.items()
+    }
+    first = [digests]
+    dist.broadcast_object_list(first)
+    return {name: buffer for name, buffer in buffers.items() if digests[name] != first[0].get(name)}

@@ -8,7 +8,7 @@ from typing import Any
 
 from mmengine.hooks import Hook
 
-from mmbatch.datasets.plan_state import check_version, plan_changes
+from mmbatch.datasets.plan_state import RANKS, check_version, plan_changes
 from mmbatch.datasets.wrappers import data_info, every_dataset, layers, parts
 from mmbatch.engine.rank_state import RankState, gather_rank_states
 from mmbatch.errors import InputError
@@ -75,7 +75,11 @@ def fingerprint(loop: Any) -> dict[str, Any]:
 
 def plan_has_changed(loop: Any, state: dict[str, Any]) -> bool:
     """Whether it has, in a run that allows it. Otherwise a change is an error."""
-    if not (changes := plan_changes(state['fingerprint'], fingerprint(loop))):
+    present = fingerprint(loop)
+    if state['step'] in (0, len(loop.feed)):
+        # Between epochs, nothing has been split among the ranks yet.
+        present[RANKS] = state['fingerprint'].get(RANKS)
+    if not (changes := plan_changes(state['fingerprint'], present)):
         return False
     message = f'The plan has changed since the checkpoint was saved:\n{changes}\n'
     if loop.on_plan_change == 'error':

@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+from mmengine import dist
 from mmengine.fileio import LocalBackend, get_file_backend
 from mmengine.hooks import CheckpointHook
 
@@ -28,12 +30,13 @@ def safe_saves(runner: Any, gathering: Gathering) -> Iterator[None]:
     runner.save_checkpoint = partial(_save_whole, original, runner.rank)
     for hook in hooks:
         hook._save_checkpoint_with_step = partial(_save_step, hook, gathering)
+        hook._save_best_checkpoint = partial(_save_best, hook)
     try:
         yield
     finally:
         runner.save_checkpoint = original
         for hook in hooks:
-            del hook._save_checkpoint_with_step
+            del hook._save_checkpoint_with_step, hook._save_best_checkpoint
 
 
 def save_now(runner: Any, gathering: Gathering) -> str:
@@ -51,6 +54,8 @@ def save_now(runner: Any, gathering: Gathering) -> str:
             backend_args=hook and hook.backend_args,
         )
     _point_to(runner, path)
+    # A launcher kills the other ranks as soon as one exits.
+    dist.barrier()
     return path
 
 
@@ -92,6 +97,23 @@ def _save_step(
         and hook.file_backend.isfile(expired)
     ):
         hook.file_backend.remove(expired)
+
+
+def _save_best(hook: Any, runner: Any, metrics: dict[str, float]) -> None:
+    backend = hook.file_backend
+    expired: list[str] = []
+    kept = {name: getattr(backend, name) for name in ('join_path', 'isfile', 'isdir')}
+    hook.file_backend = SimpleNamespace(**kept, remove=expired.append)
+    try:
+        type(hook)._save_best_checkpoint(hook, runner, metrics)
+    finally:
+        hook.file_backend = backend
+    best = [
+        getattr(hook, 'best_ckpt_path', None),
+        *getattr(hook, 'best_ckpt_path_dict', {}).values(),
+    ]
+    for path in set(expired).difference(best):
+        backend.remove(path)
 
 
 def _save_whole(

@@ -5,7 +5,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from mmbatch.datasets.wrappers import every_dataset, is_a, layers, parts, pipeline_steps
+from mmbatch.datasets.wrappers import is_a, layers, parts, pipeline_steps
 from mmbatch.engine.launch_checks import check_data
 from mmbatch.engine.loader import index_sampler
 from mmbatch.errors import InputError
@@ -24,7 +24,6 @@ def find_mistakes(
     warnings = [
         *_sources(summary),
         *_partners(stages),
-        *_idle_pipelines(stages[-1]),
         *_classes(summary),
         *_sizes(summary),
         *_schedules(summary, stages, run),
@@ -122,16 +121,6 @@ def _outer_mixers(stage: Stage) -> list[Any]:
         and is_a(step, 'MixImageTransform', 'Mosaic', 'MixUp', 'CopyPaste')
         and not hasattr(step, 'results_cache')
     ]
-
-
-def _idle_pipelines(stage: Stage) -> Iterator[str]:
-    for dataset in every_dataset(stage.dataset):
-        runs_none = is_a(dataset, 'ConcatDataset', 'RepeatDataset', 'ClassBalancedDataset')
-        if runs_none and 'pipeline' in vars(dataset):
-            yield (
-                f'A hook gives a new pipeline to a {type(dataset).__name__}, which runs none, so '
-                'the sources keep their old ones. Use a hook that sets the pipeline of each source.'
-            )
 
 
 def _classes(summary: Summary) -> Iterator[str]:

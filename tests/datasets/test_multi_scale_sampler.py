@@ -189,6 +189,18 @@ def test_another_samplers_order_is_followed_and_wraps_round():
     assert [*endless, *endless] == [[0, 1, 2, 3], [4, 5, 0, 1], [2, 3, 4, 5], [0, 1, 2, 3]]
 
 
+def test_the_epoch_of_a_repeating_sampler_keeps_its_length():
+    datasets = pytest.importorskip('mmpretrain.datasets')
+    assert len(MultiScaleSampler(datasets.RepeatAugSampler(range(96), seed=0), 8, [32])) == 12
+
+
+def test_ranks_take_the_same_steps_when_one_has_a_sample_fewer(monkeypatch):
+    for rank in range(3):
+        monkeypatch.setattr('mmengine.dataset.sampler.get_dist_info', lambda rank=rank: (rank, 3))
+        inner = DefaultSampler(range(13), seed=0, round_up=False)
+        assert [len(batch) for batch in MultiScaleSampler(inner, 4, [32])] == [4, 4]
+
+
 @given(st.integers(1, 40), st.integers(1, 7), st.sampled_from([1, 2, 3, 4, 8]), st.booleans())
 def test_evaluation_gives_every_sample_once_after_gathering(size, batch_size, ranks, grouped):
     dataset = shaped([(30, 90) if index % 6 == 2 else (90, 30) for index in range(size)])

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from mmbatch import MultiScaleSampler, MultiSourceSampler, PlannedDataset, PlannedPartners
 from tests.datasets.test_multi_source_sampler import combined
-from tests.toys import Items, Noise, items
+from tests.toys import Items, Noise, items, sources
 
 
 def planned_loader(dataset, workers=0, **options):
@@ -74,6 +74,12 @@ def test_attributes_are_read_from_and_written_to_the_wrapped_dataset():
     dataset = pickle.loads(pickle.dumps(PlannedDataset(items(3))))
     dataset.pipeline = str.upper
     assert (dataset.size, dataset.dataset.pipeline, len(dataset)) == (3, str.upper, 3)
+
+
+def test_a_new_pipeline_reaches_the_sources_of_a_dataset_that_runs_none():
+    dataset = PlannedDataset(dict(type='RepeatDataset', times=2, dataset=sources(2, 1)))
+    dataset.pipeline = lambda results: -results['id']
+    assert [dataset[index] for index in (1, 5)] == [-1, -1000]
 
 
 def mix_in_partners(results):

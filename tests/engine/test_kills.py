@@ -12,14 +12,15 @@ import torch
 from mmengine import Config
 from mmengine.fileio import LocalBackend
 from mmengine.hooks import Hook
-from mmengine.registry import HOOKS
+from mmengine.registry import HOOKS, MODELS
 
 from mmbatch import compat
+from mmbatch.engine import rank_state
 from mmbatch.engine.launcher import load_config
 from tests.forked import finish, launch, output
 from tests.runs import pose_config, records
 from tests.token_runs import write_token_run
-from tests.toys import sources, toy_config
+from tests.toys import TinyNet, sources, toy_config
 
 IMPORTS = {'custom_imports.imports': ['tests.runs', __name__]}
 EVERY_THIRD = dict(
@@ -202,6 +203,69 @@ def test_two_ranks_run_the_logged_total_of_steps_at_changing_batch_sizes(tmp_pat
     assert '[3][8/8]' in (tmp_path / 'run' / 'rank0.log').read_text()
 
 
+@MODELS.register_module()
+class TwoHeads(TinyNet):
+    """Has a parameter that only the batches of the second source use."""
+
+    def __init__(self, gradient_bytes):
+        super().__init__()
+        self.extra = torch.nn.Parameter(torch.ones(()))
+        rank_state.MAX_GRADIENT_BYTES = gradient_bytes
+
+    def forward(self, inputs, id, scale, mode):
+        result = super().forward(inputs, id, scale, mode)
+        if mode == 'loss':
+            self.seen[-1]['extra'] = self.extra.item()
+            result['loss'] = result['loss'] * (self.extra if id[0] >= 1000 else 1)
+        return result
+
+
+def seen_by(folder, rank):
+    return json.loads((folder / f'seen{rank}.json').read_text())[0]
+
+
+@pytest.mark.parametrize('gradient_bytes', [2**20, 0], ids=['each stored', 'the mean stored'])
+def test_a_head_used_only_before_a_mid_accumulation_save_stays_alike_on_all_ranks(
+    tmp_path, gradient_bytes
+):
+    options = {
+        'model': dict(type='TwoHeads', gradient_bytes=gradient_bytes),
+        'find_unused_parameters': True,
+        'optim_wrapper': dict(accumulative_counts=2, optimizer=dict(type='SGD')),
+        'train_dataloader.sampler.single_source': True,
+        'randomness.seed': 0,
+    }
+    batches, _, _ = run_toy(tmp_path / 'whole', 2, 4, **options)
+    step = next(s for s in range(1, 13, 2) if batches[s][0][0] < 1000 <= batches[s - 1][0][0])
+    run_toy(
+        tmp_path / 'again', 2, 4, '--resume', tmp_path / 'whole' / f'iter_{step}.pth', **options
+    )
+    whole, first, second = (
+        [line['extra'] for line in seen_by(tmp_path / name, rank)]
+        for name, rank in [('whole', 0), ('again', 0), ('again', 1)]
+    )
+    assert first == second == pytest.approx(whole[step:], rel=1e-5) and first[0] != first[1]
+
+
+def test_three_ranks_resume_bit_for_bit_but_not_on_other_ranks_if_they_regroup(tmp_path):
+    options = {'train_dataloader.sampler': dict(_delete_=True, type='DefaultSampler')}
+    options['train_dataloader.batch_sampler'] = dict(type='Regrouping')
+    run_toy(tmp_path / 'whole', 3, 2, **options)
+    resume = ('--resume', tmp_path / 'whole' / 'iter_3.pth')
+    run_toy(tmp_path / 'again', 3, 2, *resume, **options)
+    assert seen_by(tmp_path / 'again', 2) == seen_by(tmp_path / 'whole', 2)[3:]
+    with pytest.raises(RuntimeError, match='number of ranks: was 3, is now 1'):
+        run_toy(tmp_path / 'alone', 1, 6, *resume, **options)
+    assert (
+        len(
+            run_toy(
+                tmp_path / 'later', 1, 6, '--resume', tmp_path / 'whole' / 'iter_7.pth', **options
+            )[0]
+        )
+        == 14
+    )
+
+
 STORED = Path(__file__).parent / 'stored'
 STORED_OPTIONS = {
     'optim_wrapper.accumulative_counts': 2,
@@ -217,5 +281,4 @@ def test_a_checkpoint_of_plan_version_1_goes_on_as_its_run_did(tmp_path):
     batches, _, _ = run_toy(tmp_path / 'run', 2, 4, *resume, **STORED_OPTIONS)
     expected = json.loads((STORED / 'plan-v1.json').read_text())
     assert json.loads(json.dumps(batches)) == expected['batches']
-    seen = json.loads((tmp_path / 'run' / 'seen1.json').read_text())[0]
-    assert [step['scale'] for step in seen] == expected['scales']
+    assert [step['scale'] for step in seen_by(tmp_path / 'run', 1)] == expected['scales']

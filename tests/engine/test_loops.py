@@ -3,10 +3,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from mmengine.registry import DATA_SAMPLERS
-from torch.utils.data import BatchSampler
 
 from mmbatch import PlannedDataset
+from mmbatch.engine import launcher
 from tests.toys import calls_of, items, log_of, sources, toy_config, train
 
 LOADER = 'train_dataloader.'
@@ -19,15 +18,6 @@ def scaled(scales, **options):
     return {
         LOADER + 'batch_sampler': dict(type='mmbatch.MultiScaleSampler', scales=scales, **options)
     }
-
-
-@DATA_SAMPLERS.register_module()
-class Regrouping(BatchSampler):
-    def __init__(self, sampler, batch_size):
-        super().__init__(sampler, batch_size, drop_last=False)
-
-    def __iter__(self):
-        return iter(sorted(super().__iter__()))
 
 
 def test_two_epochs_of_four_steps_validate_twice_and_end(tmp_path):
@@ -181,3 +171,12 @@ def test_schedules_count_the_plans_epochs_in_a_run_by_iteration(tmp_path):
     }
     runner = train(toy_config(tmp_path, by_epoch=False, **options))
     assert [min(step['ids']) >= 1000 for step in runner.model.seen] == [False] * 10 + [True] * 5
+
+
+def test_flexible_runner_keeps_mmengines_loop_and_refuses_ours(tmp_path):
+    env = dict(dist_cfg=dict(backend='gloo'), mp_cfg={})
+    config = toy_config(tmp_path, runner_type='FlexibleRunner', env_cfg=env, custom_hooks=[])
+    with pytest.raises(ValueError, match="Set train_cfg.type to MMEngine's own loop"):
+        launcher.train(config)
+    config.train_cfg.type = 'EpochBasedTrainLoop'
+    assert len(launcher.train(config).model.seen) == 15

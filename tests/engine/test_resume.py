@@ -1,7 +1,9 @@
 """Resuming in this process, on a toy. ``test_kills.py`` does it to real models and processes."""
 
+import multiprocessing
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS, TRANSFORMS
 
 from tests.engine.test_loops import DEFAULT_SAMPLER, LOADER, both_loops, scaled
-from tests.toys import calls_of, items, log_of, sources, toy_config, train
+from tests.toys import Count, calls_of, items, log_of, sources, toy_config, train
 
 WORKERS = {LOADER + 'num_workers': 2, LOADER + 'persistent_workers': True}
 INFINITE = {LOADER + 'sampler': dict(_delete_=True, type='InfiniteSampler')}
@@ -23,6 +25,7 @@ SETUPS = {
     'regrouped': DEFAULT_SAMPLER | {LOADER + 'batch_sampler': dict(type='Regrouping')},
     'scaled DefaultSampler': DEFAULT_SAMPLER | scaled([32, 48], fix_bs=False),
     'InfiniteSampler': INFINITE,
+    'regrouped InfiniteSampler': INFINITE | {LOADER + 'batch_sampler': dict(type='Regrouping')},
     'scaled InfiniteSampler': INFINITE | scaled([32, 48], fix_bs=False),
 }
 
@@ -156,7 +159,7 @@ def test_a_changed_plan_is_named_and_the_advice_works(
 
 
 @both_loops
-def test_a_checkpoint_of_mmengines_own_loop_resumes_at_its_step(tmp_path, by_epoch):
+def test_a_checkpoint_of_mmengines_own_loop_resumes_at_its_step_or_its_epoch(tmp_path, by_epoch):
     config = toy_config(tmp_path, by_epoch, **DEFAULT_SAMPLER)
     config.train_cfg.type = config.train_cfg.type.removeprefix('mmbatch.')
     if not by_epoch:
@@ -165,8 +168,8 @@ def test_a_checkpoint_of_mmengines_own_loop_resumes_at_its_step(tmp_path, by_epo
     resumed = train(
         toy_config(tmp_path / 'again', by_epoch, **DEFAULT_SAMPLER), tmp_path / 'iter_3.pth'
     )
-    assert resumed.iter == 15
-    assert resumed.model.seen[0]['ids'] == stock.model.seen[3]['ids']
+    assert resumed.iter == resumed.max_iters == (18 if by_epoch else 15)
+    assert resumed.model.seen[0]['ids'] == stock.model.seen[0 if by_epoch else 3]['ids']
 
 
 def test_loading_only_the_weights_starts_a_new_plan(tmp_path, saved_at_7):
@@ -222,6 +225,41 @@ def test_a_failed_save_leaves_the_only_kept_checkpoint_usable(tmp_path, monkeypa
     assert [path.name for path in tmp_path.glob('*.pth')] == ['iter_2.pth']
     assert len(train(toy_config(tmp_path, **options, resume=True)).model.seen) == 13
     assert [path.name for path in tmp_path.glob('*.pth')] == ['iter_15.pth']
+
+
+def test_the_best_checkpoint_outlives_a_failed_save_of_a_better_one(tmp_path, monkeypatch):
+    def fill_the_disk_at_the_third(self, content, path):
+        written.append(Path(path).write_bytes(content))
+        if len(written) == 3:
+            raise OSError('No space left on device')
+
+    written, scores = [], iter(range(9))
+    monkeypatch.setattr('mmengine.fileio.LocalBackend.put', fill_the_disk_at_the_third)
+    monkeypatch.setattr(Count, 'compute_metrics', lambda *_: {'count': next(scores)})
+    saves = dict(
+        _delete_=True, type='CheckpointHook', save_last=False, save_best='toy/count', rule='greater'
+    )
+    with pytest.raises(OSError, match='No space'):
+        train(toy_config(tmp_path, **{'default_hooks.checkpoint': saves}))
+    assert [path.name for path in tmp_path.glob('*.pth')] == ['best_toy_count_epoch_2.pth']
+
+
+@HOOKS.register_module()
+class EndAChild(Hook):
+    def after_val_epoch(self, runner, metrics=None):
+        context = multiprocessing.get_context('fork')
+        started = context.Event()
+        child = context.Process(target=lambda: (started.set(), time.sleep(20)))
+        child.start()
+        started.wait()
+        child.terminate()
+        child.join()
+        runner.model.seen.append(child.exitcode)
+
+
+def test_a_process_that_a_metric_forks_can_still_be_terminated(tmp_path):
+    runner = train(toy_config(tmp_path, custom_hooks=[dict(type='EndAChild')]))
+    assert runner.model.seen[-1] == -signal.SIGTERM
 
 
 @TRANSFORMS.register_module()

@@ -88,14 +88,6 @@ def test_inspect_points_out_the_traps_of_a_yolox_config(tmp_path):
     assert 'switches before the first step' in str(summarise(cfg)['findings'])
 
 
-def test_inspect_points_out_a_pipeline_switch_that_misses_the_sources(tmp_path):
-    cfg = recipes.solo(tmp_path)
-    cfg.train_cfg.max_epochs = 2
-    switch = dict(switch_epoch=1, switch_pipeline=[dict(type='PackDetInputs')])
-    cfg.custom_hooks = [dict(type='PipelineSwitchHook', **switch)]
-    assert 'ConcatDataset, which runs none' in str(summarise(cfg)['findings'])
-
-
 def test_the_batch_sampler_of_the_base_configs_is_refused_beside_a_ratio(tmp_path):
     cfg = recipes.mask_rcnn(tmp_path)
     cfg.train_dataloader.batch_sampler = dict(type='AspectRatioBatchSampler')
