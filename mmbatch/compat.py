@@ -4,6 +4,7 @@ Importing this module changes nothing. The launcher calls ``apply``; a config fo
 ``tools/train.py`` opts in with ``custom_imports = dict(imports=['mmbatch.apply_compat'])``.
 """
 
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -125,4 +126,17 @@ def reading_configs(find: Callable[[str], tuple[str, str | None]]) -> Iterator[N
         patch.object(Config, '_get_cfg_path', staticmethod(get_cfg_path)),
         patch.object(config, 'open', open_text, create=True),
     ):
+        yield
+
+
+@contextmanager
+def reading_json() -> Iterator[None]:
+    """xtcocotools, pycocotools and MMEngine: each refuses annotations with a byte order mark."""
+    from unittest.mock import patch
+
+    def load(fp: IO[Any], **options: Any) -> Any:
+        text = fp.read()
+        return json.loads(text.removeprefix('\ufeff') if isinstance(text, str) else text, **options)
+
+    with patch.object(json, 'load', load):
         yield

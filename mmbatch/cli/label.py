@@ -54,6 +54,8 @@ def run(args: argparse.Namespace) -> int:
     images = find_images(folder)
     with explaining_mistakes():
         teacher = _load_teacher(args)
+    if args.weights and not args.classes:
+        _refuse_an_unknown_order(teacher, images)
     teacher.model.to(device)
     print(f'Labelling {len(images):,} images with {teacher.name} on {device}.', flush=True)
     _note_other_classes(teacher, images)
@@ -118,6 +120,8 @@ def _load_teacher(args: argparse.Namespace) -> 'Teacher':
     from mmbatch.engine.launch_config import load_config
     from mmbatch.engine.teacher import names_a_file, timm_teacher, trained_teacher
 
+    if os.path.isdir(args.teacher) and os.sep in args.teacher:
+        raise InputError(f'--teacher {args.teacher} is a folder. Give one of its .pth files.')
     from_file = names_a_file(args.teacher)
     if args.weights if from_file else args.config:
         raise InputError(
@@ -138,12 +142,30 @@ def _load_teacher(args: argparse.Namespace) -> 'Teacher':
     return teacher
 
 
-def _note_other_classes(teacher: 'Teacher', images: list[str]) -> None:
-    """Training will refuse maps of other classes. Say so before the hours are spent."""
+def _folders(images: list[str]) -> list[str]:
     from mmbatch.datasets.label_list import normal_name
 
-    folders = {normal_name(name.partition('/')[0]) for name in images if '/' in name}
-    if teacher.classes and (strange := sorted(folders - set(teacher.classes))):
+    return sorted({normal_name(name.partition('/')[0]) for name in images if '/' in name})
+
+
+def _refuse_an_unknown_order(teacher: 'Teacher', images: list[str]) -> None:
+    """Bare weights name no class, so training couldn't tell that their ids are not its own."""
+    from timm.utils import natural_key
+
+    ours = _folders(images)
+    theirs = sorted(ours, key=natural_key)
+    if len(ours) == teacher.model.num_classes and ours != theirs:
+        place = next(place for place, name in enumerate(ours) if name != theirs[place])
+        raise InputError(
+            f'Class {place} is {theirs[place]!r} if the weights were trained by timm, but '
+            f"{ours[place]!r} in sorted order. Give the teacher's order with --classes."
+        )
+
+
+def _note_other_classes(teacher: 'Teacher', images: list[str]) -> None:
+    """Training will refuse maps of other classes. Say so before the hours are spent."""
+    known = set(teacher.classes or ())
+    if teacher.classes and (strange := [name for name in _folders(images) if name not in known]):
         print(
             f"Note: the folder {strange[0]!r} is not named after one of the teacher's classes "
             f'({", ".join(teacher.classes[:3])}, ...). Training needs the two to have the same '

@@ -12,6 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         'checkpoint', nargs='?', help="the weights (default: the config's load_from or pretrained)"
     )
     parser.add_argument('--out', metavar='FILE', help='also write the metrics to this JSON file')
+    parser.add_argument(
+        '--allow-missing-weights',
+        action='store_true',
+        help='evaluate even if the checkpoint leaves some of the weights untrained',
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -26,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
                 'There are no weights to evaluate. Give a checkpoint after the config, or set '
                 'load_from in it.'
             )
-        metrics = evaluate(cfg)
+        metrics = evaluate(cfg, args.allow_missing_weights)
         if args.out is not None and mmengine.dist.is_main_process():
             mmengine.dump(metrics, args.out, file_format='json', indent=2)
     return 0

@@ -5,7 +5,14 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from mmbatch.datasets.images import is_hidden, walk_images
-from mmbatch.datasets.label_list import NUMBER, as_class_id, loose_name, normal_name, read_lines
+from mmbatch.datasets.label_list import (
+    NUMBER,
+    as_class_id,
+    loose_name,
+    normal_name,
+    read_lines,
+    unquoted,
+)
 from mmbatch.datasets.label_map_files import Manifest
 from mmbatch.errors import InputError
 
@@ -27,7 +34,7 @@ def read_classes(given: Sequence[str] | str | os.PathLike[str]) -> list[str]:
     if not isinstance(given, (str, os.PathLike)):
         names = [str(name) for name in given]
     elif not os.path.isdir(given):
-        names = [line for _, line in read_lines(os.fspath(given))]
+        names = [unquoted(line) or line for _, line in read_lines(os.fspath(given))]
     elif manifest := Manifest.read(given):
         names = manifest.classes or []
     else:

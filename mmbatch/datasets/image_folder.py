@@ -63,7 +63,10 @@ class ImageFolder(BaseDataset):
 
     def load_data_list(self) -> list[dict[str, Any]]:
         if not os.path.isdir(self.folder):
-            raise InputError(f'The image folder {self.folder} does not exist. Set data_root.')
+            raise InputError(
+                f"The image folder {self.folder} does not exist. Set the dataset's data_root "
+                "(DATA_ROOT for mmbatch's configs) and data_prefix."
+            )
         entries = read_label_list(self.ann_file, self.folder) if self.ann_file else self._scan()
         given = self._metainfo.get('classes') if self._classes is None else self._classes
         ids, classes = number_labels(
@@ -85,7 +88,7 @@ class ImageFolder(BaseDataset):
             )
         for loader in map_loaders(self.pipeline):
             loader.attach(self.pipeline, classes)
-            loader.check_images(names, labels, named=classes is not None)
+            loader.check_images(self.folder, names, labels, named=classes is not None)
         data_list = [
             {'img_name': name, 'gt_label': label} for name, label in zip(names, labels, strict=True)
         ]

@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 import torch
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from torch.nn import functional
 
 from mmbatch.errors import InputError, InputTypeError, check_int
@@ -61,13 +62,16 @@ def read_image(path: str | os.PathLike[str], min_side: int | None = None) -> np.
             data = file.read()
         flags, is_jpeg = cv2.IMREAD_COLOR, data.startswith(b'\xff\xd8')
         if is_jpeg and min_side and len(data) > _SMALL_FILE:
-            spare = min(Image.open(io.BytesIO(data)).size) // min_side
+            # Image.open would refuse the 200 megapixels of some phones.
+            spare = min(JpegImageFile(io.BytesIO(data)).size) // min_side
             flags = next((flag for factor, flag in _REDUCED.items() if factor <= spare), flags)
         if is_jpeg and not data.endswith(b'\xff\xd9'):
             # OpenCV 4 paints the missing part of a cut-off JPEG grey, without a word.
-            Image.open(io.BytesIO(data)).load()
+            whole = JpegImageFile(io.BytesIO(data))
+            whole.draft(None, (1, 1))
+            whole.load()
         img = cv2.imdecode(np.frombuffer(data, np.uint8), flags) if data else None
-    except (OSError, cv2.error, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, cv2.error) as error:
         reason = getattr(error, 'strerror', None) or str(error).strip()
         raise InputError(f"Can't read the image {path}: {reason}.") from error
     if img is None:
@@ -84,7 +88,7 @@ def read_image_scale(path: str) -> tuple[int, int]:
         with Image.open(path) as img:
             # Tag 274 is the orientation. From 5 up, it turns the image on its side.
             return img.size[::-1] if img.getexif().get(274, 1) >= 5 else img.size
-    except OSError as error:
+    except (OSError, Image.DecompressionBombError) as error:
         raise InputError(f"Can't read the image {path}: {error}.") from error
 
 

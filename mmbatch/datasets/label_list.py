@@ -33,6 +33,12 @@ def as_class_id(label: str) -> int | None:
     return int(number) if number >= 0 and number.is_integer() else None
 
 
+def unquoted(text: str) -> str | None:
+    """What stands between the quotes, if ``text`` is one quoted cell."""
+    cell = re.fullmatch(r"""(["'])((?:(?!\1).|\1\1)+)\1""", text)
+    return cell[2].replace(cell[1] * 2, cell[1]).strip() if cell else None
+
+
 def read_lines(path: str) -> list[tuple[int, str]]:
     """A text file's lines with their numbers, without blank lines and comments."""
     try:
@@ -87,12 +93,8 @@ def _label(text: str) -> str | None:
     if text.isdecimal():
         return text
     text = text.removesuffix(',""')
-    quote = text[0]
-    if quote in '"\'' and len(text) > 2 and text[-1] == quote:
-        inside = text[1:-1]
-        if quote in inside.replace(quote * 2, ''):
-            return None
-        return normal_name(inside.replace(quote * 2, quote).strip()) or None
+    if (inside := unquoted(text)) is not None:
+        return normal_name(inside) or None
     return None if _SEVERAL_COLUMNS.fullmatch(text) else normal_name(text)
 
 

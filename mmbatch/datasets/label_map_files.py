@@ -165,12 +165,12 @@ def read_map(path: str, manifest: Manifest | None = None) -> np.ndarray:
     return label_map
 
 
-def missing_map(path: str, others: int = 0) -> InputError:
+def missing_map(path: str, others: int = 0, command: str = 'mmbatch label') -> InputError:
     """The error for a map that isn't there."""
     more = f', and {others:,} more' if others else ''
     return InputError(
-        f'The label map {path} is missing{more}. Run `mmbatch label` on the folder that the '
-        "dataset's paths are relative to; it makes only what is missing."
+        f'The label map {path} is missing{more}. Run `{command}` with the same teacher; it makes '
+        'only what is missing.'
     )
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
@@ -61,7 +62,9 @@ class LoadLabelMap:
         guard_steps(pipeline)
         self._attached = True
 
-    def check_images(self, names: Sequence[str], labels: Sequence[int], named: bool) -> None:
+    def check_images(
+        self, folder: str, names: Sequence[str], labels: Sequence[int], named: bool
+    ) -> None:
         """Find now what would otherwise stop the run when it reached the sample."""
         if self.manifest and not named:
             self._refuse(_id_difference(self.manifest, names, labels))
@@ -72,7 +75,8 @@ class LoadLabelMap:
                 'Set data_root to a folder that holds all the images.'
             )
         if missing := wanted.keys() - present_maps(self.root, wanted):
-            raise missing_map(os.path.join(self.root, min(missing)), len(missing) - 1)
+            command = shlex.join(['mmbatch', 'label', folder, self.root])
+            raise missing_map(os.path.join(self.root, min(missing)), len(missing) - 1, command)
 
     def _refuse(self, difference: str | None) -> None:
         if difference and self.manifest:

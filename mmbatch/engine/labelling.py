@@ -15,7 +15,6 @@ from mmbatch.datasets.label_map_files import (
     encode_maps,
     map_name,
     map_names,
-    present_maps,
     write_map,
 )
 from mmbatch.engine.teacher import Teacher
@@ -89,7 +88,7 @@ def label_images(
     shard: tuple[int, int] = (0, 1),
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Outcome:
-    """Write the maps of ``images`` that ``output`` lacks, on the teacher's device.
+    """Write the maps of ``images`` that are missing or stale, on the teacher's device.
 
     ``shard`` is (this process's number, the number of processes that share the work).
     """
@@ -103,10 +102,12 @@ def label_images(
         num_classes=model.num_classes,
         classes=teacher.classes,
     ).claim(output, shard[0])
-    done = present_maps(output, images)
     starts = range(0, len(images), batch_size)[shard[0] :: shard[1]]
     mine = [
-        [None if map_name(name) in done else name for name in images[start : start + batch_size]]
+        [
+            None if _is_done(os.path.join(folder, name), output / map_name(name)) else name
+            for name in images[start : start + batch_size]
+        ]
         for start in starts
     ]
     total = sum(map(len, mine))
@@ -132,6 +133,14 @@ def label_images(
         outcome.unreadable += unreadable
         progress(outcome.skipped + outcome.written + len(outcome.unreadable), total)
     return outcome
+
+
+def _is_done(image: str, label_map: Path) -> bool:
+    """An image that is newer than its map has been replaced or edited since."""
+    try:
+        return label_map.stat().st_mtime >= os.stat(image).st_mtime
+    except OSError:
+        return False
 
 
 def _top_classes(maps: torch.Tensor, num_classes: int) -> list[int]:

@@ -1,5 +1,6 @@
 """Finds a config's mistakes before a run, and puts those that surface later into plain words."""
 
+import json
 import re
 import traceback
 from collections.abc import Iterator, Mapping
@@ -7,13 +8,14 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from mmengine.config import Config
 from mmengine.config.utils import MODULE2PACKAGE
 
 import mmbatch
-from mmbatch.engine.launch_config import require_package
+from mmbatch.engine.launch_config import nested_dicts, require_package
 from mmbatch.errors import InputError
 
 
@@ -41,7 +43,7 @@ def check_data(cfg: Config, *keys: str) -> None:
     """
     missing = []
     for key in keys:
-        nodes = list(_dicts(cfg.get(key), key))
+        nodes = list(nested_dicts(cfg.get(key), key))
         if any(node.get('backend', 'local') not in ('local', 'disk') for _, node in nodes):
             continue
         reads_images = any('LoadImage' in str(node.get('type')) for _, node in nodes)
@@ -57,16 +59,6 @@ def check_data(cfg: Config, *keys: str) -> None:
             '\n'.join(['The config names data that does not exist:', *shown])
             + '\nPut or link the data there, or correct the paths in the config.'
         )
-
-
-def _dicts(value: Any, where: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    if isinstance(value, Mapping):
-        yield where, value
-        for key, item in value.items():
-            yield from _dicts(item, f'{where}.{key}')
-    elif isinstance(value, (list, tuple)):
-        for position, item in enumerate(value):
-            yield from _dicts(item, f'{where}.{position}')
 
 
 def _local_paths(node: Mapping[str, Any], reads_images: bool) -> Iterator[tuple[str, Path]]:
@@ -122,6 +114,41 @@ def _explain(error: Exception) -> InputError | None:
                 f"Can't build type={name!r}: {error}. Correct its arguments in the config. If "
                 'they come from a base config, add _delete_=True beside the type.'
             )
+    unknown = re.search(
+        r"(\w+)\.__init__\(\) got an unexpected keyword argument '(\w+)'", last_line
+    )
+    building = {
+        **ours.get(('runner', 'build_dataloader'), {}).get('dataloader_cfg', {}),
+        **ours.get(('build_functions', 'build_from_cfg'), {}).get('args', {}),
+    }
+    if unknown and unknown[2] in building:
+        return InputError(f'{unknown[1]} has no option {unknown[2]!r}. Correct it in the config.')
+    if ('dataset_wrapper', '__init__') in ours and 'meta information' in last_line:
+        return InputError(
+            'The sources of a ConcatDataset must have the same classes and other metainfo. Give '
+            'each the same classes= or metainfo=.'
+        )
+    return _bad_annotations(error, frames)
+
+
+def _bad_annotations(error: Exception, frames: list[FrameType]) -> InputError | None:
+    file = None
+    for frame in frames:
+        if frame.f_code.co_name in ('full_init', '__init__'):
+            owner = frame.f_locals.get('self')
+            file = frame.f_locals.get('ann_file') or getattr(owner, 'ann_file', None) or file
+    if not file:
+        return None
+    steps = {(f.f_globals.get('__name__', '').partition('.')[0], f.f_code.co_name) for f in frames}
+    if isinstance(error, (json.JSONDecodeError, UnicodeDecodeError)):
+        return InputError(f"Can't read {file}: {error}. Mend it, or save it again as UTF-8.")
+    if isinstance(error, KeyError) and ('mmpose', '_load_annotations') in steps:
+        return InputError(f"An entry of {file} lacks {error}, which COCO's format needs.")
+    if ('mmengine', '_serialize_data') in steps and 'at least one array' in str(error):
+        return InputError(
+            f'{file} gives no sample, as it has no annotation that the dataset can use. For pose, '
+            'each needs "bbox" and "keypoints".'
+        )
     return None
 
 

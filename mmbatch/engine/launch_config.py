@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from importlib.util import find_spec
 from os import PathLike
@@ -14,6 +14,13 @@ from mmengine.utils import import_modules_from_strings
 
 from mmbatch import compat
 from mmbatch.errors import InputError
+
+_BUILT_PARTS = (
+    'model', 'train_cfg', 'optim_wrapper', 'randomness',
+    'train_dataloader', 'val_dataloader', 'test_dataloader',
+)  # fmt: skip
+#: What the Runner reads at the top of a config, though one of those parts may have it too.
+_READ_AT_THE_TOP = {'train_cfg', 'test_cfg', 'data_preprocessor', 'load_from', 'compile', 'sync_bn'}
 
 
 def load_config(path: str | PathLike[str], cfg_options: Mapping[str, Any] | None = None) -> Config:
@@ -48,6 +55,7 @@ def load_config(path: str | PathLike[str], cfg_options: Mapping[str, Any] | None
             cfg.merge_from_dict({key: value})
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(f"Can't set {key}={value!r} in the config: {error}") from error
+    _refuse_idle_options(cfg, cfg_options or {})
     _import_custom_modules(cfg.get('custom_imports'))
     return cfg
 
@@ -61,6 +69,36 @@ def require_package(package: str, needed_by: str) -> Path:
             f'`mmbatch doctor {package}` prints the commands that install it.'
         )
     return Path(spec.origin).parent
+
+
+def nested_dicts(value: Any, where: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each dict in ``value``, with its dotted key. That of ``value`` itself is ``where``."""
+    if isinstance(value, Mapping):
+        yield where, value
+        for key, item in value.items():
+            yield from nested_dicts(item, f'{where}.{key}')
+    elif isinstance(value, (list, tuple)):
+        for position, item in enumerate(value):
+            yield from nested_dicts(item, f'{where}.{position}')
+
+
+def _refuse_idle_options(cfg: Config, options: Mapping[str, Any]) -> None:
+    """``max_epochs=5`` sets a variable that the config has already used, and so does nothing."""
+    for key, value in options.items():
+        if '.' in key or key in _READ_AT_THE_TOP or isinstance(value, Mapping):
+            continue
+        places = {
+            f'{where}.{key}': node[key]
+            for part in _BUILT_PARTS
+            for where, node in nested_dicts(cfg.get(part), part)
+            if key in node
+        }
+        if places and value not in places.values():
+            raise InputError(
+                f'Setting {key}={value!r} would change nothing, as the run reads it from '
+                f'{", ".join(list(places)[:4])}{", ..." * (len(places) > 4)}. Set those, or the '
+                'variable in the config file that defines it.'
+            )
 
 
 def _config_folder(package: str, needed_by: str) -> Path:

@@ -19,24 +19,29 @@ __all__ = ['build_runner', 'evaluate', 'load_config', 'train', 'use_planned_loop
 
 def train(cfg: Config) -> Runner:
     """Train as ``cfg`` says, and return the finished Runner."""
+    from mmbatch.engine.run_checks import TrainChecks
+
     _require(cfg, 'train', 'model', 'train_dataloader', 'train_cfg', 'optim_wrapper')
     check_host(cfg)
     check_data(cfg, 'train_dataloader', 'val_dataloader', 'val_evaluator')
-    with explaining_mistakes():
+    with explaining_mistakes(), compat.reading_json():
         runner = build_runner(cfg)
+        runner.register_hook(TrainChecks())
         runner.train()
     return runner
 
 
-def evaluate(cfg: Config) -> dict[str, Any]:
+def evaluate(cfg: Config, allow_missing_weights: bool = False) -> dict[str, Any]:
     """Evaluate the checkpoint ``cfg.load_from`` on ``cfg.test_dataloader``. Return the metrics."""
     from mmbatch.engine.loader import plan_evaluation
+    from mmbatch.engine.run_checks import EvaluationChecks
 
     _require(cfg, 'test', 'model', 'test_dataloader', 'test_cfg', 'test_evaluator')
     check_host(cfg)
     check_data(cfg, 'test_dataloader', 'test_evaluator')
-    with explaining_mistakes():
+    with explaining_mistakes(), compat.reading_json():
         runner = build_runner(cfg)
+        runner.register_hook(EvaluationChecks(allow_missing_weights))
         plan_evaluation(runner.test_loop)
         return runner.test()
 
@@ -50,12 +55,15 @@ def build_runner(cfg: Config) -> Runner:
         # torch refuses the pair, which any `--cfg-options ...num_workers=0` would make.
         if loader and loader.get('persistent_workers') and not loader.get('num_workers'):
             loader['persistent_workers'] = False
-    replaced = use_planned_loop(cfg)
+    flexible = 'FlexibleRunner' in str(cfg.get('runner_type'))
+    replaced = None if flexible else use_planned_loop(cfg)
     join_ranks(cfg)
     if 'runner_type' in cfg:
         runner = RUNNERS.build(cfg)
     else:
         runner = (CpuRunner if get_device() == 'cpu' else Runner).from_cfg(cfg)
+    if flexible:
+        runner.logger.info("FlexibleRunner keeps MMEngine's loop, so a resume is not exact.")
     if replaced:
         runner.logger.info(f"mmbatch.{replaced} takes the place of MMEngine's {replaced}.")
     return runner

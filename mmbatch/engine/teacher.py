@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from mmengine.registry import MODELS, DefaultScope
 
 from mmbatch.datasets.images import check_scale
 from mmbatch.engine.checkpoint_reading import read_checkpoint, read_config_values
+from mmbatch.engine.launch_config import nested_dicts
 from mmbatch.errors import InputError
 from mmbatch.models.token_label_classifier import TokenLabelClassifier
 
@@ -83,8 +84,8 @@ def trained_teacher(path: str, config: Mapping[str, Any] | None = None) -> Teach
         model = MODELS.build({**settings, 'pretrained': False})
     _load_weights(model, stored.get('state_dict', stored), path)
     classes = meta.get('dataset_meta', {}).get('classes')
-    steps = _dicts([config.get('val_dataloader'), config.get('train_dataloader')])
-    scale = next((step['scale'] for step in steps if step.get('scale')), model.backbone.side)
+    steps = nested_dicts([config.get('val_dataloader'), config.get('train_dataloader')], '')
+    scale = next((step['scale'] for _, step in steps if step.get('scale')), model.backbone.side)
     names = list(map(str, classes)) if classes else None
     return Teacher(os.path.basename(path), model.eval(), names, check_scale('scale', scale))
 
@@ -114,19 +115,12 @@ def _load_weights(model: torch.nn.Module, state: Mapping[str, Any], path: str) -
 def _stored_config(text: str, path: str) -> dict[str, Any]:
     config = read_config_values(text)
     # MMEngine imports and calls any dotted path that is given as a type.
-    types = [str(part['type']) for part in _dicts(config.get('model')) if 'type' in part]
+    types = [
+        str(part['type']) for _, part in nested_dicts(config.get('model'), '') if 'type' in part
+    ]
     if not types or not all(map(_SAFE_TYPE.fullmatch, types)):
         raise InputError(
             f"{path} doesn't say enough to build its model. Give the config that it was trained "
             "with as --config or, for a timm model's weights, use --teacher NAME --weights FILE."
         )
     return config
-
-
-def _dicts(value: Any) -> Iterator[Mapping[str, Any]]:
-    if isinstance(value, Mapping):
-        yield value
-        value = list(value.values())
-    if isinstance(value, (list, tuple)):
-        for item in value:
-            yield from _dicts(item)

@@ -96,7 +96,7 @@ class TimmBackbone(Backbone):
                 self.net = timm.create_model(name, **{'dynamic_img_size': True, **arguments})
             except TypeError:  # Only some transformers have the option, and CNNs don't need it.
                 self.net = timm.create_model(name, **arguments)
-        except (RuntimeError, OSError, TypeError) as error:
+        except (RuntimeError, OSError, TypeError, ValueError) as error:
             raise InputError(
                 f"timm can't make the model {name!r}: {error}. timm.list_models(pretrained=True) "
                 'gives the names, and pretrained weights need the network or a filled cache.'

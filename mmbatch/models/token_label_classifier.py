@@ -90,8 +90,9 @@ class TokenLabelClassifier(BaseModel):
             if (count := sample.get('num_classes', self.num_classes)) != self.num_classes:
                 raise InputError(
                     f"The model has {self.num_classes} classes, but the dataset's classes, or its "
-                    f'label maps, number {count}. Set num_classes={count} or, if the folder holds '
-                    'only some of the classes, name them all in the classes of the dataset.'
+                    f'label maps, number {count}. Set model.num_classes={count} (NUM_CLASSES for '
+                    "mmbatch's configs) or, if the folder holds only some of the classes, name "
+                    'them all in the classes of the dataset.'
                 )
         if mode == 'loss':
             return self.loss(inputs, data_samples, targets)

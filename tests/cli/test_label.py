@@ -2,6 +2,7 @@ import argparse
 import contextlib
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from PIL import Image
 import mmbatch
 from mmbatch.cli.main import main
 from mmbatch.engine.launcher import load_config, train
+from mmbatch.errors import InputError
 from tests.token_runs import colour_teacher, label_folder, paint_blocks, write_image
 
 TEACHER = 'resnet18.a1_in1k'
@@ -116,6 +118,22 @@ def test_a_second_run_makes_only_what_is_missing_and_shards_make_the_same(own, t
     assert files_of(tmp_path / 'shared') == whole
 
 
+def test_a_replaced_image_is_labelled_again(own, capsys):
+    label(*own)
+    os.utime(own[1] / '0red/0.pt', (0, time.time() - 5))
+    shutil.copyfile(own[0] / '1green/1.png', own[0] / '0red/0.png')
+    assert label(*own) == 0
+    assert 'Wrote 1 label maps' in capsys.readouterr().out
+    maps = (torch.load(own[1] / name, weights_only=True) for name in ('0red/0.pt', '1green/1.pt'))
+    torch.testing.assert_close(next(maps)[0], next(maps)[0], atol=0.01, rtol=0)
+
+
+def test_a_missing_map_is_told_with_the_command_that_makes_it(own):
+    label(own[0].parent, *own[1:])  # One folder too high.
+    with pytest.raises(InputError, match=f'`mmbatch label {own[0]} {own[1]}`'):
+        mmbatch.ImageFolder(own[0], [mmbatch.LoadLabelMap(own[1])])
+
+
 def test_a_folder_is_never_finished_by_another_teacher(own, tmp_path, capsys):
     label_folder(colour_teacher(), own[0], own[1])
     (own[1] / '0red/0.pt').unlink()
@@ -140,6 +158,8 @@ def test_two_images_with_one_stem_are_an_error(own, capsys):
         (['--teacher', 'gone.pth'], 'gone.pth does not exist'),
         (['--teacher', __file__], "Can't read the checkpoint"),
         (['--teacher', 'resnet_18'], 'resnet_18'),
+        (['--teacher', Path(__file__).parent], 'is a folder'),
+        (['--teacher', 'no/such'], 'no/such'),
         (['--size', '0'], '--size'),
         (['--shard', '2/2'], '--shard'),
         (['--weights', 'a.pth'], '--weights goes with'),
@@ -175,6 +195,14 @@ def test_a_timm_model_takes_the_users_weights_and_classes(own, tmp_path):
     assert label(*own[:3], 'test_resnet', *options) == 0
     manifest = mmbatch.LoadLabelMap(own[1]).manifest
     assert (manifest.classes, manifest.map_shape) == (['0red', '1green', '2blue'], [2, 3, 2, 2])
+
+
+def test_bare_weights_need_their_classes_where_timm_would_order_them_otherwise(own, capsys):
+    net = pytest.importorskip('timm').create_model('test_resnet', num_classes=3)
+    torch.save(net.state_dict(), weights := own[0].parent / 'a.pth')
+    (own[0] / '1green').rename(own[0] / '10green')
+    assert label(*own[:3], 'test_resnet', '--weights', weights) == 1
+    assert "Class 1 is '2blue' if the weights were trained by timm" in capsys.readouterr().err
 
 
 @pytest.fixture(scope='module')

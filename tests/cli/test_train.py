@@ -17,6 +17,8 @@ needs_mmpose = pytest.mark.skipif(find_spec('mmpose') is None, reason='needs mmp
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Runs that start in one second share a logger, and with it an earlier test's output stream.
+    monkeypatch.setattr('mmengine.MMLogger._instance_dict', {})
 
 
 def train(*args, options=(), config=TOY):
@@ -114,6 +116,9 @@ def refusal(capsys):
         ([], ['custom_imports.imports=[no_such_module]'], ['no_such_module', 'PYTHONPATH']),
         ([], ['custom_hooks.5.priority=1'], ['custom_hooks.5.priority']),
         ([], ['train_cfg=None'], ['must set train_cfg']),
+        ([], ['train_cfg.max_epoch=3'], ["no option 'max_epoch'"]),
+        ([], ['train_dataloader.batchsize=3'], ["no option 'batchsize'"]),
+        ([], ['max_epochs=3'], ['change nothing', 'train_cfg.max_epochs']),
         ([], ['work_dir'], ['KEY=VALUE']),
         ([], ['a=[1,2'], ['brackets']),
         (['--resume', 'gone.pth'], [], ['gone.pth']),

@@ -3,6 +3,7 @@
 import json
 import re
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from mmbatch.cli.main import main
 from mmbatch.demo.stick_figures import draw_sets
 from tests import runs
 
+pytestmark = pytest.mark.skipif(find_spec('mmpose') is None, reason='needs mmpose')
 SMALL = [
     'custom_imports.imports=[tests.runs]',
     'default_hooks.recorder.type=Recorder',
@@ -40,9 +42,12 @@ def write_dataset(folder, count, keypoints):
         (folder / name).write_text(json.dumps(coco))
 
 
-@pytest.mark.skipif(find_spec('mmpose') is None, reason='needs mmpose')
-def test_the_manuals_config_trains_and_tests_a_skeleton_of_ones_own(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Runs that start in one second share a logger, and with it an earlier test's output stream.
+    monkeypatch.setattr('mmengine.MMLogger._instance_dict', {})
+    monkeypatch.setattr('gc.collect', int)  # MMEngine's for each dataset takes most of the time.
     page = (runs.ROOT / 'docs/pose.md').read_text('utf-8')
     blocks = re.findall(r'```python\n(.*?)```', page, flags=re.DOTALL)
     for name, text in zip(('skeleton.py', 'mice.py'), blocks, strict=True):
@@ -50,6 +55,11 @@ def test_the_manuals_config_trains_and_tests_a_skeleton_of_ones_own(tmp_path, mo
     write_dataset(tmp_path / 'data/lab', 3, keypoints=(0, 3, 4))
     write_dataset(tmp_path / 'data/field', 2, keypoints=(4, 3))
 
+
+def test_the_manuals_config_trains_and_tests_a_skeleton_of_ones_own(tmp_path):
+    for file in tmp_path.rglob('*.json'):  # As Windows saves them.
+        text = json.dumps(json.loads(file.read_text()), indent=1)
+        file.write_text(text, 'utf-8-sig', newline='\r\n')
     assert main(['train', 'mice.py', '--cfg-options', *SMALL]) == 0
     (step,) = runs.records('work_dirs/mice')
     assert sorted(file.split('/')[1] for file in step['items']) == ['field'] * 2 + ['lab'] * 6
@@ -58,3 +68,49 @@ def test_the_manuals_config_trains_and_tests_a_skeleton_of_ones_own(tmp_path, mo
     test = ['test', 'mice.py', 'work_dirs/mice/epoch_1.pth', '--out', 'metrics.json']
     assert main([*test, '--cfg-options', *SMALL]) == 0
     assert 'coco/AP' in json.loads((tmp_path / 'metrics.json').read_text())
+
+
+def edit(file, part, **values):
+    """Change every entry of a part. None removes a key."""
+    coco = json.loads(Path(file).read_text())
+    entries = ({**entry, **values} for entry in coco[part])
+    coco[part] = [{k: v for k, v in entry.items() if v is not None} for entry in entries]
+    Path(file).write_text(json.dumps(coco))
+
+
+FIELD, VAL = 'data/field/train.json', 'data/lab/val.json'
+SECOND = 'train_dataloader.dataset.datasets.1'
+
+
+@pytest.mark.parametrize(
+    ('change', 'option', 'words'),
+    [
+        (lambda: edit(FIELD, 'annotations', category_id=0), None, [FIELD, 'category_id 0']),
+        (lambda: edit(VAL, 'annotations', category_id=2), None, [VAL, 'AP would be 0']),
+        (lambda: edit(VAL, 'annotations', area=None), None, [VAL, 'use_area=False']),
+        (lambda: edit(FIELD, 'annotations', bbox=None), None, [FIELD, '"bbox"']),
+        (lambda: edit(FIELD, 'images', width=None), None, [FIELD, "lacks 'width'"]),
+        (lambda: Path(VAL).write_text('{"images": ['), None, [VAL, 'line 1']),
+        (
+            lambda: edit('data/lab/train.json', 'images', file_name='other.jpg'),
+            'val_evaluator.ann_file=data/lab/train.json',
+            [VAL, 'same ann_file'],
+        ),
+        (None, f'{SECOND}.pipeline.0.mapping=[(1,2),(2,1)]', [FIELD, '(2, 1)', 'from 0']),
+        (None, f'{SECOND}.pipeline=[]', [FIELD, '2 keypoints', 'KeypointConverter']),
+    ],
+)
+def test_a_mistake_in_the_data_is_named_before_the_first_step(capsys, change, option, words):
+    if change:
+        change()
+    assert main(['train', 'mice.py', '--cfg-options', *SMALL, *filter(None, [option])]) == 1
+    message = capsys.readouterr().err
+    assert all(word in message for word in words), message
+    assert not runs.records('work_dirs/mice')
+
+
+def test_a_mapping_that_swaps_left_and_right_is_pointed_out(capsys):
+    edit(FIELD, 'categories', keypoints=['Left-Ear', 'Right-Ear'])
+    edit(VAL, 'annotations', area=None)  # Ends the run before a step.
+    main(['train', 'mice.py', '--cfg-options', *SMALL])
+    assert "takes the file's 'Left-Ear' as the skeleton's 'right_ear'" in capsys.readouterr().out

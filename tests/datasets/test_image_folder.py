@@ -104,7 +104,8 @@ def test_given_classes_set_the_ids(folder, tmp_path_factory):
     names = ['dog', 'ant', 'Cat', 'chèvre']
     other = tmp_path_factory.mktemp('other')
     (other / 'names.txt').write_bytes(('\ufeff' + '\r\n'.join(names) + '\r\n\r\n').encode())
-    for classes in (names, other / 'names.txt'):
+    (other / 'names.csv').write_text(''.join(f'"{name}"\n' for name in names), 'utf-8')
+    for classes in (names, other / 'names.txt', other / 'names.csv'):
         assert ImageFolder(folder, classes=classes).get_labels().tolist() == [2, 2, 3, 0]
     write_image(other / 'val' / 'dog' / 'a.png')
     assert ImageFolder(other / 'val', classes=folder).get_labels().tolist() == [2]

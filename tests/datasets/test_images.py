@@ -66,6 +66,13 @@ def test_a_file_cut_short_is_an_error_that_names_it(tmp_path, kind, kept):
         read_image(path)
 
 
+def test_a_jpeg_may_have_more_pixels_than_pillow_allows(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, 'MAX_IMAGE_PIXELS', 1000)
+    write_image(path := tmp_path / 'a.jpg', np.tile(NOISE, (10, 10, 1)), '.jpg')
+    path.write_bytes(path.read_bytes() + b'a trailer')
+    assert read_image(path, 75).shape == (75, 113, 3)
+
+
 def test_bytes_after_a_jpeg_are_harmless(tmp_path):
     write_image(path := tmp_path / 'a.jpg', NOISE, '.jpg')
     whole = read_image(path)
