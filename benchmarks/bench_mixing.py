@@ -1,9 +1,14 @@
 """Mixup and CutMix.
 
-Images are 3×224×224 with labels of 1,000 classes, unless a row says otherwise. timm is made to use
-mmbatch's draws, so both sides mix the same pixels and their results are compared. In `batch` mode
-CutMix's patch covers 30% of the image, which is the mean for α = 1. Collate rows start from a list
-of uint8 NumPy images, as timm's loader gives them.
+Images are 3×224×224 with labels of 1,000 classes, unless a row says otherwise. timm makes its own
+draws and is then given mmbatch's, so both sides mix the same pixels and their results are compared.
+In `batch` mode CutMix's patch covers 30% of the image, which is the mean for α = 1. Collate rows
+start from a list of uint8 NumPy images, as timm's loader gives them, and run outside a worker.
+
+Batches that fit the cache are short. A call spends about 35 µs in Python on its keyed draw, the
+check of the labels and the targets, which is more than timm needs for two tiny images. The rest is
+two passes over the pixels to timm's four. NumPy for the targets and the patches cut the call by a
+quarter; blending through OpenCV or NumPy was slower than through torch.
 """
 
 import itertools
@@ -96,6 +101,7 @@ def cases():
             yield in_step(rule, 'pair')
             yield in_step(rule, 'elem')
             yield in_step(rule, shape=(2, 3, 224, 224))
+            yield in_step(rule, shape=(2, 3, 32, 32), classes=10)
             yield in_step(rule, shape=(128, 3, 32, 32), classes=100)
             yield in_step(rule, 'elem', shape=(128, 3, 32, 32), classes=100)
             yield in_step(rule, shape=(30, 3, 173, 331), classes=21843)

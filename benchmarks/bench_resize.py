@@ -3,8 +3,9 @@
 For a batch, each side resizes float images and the boxes, keypoints and areas of 8 people an image.
 The images are contiguous, as a data preprocessor stacks them, unless the row says otherwise.
 `ResizeToPlan` resizes one uint8 image, and its masks if it has any. Beside MMCV both sides spend
-most of their time in the same OpenCV call, which keeps those rows short. On CUDA, both call the
-same kernel.
+most of their time in the same OpenCV call, as the pixels are to be equal bit for bit, which is why
+those rows are short. On a 28×28 image, recording the move for label maps adds a few µs. On CUDA,
+both call the same kernel.
 """
 
 import copy
@@ -111,7 +112,9 @@ def cases() -> Iterator[Case]:
     yield resize_case(8, (640, 640), (800, 800), note=', bfloat16', convert=torch.Tensor.bfloat16)
     yield sample_case((480, 640), (800, 800), True, 8)
     yield sample_case((480, 640), (512, 512), False)
+    yield sample_case((1080, 1920), (640, 640), True)
     yield sample_case((45, 130), (320, 32), True)
+    yield sample_case((28, 28), (36, 36), False)
     yield pillow_case((375, 500), (224, 224))
     yield pillow_case((28, 28), (36, 36))
     if torch.cuda.is_available():

@@ -4,6 +4,12 @@ Unless a row says otherwise: 128 images, 1,000 classes, 18×18 maps of the top 5
 Mixup. Crops are random squares on the diagonal, where `tlt`'s swap of x and y doesn't show, so that
 the results can be compared. Memory is how far the resident set of a fresh process grows, from the
 maps and logits to the gradient, which takes 100 MB of it.
+
+With 2 images, time goes to some 200 small calls and to the softmax, which the backward pass repeats
+to save memory. With few classes, or a teacher's dense maps, there is nothing to leave out: both
+sides pool a map of all classes and take its softmax. Pooling by matrices, weights from NumPy and a
+softmax along the long axis gave what gain there is; other layouts of the maps gave none. Small
+`roi_align` jobs, and maps of few channels, run torchvision's own kernel after 15 µs of checks.
 """
 
 import importlib.util

@@ -51,9 +51,9 @@ def read_config(args: argparse.Namespace) -> 'Config':
 @contextmanager
 def launching(args: argparse.Namespace) -> Iterator['Config']:
     """Yield the config for a Runner. After a good run, close the process group that it opened."""
-    from torch import distributed
-
     cfg = read_config(args)
+    from torch import distributed  # Only now, so that a mistake in the config is told at once.
+
     cfg.launcher = args.launcher
     if args.work_dir is not None:
         cfg.work_dir = args.work_dir

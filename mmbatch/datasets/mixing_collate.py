@@ -1,6 +1,5 @@
 """Mixup and CutMix in the loader's workers, on uint8 images."""
 
-import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from torch.utils.data import get_worker_info
 
 from mmbatch.errors import InputError
 from mmbatch.ops.checks import describe
+from mmbatch.ops.elements import copy_element
 from mmbatch.ops.memory import empty, empty_shared
 from mmbatch.ops.mix_images import mix_into
 from mmbatch.ops.mixer import Mixer
@@ -108,9 +108,7 @@ def _with_scores(data_samples: Sequence[Any], targets: Tensor | TokenTargets) ->
     scores = targets.labels if isinstance(targets, TokenTargets) else targets
     copies = []
     for sample, score in zip(data_samples, scores, strict=False):
-        copied = copy.copy(sample)
-        # A data sample lists its fields in sets, which a plain copy would share.
-        vars(copied).update({k: v.copy() for k, v in vars(sample).items() if isinstance(v, set)})
+        copied = copy_element(sample)
         copied.pop('label_maps', None)
         copied.gt_score = score
         copies.append(copied)

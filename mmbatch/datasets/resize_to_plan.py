@@ -21,6 +21,7 @@ from mmbatch.errors import (
     check_int,
     check_number,
 )
+from mmbatch.ops.memory import empty_array
 from mmbatch.ops.resize import OPENCV_MODES, cast_pixels, resize_images
 from mmbatch.ops.resize_targets import Stretch, keep_square, pad_maps
 from mmbatch.registry import TRANSFORMS
@@ -37,6 +38,7 @@ _MAPS = {
     **dict.fromkeys(('gt_masks', 'masks', 'mask', 'gt_seg_map', 'heatmap_mask'), Stretch.masks),
     'heatmaps': Stretch.field,
 }
+_TARGETS = frozenset({*_COORDINATES, *_MAPS})
 
 
 @TRANSFORMS.register_module()
@@ -118,7 +120,7 @@ class ResizeToPlan:
             pose.check_pipeline(self, results, full)
             pose.record_input(results, stretch, old, full)
             resize_targets = pose.is_training() if resize_targets is None else resize_targets
-        if resize_targets is not False:
+        if resize_targets is not False and not _TARGETS.isdisjoint(results):
             self._resize_targets(results, stretch, old, full)
 
         image = self._resize_image(results['img'], filled, full)
@@ -171,8 +173,8 @@ class ResizeToPlan:
     def _resize_array(
         self, image: np.ndarray, filled: tuple[int, int], full: tuple[int, int], antialias: bool
     ) -> np.ndarray:
-        pixels = image.reshape(*image.shape[:2], -1)
-        result = np.empty((*full, pixels.shape[2]), image.dtype)
+        pixels = image if image.ndim == 3 else image[..., None]
+        result = empty_array((*full, pixels.shape[2]), image.dtype)
         height, width = filled
         if antialias:
             result[:height, :width] = resize_image(pixels, (width, height), self.interpolation)
@@ -187,7 +189,7 @@ class ResizeToPlan:
             else:  # Whole rows are copied many times faster than single pixels.
                 margin[0] = padding
                 margin[1:] = margin[0]
-        return result.reshape(*full, *image.shape[2:])
+        return result if image.ndim == 3 else result[..., 0]
 
     def _resize_tensor(
         self, image: torch.Tensor, filled: tuple[int, int], full: tuple[int, int], antialias: bool

@@ -68,6 +68,7 @@ class BatchSyncRandomResize(nn.Module):
         self.in_use = heights_in_use(progressive, self.heights)
         self.seed = None if seed is None else resolve_seed(seed)
         self._clock = StepClock()
+        self._drawn: tuple[tuple[int, ...], int] = (), 0
         self._warned = False
 
     def set_epoch(self, epoch: int) -> None:
@@ -113,7 +114,10 @@ class BatchSyncRandomResize(nn.Module):
                 'random_size_range=(low, high) or random_sizes=[...], or give the loader '
                 "batch_sampler=dict(type='mmbatch.MultiScaleSampler', scales=...)."
             )
-        height = int(self.drawn_heights(seed, self._clock.epoch, np.array([iteration]))[0])
+        epoch = self._clock.epoch
+        if self._drawn[0] != (turn := (seed, epoch, iteration // self.interval)):
+            self._drawn = turn, int(self.drawn_heights(seed, epoch, np.array([iteration]))[0])
+        height = self._drawn[1]
         multiples = int(height * shape[1] / (shape[0] * self.size_divisor) + 0.5)
         return height, max(1, multiples) * self.size_divisor
 

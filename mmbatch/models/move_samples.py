@@ -9,19 +9,10 @@ from mmengine.structures import BaseDataElement
 from torch import Tensor
 
 from mmbatch.ops import devices
+from mmbatch.ops.elements import copy_element
 
 # A larger tensor is worth a transfer of its own, which saves a copy on the host.
 _JOINED_VALUES = 2**14
-
-
-def copy_element(element: Any) -> Any:
-    """A shallow copy of a data element. Its own ``clone`` deep-copies all the metainfo."""
-    copied = object.__new__(type(element))
-    fields = vars(copied)
-    fields.update(vars(element))
-    fields['_data_fields'] = set(fields['_data_fields'])
-    fields['_metainfo_fields'] = set(fields['_metainfo_fields'])
-    return copied
 
 
 def move_samples(samples: Sequence[Any], device: torch.device, non_blocking: bool) -> list[Any]:

@@ -7,7 +7,7 @@ from mmengine.structures import BaseDataElement, InstanceData, PixelData
 from torch import Tensor
 
 from mmbatch.errors import InputError, InputTypeError
-from mmbatch.models.move_samples import copy_element
+from mmbatch.ops.elements import copy_element
 from mmbatch.ops.resize_targets import ENCODED_TARGETS, Stretch, keep_square
 
 _INSTANCE_FIELDS = {

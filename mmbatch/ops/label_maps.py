@@ -114,14 +114,14 @@ def as_tensor(name: str, value: Any) -> Tensor:
 
 
 def stack_arrays(name: str, values: Sequence[Any]) -> Tensor:
-    tensors = [as_tensor(name, value) for value in values]
-    for tensor in tensors:
-        if tensor.shape != tensors[0].shape:
-            raise InputError(
-                f'The {name} of a batch must have one shape, but got {tuple(tensors[0].shape)} '
-                f'and {tuple(tensor.shape)}.'
-            )
-    return torch.stack(tensors)
+    # One call for a list of arrays, as turning each into a tensor costs more than the copy.
+    are_arrays = set(map(type, values)) == {np.ndarray}
+    parts = values if are_arrays else [as_tensor(name, value) for value in values]
+    if len(shapes := list(dict.fromkeys(tuple(part.shape) for part in parts))) > 1:
+        raise InputError(
+            f'The {name} of a batch must have one shape, but got {shapes[0]} and {shapes[1]}.'
+        )
+    return as_tensor(name, np.array(parts)) if are_arrays else torch.stack(list(parts))
 
 
 def _stack_labels(labels: Sequence[Any]) -> Tensor:

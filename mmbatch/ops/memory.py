@@ -29,12 +29,15 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) 
     size = math.prod(shape) * dtype.itemsize
     if size < _KEPT_BYTES or device.type != 'cpu':
         return torch.empty(shape, dtype=dtype, device=device)
-    block = _block(size)
-    start = -block.ctypes.data % _ALIGNMENT
-    # Only the storage refers to this view, and every view, array or saved tensor holds the storage.
-    lent = block[start : start + size]
-    weakref.finalize(lent, _spare.append, block).atexit = False
-    return _over(torch.from_numpy(lent).untyped_storage(), shape, dtype)
+    return _over(torch.from_numpy(_borrow(size)).untyped_storage(), shape, dtype)
+
+
+def empty_array(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """As ``numpy.empty``."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _KEPT_BYTES:
+        return np.empty(shape, dtype)
+    return _borrow(size).view(dtype).reshape(shape)
 
 
 def empty_shared(shape: Sequence[int]) -> Tensor:
@@ -47,9 +50,17 @@ def _over(storage: torch.UntypedStorage, shape: Sequence[int], dtype: torch.dtyp
     return torch.empty(0, dtype=dtype, device=CPU).set_(storage, 0, shape)  # type: ignore[call-overload]
 
 
+def _borrow(size: int) -> np.ndarray:
+    """Bytes whose block becomes spare when the last array or storage over them is gone."""
+    block = _block(size + _ALIGNMENT)
+    # Views of a plain slice would hold the block, and let the slice die. These hold ``lent``.
+    lent = np.frombuffer(block.data, np.uint8, size, -block.ctypes.data % _ALIGNMENT)
+    weakref.finalize(lent, _spare.append, block).atexit = False
+    return lent
+
+
 def _block(size: int) -> np.ndarray:
     """The smallest spare block that fits. A new one replaces the largest that is too small."""
-    size += _ALIGNMENT
     blocks = []
     with contextlib.suppress(IndexError):
         while True:  # A pop is atomic, so no two threads get one block.

@@ -1,5 +1,6 @@
 """Resizing of pixels: batches of images, and maps that lie over an image."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmbatch.ops.memory import empty
+from mmbatch.ops.memory import empty, empty_array
 
 #: The modes of ``F.interpolate`` for images.
 MODES = ('bilinear', 'bicubic', 'area', 'nearest', 'nearest-exact')
@@ -20,6 +21,7 @@ OPENCV_MODES = {'bilinear': cv2.INTER_LINEAR, 'bicubic': cv2.INTER_CUBIC}
 MAX_SIDE = 32_768
 # Below this many values, starting threads costs more than they save.
 _THREADED_VALUES = 2**21
+_TRANSPOSED_PIXELS = 2**14
 
 
 def resize_images(images: Tensor, shape: tuple[int, int], mode: str = 'bilinear') -> Tensor:
@@ -43,14 +45,24 @@ def resize_images(images: Tensor, shape: tuple[int, int], mode: str = 'bilinear'
 
 def resize_nearest(maps: Any, shape: tuple[int, int]) -> Any:
     """Resize a tensor or array (..., H, W) of any dtype by the pixel under each new centre."""
-    for axis, new in zip((-1, -2), shape[::-1], strict=True):
-        old = maps.shape[axis]
-        if isinstance(maps, Tensor):
+    if isinstance(maps, Tensor):
+        for axis, new in zip((-1, -2), shape[::-1], strict=True):
+            old = maps.shape[axis]
             centres = torch.arange(old, 2 * new * old, 2 * old, device=maps.device)
             maps = maps.index_select(axis, centres // (2 * new))
-        else:
-            maps = maps.take(np.arange(old, 2 * new * old, 2 * old) // (2 * new), axis)
-    return maps
+        return maps
+    rows, columns = (
+        np.arange(old, 2 * new * old, 2 * old) // (2 * new)
+        for old, new in zip(maps.shape[-2:], shape, strict=True)
+    )
+    if maps.itemsize > 1 or math.prod(shape) < _TRANSPOSED_PIXELS:
+        return maps.take(columns, -1).take(rows, -2)
+    # Columns are picked a byte at a time, and rows whole. Two transposes cost less than that.
+    result = empty_array((*maps.shape[:-2], *shape), maps.dtype)
+    for place in np.ndindex(maps.shape[:-2]):
+        plane = cv2.transpose(cv2.transpose(maps[place].view(np.uint8))[columns])
+        plane.take(rows, 0, result[place].view(np.uint8), 'clip')
+    return result
 
 
 def for_each_image(work: Callable[[range], None], count: int, values: int) -> None:
@@ -99,3 +111,11 @@ def cast_pixels(floats: Tensor, dtype: torch.dtype) -> Tensor:
         limits = torch.iinfo(dtype)
         floats = floats.round().clamp_(limits.min, limits.max)
     return floats.to(dtype)
+
+
+def fill_margins(padded: Tensor | np.ndarray, height: int, width: int, value: float) -> None:
+    """Fill all of (..., H, W) but its top left ``height`` by ``width``."""
+    if height < padded.shape[-2]:
+        padded[..., height:, :] = value
+    if width < padded.shape[-1]:
+        padded[..., :height, width:] = value

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmbatch.ops.memory import empty
-from mmbatch.ops.resize import OPENCV_MODES, for_each_image, resize_images
+from mmbatch.ops.resize import OPENCV_MODES, fill_margins, for_each_image, resize_images
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Stacker:
             batch[i, :, :height, :width].copy_(image, self.non_blocking)
         batch = self._normalise((batch.flip(1) if self.swap else batch).float())
         for i, image in enumerate(images):
-            _fill_margins(batch[i], image.shape[1], image.shape[2], self.pad_value)
+            fill_margins(batch[i], image.shape[1], image.shape[2], self.pad_value)
         return batch
 
     def _by_planes(
@@ -68,7 +68,7 @@ class Stacker:
                 for source, table, plane in zip(image, tables, planes[i], strict=True):
                     floats = plane if scratch is None else scratch
                     cv2.LUT(source, table, floats[:height, :width])
-                    _fill_margins(floats, height, width, self.pad_value)
+                    fill_margins(floats, height, width, self.pad_value)
                     if scratch is not None:
                         cv2.resize(scratch, shape[::-1], plane, interpolation=OPENCV_MODES[mode])
 
@@ -79,10 +79,3 @@ class Stacker:
         if self.mean is None or self.std is None:
             return floats
         return floats.sub_(self.mean).div_(self.std)
-
-
-def _fill_margins(padded: Tensor | np.ndarray, height: int, width: int, value: float) -> None:
-    if height < padded.shape[-2]:
-        padded[..., height:, :] = value
-    if width < padded.shape[-1]:
-        padded[..., :height, width:] = value

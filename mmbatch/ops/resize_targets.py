@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmbatch.ops.resize import resize_images, resize_nearest
+from mmbatch.ops.memory import empty_array
+from mmbatch.ops.resize import fill_margins, resize_images, resize_nearest
 
 #: mmpose's targets that are encoded for one input size, as array positions or offsets on a grid.
 ENCODED_TARGETS = frozenset(
@@ -126,11 +127,10 @@ def pad_maps(maps: Any, shape: tuple[int, int], value: float = 0) -> Any:
         if full == maps.shape:
             return maps
         padded: Any = (
-            maps.new_full(full, value)
-            if isinstance(maps, Tensor)
-            else np.full(full, value, maps.dtype)
+            maps.new_empty(full) if isinstance(maps, Tensor) else empty_array(full, maps.dtype)
         )
         padded[..., :height, :width] = maps
+        fill_margins(padded, height, width, value)
         return padded
     padded = copy.copy(maps)
     padded.height, padded.width = max(maps.height, shape[0]), max(maps.width, shape[1])

@@ -65,7 +65,7 @@ class SparsePool(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         count, channels, height, width = ctx.shape
         table = empty((count * height * width, channels), gradient.dtype).zero_()
-        for boxes, cells, weights in _matrices(ctx.shape, *ctx.saved_tensors, ctx.how):
+        for boxes, cells, weights in _matrices(ctx.shape, ctx.saved_tensors[0], ctx.how):
             bins = gradient.index_select(0, torch.from_numpy(boxes)).permute(0, 2, 3, 1)
             places = torch.stack([cells, torch.arange(len(cells))[:, None].expand_as(cells)])
             matrix = torch.sparse_coo_tensor(

@@ -4,11 +4,12 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
 from mmbatch.ops import memory
-from mmbatch.ops.memory import empty
+from mmbatch.ops.memory import empty, empty_array
 
 COUNT = 2**19
 
@@ -46,6 +47,13 @@ def test_memory_that_anything_holds_is_not_lent_again(holder):
     read = HOLDERS[holder](filled(1))
     others = [filled(2) for _ in range(3)]
     assert read() == 1 and all(other.min() == 2 for other in others)
+
+
+def test_a_view_of_a_view_of_an_array_holds_its_memory():
+    part = empty_array((COUNT, 2), np.dtype(np.int16))[5:].T[0]
+    part[:] = 1
+    filled(2)
+    assert (part == 1).all()
 
 
 def test_freed_memory_is_used_again_but_not_for_a_much_smaller_tensor():

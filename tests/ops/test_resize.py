@@ -73,3 +73,12 @@ def test_nearest_takes_the_pixel_under_each_centre(old, new):
     wanted = ids[rows.astype(int)][:, columns.astype(int)]
     assert np.array_equal(resize_nearest(ids, new), wanted)
     assert np.array_equal(resize_nearest(torch.from_numpy(ids)[None], new)[0], wanted)
+
+
+@pytest.mark.parametrize('dtype', [np.uint8, np.int8, bool])
+@pytest.mark.parametrize('old', [(0, 5, 5), (1, 1), (2, 3, 150, 1), (5, 333, 200)])
+def test_large_masks_take_the_pixel_under_each_centre_too(dtype, old):
+    masks = np.random.default_rng(0).integers(-3, 3, old).astype(dtype)[..., ::-1]
+    wanted = resize_nearest(masks.astype(np.int64), (411, 530))
+    resized = resize_nearest(masks, (411, 530))
+    assert resized.dtype == dtype and np.array_equal(resized, wanted)
