@@ -30,7 +30,9 @@ def real_data():
 def no_run_left_over():
     """A Runner leaves its message hub and scope behind as the process's current ones."""
     yield
-    from mmengine import DefaultScope, MessageHub
+    from mmengine import DefaultScope, MessageHub, MMLogger
 
+    # Runs that start in one second would share a logger, and an earlier test's output stream.
+    MMLogger._instance_dict.clear()
     MessageHub._instance_dict.clear()
     DefaultScope._instance_dict.clear()

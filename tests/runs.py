@@ -1,10 +1,9 @@
-"""Small real runs for tests: configs, a hook that records what the model received, and ranks."""
+"""Small real runs for tests: configs, a hook that records what the model received."""
 
 import hashlib
 import json
 import os
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -246,45 +245,3 @@ def environment(**more):
         'PORT': port,
         **more,
     }
-
-
-def start(config, work_dir, *args, ranks=1):
-    """Start ``tools/train.py`` on gloo ranks, in the config's folder. Return the processes.
-
-    Each leads a process group that holds its workers, and writes to ``<work_dir>/rank<r>.log``.
-    """
-    Path(work_dir).mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, ROOT / 'tools/train.py', config, '--work-dir', work_dir, *args]
-    command += ['--launcher', 'pytorch'] * (ranks > 1)
-    shared = environment(WORLD_SIZE=str(ranks))
-    processes = []
-    for rank in range(ranks):
-        with Path(work_dir, f'rank{rank}.log').open('w') as log:
-            process = subprocess.Popen(
-                command,
-                cwd=Path(config).parent,
-                env={**shared, 'RANK': str(rank), 'LOCAL_RANK': str(rank)},
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        processes.append(process)
-    return processes
-
-
-def wait(processes, timeout=300):
-    """The exit statuses. A process that is still running after ``timeout`` fails the test."""
-    try:
-        return [process.wait(timeout) for process in processes]
-    finally:
-        for process in processes:
-            if process.poll() is None:
-                os.killpg(process.pid, 9)
-
-
-def run(config, work_dir, *args, ranks=1):
-    """Train to the end, and return rank 0's output."""
-    statuses = wait(start(config, work_dir, *args, ranks=ranks))
-    logs = [Path(work_dir, f'rank{rank}.log').read_text() for rank in range(ranks)]
-    assert statuses == [0] * ranks, '\n'.join(log[-3000:] for log in logs)
-    return logs[0]

@@ -126,7 +126,8 @@ class PlannedLoop(BaseLoop):
     def enter_step(self) -> None:
         """Announce the epoch of ``batch``, and seed the generators for this iteration."""
         self.feed.epoch = self.batch.epoch
-        self.runner.message_hub.update_info(PLAN_EPOCH, self.batch.epoch, resumed=False)
+        # Not through update_info, which would list the key in checkpoints.
+        self.runner.message_hub.runtime_info[PLAN_EPOCH] = self.batch.epoch
         self._seed('step', self._iter)
 
     def _train_step(self, *arguments: Any) -> None:

@@ -93,7 +93,7 @@ def _buffers(runner: Any) -> RankState:
 def _buffers_unlike_rank_0s(runner: Any) -> RankState:
     buffers = {name: buffer.detach().cpu() for name, buffer in _buffers(runner).items()}
     digests = {
-        name: hashlib.sha256(buffer.contiguous().view(-1).view(torch.uint8).numpy()).digest()
+        name: hashlib.sha256(buffer.contiguous().view(-1).view(torch.uint8).numpy().data).digest()
         for name, buffer in buffers.items()
     }
     first = [digests]

@@ -15,6 +15,7 @@ from mmengine.logging import MMLogger
 from mmengine.runner import Runner
 from mmengine.visualization import Visualizer
 
+from mmbatch import compat
 from mmbatch.datasets.planned_batch import PlannedBatch
 from mmbatch.datasets.wrappers import pipeline_steps
 from mmbatch.engine.launch_checks import check_host, explaining_mistakes
@@ -163,6 +164,7 @@ def rehearse(
         tempfile.TemporaryDirectory() as cfg.work_dir,
         pretended_ranks(world_size, rank) as group,
         explaining_mistakes(),
+        compat.reading_json(),
     ):
         run: Any = build_runner(cfg)
         run.group, run.recorded, run.loop = group, recorded, _checked(run.train_loop)

@@ -17,8 +17,6 @@ needs_mmpose = pytest.mark.skipif(find_spec('mmpose') is None, reason='needs mmp
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # Runs that start in one second share a logger, and with it an earlier test's output stream.
-    monkeypatch.setattr('mmengine.MMLogger._instance_dict', {})
 
 
 def train(*args, options=(), config=TOY):

@@ -45,8 +45,6 @@ def write_dataset(folder, count, keypoints):
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # Runs that start in one second share a logger, and with it an earlier test's output stream.
-    monkeypatch.setattr('mmengine.MMLogger._instance_dict', {})
     monkeypatch.setattr('gc.collect', int)  # MMEngine's for each dataset takes most of the time.
     page = (runs.ROOT / 'docs/pose.md').read_text('utf-8')
     blocks = re.findall(r'```python\n(.*?)```', page, flags=re.DOTALL)
