@@ -1,6 +1,7 @@
 """The arguments that commands which read a config have in common."""
 
 import argparse
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -61,6 +62,9 @@ def launching(args: argparse.Namespace) -> Iterator['Config']:
         os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
     yield cfg
     if args.launcher != 'none' and distributed.is_initialized():
+        # The finished Runner still holds the group. Its threads would outlive the interpreter,
+        # and one that then needs Python aborts the process.
+        gc.collect()
         distributed.destroy_process_group()
 
 
