@@ -1,0 +1,42 @@
+"""Runs one experiment on Fashion-MNIST, and rewrites its tables and plot in docs/experiments.md."""
+
+import argparse
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from mmengine.config import DictAction
+
+from benchmarks.experiments.report import REPORTS, write_report
+from benchmarks.run import machine, set_threads
+from mmbatch.errors import InputError
+
+PAGE = Path(__file__).parents[2] / 'docs' / 'experiments.md'
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser('python -m benchmarks.experiments', description=__doc__)
+    add = parser.add_argument
+    add('name', choices=REPORTS)
+    add('idx', type=Path, help="the folder of Fashion-MNIST's four .gz files")
+    add('--work-dir', type=Path, help='keep the images and runs here, and reuse finished runs')
+    add('--page', type=Path, default=PAGE, help='default: docs/experiments.md')
+    add('--cfg-options', nargs='+', action=DictAction, metavar='KEY=VALUE', help='as in training')
+    args = parser.parse_args(argv)
+
+    from benchmarks.experiments.study import Study
+
+    set_threads(1)
+    try:
+        with TemporaryDirectory() as scratch:
+            study = Study(args.name, args.work_dir or Path(scratch), args.cfg_options)
+            runs = study.run_all(args.idx)
+    except InputError as error:
+        print(f'error: {error}', file=sys.stderr)
+        return 1
+    print(write_report(args.name, runs, machine(), args.page))
+    return 0
+
+
+if __name__ == '__main__':
+    sys.exit(main())

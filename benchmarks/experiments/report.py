@@ -1,0 +1,153 @@
+"""An experiment's tables and plot, and their place in the page."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+Run = dict[str, Any]
+Arms = dict[str, list[Run]]
+GROUPS = {'3 common classes': slice(3), '4 middle': slice(3, 7), '3 rare': slice(7, 10)}
+ACCURACY, SECONDS = 'Test accuracy, %', 'Training, CPU s'
+
+
+def time_to_reach(target: float, seconds: Sequence[float], accuracies: Sequence[float]) -> float:
+    """When ever longer runs first reach ``target``, interpolated in log time, or else infinity.
+
+    If the shortest run does, its time is returned.
+    """
+    for place, accuracy in enumerate(accuracies):
+        if accuracy >= target:
+            around = slice(max(place - 1, 0), place + 1)
+            return float(np.exp(np.interp(target, accuracies[around], np.log(seconds[around]))))
+    return np.inf
+
+
+def progressive(arms: Arms, axes: Axes) -> list[str]:
+    rows, curves = [], []
+    for arm, runs in arms.items():
+        lengths = list(_grouped(runs, 'images').values())
+        seconds, accuracy = (
+            np.array([_column(same, name) for same in lengths]) for name in ('seconds', 'accuracy')
+        )
+        curves.append((seconds.mean(1), accuracy.mean(1)))
+        axes.errorbar(*curves[-1], _sd(accuracy), _sd(seconds), 'o-', capsize=3, label=arm)
+        rows += [
+            [
+                arm,
+                f'{same[0]["images"]:,}',
+                f'{same[0]["pixels"] / 1e6:.1f}',
+                *_cells(same, 'accuracy', 'seconds', 'step_seconds'),
+            ]
+            for same in lengths
+        ]
+    axes.set(xlabel=SECONDS, xlim=(0, None))
+    fixed, ours = curves
+    times = []
+    for target in fixed[1]:
+        theirs, mine = time_to_reach(target, *fixed), time_to_reach(target, *ours)
+        bound = 'at most ' * bool(ours[1][0] > target)
+        cells = [f'{bound}{mine:.1f}', f'{bound}{mine / theirs:.2f}']
+        if np.isinf(mine):
+            cells = [f'not reached in {ours[0][-1]:.1f}', '']
+        cells[1] += ' **short**' * bool(mine > theirs / 2)
+        times.append([f'{target:.1f}', f'{theirs:.1f}', *cells])
+    return [
+        _table(['Sizes', 'Images', 'Megapixels', ACCURACY, SECONDS, 'Without loading'], rows),
+        _table(['To reach, %', *(f'{arm}, s' for arm in arms), 'Ratio (target 0.5)'], times),
+    ]
+
+
+def long_tail(arms: Arms, axes: Axes) -> list[str]:
+    rows = []
+    for place, (arm, runs) in enumerate(arms.items()):
+        by_class = _column(runs, 'by_class')
+        classes = np.arange(by_class.shape[1])
+        beside = classes + 0.2 * (place - (len(arms) - 1) / 2)
+        axes.bar(beside, by_class.mean(0), 0.2, yerr=_sd(by_class.T), label=arm)
+        groups = [_spread(by_class[:, group].mean(1)) for group in GROUPS.values()]
+        rows.append([arm, *_cells(runs, 'accuracy'), *groups])
+    axes.set(xlabel='Class, from the most common to the rarest', xticks=classes, ylim=(0, 100))
+    return [_table(['Sampling', ACCURACY, *GROUPS], rows)]
+
+
+def token_labels(arms: Arms, axes: Axes) -> list[str]:
+    for arm, runs in arms.items():
+        axes.plot(_column(runs, 'seconds'), _column(runs, 'accuracy'), 'o', label=arm)
+    axes.set(xlabel=f'{SECONDS} (a point for each seed)', xlim=(0, None))
+    rows = [[arm, *_cells(runs, 'accuracy', 'seconds')] for arm, runs in arms.items()]
+    return [
+        _table(['Training', ACCURACY, SECONDS], rows),
+        f'Labelling took {arms["teacher"][0]["label_seconds"]:.1f} s more.',
+    ]
+
+
+REPORTS: dict[str, Callable[[Arms, Axes], list[str]]] = {
+    report.__name__: report for report in (progressive, long_tail, token_labels)
+}
+
+
+def write_report(name: str, runs: list[Run], machine: str, page: Path) -> str:
+    """Rewrite the part of ``page`` between the experiment's markers, and draw its plot."""
+    splits = _grouped(runs, 'split')
+    figure = Figure((7, 4), layout='constrained')
+    axes = figure.add_subplot(ylabel=ACCURACY, axisbelow=True)
+    tables = REPORTS[name](_grouped(splits['test'], 'arm'), axes)
+    axes.grid(axis='y', alpha=0.3)
+    axes.legend(loc='lower center', bbox_to_anchor=(0.5, 1), ncols=4, frameon=False, fontsize=9)
+    picture = f'images/experiment-{name.replace("_", "-")}.png'
+    (page.parent / 'images').mkdir(parents=True, exist_ok=True)
+    figure.savefig(page.parent / picture, dpi=110)
+
+    plot = f'![Test accuracy in the {name} experiment]({picture})'
+    body = '\n\n'.join([*tables, plot, _tuning(_grouped(splits['val'], 'arm')), machine])
+    begin, end = f'<!-- {name} -->', f'<!-- end of {name} -->'
+    text = page.read_text('utf-8') if page.exists() else ''
+    if begin not in text:
+        text += f'\n{begin}\n{end}\n'
+    section = f'{begin}\n{body}\n{end}'
+    page.write_text(re.sub(f'{begin}.*{end}', lambda _: section, text, flags=re.DOTALL), 'utf-8')
+    return body
+
+
+def _tuning(arms: Arms) -> str:
+    rows = []
+    for arm, runs in arms.items():
+        accuracies = _column(runs, 'accuracy')
+        cells = [f'{accuracy:.1f}' for accuracy in accuracies]
+        cells[accuracies.argmax()] = f'**{accuracies.max():.1f}**'
+        rows.append([arm, *cells])
+    return _table(['Validation accuracy at the rate', *(f'{run["rate"]:g}' for run in runs)], rows)
+
+
+def _grouped(runs: Iterable[Run], key: str) -> dict[Any, list[Run]]:
+    groups: dict[Any, list[Run]] = {}
+    for run in runs:
+        groups.setdefault(run[key], []).append(run)
+    return groups
+
+
+def _column(runs: list[Run], name: str) -> np.ndarray:
+    return np.array([run[name] for run in runs])
+
+
+def _cells(runs: list[Run], *names: str) -> list[str]:
+    return [_spread(_column(runs, name)) for name in names]
+
+
+def _sd(values: np.ndarray) -> np.ndarray:
+    """The sample standard deviation along the last axis, or 0 for one seed."""
+    return values.std(-1, ddof=min(1, values.shape[-1] - 1))
+
+
+def _spread(values: np.ndarray) -> str:
+    return f'{values.mean():.1f}' + f' ± {_sd(values):.1f}' * (len(values) > 1)
+
+
+def _table(head: list[str], rows: list[list[str]]) -> str:
+    rule = ['---', *['--:'] * (len(head) - 1)]
+    return '\n'.join(f'| {" | ".join(row)} |' for row in (head, rule, *rows))
