@@ -4,16 +4,24 @@ Importing this module changes nothing. The launcher calls ``apply``; a config fo
 ``tools/train.py`` opts in with ``custom_imports = dict(imports=['mmbatch.apply_compat'])``.
 """
 
+import argparse
 import json
+import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import IO, Any, NoReturn
 
 from mmbatch.errors import InputError
+
+_TENSOR_PARTS = {
+    'collections.OrderedDict',
+    'torch._utils._rebuild_tensor_v2',
+    'torch._utils._rebuild_parameter',
+}
 
 
 class MissingOperatorError(InputError, RuntimeError):
@@ -83,13 +91,45 @@ def allow_mmengine_checkpoints() -> None:
 
 def _history_statistic(owner: Any, name: str) -> Any:
     """``getattr`` for checkpoints. The real one would reach any code from any allowed class."""
-    from pickle import UnpicklingError
-
     from mmengine.logging import HistoryBuffer
 
     if owner is not HistoryBuffer or name not in ('min', 'max', 'mean', 'current'):
-        raise UnpicklingError(f'Unsupported attribute: {name!r} of {owner!r}')
+        raise pickle.UnpicklingError(f'Unsupported attribute: {name!r} of {owner!r}')
     return getattr(HistoryBuffer, name)
+
+
+def load_plain_values(path: str) -> Any:
+    """torch before 2.6: its safe loader can't be taught MMEngine's log, and refuses the file.
+
+    On any version, this loads a ``torch.save`` file to the CPU without running any of it.
+    """
+    import torch
+
+    if torch.__version__ >= '2.6.0a0':
+        allow_mmengine_checkpoints()
+        with torch.serialization.safe_globals([argparse.Namespace]):  # timm stores its arguments.
+            return torch.load(path, map_location='cpu', weights_only=True)
+    only = SimpleNamespace(
+        __name__=__name__,
+        Unpickler=_TensorsOnly,
+        load=lambda file, **options: _TensorsOnly(file, **options).load(),
+    )
+    return torch.load(path, map_location='cpu', pickle_module=only)
+
+
+class _TensorsOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(module, name) if f'{module}.{name}' in _TENSOR_PARTS else _Skipped
+
+
+class _Skipped(dict[Any, Any]):
+    """Stands in for any other class or function, and does nothing."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
 
 
 def mend_xtcocotools_masks() -> None:

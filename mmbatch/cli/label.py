@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 
     from mmbatch.datasets.images import check_scale
     from mmbatch.engine.labelling import find_images, label_images
-    from mmbatch.engine.launch_checks import explaining_mistakes
+    from mmbatch.engine.launch_errors import explaining_mistakes
 
     scale = None if args.size is None else check_scale('--size', args.size)
     top_k = check_int('--top-k', args.top_k)

@@ -7,7 +7,7 @@ import numpy as np
 from mmengine.registry import TRANSFORMS as ALL_TRANSFORMS
 
 from mmbatch.datasets.planned_batch import SampleContext, current_sample
-from mmbatch.datasets.wrappers import every_dataset, inner_index, is_a, layers, parts
+from mmbatch.datasets.wrappers import every_dataset, has_a_memory, inner_index, is_a, layers, parts
 from mmbatch.errors import InputError, InputTypeError
 from mmbatch.registry import TRANSFORMS
 
@@ -29,7 +29,7 @@ class PlannedPartners:
                 f"PlannedPartners wraps one transform, such as dict(type='Mosaic'), but got "
                 f'{transform!r:.80}.'
             )
-        if hasattr(self.transform, 'results_cache'):
+        if has_a_memory(self.transform):
             raise InputError(
                 f'{type(self.transform).__name__} takes its partners from recent samples, which '
                 'follow the plan already. Use it without PlannedPartners.'

@@ -45,6 +45,11 @@ def every_dataset(dataset: Any) -> Iterator[Any]:
         yield from every_dataset(part)
 
 
+def holders(dataset: Any) -> list[Any]:
+    """The datasets inside ``dataset`` that hold samples themselves."""
+    return [one for one in every_dataset(dataset) if len(layers(one)) == 1 and not parts(one)]
+
+
 def pipeline_owners(dataset: Any) -> list[Any]:
     """The outermost datasets that run a pipeline. A ``ConcatDataset`` leaves that to its parts."""
     found = layers(dataset)
@@ -62,6 +67,15 @@ def pipeline_steps(dataset: Any) -> Iterator[Any]:
             yield from (step for step, name in named if name not in (inner._skip_type_keys or ()))
         elif not is_a(inner, 'PlannedDataset'):
             yield from getattr(getattr(inner, 'pipeline', None), 'transforms', ())
+
+
+def has_a_memory(step: Any) -> bool:
+    """Whether a transform mixes in earlier samples, as mmdet's ``CachedMosaic`` does."""
+    return hasattr(step, 'results_cache')
+
+
+def transforms_with_a_memory(dataset: Any) -> list[str]:
+    return sorted({type(step).__name__ for step in pipeline_steps(dataset) if has_a_memory(step)})
 
 
 def inner_index(wrapper: Any, index: int) -> int:
@@ -130,6 +144,11 @@ def data_info(dataset: Any, index: int) -> dict[str, Any]:
     if dataset.get_data_info.__module__.startswith('mmpose.'):
         return BaseDataset.get_data_info(dataset, index)
     return dataset.get_data_info(index)
+
+
+def spread_infos(dataset: Any, most: int = 64) -> Iterator[dict[str, Any]]:
+    """The ``data_info`` of up to ``most`` samples, evenly spread over the dataset."""
+    return (data_info(dataset, i) for i in range(0, len(dataset), len(dataset) // most + 1))
 
 
 def _part_sizes(core: Any) -> list[int]:

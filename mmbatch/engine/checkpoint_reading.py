@@ -1,24 +1,13 @@
 """Reading the weights and the config out of someone's checkpoint, without running any of it."""
 
-import argparse
 import ast
 import contextlib
 import os
-import pickle
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
-
-import torch
 
 from mmbatch import compat
 from mmbatch.errors import InputError
-
-_TENSOR_PARTS = {
-    'collections.OrderedDict',
-    'torch._utils._rebuild_tensor_v2',
-    'torch._utils._rebuild_parameter',
-}
 
 
 def read_checkpoint(path: str) -> Mapping[str, Any]:
@@ -53,32 +42,7 @@ def _load(path: str) -> Any:
         from safetensors.torch import load_file
 
         return load_file(path)
-    if torch.__version__ >= '2.6.0a0':
-        compat.allow_mmengine_checkpoints()
-        with torch.serialization.safe_globals([argparse.Namespace]):  # timm stores its arguments.
-            return torch.load(path, map_location='cpu', weights_only=True)
-    # The older safe loader can't be taught MMEngine's log, and refuses the whole file for it.
-    only = SimpleNamespace(
-        __name__=__name__,
-        Unpickler=_TensorsOnly,
-        load=lambda file, **options: _TensorsOnly(file, **options).load(),
-    )
-    return torch.load(path, map_location='cpu', pickle_module=only)
-
-
-class _TensorsOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(module, name) if f'{module}.{name}' in _TENSOR_PARTS else _Skipped
-
-
-class _Skipped(dict[Any, Any]):
-    """Stands in for any other class or function, and does nothing."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
+    return compat.load_plain_values(path)
 
 
 def _literal(node: ast.expr) -> Any:

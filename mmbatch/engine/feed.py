@@ -15,6 +15,10 @@ from mmbatch.plan.hashing import make_key
 
 #: A batch that the loader has been given, and its step in its epoch.
 Sent = deque[tuple[int, PlannedBatch]]
+NO_BATCH = (
+    'The train loader yields no batch. Check that the dataset is not empty, and with '
+    'drop_last=True that it holds a whole batch.'
+)
 
 
 def keeps_order(batch_sampler: Any) -> bool:
@@ -101,10 +105,7 @@ class Feed:
                 sent.append((step, batch))
                 yield batch
             if step is None and not start:
-                raise InputError(
-                    'The train loader yields no batch. Check that the dataset is not empty, and '
-                    'with drop_last=True that it holds a whole batch.'
-                )
+                raise InputError(NO_BATCH)
             start = 0
 
     def __getattr__(self, name: str) -> Any:

@@ -1,19 +1,12 @@
-"""Joins a run's processes into a group. On the CPU, it also does what MMEngine leaves out."""
+"""Joins a run's processes into a group, whichever launcher started them."""
 
 import os
 import subprocess
 from datetime import timedelta
-from functools import reduce
-from typing import Any
 
-import torch
 from mmengine.config import Config
 from mmengine.device import get_device
-from mmengine.model import convert_sync_batchnorm
-from mmengine.runner import Runner
-from torch import Tensor, distributed, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.parallel import DistributedDataParallel
+from torch import distributed
 
 from mmbatch.errors import InputError
 
@@ -58,82 +51,3 @@ def join_ranks(cfg: Config) -> None:
     if get_device() == 'cpu':
         timeout = timedelta(seconds=dist_cfg.get('timeout', 1800))
         distributed.init_process_group('gloo', timeout=timeout)
-
-
-class CpuRunner(Runner):
-    """A Runner whose model may be spread over several CPU processes."""
-
-    def wrap_model(self, model_wrapper_cfg: Any, model: nn.Module) -> nn.Module:
-        if self.distributed:
-            # The stock method would convert after us, to layers that refuse the CPU.
-            if self.cfg.pop('sync_bn', None) is not None:
-                model = convert_sync_batchnorm(model)
-            for module in model.modules():
-                if type(module) is nn.SyncBatchNorm:
-                    module.__class__ = CpuSyncBatchNorm  # type: ignore[assignment]
-            stock_defaults = {
-                'broadcast_buffers': False,
-                'find_unused_parameters': self.cfg.get('find_unused_parameters', False),
-            }
-            model_wrapper_cfg = {**(model_wrapper_cfg or stock_defaults), 'device_ids': None}
-        wrapped = super().wrap_model(model_wrapper_cfg, model)
-        if isinstance(wrapped, DistributedDataParallel) and self.world_size > 2:
-            wrapped.register_comm_hook(None, _mean_in_rank_order)
-        return wrapped
-
-
-def _mean_in_rank_order(_: Any, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:
-    """Reduce gradients the same way in every process.
-
-    gloo's order of summing depends on a gradient's place in its bucket. DDP changes that after a
-    process's first step, so a resumed run would round otherwise.
-    """
-    parts = [torch.empty_like(bucket.buffer()) for _ in range(distributed.get_world_size())]
-    gathered = distributed.all_gather(parts, bucket.buffer(), async_op=True).get_future()
-
-    def mean(done: Any) -> Tensor:
-        done.wait()
-        return reduce(torch.add, parts) / len(parts)
-
-    return gathered.then(mean)
-
-
-class CpuSyncBatchNorm(_BatchNorm):
-    """``nn.SyncBatchNorm``, which runs on accelerators only, for the CPU."""
-
-    def _check_input_dim(self, inputs: Tensor) -> None:
-        """Any (N, C, ...) will do."""
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if not self.training:
-            return super().forward(inputs)
-        values = inputs.transpose(0, 1).flatten(1).double()
-        count = values.new_full(values.shape[:1], values.shape[1])
-        sums = torch.stack([values.sum(1), values.square().sum(1), count])
-        total, squares, count = _SumOverRanks.apply(sums)
-        mean = total / count
-        variance = squares / count - mean.square()
-        if self.track_running_stats:
-            self._track(mean.detach(), (variance * count / (count - 1)).detach())
-        scale = (variance + self.eps).rsqrt() * (self.weight if self.affine else 1)
-        shift = (0 if self.bias is None else self.bias) - mean * scale
-        shape = (-1,) + (1,) * (inputs.dim() - 2)
-        return inputs * scale.to(inputs).view(shape) + shift.to(inputs).view(shape)
-
-    def _track(self: Any, mean: Tensor, variance: Tensor) -> None:
-        self.num_batches_tracked += 1
-        weight = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-        self.running_mean.lerp_(mean.to(self.running_mean), weight)
-        self.running_var.lerp_(variance.to(self.running_var), weight)
-
-
-class _SumOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Tensor:
-        total = values.clone(memory_format=torch.contiguous_format)
-        distributed.all_reduce(total)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        return _SumOverRanks.forward(ctx, grads[0])

@@ -9,9 +9,11 @@ from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
 from mmbatch import compat
-from mmbatch.engine.launch_checks import check_data, check_host, explaining_mistakes
+from mmbatch.engine.cpu_runner import CpuRunner
+from mmbatch.engine.launch_checks import check_data, check_host
 from mmbatch.engine.launch_config import load_config
-from mmbatch.engine.launch_ranks import CpuRunner, join_ranks
+from mmbatch.engine.launch_errors import explaining_mistakes
+from mmbatch.engine.launch_ranks import join_ranks
 from mmbatch.errors import InputError
 
 __all__ = ['build_runner', 'evaluate', 'load_config', 'train', 'use_planned_loop', 'work_dir_of']

@@ -60,10 +60,6 @@ def index_sampler(plan: Any) -> IndexSampler | None:
     return sampler if isinstance(sampler, IndexSampler) else None
 
 
-def resizing_modules(model: Any) -> list[Any]:
-    return [module for module in model.modules() if getattr(module, 'takes_planned_scale', False)]
-
-
 def _planned_dataset(loader: DataLoader[Any]) -> PlannedDataset:
     dataset = loader.dataset
     planned = dataset if isinstance(dataset, PlannedDataset) else PlannedDataset(dataset)

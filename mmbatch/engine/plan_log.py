@@ -7,8 +7,9 @@ from mmengine.hooks import Hook, LoggerHook
 from mmengine.model import BaseDataPreprocessor
 from torch import Tensor
 
-from mmbatch.datasets.wrappers import pipeline_steps, source_name
-from mmbatch.engine.loader import index_sampler, resizing_modules
+from mmbatch.datasets.wrappers import source_name, transforms_with_a_memory
+from mmbatch.engine.loader import index_sampler
+from mmbatch.engine.model_parts import resizing_modules
 from mmbatch.plan.mix import Mix
 
 _SHARE = 'train/share_'
@@ -90,8 +91,3 @@ class PlanLogHook(Hook):
                 f'{" and ".join(names)} mix in earlier samples, which a resume cannot replay. It '
                 'will have the same indices and scales, but other pixels.'
             )
-
-
-def transforms_with_a_memory(dataset: Any) -> list[str]:
-    steps = pipeline_steps(dataset)
-    return sorted({type(step).__name__ for step in steps if hasattr(step, 'results_cache')})

@@ -14,7 +14,8 @@ from mmbatch.datasets.multi_scale_sampler import MultiScaleSampler
 from mmbatch.datasets.planned_batch import PlannedBatch
 from mmbatch.datasets.seeding import seed_host
 from mmbatch.engine.feed import Feed
-from mmbatch.engine.loader import plan_evaluation, plan_training, resizing_modules
+from mmbatch.engine.loader import plan_evaluation, plan_training
+from mmbatch.engine.model_parts import resizing_modules
 from mmbatch.engine.plan_log import PlanLogHook
 from mmbatch.engine.preemption import Preemption, protect_workers
 from mmbatch.engine.rank_state import restore_rank_state

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mmengine.logging import print_log
 
-from mmbatch.datasets.wrappers import data_info, every_dataset, is_a, layers, parts
+from mmbatch.datasets.wrappers import data_info, every_dataset, is_a, layers, parts, spread_infos
 from mmbatch.errors import InputError
 
 _KNOWN = ('mmpose.', 'mmdet.', 'mmbatch.')
@@ -40,7 +40,7 @@ def check_pose_evaluation(dataset: Any, metrics: Iterable[Any]) -> None:
         if not is_a(metric, 'CocoMetric') or metric.coco is None or metric.format_only:
             continue
         (file,), labels = metric.coco.anno_file, metric.coco.anns.values()
-        for info in _spread(dataset):
+        for info in spread_infos(dataset):
             listed = metric.coco.imgs.get(info['img_id'], {}).get('file_name')
             if listed is None or not info['img_path'].endswith(listed):
                 raise InputError(
@@ -62,10 +62,6 @@ def check_pose_evaluation(dataset: Any, metrics: Iterable[Any]) -> None:
 
 def _sources(dataset: Any) -> Iterator[Any]:
     return (p for p in every_dataset(dataset) if is_a(p, 'BaseCocoStyleDataset') and len(p))
-
-
-def _spread(dataset: Any) -> Iterator[Mapping[str, Any]]:
-    return (data_info(dataset, i) for i in range(0, len(dataset), len(dataset) // 64 + 1))
 
 
 def _keypoints_given(source: Any, whole: Any, names: Mapping[int, str]) -> int | None:
@@ -112,7 +108,7 @@ def _check_categories(source: Any, num_classes: int) -> None:
     # Tools declare categories that no annotation has. Only then are all samples read.
     declared = [category['id'] for category in source.metainfo.get('CLASSES') or ()]
     every = (data_info(source, index) for index in range(len(source)))
-    for info in _spread(source) if set(declared) <= set(allowed) else every:
+    for info in spread_infos(source) if set(declared) <= set(allowed) else every:
         if odd := [id_ for id_ in np.ravel(info.get('category_id', ())) if id_ not in allowed]:
             raise InputError(
                 f'{source.ann_file} has the category_id {odd[0]}, but mmpose numbers categories '

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from mmengine import dist
-from mmengine.model import is_model_wrapper
 from torch import Tensor
+
+from mmbatch.engine.model_parts import bare_model
 
 RankState = dict[str, Tensor]
 #: Past this size over all ranks, only the mean gradient is stored. A gather passes through one GPU.
@@ -59,12 +60,8 @@ def _is_accumulating(optim_wrapper: Any) -> bool:
     return not all(wrapper.should_update() for wrapper in wrappers)
 
 
-def _bare_model(runner: Any) -> torch.nn.Module:
-    return runner.model.module if is_model_wrapper(runner.model) else runner.model
-
-
 def _parameters(runner: Any) -> dict[str, Tensor]:
-    return {name: p for name, p in _bare_model(runner).named_parameters() if p.requires_grad}
+    return {name: p for name, p in bare_model(runner).named_parameters() if p.requires_grad}
 
 
 def _mean_gradients(parameters: dict[str, Tensor]) -> RankState:
@@ -84,7 +81,7 @@ def _mean_gradients(parameters: dict[str, Tensor]) -> RankState:
 def _buffers(runner: Any) -> RankState:
     averages = [hook.ema_model for hook in runner.hooks if hasattr(hook, 'ema_model')]
     found: RankState = {}
-    for number, module in enumerate([_bare_model(runner), *averages]):
+    for number, module in enumerate([bare_model(runner), *averages]):
         saved = module.state_dict()
         found |= {f'buffer/{number}/{n}': b for n, b in module.named_buffers() if n in saved}
     return found

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmengine.hooks import Hook
-from mmengine.model import is_model_wrapper
 
 from mmbatch.datasets.wrappers import every_dataset, is_a
+from mmbatch.engine.model_parts import bare_model
 from mmbatch.engine.pose_checks import check_pose_evaluation, check_pose_training
 from mmbatch.errors import InputError
 
@@ -21,7 +21,7 @@ class TrainChecks(Hook):
 
     def before_train(self, runner: Any) -> None:
         dataset = _dataset(runner.train_loop)
-        check_pose_training(dataset, _model(runner))
+        check_pose_training(dataset, bare_model(runner))
         numberings = _numberings(dataset)
         if runner.cfg.get('val_cfg') is not None:
             _check_evaluation(runner.val_loop, numberings)
@@ -44,11 +44,11 @@ class EvaluationChecks(Hook):
         self._trained_on = {'the checkpoint': known.get('classes') or ()}
         # This runs before the weights are copied. Hosts rename and resize them on the way, so
         # only a weight's count of writes tells whether it was loaded.
-        self._versions = _weight_versions(_model(runner))
+        self._versions = _weight_versions(bare_model(runner))
 
     def before_test(self, runner: Any) -> None:
         if not self.allow_missing_weights:
-            self._check_weights(_model(runner), runner.cfg)
+            self._check_weights(bare_model(runner), runner.cfg)
         _check_evaluation(runner.test_loop, self._trained_on)
 
     def _check_weights(self, model: Any, cfg: Any) -> None:
@@ -67,10 +67,6 @@ class EvaluationChecks(Hook):
                     f"timm's weights are for {published:,} classes, so this model's head for "
                     f'{model.num_classes:,} is untrained. Give a checkpoint after the config.'
                 )
-
-
-def _model(runner: Any) -> Any:
-    return runner.model.module if is_model_wrapper(runner.model) else runner.model
 
 
 def _dataset(loop: Any) -> Any:

@@ -9,13 +9,14 @@ from typing import Any
 from mmengine.hooks import Hook
 
 from mmbatch.datasets.plan_state import RANKS, check_version, plan_changes
-from mmbatch.datasets.wrappers import data_info, every_dataset, layers, parts
+from mmbatch.datasets.wrappers import holders, spread_infos
 from mmbatch.engine.rank_state import RankState, gather_rank_states
 from mmbatch.errors import InputError
 from mmbatch.plan.batches import PLAN_VERSION
 
 #: The checkpoint's key.
 KEY = 'mmbatch'
+# Stored fingerprints depend on this number.
 _FILES_CHECKED = 64
 
 
@@ -94,9 +95,7 @@ def plan_has_changed(loop: Any, state: dict[str, Any]) -> bool:
 def _names_digest(dataset: Any) -> str:
     """Tells a replaced or reordered dataset by some of its file names. Folders may move."""
     hashed = hashlib.sha256()
-    for inner in every_dataset(dataset):
-        if len(layers(inner)) == 1 and not parts(inner):
-            for index in range(0, len(inner), len(inner) // _FILES_CHECKED + 1):
-                path = str(data_info(inner, index).get('img_path', ''))
-                hashed.update(os.fsencode(os.path.basename(path)))
+    for holder in holders(dataset):
+        for info in spread_infos(holder, _FILES_CHECKED):
+            hashed.update(os.fsencode(os.path.basename(str(info.get('img_path', '')))))
     return hashed.hexdigest()[:16]

@@ -10,7 +10,14 @@ import numpy as np
 from mmbatch.datasets.index_sampler import classes_by_source
 from mmbatch.datasets.labels import find_labels
 from mmbatch.datasets.multi_scale_sampler import MultiScaleSampler
-from mmbatch.datasets.wrappers import every_dataset, find_layout, layers, parts, source_name
+from mmbatch.datasets.wrappers import (
+    every_dataset,
+    find_layout,
+    holders,
+    layers,
+    parts,
+    source_name,
+)
 from mmbatch.engine.feed import ForeignBatches
 from mmbatch.engine.loader import index_sampler
 from mmbatch.errors import InputError
@@ -138,11 +145,6 @@ class Census:
         for source, values in by_source.items():
             merged[self._rows[source]] += values
         return merged
-
-
-def holders(dataset: Any) -> list[Any]:
-    """The datasets inside ``dataset`` that hold samples themselves."""
-    return [one for one in every_dataset(dataset) if len(layers(one)) == 1 and not parts(one)]
 
 
 def class_names(dataset: Any) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from mmbatch.datasets.wrappers import is_a, layers, parts, pipeline_steps
+from mmbatch.datasets.wrappers import has_a_memory, is_a, layers, parts, pipeline_steps
 from mmbatch.engine.launch_checks import check_data
 from mmbatch.engine.loader import index_sampler
 from mmbatch.errors import InputError
@@ -119,7 +119,7 @@ def _outer_mixers(stage: Stage) -> list[Any]:
         for step in stage.transforms
         if id(step) not in inside
         and is_a(step, 'MixImageTransform', 'Mosaic', 'MixUp', 'CopyPaste')
-        and not hasattr(step, 'results_cache')
+        and not has_a_memory(step)
     ]
 
 

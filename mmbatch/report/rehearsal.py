@@ -18,7 +18,9 @@ from mmengine.visualization import Visualizer
 from mmbatch import compat
 from mmbatch.datasets.planned_batch import PlannedBatch
 from mmbatch.datasets.wrappers import pipeline_steps
-from mmbatch.engine.launch_checks import check_host, explaining_mistakes
+from mmbatch.engine.feed import NO_BATCH
+from mmbatch.engine.launch_checks import check_host
+from mmbatch.engine.launch_errors import explaining_mistakes
 from mmbatch.engine.launcher import build_runner
 from mmbatch.engine.loops import IterBasedTrainLoop
 from mmbatch.engine.planned_loop import PlannedLoop
@@ -77,10 +79,7 @@ class Rehearsal(Runner):
             self.message_hub.update_info_dict({'epoch': epoch, 'iter': first})
             loop.begin_epoch()
             if not (length := len(loop.feed)):
-                raise InputError(
-                    'The train loader yields no batch. Check that the dataset is not empty, and '
-                    'with drop_last=True that it holds a whole batch.'
-                )
+                raise InputError(NO_BATCH)
             steps = loop.max_iters if by_iteration else length
             if recorded and first < recorded.steps <= first + steps:
                 recorded.check(loop, epoch, recorded.steps - first)

@@ -5,7 +5,8 @@ from typing import Any
 
 from mmbatch.datasets.multi_scale_sampler import MultiScaleSampler
 from mmbatch.datasets.wrappers import pipeline_steps
-from mmbatch.engine.loader import index_sampler, resizing_modules
+from mmbatch.engine.loader import index_sampler
+from mmbatch.engine.model_parts import resizing_modules
 from mmbatch.plan.schedule import Schedule
 from mmbatch.report.rehearsal import Rehearsal
 

@@ -11,9 +11,8 @@ from mmengine.config import Config
 from torch import is_tensor
 
 from mmbatch.datasets.planned_batch import PlannedBatch, current_sample
-from mmbatch.engine.plan_log import transforms_with_a_memory
+from mmbatch.datasets.wrappers import holders, transforms_with_a_memory
 from mmbatch.errors import InputError, check_int
-from mmbatch.report.census import holders
 from mmbatch.report.findings import limits
 from mmbatch.report.rehearsal import Rehearsal, Span, configured_seed, rehearse
 from mmbatch.report.walking import is_known, on_rank
