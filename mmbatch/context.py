@@ -2,15 +2,18 @@
 
 import inspect
 import secrets
+from collections.abc import Iterator
 from typing import Any
 
 from mmengine import dist
 from mmengine.logging import MessageHub
 
-from mmbatch.errors import InputError, check_int
+from mmbatch.errors import InputError, check_seed
 
 #: The message hub's key for the plan's epoch, which also advances in a run by iteration.
 PLAN_EPOCH = 'mmbatch_epoch'
+#: The metainfo key under which a data sample holds its batch's planned (width, height).
+PLANNED_SCALE = 'planned_scale'
 
 
 def calling_runner() -> Any:
@@ -27,6 +30,18 @@ def calling_runner() -> Any:
                 return owner
         frame = frame.f_back
     return None
+
+
+def calling_objects() -> Iterator[Any]:
+    """The objects from whose methods this call descends, the innermost first.
+
+    MMEngine hands a transform neither its pipeline nor its dataset, but both are among these.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if (owner := frame.f_locals.get('self')) is not None:
+            yield owner
+        frame = frame.f_back
 
 
 def is_mid_run() -> bool:
@@ -47,7 +62,7 @@ def resolve_seed(seed: int | None, num_replicas: int = 1) -> int:
     resume restores the Runner's seed only after the model is built.
     """
     if seed is not None:
-        return check_int('seed', seed, 0, 2**64 - 1)
+        return check_seed(seed)
     if (runner := calling_runner()) is not None:
         return runner_seed(runner)
     if num_replicas > 1 and not dist.is_distributed():

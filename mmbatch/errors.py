@@ -35,6 +35,23 @@ def check_number(name: str, value: Any, low: float = 0, high: float = math.inf) 
     return float(value)
 
 
+def check_sides(name: str, value: Any, high: int, order: str = 'width, height') -> tuple[int, int]:
+    """Return one side, or two in the given ``order``, as a pair of ints from 1 to ``high``."""
+    if isinstance(value, (list, tuple)) and len(value) == 2:
+        return check_int(name, value[0], 1, high), check_int(name, value[1], 1, high)
+    if not isinstance(value, Integral):
+        raise InputTypeError(
+            f'{name} must be a whole number or a ({order}) pair, but got {value!r}.'
+        )
+    side = check_int(name, value, 1, high)
+    return side, side
+
+
+def check_seed(seed: Any) -> int:
+    """Return ``seed`` as an int if it fits 64 bits."""
+    return check_int('seed', seed, 0, 2**64 - 1)
+
+
 def check_flag(name: str, value: Any) -> bool:
     """Return ``value`` as a bool. A string such as ``'no'`` would otherwise count as true."""
     if value not in (True, False):

@@ -13,17 +13,12 @@ import torch
 from mmengine.structures import BaseDataElement
 
 from mmbatch.datasets.geometry import LABEL_MAP, MOVES, record_move
-from mmbatch.datasets.images import (
-    INTERPOLATIONS,
-    channels_first,
-    check_scale,
-    read_image,
-    resize_image,
-)
+from mmbatch.datasets.images import channels_first, check_scale, read_image
 from mmbatch.datasets.map_view import view_map
 from mmbatch.datasets.planned_batch import take_planned_scale
 from mmbatch.errors import InputError, InputTypeError, check_choice, check_int, check_number
 from mmbatch.ops.label_maps import LabelMaps
+from mmbatch.ops.resize_image import INTERPOLATIONS, resize_image
 from mmbatch.registry import TRANSFORMS
 
 Results = dict[str, Any]

@@ -1,9 +1,7 @@
 """A detector's results in COCO's format, and which image each belongs to."""
 
-import inspect
 import json
 import os
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,7 +10,9 @@ from typing import Any
 import numpy as np
 from mmengine.dataset import BaseDataset
 
+from mmbatch.context import calling_objects
 from mmbatch.datasets.images import IMAGE_SUFFIXES
+from mmbatch.datasets.label_list import normal_name
 from mmbatch.errors import InputError
 
 _FORMAT = 'a list of {"image_id": ..., "bbox": [x, y, width, height], "score": ...}'
@@ -89,7 +89,7 @@ class Detections:
 
 def _key(name: Any) -> str:
     """An id or a path, without what tools write differently: the suffix, and leading zeros."""
-    text = unicodedata.normalize('NFC', str(name)).replace('\\', '/').removeprefix('./')
+    text = normal_name(str(name)).replace('\\', '/').removeprefix('./')
     stem, suffix = os.path.splitext(text)
     text = stem if suffix.lower() in IMAGE_SUFFIXES else text
     return str(int(text)) if text.isdecimal() else text
@@ -122,8 +122,5 @@ def _read_names(path: Any) -> dict[str, str]:
 
 
 def _calling_dataset() -> BaseDataset | None:
-    """The dataset whose pipeline is running. MMEngine doesn't hand it to the transforms."""
-    frame = inspect.currentframe()
-    while frame is not None and not isinstance(frame.f_locals.get('self'), BaseDataset):
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals['self']
+    """The dataset whose pipeline is running."""
+    return next((owner for owner in calling_objects() if isinstance(owner, BaseDataset)), None)

@@ -1,4 +1,4 @@
-"""Finding, decoding and resizing images, the same for training and for labelling."""
+"""Finding and decoding images, the same for training and for labelling."""
 
 import io
 import os
@@ -10,16 +10,14 @@ import numpy as np
 import torch
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
-from torch.nn import functional
 
-from mmbatch.errors import InputError, InputTypeError, check_int
+from mmbatch.errors import InputError, check_sides
 
 IMAGE_SUFFIXES = (
     '.jpg', '.jpeg', '.jpe', '.jfif', '.png', '.bmp', '.webp', '.tif', '.tiff', '.ppm', '.pgm',
 )  # fmt: skip
 #: Images that not every build of OpenCV decodes. Passing over them would lose samples silently.
 UNSUPPORTED_SUFFIXES = ('.gif', '.heic', '.heif', '.avif', '.jxl')
-INTERPOLATIONS = ('bilinear', 'bicubic')
 MAX_SIDE = 16_384
 _REDUCED = {
     8: cv2.IMREAD_REDUCED_COLOR_8,
@@ -92,16 +90,6 @@ def read_image_scale(path: str) -> tuple[int, int]:
         raise InputError(f"Can't read the image {path}: {error}.") from error
 
 
-def resize_image(img: np.ndarray, scale: tuple[int, int], interpolation: str) -> np.ndarray:
-    """Resize (height, width, channels) pixels to ``scale``, antialiased as Pillow does."""
-    if img.shape[1::-1] == scale:
-        return img
-    # torch's vectorised uint8 kernel needs dense channels-last memory.
-    batch = torch.from_numpy(np.ascontiguousarray(img))[None].permute(0, 3, 1, 2)
-    resized = functional.interpolate(batch, scale[::-1], mode=interpolation, antialias=True)
-    return resized.permute(0, 2, 3, 1)[0].contiguous().numpy()
-
-
 def channels_first(img: np.ndarray) -> torch.Tensor:
     """A dense (channels, height, width) copy of an image."""
     if img.ndim == 2:
@@ -113,7 +101,4 @@ def channels_first(img: np.ndarray) -> torch.Tensor:
 
 def check_scale(name: str, scale: Any) -> tuple[int, int]:
     """Return one side, or (width, height), as (width, height)."""
-    sides = scale if isinstance(scale, (list, tuple)) else (scale, scale)
-    if len(sides) != 2:
-        raise InputTypeError(f'{name} must be one side or (width, height), but got {scale!r}.')
-    return check_int(name, sides[0], 1, MAX_SIDE), check_int(name, sides[1], 1, MAX_SIDE)
+    return check_sides(name, scale, MAX_SIDE)

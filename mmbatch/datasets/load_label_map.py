@@ -1,6 +1,5 @@
 """The transform that gives a sample its label map."""
 
-import inspect
 import os
 import shlex
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 from mmengine.dataset import BaseDataset
 
+from mmbatch.context import calling_objects
 from mmbatch.datasets.geometry import LABEL_MAP, guard_steps
 from mmbatch.datasets.label_list import normal_name
 from mmbatch.datasets.label_map_files import (
@@ -90,15 +90,12 @@ class LoadLabelMap:
     def _attach_to_caller(self) -> None:
         """A host's dataset doesn't introduce itself to its transforms, but it is on the stack."""
         pipeline = classes = None
-        frame = inspect.currentframe()
-        while frame is not None:
-            owner = frame.f_locals.get('self')
+        for owner in calling_objects():
             if type(owner).__name__ == 'Compose':
                 pipeline = owner
             elif isinstance(owner, BaseDataset):
                 classes = owner.metainfo.get('classes')
                 break
-            frame = frame.f_back
         if pipeline is not None:
             self.attach(pipeline, classes)
 

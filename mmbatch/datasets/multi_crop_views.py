@@ -3,18 +3,14 @@
 import os
 from typing import Any
 
-import cv2
 import numpy as np
 
 from mmbatch.datasets.detections import Detections
-from mmbatch.datasets.images import INTERPOLATIONS, resize_image
 from mmbatch.errors import InputError, check_choice, check_flag, check_int, check_number
+from mmbatch.ops.resize_image import INTERPOLATIONS
+from mmbatch.ops.views import make_views
 from mmbatch.registry import TRANSFORMS
 
-#: The short side, in views' sides, to which the image is resized for the centre and the ten-crop.
-CENTRE_ZOOM, TEN_CROP_ZOOM = 1.3, 1.14
-#: The margin on each side of a box, as a part of its long side.
-MARGIN = 0.1
 MAX_ASPECT = 200
 _BOX_KEYS = ('bboxes', 'gt_bboxes', 'bbox')
 
@@ -86,7 +82,8 @@ class MultiCropViews:
                 f'{_name(results)} is {width}×{height}, but for MultiCropViews one side may be at '
                 f'most {MAX_ASPECT} times the other. Crop or remove it.'
             )
-        results['img'] = self._views(image, self._boxes(results, width, height))
+        boxes = self._boxes(results, width, height)
+        results['img'] = make_views(image, boxes, self.size, self.multi_crop, self.interpolation)
         results['img_shape'] = (self.size, self.size)
         return results
 
@@ -125,54 +122,6 @@ class MultiCropViews:
             )
         return boxes * (width, height, width, height) if self.normalized else boxes
 
-    def _views(self, image: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-        size = self.size
-        centre = _five_crops(self._zoomed(image, CENTRE_ZOOM), size)[-1]
-        views = [centre]
-        for box in boxes:
-            square = resize_image(_square_around(image, box), (size, size), self.interpolation)
-            views += [square, _mirrored(square)]
-        if self.multi_crop:
-            zoomed = self._zoomed(image, TEN_CROP_ZOOM)
-            views += [_mirrored(centre)]
-            views += [*_five_crops(zoomed, size), *_five_crops(_mirrored(zoomed), size)]
-        return np.stack(views)
-
-    def _zoomed(self, image: np.ndarray, zoom: float) -> np.ndarray:
-        height, width = image.shape[:2]
-        new, old = round(zoom * self.size), min(height, width)
-        return resize_image(image, (new * width // old, new * height // old), self.interpolation)
-
 
 def _name(results: dict[str, Any]) -> str:
     return str(results.get('img_path', 'The image'))
-
-
-def _mirrored(image: np.ndarray) -> np.ndarray:
-    return cv2.flip(image, 1).reshape(image.shape)
-
-
-def _five_crops(image: np.ndarray, size: int) -> list[np.ndarray]:
-    """The four corners, row by row, and then the centre."""
-    bottom, right = image.shape[0] - size, image.shape[1] - size
-    corners = (
-        (0, 0),
-        (0, right),
-        (bottom, 0),
-        (bottom, right),
-        (round(bottom / 2), round(right / 2)),
-    )
-    return [image[y : y + size, x : x + size] for y, x in corners]
-
-
-def _square_around(image: np.ndarray, box: np.ndarray) -> np.ndarray:
-    """The whole pixels of the square with the box's centre and a margin, black off the image."""
-    x1, y1, x2, y2 = box.tolist()
-    side = max(1, round(max(x2 - x1, y2 - y1) * (1 + 2 * MARGIN)))
-    left, top = round((x1 + x2 - side) / 2), round((y1 + y2 - side) / 2)
-    inside = image[max(top, 0) : max(top + side, 0), max(left, 0) : max(left + side, 0)]
-    if inside.shape[:2] == (side, side):
-        return inside
-    square = np.zeros((side, side, image.shape[2]), image.dtype)
-    square[max(-top, 0) :, max(-left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
-    return square

@@ -8,9 +8,6 @@ import numpy as np
 
 from mmbatch.errors import InputError
 
-#: The metainfo key under which a data sample holds a planned (w, h) that no transform took up.
-PLANNED_SCALE = 'planned_scale'
-
 
 class PlannedBatch(list[Any]):
     """One rank's batch: its indices or, once ``PlannedDataset`` has loaded them, its samples.

@@ -9,12 +9,8 @@ from mmengine.registry import DATASETS as ALL_DATASETS
 from mmengine.structures import BaseDataElement
 from torch.utils.data import Dataset, get_worker_info
 
-from mmbatch.datasets.planned_batch import (
-    PLANNED_SCALE,
-    PlannedBatch,
-    SampleContext,
-    current_sample,
-)
+from mmbatch.context import PLANNED_SCALE
+from mmbatch.datasets.planned_batch import PlannedBatch, SampleContext, current_sample
 from mmbatch.datasets.planned_partners import name_wrapped_transforms, refetch_in_source
 from mmbatch.datasets.seeding import host_state_kept, own_generators, seed_sample
 from mmbatch.datasets.wrappers import pipeline_owners, pipeline_steps

@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 
 from mmbatch.datasets import resize_to_plan_pose as pose
 from mmbatch.datasets.geometry import record_move
-from mmbatch.datasets.images import INTERPOLATIONS, check_scale, resize_image
+from mmbatch.datasets.images import check_scale
 from mmbatch.datasets.planned_batch import take_planned_scale
 from mmbatch.errors import (
     InputError,
@@ -21,8 +19,7 @@ from mmbatch.errors import (
     check_int,
     check_number,
 )
-from mmbatch.ops.memory import empty_array
-from mmbatch.ops.resize import OPENCV_MODES, cast_pixels, resize_images
+from mmbatch.ops.resize_image import INTERPOLATIONS, fit_array, fit_tensor
 from mmbatch.ops.resize_targets import Stretch, keep_square, pad_maps
 from mmbatch.registry import TRANSFORMS
 
@@ -156,70 +153,20 @@ class ResizeToPlan:
                     results[key] = keep_square(given, results[key])
 
     def _resize_image(self, image: Any, filled: tuple[int, int], full: tuple[int, int]) -> Any:
+        mode, pad_val = self.interpolation, self.pad_val
         if isinstance(image, np.ndarray):
-            return self._resize_array(image, filled, full, bool(self.antialias))
+            return fit_array(image, filled, full, mode, bool(self.antialias), pad_val)
         antialias = self.antialias is not False
         if isinstance(image, torch.Tensor):
-            return self._resize_tensor(image, filled, full, antialias)
+            return fit_tensor(image, filled, full, mode, antialias, pad_val)
         if image.mode not in ('RGB', 'L'):
             raise InputError(
                 f'ResizeToPlan takes PIL images of mode RGB or L, but got {image.mode}. Call '
                 "image.convert('RGB') first."
             )
         if antialias and filled == full and max(*image.size, *full) <= _SMALL_SIDE:
-            return image.resize(full[::-1], Image.Resampling[self.interpolation.upper()])
-        return Image.fromarray(self._resize_array(np.array(image), filled, full, antialias))
-
-    def _resize_array(
-        self, image: np.ndarray, filled: tuple[int, int], full: tuple[int, int], antialias: bool
-    ) -> np.ndarray:
-        pixels = image if image.ndim == 3 else image[..., None]
-        result = empty_array((*full, pixels.shape[2]), image.dtype)
-        height, width = filled
-        if antialias:
-            result[:height, :width] = resize_image(pixels, (width, height), self.interpolation)
-        else:
-            flag = OPENCV_MODES[self.interpolation]
-            cv2.resize(pixels, (width, height), result[:height, :width], interpolation=flag)
-        if filled != full:
-            padding = self._padding(pixels.shape[2], image.dtype == np.uint8)
-            margin = result[height:] if height < full[0] else result[:, width:]
-            if len(set(padding)) == 1:
-                margin.fill(padding[0])
-            else:  # Whole rows are copied many times faster than single pixels.
-                margin[0] = padding
-                margin[1:] = margin[0]
-        return result if image.ndim == 3 else result[..., 0]
-
-    def _resize_tensor(
-        self, image: torch.Tensor, filled: tuple[int, int], full: tuple[int, int], antialias: bool
-    ) -> torch.Tensor:
-        batch = image.reshape(-1, image.shape[-3] if image.dim() > 2 else 1, *image.shape[-2:])
-        shrinks = filled[0] < image.shape[-2] or filled[1] < image.shape[-1]
-        # Bilinear enlarging is the same with and without antialiasing, and faster without.
-        if antialias and (shrinks or self.interpolation == 'bicubic'):
-            source = batch if image.dtype == torch.uint8 and image.is_cpu else batch.float()
-            batch = F.interpolate(source, filled, mode=self.interpolation, antialias=True)
-            batch = batch if batch.dtype == image.dtype else cast_pixels(batch, image.dtype)
-        else:
-            batch = resize_images(batch, filled, self.interpolation)
-        if filled != full:
-            padding = self._padding(batch.shape[1], image.dtype == torch.uint8)
-            result = batch.new_empty((*batch.shape[:2], *full))
-            result[:] = batch.new_tensor(padding).view(-1, 1, 1)
-            result[..., : filled[0], : filled[1]] = batch
-            batch = result
-        return batch.reshape(*image.shape[:-2], *full)
-
-    def _padding(self, channels: int, is_bytes: bool) -> tuple[float, ...]:
-        if len(self.pad_val) not in (1, channels):
-            raise InputError(
-                f'pad_val has {len(self.pad_val)} values, but the image has {channels} channel(s). '
-                'Give one value, or one for each channel.'
-            )
-        if is_bytes and not 0 <= min(self.pad_val) <= max(self.pad_val) <= 255:
-            raise InputError(f'pad_val must be 0 to 255 for a uint8 image, but is {self.pad_val}.')
-        return self.pad_val
+            return image.resize(full[::-1], Image.Resampling[mode.upper()])
+        return Image.fromarray(fit_array(np.array(image), filled, full, mode, antialias, pad_val))
 
 
 def _shape(image: Any) -> tuple[int, int]:

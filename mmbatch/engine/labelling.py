@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from mmbatch.datasets.images import channels_first, read_image, resize_image, walk_images
+from mmbatch.datasets.images import channels_first, read_image, walk_images
 from mmbatch.datasets.label_list import normal_name
 from mmbatch.datasets.label_map_files import (
     Manifest,
@@ -19,6 +19,7 @@ from mmbatch.datasets.label_map_files import (
 )
 from mmbatch.engine.teacher import Teacher
 from mmbatch.errors import InputError
+from mmbatch.ops.resize_image import resize_image
 
 
 @dataclass

@@ -9,8 +9,8 @@ from mmengine.logging import print_log
 from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
 
-from mmbatch.context import StepClock, resolve_seed
-from mmbatch.errors import InputError, InputTypeError, check_choice, check_int
+from mmbatch.context import PLANNED_SCALE, StepClock, resolve_seed
+from mmbatch.errors import InputError, InputTypeError, check_choice, check_int, check_seed
 from mmbatch.models.resize_samples import resize_samples
 from mmbatch.ops.resize import MAX_SIDE, MODES, resize_images
 from mmbatch.plan.hashing import below, extend_keys, make_key
@@ -66,7 +66,7 @@ class BatchSyncRandomResize(nn.Module):
                 'or give progressive to MultiScaleSampler.'
             )
         self.in_use = heights_in_use(progressive, self.heights)
-        self.seed = None if seed is None else resolve_seed(seed)
+        self.seed = None if seed is None else check_seed(seed)
         self._clock = StepClock()
         self._drawn: tuple[tuple[int, ...], int] = (), 0
         self._warned = False
@@ -134,6 +134,18 @@ class BatchSyncRandomResize(nn.Module):
             )
 
 
+def take_first_resize(
+    augments: list[Any], shape: tuple[int, int], samples: Any
+) -> tuple[tuple[int, int], str, Any]:
+    """Remove a resize that leads ``augments`` and take its ``step``, so that it can share a pass.
+
+    The caller resizes the pixels to the (height, width) that comes back, in the mode that does.
+    """
+    if augments and type(augments[0]) is BatchSyncRandomResize and augments[0].training:
+        return augments.pop(0).step(shape, samples)
+    return shape, 'bilinear', samples
+
+
 def _items(name: str, given: Any) -> Sequence[Any]:
     if not isinstance(given, (list, tuple, range)) or not given:
         raise InputTypeError(f'{name} must be a list that is not empty, but got {given!r}.')
@@ -167,7 +179,7 @@ def _planned_shape(shape: tuple[int, int], samples: Any) -> tuple[int, int] | No
     if not isinstance(samples, (list, tuple)):
         return None
     fields = [vars(sample) for sample in samples if isinstance(sample, BaseDataElement)]
-    scales = {tuple(sample.get('planned_scale') or ()) for sample in fields}
+    scales = {tuple(sample.get(PLANNED_SCALE) or ()) for sample in fields}
     if len(scales) > 1:
         raise InputError(
             f'The samples of one batch have different planned scales: {sorted(scales)}. Let '

@@ -10,7 +10,7 @@ from mmengine.model import BaseDataPreprocessor
 from torch import Tensor, nn
 
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_number
-from mmbatch.models.batch_resize import BatchSyncRandomResize
+from mmbatch.models.batch_resize import take_first_resize
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops.resize_stack import Stacker
 from mmbatch.registry import MODELS
@@ -82,7 +82,7 @@ class ClsDataPreprocessor(BaseDataPreprocessor):
             more['views'] = [len(views) for views in images]
             images = [view for views in images for view in views]
         images = list(images)
-        given = shape = _common_shape(images)
+        given = _common_shape(images)
         if 'targets' in data:
             if self.mixups:
                 raise InputError(
@@ -90,10 +90,8 @@ class ClsDataPreprocessor(BaseDataPreprocessor):
                     'Keep one of the two.'
                 )
             more['targets'] = self.cast_data(data['targets'])
-        augments, mode = list(self.batch_augments) if training else [], 'bilinear'
-        if augments and type(augments[0]) is BatchSyncRandomResize and augments[0].training:
-            shape, mode, samples = augments[0].step(given, samples)
-            del augments[0]
+        augments = list(self.batch_augments) if training else []
+        shape, mode, samples = take_first_resize(augments, given, samples)
         stacker = Stacker(
             self.device, self.mean, self.std, 0, self.to_rgb, bool(self._non_blocking)
         )

@@ -8,7 +8,7 @@ from mmengine.registry import MODELS as ALL_MODELS
 from torch import Tensor, nn
 
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_int, check_number
-from mmbatch.models.batch_resize import BatchSyncRandomResize
+from mmbatch.models.batch_resize import take_first_resize
 from mmbatch.models.move_samples import move_samples
 from mmbatch.ops.resize_stack import Stacker
 from mmbatch.ops.resize_targets import pad_maps
@@ -75,10 +75,7 @@ class PoseDataPreprocessor(ImgDataPreprocessor):
                 self._prepare_targets(sample, training)
 
         augments = list(self.batch_augments or ()) if training else []
-        shape, mode = padded, 'bilinear'
-        if augments and type(augments[0]) is BatchSyncRandomResize and augments[0].training:
-            shape, mode, samples = augments[0].step(padded, samples)
-            del augments[0]
+        shape, mode, samples = take_first_resize(augments, padded, samples)
         inputs = self._stacker()(images, padded, shape, mode)
         for augment in augments:
             inputs, samples = augment(inputs, samples)

@@ -19,7 +19,7 @@ class TokenLayout(NamedTuple):
     embedded: bool
 
 
-def find_layout(backbone: Backbone, images: Tensor) -> TokenLayout:
+def find_token_layout(backbone: Backbone, images: Tensor) -> TokenLayout:
     """Run a blank image through, since only the backbone knows how it rounds its sizes."""
     embeddings: list[Tensor] = []
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mmbatch.errors import InputError, check_choice, check_flag, check_int, check_number
 from mmbatch.models.backbones import Backbone, build_backbone
 from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
-from mmbatch.models.mix_token import TokenLayout, find_layout, mixed_features, swap_tokens
+from mmbatch.models.mix_token import TokenLayout, find_token_layout, mixed_features, swap_tokens
 from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops.mix_draw import draw_patches
@@ -157,7 +157,7 @@ class TokenLabelClassifier(BaseModel):
         """The backbone's token grid for images of this shape."""
         shape = tuple(inputs.shape[2:])
         if shape not in self._layouts:
-            self._layouts[shape] = find_layout(self.backbone, inputs)
+            self._layouts[shape] = find_token_layout(self.backbone, inputs)
         return self._layouts[shape]
 
     def _features(self, inputs: Tensor) -> Tensor:

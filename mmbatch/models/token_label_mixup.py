@@ -10,7 +10,7 @@ from mmbatch.context import StepClock, resolve_seed
 from mmbatch.errors import InputError
 from mmbatch.ops.checks import describe
 from mmbatch.ops.label_maps import stack_arrays
-from mmbatch.ops.mix_draw import Mix
+from mmbatch.ops.mix_draw import MixDraw
 from mmbatch.ops.mix_images import mix_batch
 from mmbatch.ops.mixer import Mixer, Size
 from mmbatch.plan.hashing import make_key
@@ -59,13 +59,13 @@ class TokenLabelMixup(Mixer, nn.Module):
         mix_batch(inputs, mix.blends)
         return inputs, targets
 
-    def mix_images(self, inputs: Tensor) -> Mix:
+    def mix_images(self, inputs: Tensor) -> MixDraw:
         """Mix ``inputs`` in place. Give the result to ``build_targets`` once the grid is known."""
         mix = self._draw_next(inputs)
         mix_batch(inputs, mix.blends)
         return mix
 
-    def _draw_next(self, inputs: Any) -> Mix:
+    def _draw_next(self, inputs: Any) -> MixDraw:
         if not isinstance(inputs, Tensor) or inputs.ndim != 4 or not inputs.numel():
             raise InputError(
                 f'TokenLabelMixup needs a tensor of images (B, channels, H, W), but got '

@@ -2,17 +2,14 @@
 
 from typing import Any
 
-from mmbatch.errors import InputError, check_int
+from mmbatch.errors import check_sides
 
 _MAX_SIDE = 4096
 
 
 def check_grid(name: str, value: Any) -> tuple[int, int]:
     """Return an int or a (height, width) pair as a pair."""
-    sides = value if isinstance(value, (tuple, list)) else (value, value)
-    if len(sides) != 2:
-        raise InputError(f'{name} must be a whole number or (height, width), but got {value!r}.')
-    return check_int(name, sides[0], 1, _MAX_SIDE), check_int(name, sides[1], 1, _MAX_SIDE)
+    return check_sides(name, value, _MAX_SIDE, 'height, width')
 
 
 def describe(value: Any) -> str:

@@ -30,7 +30,7 @@ UNMIXED = Blend()
 
 
 @dataclass(frozen=True)
-class Mix:
+class MixDraw:
     """One batch's draw. Of B samples, sample i takes ``blends[i]`` from sample B − 1 − i."""
 
     blends: tuple[Blend, ...]

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmbatch.errors import InputError, check_int, check_number
+from mmbatch.errors import InputError, check_int, check_number, check_seed
 from mmbatch.ops.checks import check_grid, describe
 from mmbatch.ops.devices import at_least_float32, move, softmax
 from mmbatch.ops.label_maps import LabelMaps, as_tensor, boxes_in_cells, stack_targets
-from mmbatch.ops.mix_draw import UNMIXED, Mix, MixRule, common
+from mmbatch.ops.mix_draw import UNMIXED, MixDraw, MixRule, common
 from mmbatch.ops.mix_images import partner_shares
 from mmbatch.ops.token_pooling import crop_logits, full_maps, has_few_classes, token_probabilities
 from mmbatch.ops.token_targets import TokenTargets, blend, label_targets, smooth
@@ -69,22 +69,22 @@ class Mixer:
             raise InputError(
                 f'Give label_size or patch_size, but not both: got {label_size} and {patch_size}.'
             )
-        self.seed = None if seed is None else check_int('seed', seed, 0, 2**64 - 1)
+        self.seed = None if seed is None else check_seed(seed)
         self.mixup_enabled = True
         self._finish_init()
 
     def _finish_init(self) -> None:
         """A subclass's own set-up, so that it needn't repeat the arguments."""
 
-    def draw(self, key: int | None, count: int, images: Tensor) -> Mix:
+    def draw(self, key: int | None, count: int, images: Tensor) -> MixDraw:
         """The mix of ``count`` images like these. Without a key, nothing is mixed."""
         shape = (images.shape[-2], images.shape[-1])
         if key is None or not self.mixup_enabled:
-            return Mix((UNMIXED,) * count, shape, images.device)
-        return Mix(self.rule.draw(key, count, shape), shape, images.device)
+            return MixDraw((UNMIXED,) * count, shape, images.device)
+        return MixDraw(self.rule.draw(key, count, shape), shape, images.device)
 
     def build_targets(
-        self, targets: Any, mix: Mix, label_size: Size | None = None
+        self, targets: Any, mix: MixDraw, label_size: Size | None = None
     ) -> Tensor | TokenTargets:
         """The float32 targets of images mixed by ``mix``, on their device."""
         if isinstance(targets, (list, tuple)) and not isinstance(targets, LabelMaps):
@@ -108,13 +108,13 @@ class Mixer:
             )
         return self._from_labels(targets, mix)
 
-    def _from_labels(self, labels: Tensor, mix: Mix) -> Tensor:
+    def _from_labels(self, labels: Tensor, mix: MixDraw) -> Tensor:
         _check_count(labels.numel(), mix)
         ids = self._class_ids('label', labels.flatten(), mix.device)
         return label_targets(ids, mix.shares(), self.num_classes, self.label_smoothing)
 
     def token_targets(
-        self, maps: LabelMaps, mix: Mix, label_size: Size | None = None
+        self, maps: LabelMaps, mix: MixDraw, label_size: Size | None = None
     ) -> TokenTargets:
         """``build_targets`` for a batch of label maps."""
         scores, classes = self._read_maps(maps, mix)
@@ -136,7 +136,7 @@ class Mixer:
         )
         return TokenTargets(labels, crops, *tokens)
 
-    def _read_maps(self, maps: LabelMaps, mix: Mix) -> tuple[Tensor, Tensor | None]:
+    def _read_maps(self, maps: LabelMaps, mix: MixDraw) -> tuple[Tensor, Tensor | None]:
         scores = as_tensor('scores', maps.scores)
         classes = None if maps.classes is None else as_tensor('classes', maps.classes)
         dense = classes is None and scores.shape[1:2] == (self.num_classes,)
@@ -187,11 +187,11 @@ class Mixer:
         return shape[0] // self.patch_size[0], shape[1] // self.patch_size[1]
 
 
-def _label_shares(mix: Mix) -> Tensor:
+def _label_shares(mix: MixDraw) -> Tensor:
     return move(torch.from_numpy(mix.shares()[:, None]), mix.device)
 
 
-def _check_count(count: int, mix: Mix) -> None:
+def _check_count(count: int, mix: MixDraw) -> None:
     if count != len(mix.blends):
         raise InputError(
             f'Mixing needs one target for each image, but got {count} for {len(mix.blends)} images.'

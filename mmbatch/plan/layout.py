@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from mmbatch.plan.ragged import starts_of
+
 
 class Layout:
     """Sources of the given sizes, end to end."""
@@ -9,7 +11,7 @@ class Layout:
     def __init__(self, sizes: np.ndarray | list[int]) -> None:
         self.sizes = np.asarray(sizes, np.int64)
         self.total = int(self.sizes.sum())
-        self._starts = np.cumsum(self.sizes) - self.sizes
+        self._starts = starts_of(self.sizes)
 
     def index(self, sources: np.ndarray, items: np.ndarray) -> np.ndarray:
         """The dataset index of each source's item."""

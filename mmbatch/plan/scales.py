@@ -1,11 +1,10 @@
 """The scales of a multi-scale plan: their sizes, their batch sizes and the shape of each batch."""
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from mmbatch.errors import InputError, InputTypeError, check_int
+from mmbatch.errors import InputError, InputTypeError, check_int, check_sides
 
 Scale = tuple[int, int]
 MAX_SIDE, MAX_SCALES = 2**16, 10_000
@@ -34,8 +33,8 @@ class Scales:
                 f'scales must be a list of 1 to {MAX_SCALES:,} sizes or (width, height) pairs, '
                 f'such as [224, 256], but got {scales!r:.200}.'
             )
-        self.divisors = _pair('divided_factor', divided_factor)
-        given = [_pair('A scale', scale) for scale in scales]
+        self.divisors = check_sides('divided_factor', divided_factor, MAX_SIDE)
+        given = [check_sides('A scale', scale, MAX_SIDE) for scale in scales]
         self.sizes = [self._round_down(scale) for scale in given] if is_training else given[:1]
         self.fix_bs = fix_bs
         self.max_w = (
@@ -99,12 +98,3 @@ class Scales:
                 'Use a larger scale or a smaller divided_factor; both are (width, height).'
             )
         return w, h
-
-
-def _pair(name: str, value: Any) -> Scale:
-    pair = (value, value) if isinstance(value, Integral) else value
-    if not isinstance(pair, (list, tuple)) or len(pair) != 2:
-        raise InputTypeError(
-            f'{name} must be a whole number or a (width, height) pair, but got {value!r}.'
-        )
-    return check_int(name, pair[0], 1, MAX_SIDE), check_int(name, pair[1], 1, MAX_SIDE)
