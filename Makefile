@@ -42,3 +42,4 @@ demo: install
 
 bench: install peers
 	MMBATCH_PEERS=$(CURDIR)/.peers $(BIN)/python -m benchmarks.run
+	$(if $(FASHION_MNIST),$(BIN)/python -m benchmarks.experiments progressive "$(FASHION_MNIST)")

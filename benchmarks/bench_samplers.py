@@ -2,12 +2,13 @@
 
 Each side is built from its arguments and then yields one rank's whole epoch as Python ints, unless
 the row says "first batch". Datasets are stand-ins that have only a length, since no sampler loads
-a sample. The long tail has Zipf-like class counts. Memory is the peak that `tracemalloc` sees over
-building a sampler and walking an epoch. Padding is the share of all pixels in ten epochs that are
+a sample. The long tail has Zipf-like class counts. Memory is how far that work raises the peak of
+a new process. Padding is the share of all pixels in ten epochs that are
 not image, when each of IIIT5K's 5,000 crops is 32 high and a batch is as wide as planned.
+
+On 20,000 samples, a third of mmbatch's time is fixed: the checks, and NumPy's calls for one block.
 """
 
-import tracemalloc
 from collections import deque
 from itertools import islice
 from unittest import mock
@@ -20,7 +21,7 @@ from mmpose.datasets import samplers as mmpose_samplers
 from timm.data.scheduled_sampler import ScheduledBatchSampler
 from torch.utils.data import RandomSampler, WeightedRandomSampler
 
-from benchmarks.harness import DATA, Case, Figure
+from benchmarks.harness import DATA, Case, Figure, peak_growth
 from mmbatch import DistributedBalancedSampler, MultiScaleSampler, MultiSourceSampler
 
 SCALES = [128, 160, 192, 224, 256]
@@ -103,14 +104,8 @@ def multi_scale(work, size, batch_size, repeats=5, wrap=None):
 
 
 def memory(case):
-    def peak(side):
-        tracemalloc.start()
-        side()
-        result = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return f'{result / 2**20:,.0f} MB'
-
-    return Figure(f'Memory: {case.work}', case.peer_name, peak(case.peer), peak(case.ours))
+    peer, ours = (f'{peak_growth(lambda s=side: s):,.0f} MB' for side in (case.peer, case.ours))
+    return Figure(f'Memory. {case.work}', case.peer_name, peer, ours)
 
 
 def padding():
@@ -132,6 +127,14 @@ def padding():
 
 def cases():
     big, ratio = [6_000_000, 3_000_000, 1_000_000], [2, 1, 1]
+    # First, as the heap that the timed rows leave behind would hide some of the growth.
+    for times in (1, 10):
+        sizes = [times * size // 10 for size in big]
+        yield memory(sources(f'{times}M samples, 3 sources', sizes, ratio, 32, 1))
+        yield memory(
+            balanced(f'{1.16 * times:g}M samples, 1,000 classes', 1_160_000 * times, 1000, 1.0)
+        )
+        yield memory(multi_scale(f'{1.28 * times:g}M samples, 5 scales', 1_280_000 * times, 256))
     yield sources(
         'An epoch: 10M samples, 3 sources, batch 32, 8 ranks', big, ratio, 32, 8, 10, repeats=3
     )

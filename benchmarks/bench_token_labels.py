@@ -13,14 +13,11 @@ softmax along the long axis gave what gain there is; other layouts of the maps g
 """
 
 import importlib.util
-import multiprocessing
-import resource
-import sys
 
 import torch
 import torchvision
 
-from benchmarks.harness import PEERS, Case, Figure
+from benchmarks.harness import PEERS, Case, Figure, peak_growth
 from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops import roi_align
@@ -106,21 +103,11 @@ def token_cases(name, targets=(2, 2), repeats=3, **options):
 
 
 def growth(side, count):
-    """MB by which a step raises the peak of a new process."""
-
-    def measure():
+    def prepare():
         getattr(Work(count=2), side)()  # Loads the code.
-        work = Work(count)
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        getattr(work, side)()
-        after = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        result.value = (after - before) / (1e6 if sys.platform == 'darwin' else 1e6 / 1024)
+        return getattr(Work(count), side)
 
-    context = multiprocessing.get_context('fork')
-    result = context.Value('d', float('nan'))
-    (process := context.Process(target=measure)).start()
-    process.join()
-    return result.value
+    return peak_growth(prepare)
 
 
 def teacher_case():

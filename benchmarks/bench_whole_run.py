@@ -6,8 +6,9 @@ mmpose's YOLOX-Pose-s config, narrowed to an eighth, trains on real COCO images:
 time less the forward pass, the backward pass and the update; the median step is shown. This needs
 `MMBATCH_DATA`.
 
-The long run trains a one-layer model for 5,000 steps at three scales, with two workers, under a
-limit of 256 open files. Its figures are summed over the three processes.
+The long run trains a one-layer model for 10,000 steps at three scales, with two workers, under a
+limit of 256 open files. Its figures are summed over the three processes. Their heaps settle in the
+first 5,000 steps, growing by about 6 MB, so the second 5,000 show whether anything leaks.
 """
 
 import contextlib
@@ -177,7 +178,7 @@ class Usage(Hook):
             self.readings.append(np.sum([usage(Path('/proc', str(i))) for i in ids], 0))
 
     def floors(self) -> np.ndarray:
-        return np.reshape(self.readings, (5, -1, 3)).min(1)
+        return np.reshape(self.readings, (10, -1, 3)).min(1)
 
 
 def usage(process: Path) -> tuple[float, float, int]:
@@ -205,7 +206,7 @@ def long_run() -> Iterator[Figure]:
             OneLayer(),
             folder,
             train_dataloader=loader,
-            train_cfg=dict(type='mmbatch.EpochBasedTrainLoop', max_epochs=10),
+            train_cfg=dict(type='mmbatch.EpochBasedTrainLoop', max_epochs=20),
             optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1)),
             default_hooks=QUIET,
             custom_hooks=[hook],
@@ -214,12 +215,12 @@ def long_run() -> Iterator[Figure]:
         runner.train()
     stop_workers()
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    first, *_, last = hook.floors()
-    rows = [('Private memory, MB', 5), ('Shared memory, MB', 0.5), ('Open files', 4)]
+    first, last = hook.floors()[[4, 9]]
+    rows = [('Private memory, MB', 2), ('Shared memory, MB', 0.5), ('Open files', 4)]
     for (name, noise), before, after in zip(rows, first, last, strict=True):
         yield Figure(
-            f'{name}: the lowest in steps 4,001 to 5,000',
-            'the same in steps 1 to 1,000',
+            f'{name}: the lowest in steps 9,001 to 10,000',
+            'the same in steps 4,001 to 5,000',
             f'{before:,.1f}',
             f'{after:,.1f}',
             f'at most {noise} more',

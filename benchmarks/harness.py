@@ -1,7 +1,10 @@
 """Times our side of a case beside a peer's."""
 
+import multiprocessing
 import os
+import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -51,6 +54,23 @@ def time_case(case: Case) -> tuple[float, float]:
     times = [(_call(case, case.peer)[1], _call(case, case.ours)[1]) for _ in range(case.repeats)]
     peer, ours = zip(*times, strict=True)
     return statistics.median(peer), statistics.median(ours)
+
+
+def peak_growth(prepare: Callable[[], Callable[[], Any]]) -> float:
+    """The MB by which the call that ``prepare`` returns raises the peak memory of a new process."""
+
+    def measure() -> None:
+        work = prepare()
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        work()
+        after = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        result.value = (after - before) / (1e6 if sys.platform == 'darwin' else 1e6 / 1024)
+
+    context = multiprocessing.get_context('fork')
+    result = context.Value('d', float('nan'))
+    (process := context.Process(target=measure)).start()
+    process.join()
+    return result.value
 
 
 def _call(case: Case, side: Callable[..., Any]) -> tuple[Any, float]:

@@ -15,6 +15,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.harness import Case, Figure, time_case
+from benchmarks.plot import plot_ratios
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / 'docs' / 'benchmarks.md'
@@ -24,6 +25,12 @@ INTRODUCTION = """# Benchmarks
 Their results are compared first. After a warm-up the two alternate, and the median is reported.
 Times are in ms on one thread; the last ratio is on all threads, where threads matter. A row that
 misses its target is marked **short**.
+
+![Every timed row's ratio, against the peer's time](images/benchmarks.png)
+
+The time to a given accuracy under progressive sizes takes 8 minutes to measure, so `make bench`
+does that only if `FASHION_MNIST` names the data's folder. It is **short** of its target: see
+[the experiments](experiments.md#progressive-sizes).
 """
 TIMES = """| Work | Peer | Peer, ms | mmbatch, ms | Ratio | Target | All threads |
 |---|---|--:|--:|--:|--:|--:|"""
@@ -52,6 +59,10 @@ def machine() -> str:
     )
 
 
+def _ms(time: float) -> str:
+    return f'{time:,.0f}' if time >= 100 else f'{time:#.3g}'
+
+
 def case_row(case: Case, all_threads: bool) -> str:
     peer, ours = time_case(case)
     threaded = ''
@@ -62,7 +73,7 @@ def case_row(case: Case, all_threads: bool) -> str:
         threaded = f'{threaded_peer / threaded_ours:,.1f}×'
     short = '' if peer / ours >= case.target else ' **short**'
     return (
-        f'| {case.work} | {case.peer_name} | {peer:,.2f} | {ours:,.2f} | {peer / ours:,.1f}× '
+        f'| {case.work} | {case.peer_name} | {_ms(peer)} | {_ms(ours)} | {peer / ours:,.1f}× '
         f'| {case.target:g}×{short} | {threaded} |'
     )
 
@@ -92,6 +103,7 @@ def write_section(area: str, text: str) -> None:
     sections = dict(zip(pieces[1::2], pieces[2::2], strict=True)) | {area: text}
     body = ''.join(f'\n<!-- {name} -->\n{sections[name]}' for name in sorted(sections))
     PAGE.write_text(INTRODUCTION + body, 'utf-8')
+    plot_ratios(body, PAGE.parent / 'images' / 'benchmarks.png')
 
 
 def main() -> None:
