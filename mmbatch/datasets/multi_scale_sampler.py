@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from mmengine.dataset import InfiniteSampler
-from mmengine.dist import get_dist_info
 from mmengine.logging import print_log
 
 from mmbatch.context import calling_runner, resolve_seed
@@ -15,7 +14,7 @@ from mmbatch.datasets.cursor import Cursor
 from mmbatch.datasets.index_sampler import IndexSampler
 from mmbatch.datasets.multi_source_sampler import in_place_of_infinite
 from mmbatch.datasets.plan_sampler import MAX_GLOBAL_BATCH, PlanSampler
-from mmbatch.datasets.plan_state import RANKS, deals_out
+from mmbatch.datasets.plan_state import RANKS, deals_out, ranks_of
 from mmbatch.datasets.planned_batch import PlannedBatch
 from mmbatch.datasets.planned_dataset import PlannedDataset
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_int
@@ -66,7 +65,8 @@ class MultiScaleSampler(PlanSampler):
         first_bs: int | None = None,
     ) -> None:
         self.dataset = getattr(sampler, 'dataset', getattr(sampler, 'data_source', None))
-        self.rank, self.world_size = _rank_of(sampler)
+        _check_sampler(sampler)
+        self.rank, self.world_size = ranks_of(sampler)
         self.is_training = check_flag('is_training', is_training)
         self.batch_size = self._one_batch_size(batch_size, first_bs)
         fix_bs = check_flag('fix_bs', fix_bs)
@@ -238,12 +238,9 @@ class MultiScaleSampler(PlanSampler):
         return '\n'.join([head, '  width × height per rank   global', *rows])
 
 
-def _rank_of(sampler: Any) -> tuple[int, int]:
+def _check_sampler(sampler: Any) -> None:
     if not (hasattr(sampler, '__len__') and hasattr(sampler, '__iter__')):
         raise InputTypeError(
             f'MultiScaleSampler wraps a sampler, but got {sampler!r:.80}. In a config it goes in '
             'batch_sampler=, beside sampler=.'
         )
-    rank, world_size = get_dist_info()
-    world_size = getattr(sampler, 'world_size', getattr(sampler, 'num_replicas', world_size))
-    return getattr(sampler, 'rank', rank), world_size

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmengine.dataset import DefaultSampler
+from mmengine.dist import get_dist_info
 from torch.utils.data import DistributedSampler
 
 from mmbatch.errors import InputError
@@ -16,6 +17,13 @@ RANKS = 'number of ranks'
 def deals_out(sampler: Any) -> bool:
     """Whether another package's sampler gives rank r every W-th index of one order, from r on."""
     return type(sampler) in (DefaultSampler, DistributedSampler)
+
+
+def ranks_of(sampler: Any) -> tuple[int, int]:
+    """A sampler's rank and number of ranks, under MMEngine's or torch's names, else the group's."""
+    rank, world_size = get_dist_info()
+    world_size = getattr(sampler, 'world_size', getattr(sampler, 'num_replicas', world_size))
+    return getattr(sampler, 'rank', rank), world_size
 
 
 def check_version(state: Any) -> None:

@@ -4,12 +4,12 @@ import copy
 from typing import Any
 
 from mmengine.dataset import InfiniteSampler
-from mmengine.dist import get_dist_info
 from torch.utils.data import DataLoader, IterableDataset
 
 from mmbatch.datasets.index_sampler import IndexSampler
 from mmbatch.datasets.multi_scale_sampler import MultiScaleSampler
 from mmbatch.datasets.multi_source_sampler import in_place_of_infinite
+from mmbatch.datasets.plan_state import ranks_of
 from mmbatch.datasets.planned_dataset import PlannedDataset
 from mmbatch.engine.feed import Feed, ForeignBatches, keeps_order
 from mmbatch.errors import InputError
@@ -94,9 +94,7 @@ def _find_plan(
         batches.sampler = in_place_of_infinite(sampler, batches.batch_size)
         if keeps_order(batches):
             return batches.sampler
-    rank, world_size = get_dist_info()
-    ranks = getattr(sampler, 'rank', rank), getattr(sampler, 'world_size', world_size)
-    return ForeignBatches(batches, seed, *ranks)
+    return ForeignBatches(batches, seed, *ranks_of(sampler))
 
 
 def _check_batches(sampler: IndexSampler, batches: Any) -> None:

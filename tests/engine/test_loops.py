@@ -3,9 +3,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from torch.utils.data import DataLoader, DistributedSampler
 
 from mmbatch import PlannedDataset
 from mmbatch.engine import launcher
+from mmbatch.engine.loader import plan_training
 from tests.toys import calls_of, items, log_of, sources, toy_config, train
 
 LOADER = 'train_dataloader.'
@@ -180,3 +182,12 @@ def test_flexible_runner_keeps_mmengines_loop_and_refuses_ours(tmp_path):
         launcher.train(config)
     config.train_cfg.type = 'EpochBasedTrainLoop'
     assert len(launcher.train(config).model.seen) == 15
+
+
+@pytest.mark.parametrize('rank', [0, 1])
+def test_torchs_sampler_may_have_other_replicas_than_the_process_group(rank):
+    samples = list(range(8))
+    sampler = DistributedSampler(samples, num_replicas=2, rank=rank, shuffle=False)
+    loader = plan_training(DataLoader(samples, 2, sampler=sampler), 0, model_resizes=False)
+    assert [batch.tolist() for batch in loader] == [[rank, rank + 2], [rank + 4, rank + 6]]
+    assert list(next(iter(loader.batch_sampler)).places) == [rank, rank + 2]
