@@ -6,7 +6,7 @@ a sample. The long tail has Zipf-like class counts. Memory is how far that work 
 a new process. Padding is the share of all pixels in ten epochs that are
 not image, when each of IIIT5K's 5,000 crops is 32 high and a batch is as wide as planned.
 
-On 20,000 samples, a third of mmbatch's time is fixed: the checks, and NumPy's calls for one block.
+On 20,000 samples, much of mmbatch's time is fixed: the checks, and NumPy's calls for one block.
 """
 
 from collections import deque
