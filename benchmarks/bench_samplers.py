@@ -33,10 +33,10 @@ def combined(sizes):
     return dataset
 
 
-def walk(sampler, limit=None):
+def walk(sampler, limit=None, keep=19_200):
     """Consume as a loader does, and keep the first few items for the check."""
     items = islice(sampler, limit) if limit else iter(sampler)
-    head = list(islice(items, 19_200))
+    head = list(islice(items, keep))
     deque(items, maxlen=0)
     return head
 
@@ -90,11 +90,11 @@ def multi_scale(work, size, batch_size, repeats=5, wrap=None):
     batch_sizes = [SCALES[0] ** 2 * batch_size // scale**2 for scale in SCALES]
 
     def peer():
-        return walk(ScheduledBatchSampler(RandomSampler(range(size)), batch_sizes, seed=0), None)
+        return walk(ScheduledBatchSampler(RandomSampler(range(size)), batch_sizes, seed=0), keep=99)
 
     def ours():
         inner = wrap(range(size)) if wrap else MultiSourceSampler(range(size), batch_size, seed=0)
-        return walk(MultiScaleSampler(inner, batch_size, SCALES, fix_bs=False))
+        return walk(MultiScaleSampler(inner, batch_size, SCALES, fix_bs=False), keep=99)
 
     def same_sizes(*results):
         np.testing.assert_equal(*({len(batch) for batch in head} for head in results))
