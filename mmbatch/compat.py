@@ -9,7 +9,7 @@ import json
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
@@ -130,6 +130,18 @@ class _Skipped(dict[Any, Any]):
 
     def __setstate__(self, state: Any) -> None:
         pass
+
+
+def reduce_unused_parameters(model: Any) -> None:
+    """torch before 2.4: DDP with ``find_unused_parameters`` mishandles gradient accumulation.
+
+    A parameter that only the unsynchronised steps used keeps each rank's own gradient, so a head
+    for one dataset drifts apart between ranks. Reducing at every step gives the same sum.
+    """
+    import torch
+
+    if torch.__version__ < '2.4.0a0' and getattr(model, 'find_unused_parameters', False):
+        model.no_sync = nullcontext
 
 
 def mend_xtcocotools_masks() -> None:

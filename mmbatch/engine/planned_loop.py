@@ -9,6 +9,7 @@ import torch
 from mmengine.device import get_device
 from mmengine.runner import BaseLoop, Runner
 
+from mmbatch import compat
 from mmbatch.context import PLAN_EPOCH, runner_seed
 from mmbatch.datasets.multi_scale_sampler import MultiScaleSampler
 from mmbatch.datasets.planned_batch import PlannedBatch
@@ -94,6 +95,7 @@ class PlannedLoop(BaseLoop):
     def _running(self) -> Iterator[dict[str, Any] | None]:
         """Wraps a run, and gives the state of the checkpoint that it resumes."""
         runner = self.runner
+        compat.reduce_unused_parameters(runner.model)
         plan_evaluation(runner.val_loop)
         protect_workers(getattr(runner.val_loop, 'dataloader', None))
         if (state := self._state.take_loaded()) is not None:
