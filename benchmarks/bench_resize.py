@@ -2,6 +2,10 @@
 
 For a batch, each side resizes float images and the boxes, keypoints and areas of 8 people an image.
 The images are contiguous, as a data preprocessor stacks them, unless the row says otherwise.
+torch resizes them about six times as fast on two threads as on one, so the ratios on all threads
+are much lower. There, shrinking a small batch can be slower than the peer. Handing such batches to
+torch would make the pixels depend on the number of threads.
+
 `ResizeToPlan` resizes one uint8 image, and its masks if it has any. Beside MMCV both sides spend
 most of their time in the same OpenCV call, as the pixels are to be equal bit for bit, which is why
 those rows are short. On a 28×28 image, recording the move for label maps adds a few µs. On CUDA,

@@ -20,7 +20,7 @@ OPENCV_MODES = {'bilinear': cv2.INTER_LINEAR, 'bicubic': cv2.INTER_CUBIC}
 #: The longest side of a resized image, in pixels.
 MAX_SIDE = 32_768
 # Below this many values, starting threads costs more than they save.
-_THREADED_VALUES = 2**21
+_THREADED_VALUES = 2**20
 _TRANSPOSED_PIXELS = 2**14
 
 
