@@ -95,6 +95,7 @@ param_scheduler = [
     dict(type='LinearLR', start_factor=0.05, by_epoch=False, end=30),
     dict(type='CosineAnnealingLR', eta_min=0.0001, by_epoch=False, begin=3 * steps),
 ]
+auto_scale_lr = dict(base_batch_size=8)
 randomness = dict(seed=0)
 default_hooks = dict(logger=dict(interval=50), checkpoint=dict(interval=1, max_keep_ckpts=1))
 custom_hooks = [dict(type='PoseDemoReport')]
