@@ -33,6 +33,7 @@ def apply() -> None:
     stand_in_for_mmcv_operators()
     allow_mmengine_checkpoints()
     mend_xtcocotools_masks()
+    mend_negative_hues()
 
 
 def mmcv_is_compiled() -> bool:
@@ -142,6 +143,23 @@ def reduce_unused_parameters(model: Any) -> None:
 
     if torch.__version__ < '2.4.0a0' and getattr(model, 'find_unused_parameters', False):
         model.no_sync = nullcontext
+
+
+def mend_negative_hues() -> None:
+    """mmcv 2.x with NumPy 2: mmpretrain's ``ColorJitter`` overflows uint8 at a negative hue.
+
+    A host has imported mmcv by the time that a run is built, and no other run needs it.
+    """
+    import numpy as np
+
+    mmcv: Any = sys.modules.get('mmcv')
+    if mmcv is None or np.__version__.startswith('1.'):
+        return
+
+    def adjust_hue(img: Any, hue_factor: float, backend: str | None = None) -> Any:
+        return mmcv.image.adjust_hue(img, np.float64(hue_factor), backend)
+
+    mmcv.adjust_hue = adjust_hue
 
 
 def mend_xtcocotools_masks() -> None:

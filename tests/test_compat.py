@@ -81,3 +81,10 @@ def test_a_checkpoint_that_reaches_further_is_still_refused(tmp_path, content):
     torch.save(content, tmp_path / 'a.pth')
     with pytest.raises(pickle.UnpicklingError):
         torch.load(tmp_path / 'a.pth')
+
+
+def test_a_negative_hue_turns_red_towards_blue():
+    mmcv = pytest.importorskip('mmcv')
+    compat.apply()
+    red = np.full((1, 1, 3), (0, 0, 255), np.uint8)
+    np.testing.assert_allclose(mmcv.adjust_hue(red, -1 / 3)[0, 0], (255, 0, 0), atol=8)

@@ -1,5 +1,6 @@
 """Finds a config's mistakes before anything is built."""
 
+import os
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
@@ -67,4 +68,4 @@ def _local_paths(node: Mapping[str, Any], reads_images: bool) -> Iterator[tuple[
     root = str(node.get('data_root') or '')
     for field, path in fields.items():
         if isinstance(path, str) and '://' not in root + path:
-            yield field, Path(root, path)
+            yield field, Path(os.path.expanduser(root), os.path.expanduser(path))

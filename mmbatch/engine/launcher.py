@@ -41,6 +41,8 @@ def evaluate(cfg: Config, allow_missing_weights: bool = False) -> dict[str, Any]
     _require(cfg, 'test', 'model', 'test_dataloader', 'test_cfg', 'test_evaluator')
     check_host(cfg)
     check_data(cfg, 'test_dataloader', 'test_evaluator')
+    if (loop := cfg.get('train_cfg')) and 'type' not in loop:
+        loop.setdefault('by_epoch', True)  # It is never built, so it needn't be complete.
     with explaining_mistakes(), compat.reading_json():
         runner = build_runner(cfg)
         runner.register_hook(EvaluationChecks(allow_missing_weights))
@@ -53,10 +55,8 @@ def build_runner(cfg: Config) -> Runner:
     compat.apply()
     cfg.work_dir = str(work_dir_of(cfg))
     for key in ('train_dataloader', 'val_dataloader', 'test_dataloader'):
-        loader = cfg.get(key)
-        # torch refuses the pair, which any `--cfg-options ...num_workers=0` would make.
-        if loader and loader.get('persistent_workers') and not loader.get('num_workers'):
-            loader['persistent_workers'] = False
+        if loader := cfg.get(key):
+            _complete_loader(loader, cfg.get('default_scope'))
     flexible = 'FlexibleRunner' in str(cfg.get('runner_type'))
     replaced = None if flexible else use_planned_loop(cfg)
     join_ranks(cfg)
@@ -97,6 +97,15 @@ def work_dir_of(cfg: Config) -> Path:
     """The config's ``work_dir`` or, without one, ``work_dirs/<the config's name>``."""
     default = Path('work_dirs', Path(cfg.filename or 'run').stem)
     return Path(cfg.get('work_dir') or default).expanduser()
+
+
+def _complete_loader(loader: dict[str, Any], scope: str | None) -> None:
+    # torch refuses the pair, which any `--cfg-options ...num_workers=0` would make.
+    if loader.get('persistent_workers') and not loader.get('num_workers'):
+        loader['persistent_workers'] = False
+    # mmpretrain's configs count on its tools' default. Our pipelines may give ragged samples.
+    if scope == 'mmpretrain' and 'mmbatch.' not in str(loader.get('dataset')):
+        loader.setdefault('collate_fn', {'type': 'default_collate'})
 
 
 def _require(cfg: Config, purpose: str, *keys: str) -> None:

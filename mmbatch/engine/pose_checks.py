@@ -37,12 +37,13 @@ def check_pose_evaluation(dataset: Any, metrics: Iterable[Any]) -> None:
     if not is_a(dataset := layers(dataset)[-1], 'BaseCocoStyleDataset'):
         return
     for metric in metrics:
-        if not is_a(metric, 'CocoMetric') or metric.coco is None or metric.format_only:
+        # mmdet's metric of that name has no such attribute.
+        if not is_a(metric, 'CocoMetric') or not getattr(metric, 'coco', 0) or metric.format_only:
             continue
         (file,), labels = metric.coco.anno_file, metric.coco.anns.values()
         for info in spread_infos(dataset):
             listed = metric.coco.imgs.get(info['img_id'], {}).get('file_name')
-            if listed is None or not info['img_path'].endswith(listed):
+            if listed is None or not str(np.ravel(info['img_path'])[0]).endswith(listed):
                 raise InputError(
                     f"The evaluator reads {file}, which doesn't have {info['img_path']} of "
                     f'{dataset.ann_file} as image {info["img_id"]}. Give both the same ann_file.'

@@ -79,9 +79,15 @@ def _of_sample(sample: BaseDataElement, shape: tuple[int, int]) -> Targets:
         targets.masks = np.asarray(masks.to_ndarray() if hasattr(masks, 'to_ndarray') else masks)
     targets.keypoints = _keypoints(instances, shape)
     if (heatmaps := getattr(sample.get('gt_fields'), 'heatmaps', None)) is not None:
-        heatmaps = heatmaps[-1] if isinstance(heatmaps, list) else heatmaps
-        targets.heat = np.asarray(heatmaps).max(0)
+        targets.heat = _heat(np.asarray(heatmaps[-1] if isinstance(heatmaps, list) else heatmaps))
     return targets
+
+
+def _heat(heatmaps: np.ndarray) -> np.ndarray:
+    """The largest value over (K, H, W) heatmaps, from 0 to 1."""
+    if heatmaps.min() < 0 and len(heatmaps) % 3 == 0:
+        heatmaps = heatmaps[::3]  # The UDP codec puts x and y offsets after each heatmap.
+    return heatmaps.max(0) / max(heatmaps.max(), 1)
 
 
 def _keypoints(instances: Any, shape: tuple[int, int]) -> np.ndarray | None:

@@ -5,8 +5,10 @@ import pytest
 from mmengine.config import Config
 from mmengine.runner import IterBasedTrainLoop
 
-from mmbatch.engine.launcher import load_config, use_planned_loop
+from mmbatch.engine.launch_checks import check_data
+from mmbatch.engine.launcher import evaluate, load_config, use_planned_loop
 from mmbatch.errors import InputError
+from tests.toys import toy_config
 
 needs_mmpose = pytest.mark.skipif(find_spec('mmpose') is None, reason='needs mmpose')
 
@@ -92,3 +94,31 @@ def test_a_schedule_that_would_be_merged_into_a_list_is_refused_in_plain_words(t
     (tmp_path / 'run.py').write_text('source_ratio = [3, 1]')
     with pytest.raises(InputError, match="Can't set source_ratio.0.5=1"):
         load_config(tmp_path / 'run.py', {'source_ratio.0.5': 1})
+
+
+def test_delete_erases_the_bases_values_and_keeps_the_other_options(write):
+    path = write("optim = dict(optimizer=dict(type='SGD', momentum=0.9))")
+    options = {
+        'optim.optimizer.lr': 0.5,
+        'optim.optimizer._delete_': True,
+        'optim.optimizer.type': 'Adam',
+    }
+    assert load_config(path, options).optim.optimizer == {'type': 'Adam', 'lr': 0.5}
+
+
+def test_data_under_the_home_folder_is_found(tmp_path, monkeypatch):
+    monkeypatch.setenv('HOME', str(tmp_path))
+    (tmp_path / 'list.txt').touch()
+    check_data(Config({'loader': dict(data_root='~', ann_file='list.txt')}), 'loader')
+    with pytest.raises(InputError, match=f'{tmp_path}/other.txt'):
+        check_data(Config({'loader': dict(ann_file='~/other.txt')}), 'loader')
+
+
+def test_a_test_runs_whatever_the_unused_train_cfg_lacks(tmp_path):
+    cfg = toy_config(tmp_path, train_cfg=dict(_delete_=True, max_epochs=10), custom_hooks=[])
+    cfg.test_dataloader, cfg.test_evaluator, cfg.test_cfg = (
+        cfg.val_dataloader,
+        cfg.val_evaluator,
+        {},
+    )
+    assert evaluate(cfg)['toy/count'] == 5

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from mmbatch.engine.launcher import build_runner
 from mmbatch.report.summary import summarise
 from tests.hosts import recipes
 from tests.spy import assert_same_steps, inspected_pixels, spied_run
@@ -58,3 +59,8 @@ def test_a_switch_of_recipe_turns_mixing_on_for_a_run_a_resume_and_an_inspection
     assert mixed == [False] * 4 + [True] * 8
     assert_same_steps(spied_run(cfg, resume=Path(cfg.work_dir, 'epoch_2.pth')), steps)
     assert torch.equal(inspected_pixels(cfg, 9), steps[9].inputs)
+
+
+def test_images_are_stacked_in_the_loader_as_under_mmpretrains_tools(tmp_path):
+    loader = build_runner(recipes.resnet(tmp_path, None)).train_dataloader
+    assert next(iter(loader))['inputs'].shape[:2] == (loader.batch_size, 3)
