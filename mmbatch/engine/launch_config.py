@@ -50,12 +50,12 @@ def load_config(path: str | PathLike[str], cfg_options: Mapping[str, Any] | None
         raise InputError(f"Can't read the config {file}{_place(error)}: {_told(error)}") from error
     # Each dump, and so each checkpoint, would otherwise spend a second or more in yapf.
     object.__setattr__(cfg, '_format_python_code', False)
-    try:
-        # Together, so that a `_delete_` erases the base's values and not the other options.
-        cfg.merge_from_dict(dict(cfg_options or {}))
-    except (AttributeError, KeyError, TypeError) as error:
-        told = ', '.join(f'{key}={value!r}' for key, value in (cfg_options or {}).items())
-        raise InputError(f"Can't set {told} in the config: {error}") from error
+    # Each `_delete_` goes first, so that it erases the base's values and not the other options.
+    for key, value in sorted((cfg_options or {}).items(), key=lambda o: '_delete_' not in o[0]):
+        try:
+            cfg.merge_from_dict({key: value})
+        except (AttributeError, KeyError, TypeError) as error:
+            raise InputError(f"Can't set {key}={value!r} in the config: {error}") from error
     _refuse_idle_options(cfg, cfg_options or {})
     _import_custom_modules(cfg.get('custom_imports'))
     return cfg
