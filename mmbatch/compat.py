@@ -8,6 +8,7 @@ import argparse
 import json
 import pickle
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.machinery import ModuleSpec, PathFinder
@@ -143,6 +144,18 @@ def reduce_unused_parameters(model: Any) -> None:
 
     if torch.__version__ < '2.4.0a0' and getattr(model, 'find_unused_parameters', False):
         model.no_sync = nullcontext
+
+
+def let_gloo_settle() -> None:
+    """torch 2.1 to 2.14: a gloo thread needs the GIL to free its last collective's tensors.
+
+    If it is still waiting for that when the group is freed, the process hangs; if Python has begun
+    to exit, it aborts. Nothing tells when it is done, so this gives it time.
+    """
+    from torch import distributed
+
+    if distributed.is_initialized() and distributed.get_backend() == 'gloo':
+        time.sleep(0.5)
 
 
 def mend_negative_hues() -> None:

@@ -1,12 +1,12 @@
 """The arguments that commands which read a config have in common."""
 
 import argparse
-import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from mmbatch import compat
 from mmbatch.errors import InputError
 
 if TYPE_CHECKING:
@@ -60,11 +60,11 @@ def launching(args: argparse.Namespace) -> Iterator['Config']:
         cfg.work_dir = args.work_dir
     if args.local_rank is not None:
         os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
-    yield cfg
+    try:
+        yield cfg
+    finally:
+        compat.let_gloo_settle()
     if args.launcher != 'none' and distributed.is_initialized():
-        # The finished Runner still holds the group. Its threads would outlive the interpreter,
-        # and one that then needs Python aborts the process.
-        gc.collect()
         distributed.destroy_process_group()
 
 
