@@ -96,8 +96,8 @@ class MultiScaleSampler(PlanSampler):
         self.cursor = sampler.cursor if self._planned else Cursor()
         self._left_at = 0
         self._plans: dict[tuple[int, ...], Plan] = {}
-        self._runner_checked = calling_runner() is None
-        if not self._runner_checked and is_training:
+        self._built_by_runner = calling_runner() is not None
+        if self._built_by_runner and is_training:
             print_log(self._table(), 'current')
 
     @property
@@ -222,7 +222,7 @@ class MultiScaleSampler(PlanSampler):
             self._left_at = getattr(self.sampler, 'epoch', epoch)
 
     def _check_runner(self) -> None:
-        if not self._runner_checked and not isinstance(self.dataset, PlannedDataset):
+        if self._built_by_runner and not isinstance(self.dataset, PlannedDataset):
             raise InputError(
                 "Nothing hands MultiScaleSampler's scales to the pipeline, so every batch would "
                 "have one size. Launch with `mmbatch train`, set train_cfg.type to mmbatch's loop, "

@@ -61,7 +61,7 @@ class BalancedSource:
             self._rewind()
         epochs = np.arange(self._epoch, epoch + 2)
         drawn = self._drawn_before(epochs)
-        stages = np.searchsorted(self._mix.balance.epochs, epochs[:-1], side='right') - 1
+        stages = self._mix.balance.stages(epochs[:-1])
         *past, kind = zip(stages.tolist(), np.diff(drawn).tolist(), strict=True)
         for past_kind, count in Counter(past).items():
             turns = self._kinds[past_kind] + np.array([0, count])

@@ -55,7 +55,7 @@ class Quotas:
 
     def drawn_before_epochs(self, epochs: np.ndarray) -> np.ndarray:
         """Each source's draws before each of ``epochs``: (len(epochs), sources)."""
-        stages = np.searchsorted(self._weights.epochs, epochs, side='right') - 1
+        stages = self._weights.stages(epochs)
         taken = self._turns.before_epochs(epochs)
         drawn = np.empty((len(epochs), len(self._carried[0])), np.int64)
         for stage in np.unique(stages).tolist():

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from mmbatch.errors import InputError, check_int
 
 T = TypeVar('T')
@@ -20,6 +22,10 @@ class Schedule(Generic[T]):
     def stage(self, epoch: int) -> int:
         """The position of the value in force at ``epoch``."""
         return bisect_right(self.epochs, epoch) - 1
+
+    def stages(self, epochs: np.ndarray) -> np.ndarray:
+        """``stage`` for each of ``epochs``."""
+        return np.searchsorted(self.epochs, epochs, side='right') - 1
 
     def at(self, epoch: int) -> T:
         """The value in force at ``epoch``."""

@@ -24,16 +24,16 @@ class Turns:
         self.steps = steps
         self.count = count
         self.seed = seed
-        self._epochs = in_use.epochs if in_use else (0,)
-        self._rotations = [
+        in_use = in_use or Schedule((0,), (tuple(range(count)),))
+        rotations = (
             np.array(sorted(scales, key=lambda scale: make_key(seed, 'rotation', scale)))
-            for scales in (in_use.values if in_use else (range(count),))
-        ]
+            for scales in in_use.values
+        )
+        self._rotations = Schedule(in_use.epochs, tuple(rotations))
 
     def scales(self, epoch: int, first: int, stop: int) -> np.ndarray:
         """The scale of each step from ``first`` up to ``stop``."""
-        stage = int(np.searchsorted(self._epochs, epoch, side='right')) - 1
-        rotation = self._rotations[stage]
+        rotation = self._rotations.at(epoch)
         size = len(rotation)
         if size == 1:
             return np.full(stop - first, rotation[0])
@@ -42,14 +42,15 @@ class Turns:
         order = shuffled_rows(extend_keys(make_key(self.seed, 'scales', epoch), rounds), size)
         if len(rounds) and rounds[-1] == whole_rounds:
             last = order[-1]
-            last[:spare] = (last[last < spare] + (epoch - self._epochs[stage]) * spare) % size
+            begin = self._rotations.epochs[self._rotations.stage(epoch)]
+            last[:spare] = (last[last < spare] + (epoch - begin) * spare) % size
         return rotation[order.ravel()[first % size :][: stop - first]]
 
     def before_epochs(self, epochs: np.ndarray) -> np.ndarray:
         """Each scale's steps before each of ``epochs``: (len(epochs), count)."""
         taken = np.zeros((len(epochs), self.count), np.int64)
-        ends = (*self._epochs[1:], None)
-        for begin, end, rotation in zip(self._epochs, ends, self._rotations, strict=True):
+        begins, rotations = self._rotations.epochs, self._rotations.values
+        for begin, end, rotation in zip(begins, (*begins[1:], None), rotations, strict=True):
             steps = (np.clip(epochs, begin, end) - begin)[:, None] * self.steps
             size = len(rotation)
             taken[:, rotation] += (steps + np.arange(size - 1, -1, -1)) // size
@@ -58,7 +59,7 @@ class Turns:
     def before_step(self, epoch: int, step: int) -> np.ndarray:
         """Each scale's steps before a step, earlier epochs included: (count,)."""
         taken = self.before_epochs(np.array([epoch]))[0]
-        rotation = self._rotations[int(np.searchsorted(self._epochs, epoch, side='right')) - 1]
+        rotation = self._rotations.at(epoch)
         rounds, rest = divmod(step, len(rotation))
         taken[rotation] += rounds
         return taken + np.bincount(self.scales(epoch, step - rest, step), minlength=self.count)
