@@ -23,8 +23,8 @@ import mmbatch
 from benchmarks.harness import DATA, PEERS, Case
 from mmbatch import compat
 from mmbatch.datasets.images import read_image, walk_images
-from mmbatch.datasets.label_map_files import encode_maps, map_name, write_map
 from mmbatch.demo.shapes import draw_shapes
+from mmbatch.label_maps.files import encode_maps, map_name, write_map
 from mmbatch.models.cls_preprocessor import IMAGENET_MEAN, IMAGENET_STD
 
 POLICY = 'rand-m9-mstd0.5-inc1'

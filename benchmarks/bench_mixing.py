@@ -21,7 +21,7 @@ from timm.data import mixup as timm_mixup
 from timm.data.mixup import cutmix_bbox_and_lam as draw_patch
 
 from benchmarks.harness import Case
-from mmbatch.datasets.mixing_collate import FastCollateTokenLabelMixup
+from mmbatch.loading.mixing_collate import FastCollateTokenLabelMixup
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 
 RULES = {'Mixup': dict(mixup_alpha=1.0), 'CutMix': dict(mixup_alpha=0.0, cutmix_alpha=1.0)}

@@ -21,7 +21,7 @@ from benchmarks.harness import PEERS, Case, Figure, peak_growth
 from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops import roi_align
-from mmbatch.ops.label_maps import LabelMaps
+from mmbatch.ops.tokens.label_maps import LabelMaps
 
 BOX = (2, 3, 6, 7)
 

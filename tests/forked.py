@@ -13,7 +13,13 @@ from tests.runs import ROOT, environment
 _CONTEXT = multiprocessing.get_context('forkserver')
 # The server passes over a module that isn't installed.
 _CONTEXT.set_forkserver_preload(
-    ['mmbatch.apply_compat', 'mmbatch.engine.loops', 'tests.runs', 'mmpose.models', 'torch._dynamo']
+    [
+        'mmbatch.apply_compat',
+        'mmbatch.engine.loops.train',
+        'tests.runs',
+        'mmpose.models',
+        'torch._dynamo',
+    ]
 )
 
 

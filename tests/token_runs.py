@@ -5,10 +5,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from mmbatch.datasets.label_map_files import write_map
 from mmbatch.demo.shapes import SHAPES, draw_shapes
 from mmbatch.engine.labelling import find_images, label_images
 from mmbatch.engine.teacher import Teacher
+from mmbatch.label_maps.files import write_map
 from mmbatch.models.small_cnn import SmallCNN
 from mmbatch.models.token_label_classifier import TokenLabelClassifier
 

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         is_unicode = (sys.stdout.encoding or 'utf').lower().startswith('utf')
         print(json.dumps(report, ensure_ascii=not is_unicode))
         return 0
-    from mmbatch.report.tables import print_step, print_summary
+    from mmbatch.report.display.tables import print_step, print_summary
 
     (print_summary if args.step is None else print_step)(report)
     for path in report['figures']:
@@ -66,11 +66,11 @@ def run(args: argparse.Namespace) -> int:
 def _report(args: argparse.Namespace) -> dict[str, Any]:
     cfg = read_config(args)
     from mmbatch.engine.launcher import work_dir_of
-    from mmbatch.report.figure import draw_summary
-    from mmbatch.report.picture import draw_step
+    from mmbatch.report.display.figure import draw_summary
+    from mmbatch.report.display.picture import draw_step
+    from mmbatch.report.display.tiles import describe_step
     from mmbatch.report.step import each_batch_at
     from mmbatch.report.summary import summarise
-    from mmbatch.report.tiles import describe_step
 
     name = 'inspect.png' if args.step is None else f'step_{args.step}.png'
     paths = [(args.output or work_dir_of(cfg) / name).expanduser()]

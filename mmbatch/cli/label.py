@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 
     from mmbatch.datasets.images import check_scale
     from mmbatch.engine.labelling import find_images, label_images
-    from mmbatch.engine.launch_errors import explaining_mistakes
+    from mmbatch.engine.launch.errors import explaining_mistakes
 
     scale = None if args.size is None else check_scale('--size', args.size)
     top_k = check_int('--top-k', args.top_k)
@@ -117,7 +117,7 @@ def _choose_device(given: str | None) -> str:
 def _load_teacher(args: argparse.Namespace) -> 'Teacher':
     from mmbatch import compat
     from mmbatch.datasets.class_names import read_classes
-    from mmbatch.engine.launch_config import load_config
+    from mmbatch.engine.launch.config import load_config
     from mmbatch.engine.teacher import names_a_file, timm_teacher, trained_teacher
 
     if os.path.isdir(args.teacher) and os.sep in args.teacher:

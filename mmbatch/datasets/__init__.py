@@ -1,1 +1,1 @@
-"""Samplers, dataset adapters, transforms, collate functions and label-map files."""
+"""Folders and lists of images, and what they say of their samples."""

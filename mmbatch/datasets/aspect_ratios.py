@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from mmengine.fileio import load
 
-from mmbatch.datasets.wrappers import data_info, is_a, per_sample
 from mmbatch.errors import InputError, InputTypeError
+from mmbatch.hosts.wrappers import data_info, is_a, per_sample
 from mmbatch.plan.ragged import Ragged
 
 

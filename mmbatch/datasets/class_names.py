@@ -13,8 +13,8 @@ from mmbatch.datasets.label_list import (
     read_lines,
     unquoted,
 )
-from mmbatch.datasets.label_map_files import Manifest
 from mmbatch.errors import InputError
+from mmbatch.label_maps.files import Manifest
 
 MAX_CLASS_ID = 2**24
 

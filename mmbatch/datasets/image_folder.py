@@ -12,9 +12,9 @@ from mmengine.logging import print_log
 from mmbatch.datasets.class_names import number_labels, read_classes
 from mmbatch.datasets.images import UNSUPPORTED_SUFFIXES, read_image_scale, walk_images
 from mmbatch.datasets.label_list import normal_name, read_label_list
-from mmbatch.datasets.load_label_map import map_loaders
 from mmbatch.errors import InputError, check_flag
 from mmbatch.registry import DATASETS
+from mmbatch.transforms.load_label_map import map_loaders
 
 Indices = int | Sequence[int] | None
 # Serialising a longer list spares the workers' memory. It costs a full garbage collection.

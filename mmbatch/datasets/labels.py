@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from mmengine.dataset import BaseDataset
 
-from mmbatch.datasets.wrappers import data_info, per_sample
 from mmbatch.errors import InputError, InputTypeError
+from mmbatch.hosts.wrappers import data_info, per_sample
 from mmbatch.plan.ragged import Ragged
 
 _SEVERAL = (list, tuple, set, frozenset, np.ndarray)

@@ -1,1 +1,1 @@
-"""Train loops, resume and the launcher."""
+"""What runs: the launcher and the labelling of images."""

@@ -10,16 +10,16 @@ from torch.utils.data import DataLoader, Dataset
 
 from mmbatch.datasets.images import channels_first, read_image, walk_images
 from mmbatch.datasets.label_list import normal_name
-from mmbatch.datasets.label_map_files import (
+from mmbatch.engine.teacher import Teacher
+from mmbatch.errors import InputError
+from mmbatch.label_maps.files import (
     Manifest,
     encode_maps,
     map_name,
     map_names,
     write_map,
 )
-from mmbatch.engine.teacher import Teacher
-from mmbatch.errors import InputError
-from mmbatch.ops.resize_image import resize_image
+from mmbatch.ops.resizing.image import resize_image
 
 
 @dataclass

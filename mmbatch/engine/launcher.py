@@ -9,11 +9,11 @@ from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
 from mmbatch import compat
-from mmbatch.engine.cpu_runner import CpuRunner
-from mmbatch.engine.launch_checks import check_data, check_host
-from mmbatch.engine.launch_config import load_config
-from mmbatch.engine.launch_errors import explaining_mistakes
-from mmbatch.engine.launch_ranks import join_ranks
+from mmbatch.engine.launch.checks import check_data, check_host
+from mmbatch.engine.launch.config import load_config
+from mmbatch.engine.launch.cpu_runner import CpuRunner
+from mmbatch.engine.launch.errors import explaining_mistakes
+from mmbatch.engine.launch.ranks import join_ranks
 from mmbatch.errors import InputError
 
 __all__ = ['build_runner', 'evaluate', 'load_config', 'train', 'use_planned_loop', 'work_dir_of']
@@ -21,7 +21,7 @@ __all__ = ['build_runner', 'evaluate', 'load_config', 'train', 'use_planned_loop
 
 def train(cfg: Config) -> Runner:
     """Train as ``cfg`` says, and return the finished Runner."""
-    from mmbatch.engine.run_checks import TrainChecks
+    from mmbatch.engine.launch.run_checks import TrainChecks
 
     _require(cfg, 'train', 'model', 'train_dataloader', 'train_cfg', 'optim_wrapper')
     check_host(cfg)
@@ -35,8 +35,8 @@ def train(cfg: Config) -> Runner:
 
 def evaluate(cfg: Config, allow_missing_weights: bool = False) -> dict[str, Any]:
     """Evaluate the checkpoint ``cfg.load_from`` on ``cfg.test_dataloader``. Return the metrics."""
-    from mmbatch.engine.loader import plan_evaluation
-    from mmbatch.engine.run_checks import EvaluationChecks
+    from mmbatch.engine.launch.run_checks import EvaluationChecks
+    from mmbatch.engine.loops.loader import plan_evaluation
 
     _require(cfg, 'test', 'model', 'test_dataloader', 'test_cfg', 'test_evaluator')
     check_host(cfg)

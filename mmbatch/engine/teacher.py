@@ -12,8 +12,8 @@ from mmengine.config.utils import MODULE2PACKAGE
 from mmengine.registry import MODELS, DefaultScope
 
 from mmbatch.datasets.images import check_scale
-from mmbatch.engine.checkpoint_reading import read_checkpoint, read_config_values
-from mmbatch.engine.launch_config import nested_dicts
+from mmbatch.engine.launch.config import nested_dicts
+from mmbatch.engine.resume.reading import read_checkpoint, read_config_values
 from mmbatch.errors import InputError
 from mmbatch.models.token_label_classifier import TokenLabelClassifier
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mmbatch.context import PLANNED_SCALE, StepClock, resolve_seed
 from mmbatch.errors import InputError, InputTypeError, check_choice, check_int, check_seed
 from mmbatch.models.resize_samples import resize_samples
-from mmbatch.ops.resize import MAX_SIDE, MODES, resize_images
+from mmbatch.ops.resizing.batches import MAX_SIDE, MODES, resize_images
 from mmbatch.plan.hashing import below, extend_keys, make_key
 from mmbatch.plan.progressive import heights_in_use
 from mmbatch.registry import MODELS

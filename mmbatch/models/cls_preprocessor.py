@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_number
 from mmbatch.models.batch_resize import take_first_resize
 from mmbatch.models.token_label_mixup import TokenLabelMixup
-from mmbatch.ops.resize_stack import Stacker
+from mmbatch.ops.resizing.stack import Stacker
 from mmbatch.registry import MODELS
 
 IMAGENET_MEAN = (123.675, 116.28, 103.53)

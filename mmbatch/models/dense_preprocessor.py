@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_int, check_number
 from mmbatch.models.batch_resize import take_first_resize
 from mmbatch.models.move_samples import move_samples
-from mmbatch.ops.resize_stack import Stacker
-from mmbatch.ops.resize_targets import pad_maps
+from mmbatch.ops.resizing.stack import Stacker
+from mmbatch.ops.resizing.targets import pad_maps
 from mmbatch.registry import MODELS
 
 

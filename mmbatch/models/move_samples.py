@@ -8,8 +8,8 @@ import torch
 from mmengine.structures import BaseDataElement
 from torch import Tensor
 
+from mmbatch.hosts.elements import copy_element
 from mmbatch.ops import devices
-from mmbatch.ops.elements import copy_element
 
 # A larger tensor is worth a transfer of its own, which saves a copy on the host.
 _JOINED_VALUES = 2**14

@@ -7,8 +7,8 @@ from mmengine.structures import BaseDataElement, InstanceData, PixelData
 from torch import Tensor
 
 from mmbatch.errors import InputError, InputTypeError
-from mmbatch.ops.elements import copy_element
-from mmbatch.ops.resize_targets import ENCODED_TARGETS, Stretch, keep_square
+from mmbatch.hosts.elements import copy_element
+from mmbatch.ops.resizing.targets import ENCODED_TARGETS, Stretch, keep_square
 
 _INSTANCE_FIELDS = {
     'bboxes': Stretch.boxes,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mmbatch.context import calling_runner
-from mmbatch.ops.roi import check_pooling, choose_backend, roi_align
+from mmbatch.ops.roi.align import check_pooling, choose_backend, roi_align
 from mmbatch.registry import MODELS
 
 

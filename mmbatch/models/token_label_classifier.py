@@ -15,7 +15,7 @@ from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
 from mmbatch.models.mix_token import TokenLayout, find_token_layout, mixed_features, swap_tokens
 from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
-from mmbatch.ops.mix_draw import draw_patches
+from mmbatch.ops.mixing.draw import draw_patches
 from mmbatch.registry import MODELS
 
 Samples = Sequence[BaseDataElement] | None

@@ -9,8 +9,12 @@ from torch import Tensor, nn
 from mmbatch.errors import InputError, check_flag, check_number
 from mmbatch.ops.checks import describe
 from mmbatch.ops.devices import at_least_float32, move
-from mmbatch.ops.soft_cross_entropy import correct_by_label, cross_entropy, token_cross_entropy
-from mmbatch.ops.token_targets import TokenTargets, blend
+from mmbatch.ops.tokens.soft_cross_entropy import (
+    correct_by_label,
+    cross_entropy,
+    token_cross_entropy,
+)
+from mmbatch.ops.tokens.targets import TokenTargets, blend
 from mmbatch.registry import MODELS
 
 

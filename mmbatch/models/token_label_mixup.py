@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from mmbatch.context import StepClock, resolve_seed
 from mmbatch.errors import InputError
 from mmbatch.ops.checks import describe
-from mmbatch.ops.label_maps import stack_arrays
-from mmbatch.ops.mix_draw import MixDraw
-from mmbatch.ops.mix_images import mix_batch
-from mmbatch.ops.mixer import Mixer, Size
+from mmbatch.ops.mixing.draw import MixDraw
+from mmbatch.ops.mixing.images import mix_batch
+from mmbatch.ops.mixing.mixer import Mixer, Size
+from mmbatch.ops.tokens.label_maps import stack_arrays
 from mmbatch.plan.hashing import make_key
 from mmbatch.registry import MODELS, TRANSFORMS
 

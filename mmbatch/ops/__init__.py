@@ -1,5 +1,5 @@
 """Tensor maths: resizing, mixing, token targets and RoIAlign."""
 
-from mmbatch.ops.roi import roi_align
+from mmbatch.ops.roi.align import roi_align
 
 __all__ = ['roi_align']

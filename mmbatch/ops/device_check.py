@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mmbatch.ops.label_maps import LabelMaps
-from mmbatch.ops.mix_images import mix_batch
-from mmbatch.ops.mixer import Mixer
-from mmbatch.ops.resize import MODES, resize_images, resize_nearest
-from mmbatch.ops.roi import choose_backend, roi_align
-from mmbatch.ops.roi_backends import candidates, why_unusable
-from mmbatch.ops.soft_cross_entropy import token_cross_entropy
-from mmbatch.ops.token_targets import TokenTargets
+from mmbatch.ops.mixing.images import mix_batch
+from mmbatch.ops.mixing.mixer import Mixer
+from mmbatch.ops.resizing.batches import MODES, resize_images, resize_nearest
+from mmbatch.ops.roi.align import choose_backend, roi_align
+from mmbatch.ops.roi.backends import candidates, why_unusable
+from mmbatch.ops.tokens.label_maps import LabelMaps
+from mmbatch.ops.tokens.soft_cross_entropy import token_cross_entropy
+from mmbatch.ops.tokens.targets import TokenTargets
 
 #: Makes a seeded tensor of a shape, on the device and in the dtype that are being checked.
 Make = Callable[..., Tensor]

@@ -7,10 +7,10 @@ import numpy as np
 
 from mmbatch.plan.classes import REPEAT_FACTOR, Balance
 from mmbatch.plan.hashing import extend_keys, make_key
-from mmbatch.plan.mix import Mix
 from mmbatch.plan.permutation import Permutations, shuffled_rows
 from mmbatch.plan.ragged import runs, starts_of
 from mmbatch.plan.rounding import Rounding
+from mmbatch.plan.shares import Shares
 
 # Up to this many classes, a whole round is shuffled sooner than a bijection mixes them.
 _FEW = 128
@@ -27,13 +27,17 @@ class BalancedSource:
     """
 
     def __init__(
-        self, mix: Mix, source: int, seed: int, drawn_before: Callable[[np.ndarray], np.ndarray]
+        self,
+        shares: Shares,
+        source: int,
+        seed: int,
+        drawn_before: Callable[[np.ndarray], np.ndarray],
     ) -> None:
-        self._mix = mix
+        self._shares = shares
         self._source = source
         self._key = make_key(seed, 'balance', source)
         self._drawn_before = drawn_before
-        self._classes = mix.classes[source]
+        self._classes = shares.classes[source]
         self._pools = Permutations(self._classes.sizes)
         self._order: _Rounds | _Scattered | _Spread | None
         self._rewind()
@@ -43,10 +47,10 @@ class BalancedSource:
         if self._order is None or epoch != self._epoch:
             self._order = self._open(epoch)
         pools, turns = self._order.locate(numbers - self._first)
-        if self._mix.balance.at(epoch) == REPEAT_FACTOR:
+        if self._shares.balance.at(epoch) == REPEAT_FACTOR:
             return pools
         turns += self._given.take(pools)
-        places = self._pools.draw(pools, turns, self._key if self._mix.shuffle else None)
+        places = self._pools.draw(pools, turns, self._key if self._shares.shuffle else None)
         places += self._classes.starts.take(pools)
         return self._classes.members.take(places)
 
@@ -61,20 +65,20 @@ class BalancedSource:
             self._rewind()
         epochs = np.arange(self._epoch, epoch + 2)
         drawn = self._drawn_before(epochs)
-        stages = self._mix.balance.stages(epochs[:-1])
+        stages = self._shares.balance.stages(epochs[:-1])
         *past, kind = zip(stages.tolist(), np.diff(drawn).tolist(), strict=True)
         for past_kind, count in Counter(past).items():
             turns = self._kinds[past_kind] + np.array([0, count])
-            if self._mix.balance.values[past_kind[0]] != REPEAT_FACTOR:
+            if self._shares.balance.values[past_kind[0]] != REPEAT_FACTOR:
                 self._given += np.diff(self._rounding(*past_kind).totals(turns), axis=0)[0]
             self._kinds[past_kind] += count
         self._epoch, self._first = epoch, int(drawn[-2])
         quotas = self._rounding(*kind).counts(np.array([self._kinds[kind]]))[0]
-        key = make_key(self._key, 'order', epoch) if self._mix.shuffle else None
-        return _order_of(self._mix.balance.at(epoch), quotas, key)
+        key = make_key(self._key, 'order', epoch) if self._shares.shuffle else None
+        return _order_of(self._shares.balance.at(epoch), quotas, key)
 
     def _rounding(self, stage: int, total: int) -> Rounding:
-        weights = self._mix.pool_weights(self._source, self._mix.balance.values[stage])
+        weights = self._shares.pool_weights(self._source, self._shares.balance.values[stage])
         return Rounding(weights, total, make_key(self._key, 'quotas', stage, total))
 
 

@@ -9,18 +9,18 @@ from mmbatch.plan.balance import BalancedSource
 from mmbatch.plan.blocks import Block, spans, step_keys
 from mmbatch.plan.grouping import group_by_aspect
 from mmbatch.plan.hashing import below, extend_keys, make_key
-from mmbatch.plan.mix import Mix
 from mmbatch.plan.permutation import Permutations
 from mmbatch.plan.quotas import Quotas
 from mmbatch.plan.ragged import runs, starts_of
 from mmbatch.plan.ranks import batch_shuffle, dealt_places, stretch_places
+from mmbatch.plan.shares import Shares
 from mmbatch.plan.turns import Turns
 
 #: Stored in checkpoints. It changes if the same arguments would give other batches.
 PLAN_VERSION = 1
 
 
-class Plan:
+class Planner:
     """Each source is an endless sequence of draws, and a step takes the next few of each.
 
     Args:
@@ -31,35 +31,35 @@ class Plan:
 
     def __init__(
         self,
-        mix: Mix,
+        shares: Shares,
         seed: int,
         turns: Turns,
         batch_sizes: Sequence[int],
         world_size: int,
         ratios: np.ndarray | None = None,
     ) -> None:
-        self._mix = mix
+        self._shares = shares
         self._seed = seed
         self._turns = turns
         self._batch_sizes = np.array(batch_sizes)
         self._world_size = world_size
         self._ratios = ratios
         # An unshuffled order is the same under every seed.
-        order_seed = seed if mix.shuffle else 0
-        draws = [-(-size * world_size // mix.num_repeats) for size in batch_sizes]
-        self._quotas = Quotas(mix.weights, draws, mix.single_source, turns, order_seed)
-        self._pools = Permutations(mix.layout.sizes)
-        self._pool_key = make_key(seed, 'pools') if mix.shuffle else None
+        order_seed = seed if shares.shuffle else 0
+        draws = [-(-size * world_size // shares.num_repeats) for size in batch_sizes]
+        self._quotas = Quotas(shares.weights, draws, shares.single_source, turns, order_seed)
+        self._pools = Permutations(shares.layout.sizes)
+        self._pool_key = make_key(seed, 'pools') if shares.shuffle else None
         self._balanced = {
-            source: BalancedSource(mix, source, order_seed, partial(self._drawn_before, source))
-            for source in mix.classes
+            source: BalancedSource(shares, source, order_seed, partial(self._drawn_before, source))
+            for source in shares.classes
         }
 
     def blocks(self, epoch: int, start: int, rank: int) -> Iterator[Block]:
         """The rank's batches from step ``start`` to the end of the epoch."""
         grouped = self._ratios is not None
         cost = int(self._batch_sizes.mean()) * (self._world_size if grouped else 1)
-        cost = max(cost, len(self._mix.layout.sizes))
+        cost = max(cost, len(self._shares.layout.sizes))
         taken = drawn = None
         for first, stop in spans(start, self._turns.steps, cost, grouped):
             if taken is None or drawn is None:
@@ -88,7 +88,7 @@ class Plan:
         sizes = self._batch_sizes[scales]
         keys = step_keys(self._seed, epoch, np.arange(first, first + len(scales)))
         lanes = np.full(len(scales), rank)
-        if self._mix.shuffle:
+        if self._shares.shuffle:
             # With fixed lanes, a rare source would always land on the same rank.
             lanes = (lanes + below(keys, self._world_size)) % self._world_size
         places, cells, offsets = self._slice(counts, sizes, lanes, keys)
@@ -102,7 +102,7 @@ class Plan:
             key = make_key(self._turns.seed, epoch)
             drawn, widest = group_by_aspect(drawn, counts, self._ratios, first, key)
             indices = drawn.take(starts_of(lengths).take(cells) + offsets)
-        if self._mix.shuffle:
+        if self._shares.shuffle:
             order = batch_shuffle(sizes, keys, lanes)
             indices, places = indices.take(order), places.take(order)
         return Block(first, sizes, scales, indices, places, widest)
@@ -111,8 +111,8 @@ class Plan:
         self, counts: np.ndarray, sizes: np.ndarray, lanes: np.ndarray, keys: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rank's places, and for each the cell and the draw within the cell that it holds."""
-        repeats = self._mix.num_repeats
-        if self._mix.shuffle and repeats == 1:
+        repeats = self._shares.num_repeats
+        if self._shares.shuffle and repeats == 1:
             firsts, lengths = stretch_places(counts, lanes, self._world_size)
             cells = np.repeat(np.arange(counts.size), lengths)
             places = runs(firsts, lengths)
@@ -120,7 +120,7 @@ class Plan:
         # A deal sends the copies of a sample to different ranks, and keeps an unshuffled order.
         places = dealt_places(sizes, lanes, self._world_size)
         draws, totals = places // repeats, counts.sum(axis=1)
-        if self._mix.shuffle:
+        if self._shares.shuffle:
             # Surplus copies are cut from the end, which must not always be the last source.
             turn = (extend_keys(make_key('cut'), keys) >> np.uint64(1)).view(np.int64) % totals
             draws = (draws + np.repeat(turn, sizes)) % np.repeat(totals, sizes)
@@ -144,7 +144,7 @@ class Plan:
             for source, balanced in self._balanced.items():
                 if len(own := np.flatnonzero(sources == source)):
                     items[own] = balanced.items(epoch, numbers[own])
-        return self._mix.layout.index(sources, items)
+        return self._shares.layout.index(sources, items)
 
     def _drawn_before(self, source: int, epochs: np.ndarray) -> np.ndarray:
         return self._quotas.drawn_before_epochs(epochs)[:, source]

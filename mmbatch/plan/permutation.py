@@ -38,11 +38,11 @@ class Permutations:
             pools = np.zeros(1, np.int64)
         grid = [table.take(pools) for table in (self.sizes, self._column_bits, self._rows)]
         grid.append(np.atleast_1d(np.asarray(keys, np.uint64)))
-        result = self._mix(positions, *grid)
+        result = self._shares(positions, *grid)
         outside = np.flatnonzero(result >= grid[0])
         while len(outside):
             walking = [_select(part, outside) for part in grid]
-            moved = self._mix(result[outside], *walking)
+            moved = self._shares(result[outside], *walking)
             result[outside] = moved
             outside = outside[moved >= walking[0]]
         return result
@@ -59,7 +59,7 @@ class Permutations:
         passes += pools
         return self.apply(positions, extend_keys(key, passes), pools)
 
-    def _mix(
+    def _shares(
         self,
         positions: np.ndarray,
         sizes: np.ndarray,

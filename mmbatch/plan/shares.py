@@ -1,59 +1,67 @@
-"""The sources' weights, from a ratio, a temperature or their sizes."""
+"""What a sampler asks for, whatever the seed and the batch size."""
 
-import math
-from collections.abc import Callable, Sequence
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from mmbatch.errors import InputError, InputTypeError, check_number
-from mmbatch.plan.schedule import Schedule, parse_schedule
+from mmbatch.plan.classes import REPEAT_FACTOR, Balance, Classes
+from mmbatch.plan.layout import Layout
+from mmbatch.plan.schedule import Schedule
 
 
-def source_weights(
-    sizes: Sequence[int], source_ratio: Any, temperature: Any, name_of: Callable[[int], str]
-) -> Schedule[tuple[float, ...]]:
-    """Weights by epoch, the largest of each being 1. ``name_of`` names a source for a message."""
+@dataclass(frozen=True, eq=False)
+class Shares:
+    """Sources, their weights and the balance inside them.
 
-    def from_temperature(value: Any) -> tuple[float, ...]:
-        if check_number('temperature', value) == 0:
-            raise InputError(
-                'temperature must be above 0, but got 0. At 1 the sources are drawn by size, and '
-                'higher values even them out.'
-            )
-        largest = max(sizes)
-        return tuple(math.pow(size / largest, 1 / value) for size in sizes)
+    Attributes:
+        classes: The classes of each source that is drawn from. Empty if balance is always 0.
+    """
 
-    def from_ratio(value: Any) -> tuple[float, ...]:
-        if not isinstance(value, (list, tuple, np.ndarray)):
-            raise InputTypeError(
-                f'source_ratio must be a list of numbers, such as [3, 1], but got {value!r}.'
-            )
-        if len(value) != len(sizes):
-            names = ', '.join(name_of(source) for source in range(min(len(sizes), 10)))
-            raise InputError(
-                f'source_ratio {list(value)} has {len(value)} values, but the dataset has '
-                f'{len(sizes)} source{"s" * (len(sizes) > 1)}: {names}. Give one value for each '
-                'part of the CombinedDataset or ConcatDataset.'
-            )
-        ratio = [check_number('A value of source_ratio', share) for share in value]
-        if not (largest := max(ratio)):
-            raise InputError(f'source_ratio {list(value)} draws nothing. Give a source a share.')
-        for source, (share, size) in enumerate(zip(ratio, sizes, strict=True)):
-            if share and not size:
-                raise InputError(
-                    f'Source {source}, {name_of(source)}, is empty, but source_ratio '
-                    f'{list(value)} gives it a share. Check its annotation file and filters, or '
-                    'set its share to 0.'
-                )
-        return tuple(share / largest for share in ratio)
+    layout: Layout
+    weights: Schedule[tuple[float, ...]]
+    balance: Schedule[Balance] = Schedule((0,), (0.0,))
+    classes: dict[int, Classes] = field(default_factory=dict)
+    repeat_threshold: float = 0.001
+    shuffle: bool = True
+    single_source: bool = False
+    num_repeats: int = 1
 
-    if source_ratio is None:
-        given = 1 if temperature is None else temperature
-        return parse_schedule('temperature', given, from_temperature)
-    if temperature is not None:
-        raise InputError(
-            f'Both source_ratio={source_ratio} and temperature={temperature} set the shares. '
-            'Give one of them, and None for the other.'
-        )
-    return parse_schedule('source_ratio', source_ratio, from_ratio)
+    def at(self, epoch: int) -> np.ndarray:
+        weights = np.array(self.weights.at(epoch))
+        return weights / weights.sum()
+
+    def pool_weights(self, source: int, balance: Balance) -> np.ndarray:
+        """The weights of a source's classes or, for repeat factors, of its items."""
+        if isinstance(balance, str):
+            return self.classes[source].repeat_factors(self.repeat_threshold)
+        return self.classes[source].weights(balance)
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        """Plain values, one of which changes whenever the draws would."""
+        tables = [table for of in self.classes.values() for table in (of.sizes, of.members)]
+        repeats = REPEAT_FACTOR in self.balance.values
+        return {
+            'source sizes': self.layout.sizes.tolist(),
+            'source shares': {
+                epoch: [float(f'{share:.10g}') for share in self.at(epoch)]
+                for epoch in self.weights.epochs
+            },
+            'balance': dict(zip(self.balance.epochs, self.balance.values, strict=True)),
+            'labels': digest(*tables) if tables else None,
+            'repeat_threshold': self.repeat_threshold if repeats else None,
+            'shuffle': self.shuffle,
+            'single_source': self.single_source,
+            'num_repeats': self.num_repeats,
+        }
+
+
+def digest(*arrays: np.ndarray) -> str:
+    """A short name for the arrays' contents."""
+    hashed = hashlib.sha256()
+    for array in arrays:
+        hashed.update(np.ascontiguousarray(array).data)
+    return hashed.hexdigest()[:16]

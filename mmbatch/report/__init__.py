@@ -1,1 +1,1 @@
-"""What a plan will do: tables and plots."""
+"""What a plan will do."""

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mmbatch.datasets.index_sampler import classes_by_source
 from mmbatch.datasets.labels import find_labels
-from mmbatch.datasets.multi_scale_sampler import MultiScaleSampler
-from mmbatch.datasets.wrappers import (
+from mmbatch.engine.loops.feed import ForeignBatches
+from mmbatch.engine.loops.loader import index_sampler
+from mmbatch.errors import InputError
+from mmbatch.hosts.wrappers import (
     every_dataset,
     find_layout,
     holders,
@@ -18,12 +19,11 @@ from mmbatch.datasets.wrappers import (
     parts,
     source_name,
 )
-from mmbatch.engine.feed import ForeignBatches
-from mmbatch.engine.loader import index_sampler
-from mmbatch.errors import InputError
 from mmbatch.plan.classes import REPEAT_FACTOR, Balance, Classes
 from mmbatch.report.stages import Stage
 from mmbatch.report.walking import inner_sampler, is_known, walk
+from mmbatch.samplers.indices import classes_by_source
+from mmbatch.samplers.multi_scale import MultiScaleSampler
 
 _SAMPLED_STEPS = 1000
 
@@ -54,23 +54,23 @@ class Census:
             for source, size in enumerate(self.layout.sizes.tolist())
         ]
         self._plan, self._sampler = plan, index_sampler(plan)
-        self._mix: Any = self._sampler.mix if self._sampler else None
+        self._shares: Any = self._sampler.shares if self._sampler else None
         # What the sampler takes for sources. Some take the whole dataset for one.
-        self._pools = self._mix.layout if self._mix else self.layout
+        self._pools = self._shares.layout if self._shares else self.layout
         self._sees_sources = len(self._pools.sizes) == len(self.sources)
-        self._classes = self._mix.classes if self._mix else {}
+        self._classes = self._shares.classes if self._shares else {}
         # Other datasets have their labels read sample by sample, which can take minutes.
         if not self._classes and all(hasattr(one, 'get_labels') for one in holders(dataset)):
             with suppress(InputError):  # The run doesn't need them, and they may be no classes.
                 self._classes = classes_by_source(self._pools, find_labels(dataset, None))
         self.labels, self._rows = _merge_labels(self._classes)
         self.class_sizes = self._merged({s: own.sizes for s, own in self._classes.items()})
-        self._shares: dict[tuple[int, Balance], tuple[np.ndarray, np.ndarray]] = {}
+        self._expected: dict[tuple[int, Balance], tuple[np.ndarray, np.ndarray]] = {}
 
     def asked(self, epoch: int) -> np.ndarray | None:
         """The shares that the config asks for, if it asks for any."""
-        if self._mix:
-            return self._mix.shares(epoch) if self._sees_sources else None
+        if self._shares:
+            return self._shares.at(epoch) if self._sees_sources else None
         ratio: Any = getattr(inner_sampler(self._plan), 'source_ratio', None)
         return None if np.shape(ratio) != (len(self.sources),) else np.divide(ratio, np.sum(ratio))
 
@@ -87,10 +87,10 @@ class Census:
     def compute(self, stage: Stage) -> Tally:
         """From the plan's totals and its classes' shares, however long the stage is."""
         total, exact = samples_in(stage), False
-        if self._mix:
+        if self._shares:
             plan = self._plan.plan
             draws = plan.drawn(*stage.end) - plan.drawn(stage.epoch, 0)
-            exact = self._sees_sources and self._mix.num_repeats == 1
+            exact = self._sees_sources and self._shares.num_repeats == 1
         elif is_known(self._plan):
             draws = self.layout.sizes
         else:
@@ -100,10 +100,10 @@ class Census:
         sources = draws if self._sees_sources else self.layout.sizes * (total / self.layout.total)
         by_source = {}
         for source in self._classes:
-            balance = self._mix.balance.at(stage.epoch) if self._mix else 0
-            if (source, balance) not in self._shares:
-                self._shares[source, balance] = self._expected_shares(source, balance)
-            class_shares, source_shares = self._shares[source, balance]
+            balance = self._shares.balance.at(stage.epoch) if self._shares else 0
+            if (source, balance) not in self._expected:
+                self._expected[source, balance] = self._expected_shares(source, balance)
+            class_shares, source_shares = self._expected[source, balance]
             by_source[source] = draws[source] * class_shares
             if len(source_shares):
                 sources = total * source_shares
@@ -112,9 +112,9 @@ class Census:
     def _expected_shares(self, source: int, balance: Balance) -> tuple[np.ndarray, np.ndarray]:
         """Of a pool's draws: the shares that hold each class and, if it joins sources, of those."""
         own, joins = self._classes[source], not self._sees_sources
-        if not (self._mix and self._mix.classes):
+        if not (self._shares and self._shares.classes):
             return own.sizes / own.num_items, np.zeros(0)
-        shares = self._mix.pool_weights(source, balance)
+        shares = self._shares.pool_weights(source, balance)
         shares = shares / shares.sum()
         by_source: np.ndarray = np.zeros(0)
         if balance == REPEAT_FACTOR:

@@ -5,10 +5,10 @@ from typing import Any
 
 from mmengine.config import Config
 
-from mmbatch.datasets.wrappers import has_a_memory, is_a, layers, parts, pipeline_steps
-from mmbatch.engine.launch_checks import check_data
-from mmbatch.engine.loader import index_sampler
+from mmbatch.engine.launch.checks import check_data
+from mmbatch.engine.loops.loader import index_sampler
 from mmbatch.errors import InputError
+from mmbatch.hosts.wrappers import has_a_memory, is_a, layers, parts, pipeline_steps
 from mmbatch.report.rehearsal import Rehearsal
 from mmbatch.report.stages import Stage
 from mmbatch.report.walking import inner_sampler, is_known
@@ -100,10 +100,10 @@ def _sources(summary: Summary) -> Iterator[str]:
 def _partners(stages: Sequence[Stage]) -> Iterator[str]:
     for stage in stages:
         if sampler := index_sampler(stage.plan):
-            mix = sampler.mix
-            skew = abs(mix.shares(stage.epoch) - mix.layout.sizes / mix.layout.total).max()
+            shares = sampler.shares
+            skew = abs(shares.at(stage.epoch) - shares.layout.sizes / shares.layout.total).max()
             names = sorted({type(t).__name__ for t in _outer_mixers(stage)})
-            if names and (skew > 0.02 or mix.balance.at(stage.epoch)):
+            if names and (skew > 0.02 or shares.balance.at(stage.epoch)):
                 yield (
                     f'{" and ".join(names)} will fetch partner images without regard to the '
                     'shares, which then hold for one image in each mix. Wrap each as '

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mmbatch.datasets.plan_state import check_version, plan_changes
-from mmbatch.engine.checkpoint_reading import read_checkpoint
-from mmbatch.engine.run_state import KEY, fingerprint
+from mmbatch.engine.resume.reading import read_checkpoint
+from mmbatch.engine.resume.run_state import KEY, fingerprint
 from mmbatch.errors import InputError
+from mmbatch.samplers.state import check_version, plan_changes
 
 
 @dataclass(frozen=True)

@@ -16,18 +16,18 @@ from mmengine.runner import Runner
 from mmengine.visualization import Visualizer
 
 from mmbatch import compat
-from mmbatch.datasets.planned_batch import PlannedBatch
-from mmbatch.datasets.wrappers import pipeline_steps
-from mmbatch.engine.feed import NO_BATCH
-from mmbatch.engine.launch_checks import check_host
-from mmbatch.engine.launch_errors import explaining_mistakes
+from mmbatch.engine.launch.checks import check_host
+from mmbatch.engine.launch.errors import explaining_mistakes
 from mmbatch.engine.launcher import build_runner
-from mmbatch.engine.loops import IterBasedTrainLoop
-from mmbatch.engine.planned_loop import PlannedLoop
-from mmbatch.engine.replay import hooks_to_replay
+from mmbatch.engine.loops.feed import NO_BATCH
+from mmbatch.engine.loops.planned_loop import PlannedLoop
+from mmbatch.engine.loops.train import IterBasedTrainLoop
+from mmbatch.engine.resume.replay import hooks_to_replay
 from mmbatch.errors import InputError, check_int
+from mmbatch.hosts.wrappers import pipeline_steps
 from mmbatch.report.recorded_run import RecordedRun
 from mmbatch.report.stand_ins import NoModel, pretended_ranks
+from mmbatch.samplers.planned_batch import PlannedBatch
 
 MAX_WORLD_SIZE = 2**16
 _KNOWN_PACKAGES = ('mmbatch', 'mmdet', 'mmengine', 'mmpose', 'mmpretrain')

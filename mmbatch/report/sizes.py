@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from mmbatch.datasets.aspect_ratios import find_aspect_ratios
-from mmbatch.datasets.multi_scale_sampler import MultiScaleSampler
-from mmbatch.datasets.wrappers import is_a, per_sample
 from mmbatch.errors import InputError
+from mmbatch.hosts.wrappers import is_a, per_sample
 from mmbatch.plan.ragged import Ragged
 from mmbatch.report.census import samples_in, steps_by_scale
 from mmbatch.report.stages import Stage
 from mmbatch.report.walking import Walk, walk
+from mmbatch.samplers.multi_scale import MultiScaleSampler
 
 #: In a run of more steps, drawn heights are counted on the first steps of each stage.
 COUNTED_HEIGHTS = 4_000_000

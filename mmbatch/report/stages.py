@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mmbatch.datasets.multi_scale_sampler import MultiScaleSampler
-from mmbatch.datasets.wrappers import pipeline_steps
-from mmbatch.engine.loader import index_sampler
-from mmbatch.engine.model_parts import resizing_modules
+from mmbatch.engine.loops.loader import index_sampler
+from mmbatch.engine.loops.model_parts import resizing_modules
+from mmbatch.hosts.wrappers import pipeline_steps
 from mmbatch.plan.schedule import Schedule
 from mmbatch.report.rehearsal import Rehearsal
+from mmbatch.samplers.multi_scale import MultiScaleSampler
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Stage:
         found: dict[str, Schedule[Any]] = {}
         if sampler := index_sampler(self.plan):
             by_ratio = getattr(sampler, 'source_ratio', None) is not None
-            found['source_ratio' if by_ratio else 'temperature'] = sampler.mix.weights
-            found['balance'] = sampler.mix.balance
+            found['source_ratio' if by_ratio else 'temperature'] = sampler.shares.weights
+            found['balance'] = sampler.shares.balance
         if isinstance(self.plan, MultiScaleSampler):
             found['progressive'] = self.plan.in_use
         elif self.resizer is not None:

@@ -10,12 +10,12 @@ from unittest.mock import patch
 from mmengine.config import Config
 from torch import is_tensor
 
-from mmbatch.datasets.planned_batch import PlannedBatch, current_sample
-from mmbatch.datasets.wrappers import holders, transforms_with_a_memory
 from mmbatch.errors import InputError, check_int
+from mmbatch.hosts.wrappers import holders, transforms_with_a_memory
 from mmbatch.report.findings import limits
 from mmbatch.report.rehearsal import Rehearsal, Span, configured_seed, rehearse
 from mmbatch.report.walking import is_known, on_rank
+from mmbatch.samplers.planned_batch import PlannedBatch, current_sample
 
 
 @dataclass(frozen=True)

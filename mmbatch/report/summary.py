@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from mmengine.config import Config
 
-from mmbatch.engine.loader import index_sampler
+from mmbatch.engine.loops.loader import index_sampler
 from mmbatch.report.census import Census, Tally, class_names
 from mmbatch.report.findings import find_mistakes
 from mmbatch.report.rehearsal import Rehearsal, configured_seed, rehearse
@@ -110,7 +110,7 @@ def _stage_row(stage: Stage, samples: int) -> dict[str, Any]:
         'samples': samples,
         'causes': list(stage.causes),
         'sampler': type(inner_sampler(stage.plan)).__name__,
-        'balance': sampler.mix.balance.at(stage.epoch) if sampler else 0,
+        'balance': sampler.shares.balance.at(stage.epoch) if sampler else 0,
     }
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from mmengine.dataset import DefaultSampler
 from torch.utils.data import BatchSampler
 
-from mmbatch.datasets.index_sampler import IndexSampler
-from mmbatch.engine.feed import ForeignBatches
-from mmbatch.engine.loader import index_sampler
+from mmbatch.engine.loops.feed import ForeignBatches
+from mmbatch.engine.loops.loader import index_sampler
 from mmbatch.report.stages import Stage
+from mmbatch.samplers.indices import IndexSampler
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def on_rank(plan: Any, rank: int) -> Any:
         return plan
     if isinstance(plan, ForeignBatches):
         # mmdet's batch samplers keep half-filled batches from a pass that was left early.
-        kept = [getattr(plan.sampler, name, None) for name in ('dataset', 'mix')]
+        kept = [getattr(plan.sampler, name, None) for name in ('dataset', 'shares')]
         plan = copy.deepcopy(plan, {id(part): part for part in kept})
     plan.rank = inner_sampler(plan).rank = rank
     return plan
@@ -52,10 +52,10 @@ def walking_cost(stage: Stage) -> float:
     plan, epochs = stage.plan, stage.last_epoch - stage.epoch + 1
     size, ranks = len(stage.dataset), plan.world_size
     if sampler := index_sampler(plan):
-        sources = len(sampler.mix.layout.sizes)
+        sources = len(sampler.shares.layout.sizes)
         batch = max(getattr(plan, 'batch_sizes', [sampler.batch_size]))
         batch *= 1 if getattr(plan, 'aspect_ratios', None) is None else 3 * ranks
-        calls = epochs * 10_000 * (1 + len(sampler.mix.classes))
+        calls = epochs * 10_000 * (1 + len(sampler.shares.classes))
         return ranks * (stage.steps * (batch + sources) + calls) + size
     reads_samples = (
         isinstance(plan, ForeignBatches) and type(plan.batch_sampler) is not BatchSampler

@@ -15,8 +15,8 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS, MODELS
 
 from mmbatch import compat
-from mmbatch.engine import rank_state
 from mmbatch.engine.launcher import load_config
+from mmbatch.engine.resume import rank_state
 from tests.forked import finish, launch, output
 from tests.runs import pose_config, records
 from tests.token_runs import write_token_run

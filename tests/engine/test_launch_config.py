@@ -5,7 +5,7 @@ import pytest
 from mmengine.config import Config
 from mmengine.runner import IterBasedTrainLoop
 
-from mmbatch.engine.launch_checks import check_data
+from mmbatch.engine.launch.checks import check_data
 from mmbatch.engine.launcher import evaluate, load_config, use_planned_loop
 from mmbatch.errors import InputError
 from tests.toys import toy_config

@@ -7,7 +7,7 @@ import torch
 from mmengine.config import Config
 from mmengine.dist import utils as mmengine_dist
 
-from mmbatch.engine import launch_ranks
+from mmbatch.engine.launch import ranks as launch_ranks
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from mmbatch import PlannedDataset
 from mmbatch.engine import launcher
-from mmbatch.engine.loader import plan_training
+from mmbatch.engine.loops.loader import plan_training
 from tests.toys import calls_of, items, log_of, sources, toy_config, train
 
 LOADER = 'train_dataloader.'

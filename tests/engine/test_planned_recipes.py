@@ -14,7 +14,7 @@ from PIL import Image
 
 from mmbatch import compat
 from mmbatch.engine.launcher import evaluate, load_config
-from mmbatch.engine.loader import plan_training
+from mmbatch.engine.loops.loader import plan_training
 from tests.forked import finish
 from tests.runs import pose_config, records
 

@@ -7,9 +7,9 @@ import torch
 
 from mmbatch import compat
 from mmbatch.errors import InputError
+from mmbatch.report.display.tiles import describe_step
 from mmbatch.report.step import batches_at
 from mmbatch.report.summary import summarise
-from mmbatch.report.tiles import describe_step
 from tests.hosts import recipes
 from tests.spy import assert_same_steps, inspected_pixels, spied_run
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from mmbatch.engine.launcher import load_config
-from mmbatch.report.picture import draw_step
+from mmbatch.report.display.picture import draw_step
+from mmbatch.report.display.tiles import describe_step
 from mmbatch.report.step import batches_at
 from mmbatch.report.summary import summarise
-from mmbatch.report.tiles import describe_step
 from tests.hosts import recipes
 from tests.runs import environment, pose_config
 from tests.spy import assert_same_steps, inspected_pixels, spied_run

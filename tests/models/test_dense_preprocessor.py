@@ -12,7 +12,7 @@ from mmengine.structures import BaseDataElement, InstanceData, PixelData
 from mmbatch import BatchSyncRandomResize, compat
 from mmbatch.errors import InputError
 from mmbatch.models.dense_preprocessor import DetDataPreprocessor, PoseDataPreprocessor
-from mmbatch.ops.resize import MODES
+from mmbatch.ops.resizing.batches import MODES
 from tests.same import assert_same
 
 compat.apply()

@@ -12,7 +12,7 @@ from mmengine.structures import BaseDataElement
 
 from mmbatch.errors import InputError
 from mmbatch.models.token_label_mixup import TokenLabelMixup
-from mmbatch.ops.label_maps import LabelMaps
+from mmbatch.ops.tokens.label_maps import LabelMaps
 from tests.ops import definitions
 from tests.ops.definitions import assert_close, random_maps
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torchvision.ops import roi_align
 
-from mmbatch.ops.label_maps import LabelMaps
+from mmbatch.ops.tokens.label_maps import LabelMaps
 
 
 def random_maps(seed, count, num_classes, shape=(6, 9), depth=5, spread=4.0):

@@ -84,7 +84,7 @@ class Npu(TorchDispatchMode):
 
 def main():
     from mmbatch.ops.device_check import OPERATIONS, check_device, maker
-    from mmbatch.ops.roi import choose_backend
+    from mmbatch.ops.roi.align import choose_backend
     from tests.ops.test_devices import training_step
 
     torch.utils.backend_registration._setup_privateuseone_for_python_backend('npu')

@@ -13,9 +13,10 @@ import torch
 from mmbatch.models.token_label_classifier import TokenLabelClassifier
 from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
-from mmbatch.ops import device_check, roi_align, roi_backends
+from mmbatch.ops import device_check, roi_align
 from mmbatch.ops.device_check import OPERATIONS, TOLERANCES, check_device, maker
 from mmbatch.ops.devices import move
+from mmbatch.ops.roi import backends as roi_backends
 from tests.ops import torch_npu_stand_in
 from tests.ops.definitions import assert_close, pack, random_maps
 

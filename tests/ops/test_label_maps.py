@@ -6,7 +6,7 @@ from torch.utils.data import default_collate
 
 from mmbatch.errors import InputError
 from mmbatch.models.token_label_mixup import TokenLabelMixup
-from mmbatch.ops.label_maps import LabelMaps, stack_targets
+from mmbatch.ops.tokens.label_maps import LabelMaps, stack_targets
 from tests.ops import definitions
 from tests.ops.definitions import assert_close, random_maps
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmbatch.ops.mix_draw import UNMIXED, MixRule, draw_patches
+from mmbatch.ops.mixing.draw import UNMIXED, MixRule, draw_patches
 
 DEFAULTS = dict(
     mixup_alpha=1.0,

@@ -12,8 +12,9 @@ from mmengine.runner import Runner
 
 from mmbatch import RoIAlign
 from mmbatch.errors import InputError
-from mmbatch.ops import roi_align, roi_backends
-from mmbatch.ops.roi import choose_backend
+from mmbatch.ops import roi_align
+from mmbatch.ops.roi import backends as roi_backends
+from mmbatch.ops.roi.align import choose_backend
 from tests.ops import torch_npu_stand_in
 from tests.ops.definitions import assert_close
 

@@ -8,9 +8,9 @@ from mmengine.registry import TRANSFORMS
 
 from mmbatch.engine.launcher import load_config
 from mmbatch.errors import InputError
+from mmbatch.report.display.tiles import describe_step
 from mmbatch.report.step import batches_at
 from mmbatch.report.summary import summarise
-from mmbatch.report.tiles import describe_step
 from tests import forked, runs, token_runs
 from tests.report.test_summary import PLANS, SAMPLER, only, plain
 from tests.spy import inspected_pixels, spied_run

@@ -1,0 +1,106 @@
+"""Checks that a run's built parts agree, where a mismatch would give a wrong figure silently."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mmengine.hooks import Hook
+
+from mmbatch.engine.loops.model_parts import bare_model
+from mmbatch.errors import InputError
+from mmbatch.hosts.pose_checks import check_pose_evaluation, check_pose_training
+from mmbatch.hosts.wrappers import every_dataset, is_a
+
+#: Class names in the order of their ids, by where they come from.
+Numberings = dict[str, Sequence[str]]
+
+
+class TrainChecks(Hook):
+    """Finds before the first step what the first validation, or nothing, would show."""
+
+    priority = 'HIGHEST'
+
+    def before_train(self, runner: Any) -> None:
+        dataset = _dataset(runner.train_loop)
+        check_pose_training(dataset, bare_model(runner))
+        numberings = _numberings(dataset)
+        if runner.cfg.get('val_cfg') is not None:
+            _check_evaluation(runner.val_loop, numberings)
+        else:
+            _check_class_ids(numberings)
+
+
+class EvaluationChecks(Hook):
+    """Checks that the checkpoint is the model's, and that it numbers classes as the data does."""
+
+    priority = 'HIGHEST'
+
+    def __init__(self, allow_missing_weights: bool = False) -> None:
+        self.allow_missing_weights = allow_missing_weights
+        self._trained_on: Numberings = {}
+        self._versions: dict[str, int] = {}
+
+    def after_load_checkpoint(self, runner: Any, checkpoint: Mapping[str, Any]) -> None:
+        known = (checkpoint.get('meta') or {}).get('dataset_meta') or {}
+        self._trained_on = {'the checkpoint': known.get('classes') or ()}
+        # This runs before the weights are copied. Hosts rename and resize them on the way, so
+        # only a weight's count of writes tells whether it was loaded.
+        self._versions = _weight_versions(bare_model(runner))
+
+    def before_test(self, runner: Any) -> None:
+        if not self.allow_missing_weights:
+            self._check_weights(bare_model(runner), runner.cfg)
+        _check_evaluation(runner.test_loop, self._trained_on)
+
+    def _check_weights(self, model: Any, cfg: Any) -> None:
+        now = _weight_versions(model)
+        if unset := [name for name, version in self._versions.items() if now.get(name) == version]:
+            raise InputError(
+                f"The checkpoint {cfg.get('load_from')} doesn't fit the config's model: it lacks "
+                f'{len(unset):,} of the {len(now):,} weights, such as {unset[0]}, or has them in '
+                'another shape. Give the config and options that it was trained with or, to '
+                'evaluate it as it is, --allow-missing-weights.'
+            )
+        if is_a(model, 'TokenLabelClassifier') and not cfg.get('load_from'):
+            published = getattr(model.backbone.net, 'pretrained_cfg', {}).get('num_classes')
+            if published not in (None, model.num_classes):
+                raise InputError(
+                    f"timm's weights are for {published:,} classes, so this model's head for "
+                    f'{model.num_classes:,} is untrained. Give a checkpoint after the config.'
+                )
+
+
+def _dataset(loop: Any) -> Any:
+    return getattr(getattr(loop, 'dataloader', None), 'dataset', None)
+
+
+def _weight_versions(model: Any) -> dict[str, int]:
+    # Frozen parts, which come from elsewhere, are often left out of a checkpoint.
+    return {name: part._version for name, part in model.named_parameters() if part.requires_grad}
+
+
+def _numberings(dataset: Any) -> Numberings:
+    folders = (part for part in every_dataset(dataset) if is_a(part, 'ImageFolder'))
+    return {
+        part.ann_file or part.folder: part.metainfo.get('classes', ())
+        for part in folders
+        if hasattr(part, 'folder')  # torchvision has a class of the same name.
+    }
+
+
+def _check_evaluation(loop: Any, trained_on: Numberings) -> None:
+    dataset = _dataset(loop)
+    check_pose_evaluation(dataset, getattr(getattr(loop, 'evaluator', None), 'metrics', ()))
+    _check_class_ids(trained_on, _numberings(dataset))
+
+
+def _check_class_ids(*numberings: Numberings) -> None:
+    """Names may differ, as a test set's often do, but one name must not have two ids."""
+    first: dict[str, tuple[int, str]] = {}
+    for source, classes in (entry for each in numberings for entry in each.items()):
+        for place, name in enumerate(map(str, classes)):
+            known, origin = first.setdefault(name, (place, source))
+            if known != place and origin != source:
+                raise InputError(
+                    f'{name!r} is class {known} in {origin}, but class {place} in {source}. Give '
+                    'every ImageFolder the classes= that the model is trained with.'
+                )

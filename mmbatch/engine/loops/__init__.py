@@ -1,0 +1,1 @@
+"""MMEngine's train loops, on the planned loader."""

@@ -1,0 +1,118 @@
+"""One record for each package that mmbatch works with. A new host is a new record.
+
+Classes are known by their names, as no host may be imported.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Literal
+
+Role = Literal[
+    'wrappers', 'joiners', 'mixing_wrappers', 'mixing_steps', 'containers', 'switches', 'sharders'
+]
+
+
+@dataclass(frozen=True)
+class Host:
+    """What is particular to one package. Each string holds names, with spaces between them.
+
+    Attributes:
+        package: The name under which it is imported.
+        wrappers: Datasets that show another, their ``dataset``, with its indices rearranged.
+        joiners: Datasets whose ``datasets`` are the sources.
+        mixing_wrappers: Wrappers that run a list of steps, and fetch partners for them.
+        partner_method: The method by which a mixing wrapper asks a step for its partners.
+        mixing_steps: Steps that mix in other samples, which they find in ``results['dataset']``.
+        containers: Steps that only choose which of their ``transforms`` run.
+        still_steps: Steps that change only colours, or paint over pixels where they lie.
+        switches: Hooks that change the data at the start of an epoch.
+        sharders: What deals a sampler's output to the ranks, in a loader that it takes over.
+        fields: The fields of a sample that follow the image's geometry, by their kind.
+        classifier: The base of the models that fill in ``preprocessor`` where a config names none.
+        collate_fn: The collate function that its tools give a loader which names none.
+    """
+
+    package: str
+    wrappers: str = ''
+    joiners: str = ''
+    mixing_wrappers: str = ''
+    partner_method: str = ''
+    mixing_steps: str = ''
+    containers: str = ''
+    still_steps: str = ''
+    switches: str = ''
+    sharders: str = ''
+    fields: Mapping[str, str] = field(default_factory=dict)
+    classifier: str = ''
+    preprocessor: str = ''
+    collate_fn: str = ''
+
+
+HOSTS = (
+    Host('mmbatch', wrappers='PlannedDataset'),
+    Host('torch', wrappers='Subset', joiners='ConcatDataset'),
+    Host('mmengine', wrappers='RepeatDataset ClassBalancedDataset', containers='Compose'),
+    Host(
+        'mmcv',
+        containers='Compose RandomApply RandomChoice',
+        still_steps='Normalize RandomGrayscale',
+    ),
+    Host(
+        'mmpose',
+        joiners='CombinedDataset',
+        mixing_steps='MixImageTransform',
+        still_steps='PhotometricDistortion YOLOXHSVRandomAug',
+        switches='YOLOXPoseModeSwitchHook',
+    ),
+    Host(
+        'mmdet',
+        wrappers='MultiImageMixDataset',
+        mixing_wrappers='MultiImageMixDataset',
+        partner_method='get_indexes',
+        still_steps='AutoContrast Brightness Color ColorTransform Contrast CutOut Equalize Invert '
+        'PhotoMetricDistortion Posterize RandomErasing Sharpness Solarize SolarizeAdd '
+        'YOLOXHSVRandomAug',
+        switches='YOLOXModeSwitchHook PipelineSwitchHook',
+    ),
+    Host(
+        'mmseg',
+        wrappers='MultiImageMixDataset',
+        mixing_wrappers='MultiImageMixDataset',
+        partner_method='get_indices',
+        still_steps='PhotoMetricDistortion',
+    ),
+    Host(
+        'mmpretrain',
+        still_steps='AutoContrast Brightness ColorJitter ColorTransform Contrast Cutout Equalize '
+        'GaussianBlur Invert Lighting Posterize RandomErasing Sharpness Solarize SolarizeAdd',
+        classifier='BaseClassifier',
+        preprocessor='ClsDataPreprocessor',
+        collate_fn='default_collate',
+    ),
+    Host('mmyolo', mixing_steps='BaseMixImageTransform'),
+    Host('lightning', sharders='_DatasetSamplerWrapper'),
+    Host('accelerate', sharders='BatchSamplerShard DataLoaderDispatcher'),
+)
+PARTNER_METHODS = tuple(host.partner_method for host in HOSTS if host.partner_method)
+_BY_PACKAGE = {host.package: host for host in HOSTS}
+
+
+def host_named(module: str | None) -> Host | None:
+    """The host of a scope, or of the package that a module belongs to."""
+    return _BY_PACKAGE.get(str(module).partition('.')[0])
+
+
+def is_a(thing: object, *names: str) -> bool:
+    """Whether its class, or one of that class's bases, has one of these names."""
+    return any(base.__name__ in names for base in type(thing).__mro__)
+
+
+def is_among(thing: object, role: Role) -> bool:
+    """Whether it is of a class that a host lists under ``role``."""
+    return is_a(thing, *_names(role))
+
+
+@cache
+def _names(role: Role) -> frozenset[str]:
+    return frozenset(name for host in HOSTS for name in getattr(host, role).split())

@@ -1,0 +1,1 @@
+"""Storing and reading a teacher's label maps."""

@@ -1,0 +1,1 @@
+"""From a plan to batches: the loader, seeding and collate functions."""

@@ -1,0 +1,115 @@
+"""Mixup and CutMix in the loader's workers, on uint8 images."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine import dist
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from mmbatch.errors import InputError
+from mmbatch.hosts.elements import copy_element
+from mmbatch.ops.checks import describe
+from mmbatch.ops.memory import empty, empty_shared
+from mmbatch.ops.mixing.images import mix_into
+from mmbatch.ops.mixing.mixer import Mixer
+from mmbatch.ops.tokens.targets import TokenTargets
+from mmbatch.plan.hashing import make_key
+from mmbatch.registry import FUNCTIONS
+
+_function_calls = itertools.count()
+
+
+class FastCollateTokenLabelMixup(Mixer):
+    """A ``collate_fn`` that does what ``TokenLabelMixup`` does, with the arguments of ``Mixer``.
+
+    It adds ``mode='half'``, which returns the first half of the batch, mixed with the second.
+    Draws are keyed on the batch's place in the plan or, outside one, on the worker's seed.
+    """
+
+    def _finish_init(self) -> None:
+        self.rank = dist.get_rank()  # A spawned worker has no process group to ask.
+        self.calls = 0
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        """Collate and mix ``samples``, which are not changed.
+
+        Samples of (uint8 CHW image, target) give (images, targets). Dicts of ``inputs`` and
+        ``data_samples`` give such a dict, with the finished ``targets`` as well.
+        """
+        images, given = _read_samples(samples)
+        kept = (len(images) + 1) // 2 if self.rule.mode == 'half' else len(images)
+        shape = (kept, *images[0].shape)
+        batch = empty(shape, torch.uint8) if get_worker_info() is None else empty_shared(shape)
+        mix = self.draw(self._next_key(samples), len(images), batch)
+        targets = self.build_targets(given, mix)
+        mix_into(batch.numpy(), images, mix.blends)
+        if kept < len(images):
+            targets = targets[:kept].clone() if isinstance(targets, Tensor) else targets.head(kept)
+        if not isinstance(samples[0], Mapping):
+            return batch, targets
+        return {'inputs': batch, 'data_samples': _with_scores(given, targets), 'targets': targets}
+
+    def _next_key(self, samples: Sequence[Any]) -> int:
+        seed = () if self.seed is None else (self.seed,)
+        if (planned := getattr(samples, 'key', None)) is not None:
+            return make_key(planned, 'mix', *seed)
+        self.calls += 1
+        if (worker := get_worker_info()) is not None:
+            return make_key(worker.seed, 'mix', *seed, self.rank, self.calls)
+        return make_key(*seed or (torch.initial_seed(),), 'mix', self.rank, self.calls)
+
+
+@FUNCTIONS.register_module()
+def token_label_collate(samples: Sequence[Any], **options: Any) -> Any:
+    """``FastCollateTokenLabelMixup(**options)(samples)``, as a config's ``collate_fn`` needs it."""
+    collate = FastCollateTokenLabelMixup(**options)
+    collate.calls = next(_function_calls)
+    return collate(samples)
+
+
+def _read_samples(samples: Sequence[Any]) -> tuple[list[np.ndarray], list[Any]]:
+    if not len(samples):
+        raise InputError('There are no samples to collate.')
+    pairs = [s if type(s) is tuple and len(s) == 2 else _read_sample(s) for s in samples]
+    images = [np.asarray(image) for image, _ in pairs]
+    kinds = {(image.shape, image.dtype): image for image in images}
+    for image in kinds.values():
+        if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] <= 4 < image.shape[0]:
+            raise InputError(
+                f'Mixing in the workers needs uint8 images (channels, H, W), but got '
+                f'{describe(image)}. Normalise after collating, or use TokenLabelMixup.'
+            )
+    if len(kinds) > 1:
+        (one, _), (other, _), *_ = kinds
+        raise InputError(
+            f'Mixing needs images of one shape, but got {one} and {other}. Resize or crop them in '
+            'the pipeline.'
+        )
+    return images, [target for _, target in pairs]
+
+
+def _read_sample(sample: Any) -> tuple[Any, Any]:
+    if isinstance(sample, Mapping) and {'inputs', 'data_samples'} <= sample.keys():
+        return sample['inputs'], sample['data_samples']
+    if isinstance(sample, (tuple, list)) and len(sample) == 2:
+        return sample[0], sample[1]
+    raise InputError(
+        "A sample must be (image, target), or a dict of 'inputs' and 'data_samples', but got "
+        f'{describe(sample)}.'
+    )
+
+
+def _with_scores(data_samples: Sequence[Any], targets: Tensor | TokenTargets) -> list[Any]:
+    """Copies that hold the mixed label: mmpretrain ignores ``targets``, and reads ``gt_score``."""
+    scores = targets.labels if isinstance(targets, TokenTargets) else targets
+    copies = []
+    for sample, score in zip(data_samples, scores, strict=False):
+        copied = copy_element(sample)
+        copied.pop('label_maps', None)
+        copied.gt_score = score
+        copies.append(copied)
+    return copies

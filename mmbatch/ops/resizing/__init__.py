@@ -1,0 +1,1 @@
+"""Resizing images, batches and coordinates."""

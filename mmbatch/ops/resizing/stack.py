@@ -1,0 +1,81 @@
+"""From a list of images to a batch: stack, normalise, pad and resize."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmbatch.ops.memory import empty
+from mmbatch.ops.resizing.batches import OPENCV_MODES, fill_margins, for_each_image, resize_images
+
+
+@dataclass(frozen=True)
+class Stacker:
+    """How images become a float32 batch.
+
+    Attributes:
+        mean, std: (C or 1, 1, 1) on ``device``, in the batch's channel order, or None.
+        pad_value: The padding's value after normalising.
+        swap: Whether to reverse the order of the channels.
+    """
+
+    device: torch.device
+    mean: Tensor | None = None
+    std: Tensor | None = None
+    pad_value: float = 0
+    swap: bool = False
+    non_blocking: bool = False
+
+    def __call__(
+        self, images: Sequence[Tensor], padded: tuple[int, int], shape: tuple[int, int], mode: str
+    ) -> Tensor:
+        """Pad each (C, H, W) image to ``padded``, then resize the batch to ``shape``."""
+        are_bytes = all(image.dtype == torch.uint8 and image.is_cpu for image in images)
+        if self.device.type != 'cpu' or not are_bytes:
+            return resize_images(self._on_device(images, padded), shape, mode)
+        in_one_pass = shape if mode in OPENCV_MODES else padded
+        return resize_images(self._by_planes(images, padded, in_one_pass, mode), shape, mode)
+
+    def _on_device(self, images: Sequence[Tensor], padded: tuple[int, int]) -> Tensor:
+        # Bytes cross to the device, a quarter of what floats would take.
+        dtype = torch.uint8 if all(i.dtype == torch.uint8 for i in images) else torch.float32
+        batch = empty((len(images), len(images[0]), *padded), dtype, self.device)
+        for i, image in enumerate(images):
+            height, width = image.shape[1:]
+            batch[i, :, :height, :width].copy_(image, self.non_blocking)
+        batch = self._normalise((batch.flip(1) if self.swap else batch).float())
+        for i, image in enumerate(images):
+            fill_margins(batch[i], image.shape[1], image.shape[2], self.pad_value)
+        return batch
+
+    def _by_planes(
+        self, images: Sequence[Tensor], padded: tuple[int, int], shape: tuple[int, int], mode: str
+    ) -> Tensor:
+        """One plane at a time, so that only the bytes and the result pass through main memory."""
+        channels = len(images[0])
+        tables = self._normalise(torch.arange(256.0).float().repeat(channels, 1, 1)).numpy()
+        batch = empty((len(images), channels, *shape), torch.float32)
+        planes = batch.numpy()
+
+        def work(chosen: range) -> None:
+            scratch = None if shape == padded else np.empty(padded, np.float32)
+            for i in chosen:
+                image = images[i].numpy()[:: -1 if self.swap else 1]
+                height, width = image.shape[1:]
+                for source, table, plane in zip(image, tables, planes[i], strict=True):
+                    floats = plane if scratch is None else scratch
+                    cv2.LUT(source, table, floats[:height, :width])
+                    fill_margins(floats, height, width, self.pad_value)
+                    if scratch is not None:
+                        cv2.resize(scratch, shape[::-1], plane, interpolation=OPENCV_MODES[mode])
+
+        for_each_image(work, len(images), batch.numel())
+        return batch
+
+    def _normalise(self, floats: Tensor) -> Tensor:
+        if self.mean is None or self.std is None:
+            return floats
+        return floats.sub_(self.mean).div_(self.std)

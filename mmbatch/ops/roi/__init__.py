@@ -1,0 +1,1 @@
+"""RoIAlign and its back ends."""

@@ -1,0 +1,1 @@
+"""Token targets and their loss."""

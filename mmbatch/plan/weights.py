@@ -1,0 +1,59 @@
+"""The sources' weights, from a ratio, a temperature or their sizes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmbatch.errors import InputError, InputTypeError, check_number
+from mmbatch.plan.schedule import Schedule, parse_schedule
+
+
+def source_weights(
+    sizes: Sequence[int], source_ratio: Any, temperature: Any, name_of: Callable[[int], str]
+) -> Schedule[tuple[float, ...]]:
+    """Weights by epoch, the largest of each being 1. ``name_of`` names a source for a message."""
+
+    def from_temperature(value: Any) -> tuple[float, ...]:
+        if check_number('temperature', value) == 0:
+            raise InputError(
+                'temperature must be above 0, but got 0. At 1 the sources are drawn by size, and '
+                'higher values even them out.'
+            )
+        largest = max(sizes)
+        return tuple(math.pow(size / largest, 1 / value) for size in sizes)
+
+    def from_ratio(value: Any) -> tuple[float, ...]:
+        if not isinstance(value, (list, tuple, np.ndarray)):
+            raise InputTypeError(
+                f'source_ratio must be a list of numbers, such as [3, 1], but got {value!r}.'
+            )
+        if len(value) != len(sizes):
+            names = ', '.join(name_of(source) for source in range(min(len(sizes), 10)))
+            raise InputError(
+                f'source_ratio {list(value)} has {len(value)} values, but the dataset has '
+                f'{len(sizes)} source{"s" * (len(sizes) > 1)}: {names}. Give one value for each '
+                'part of the CombinedDataset or ConcatDataset.'
+            )
+        ratio = [check_number('A value of source_ratio', share) for share in value]
+        if not (largest := max(ratio)):
+            raise InputError(f'source_ratio {list(value)} draws nothing. Give a source a share.')
+        for source, (share, size) in enumerate(zip(ratio, sizes, strict=True)):
+            if share and not size:
+                raise InputError(
+                    f'Source {source}, {name_of(source)}, is empty, but source_ratio '
+                    f'{list(value)} gives it a share. Check its annotation file and filters, or '
+                    'set its share to 0.'
+                )
+        return tuple(share / largest for share in ratio)
+
+    if source_ratio is None:
+        given = 1 if temperature is None else temperature
+        return parse_schedule('temperature', given, from_temperature)
+    if temperature is not None:
+        raise InputError(
+            f'Both source_ratio={source_ratio} and temperature={temperature} set the shares. '
+            'Give one of them, and None for the other.'
+        )
+    return parse_schedule('source_ratio', source_ratio, from_ratio)

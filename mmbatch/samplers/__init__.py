@@ -1,0 +1,1 @@
+"""The three samplers, and the protocol by which a loader reads any plan."""

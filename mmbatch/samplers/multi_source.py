@@ -1,0 +1,107 @@
+"""Sources by ratio."""
+
+from functools import partial
+from typing import Any
+
+from mmengine.dataset import InfiniteSampler
+from mmengine.logging import print_log
+
+from mmbatch.context import is_mid_run
+from mmbatch.datasets.labels import find_labels
+from mmbatch.errors import check_flag, check_int, check_number
+from mmbatch.hosts.wrappers import layers, parts, source_name
+from mmbatch.plan.classes import parse_balance
+from mmbatch.plan.schedule import parse_schedule
+from mmbatch.plan.shares import Shares
+from mmbatch.plan.weights import source_weights
+from mmbatch.registry import DATA_SAMPLERS
+from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH
+from mmbatch.samplers.indices import IndexSampler, checked_layout, classes_by_source
+
+
+@DATA_SAMPLERS.register_module()
+class MultiSourceSampler(IndexSampler):
+    """Gives every rank's batch its share of each source, rounded down or up without bias.
+
+    ``source_ratio``, ``temperature`` and ``balance`` also take a schedule, ``{epoch: value}``.
+
+    Args:
+        dataset: A ``CombinedDataset`` or ``ConcatDataset``, bare or wrapped, whose parts are the
+            sources. Any other dataset is one source.
+        batch_size: One rank's batch size. It must be the loader's.
+        source_ratio: The sources' shares. None draws in proportion to size.
+        shuffle: If False, each source is walked in order and a batch is sorted by source.
+        round_up: Whether an epoch's steps are rounded up or down.
+        seed: None takes the Runner's, or else fresh entropy shared by the ranks.
+        temperature: Draws in proportion to size ** (1 / temperature).
+        balance: Class balance inside each source, as in ``DistributedBalancedSampler``.
+        labels: A label or a list of labels for each sample, or the data list's field that has them.
+        repeat_threshold: The threshold of ``balance='repeat_factor'``.
+        single_source: Takes each global batch from one source, and shares out the steps.
+        num_repeats: Repeated augmentation: the copies of each draw in its global batch.
+        epoch_size: The samples in an epoch, over all ranks. None is the dataset's length.
+        num_replicas: The number of ranks. None takes the process group's.
+        rank: This rank. None takes the process group's.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        source_ratio: Any = None,
+        shuffle: bool = True,
+        round_up: bool = True,
+        seed: int | None = None,
+        *,
+        temperature: Any = None,
+        balance: Any = 0.0,
+        labels: Any = None,
+        repeat_threshold: float = 0.001,
+        single_source: bool = False,
+        num_repeats: int = 1,
+        epoch_size: int | None = None,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+    ) -> None:
+        layout = checked_layout(dataset)
+        name_of = partial(source_name, dataset)
+        if source_ratio is not None and not parts(layers(dataset)[-1]) and is_mid_run():
+            print_log(
+                f'{name_of(0)} is now the only source, so the ratio {source_ratio} is set aside.',
+                'current',
+            )
+            source_ratio = None
+        weights = source_weights(layout.sizes.tolist(), source_ratio, temperature, name_of)
+        balances = parse_schedule('balance', balance, parse_balance)
+        balanced = any(balances.values)
+        shares = Shares(
+            layout,
+            weights,
+            balances,
+            classes_by_source(layout, find_labels(dataset, labels)) if balanced else {},
+            check_number('repeat_threshold', repeat_threshold, 0, 1),
+            check_flag('shuffle', shuffle),
+            check_flag('single_source', single_source),
+            check_int('num_repeats', num_repeats, 1, MAX_GLOBAL_BATCH),
+        )
+        round_up = check_flag('round_up', round_up)
+        super().__init__(
+            dataset, shares, batch_size, round_up, epoch_size, seed, num_replicas, rank
+        )
+        self.source_ratio = source_ratio
+
+
+def in_place_of_infinite(sampler: InfiniteSampler, batch_size: int) -> MultiSourceSampler:
+    """The same endless passes over the dataset, from a sampler that can jump to any step."""
+    print_log(
+        "InfiniteSampler can't jump to a step, so mmbatch.MultiSourceSampler takes its place: "
+        'the same endless passes over the dataset, shuffled in another way.',
+        'current',
+    )
+    # As a plain range, the dataset is one source whatever its parts.
+    ranks = {'num_replicas': sampler.world_size, 'rank': sampler.rank}
+    planned = MultiSourceSampler(
+        range(sampler.size), batch_size, shuffle=sampler.shuffle, seed=sampler.seed, **ranks
+    )
+    planned.dataset = sampler.dataset
+    return planned

@@ -1,0 +1,256 @@
+"""The steps of a classification pipeline. Images are (height, width, 3) uint8 BGR, as in MMCV.
+
+Random draws come from the ``random`` module, which ``PlannedDataset`` seeds for each sample.
+"""
+
+import math
+import random
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from mmengine.structures import BaseDataElement
+
+from mmbatch.datasets.images import channels_first, check_scale, read_image
+from mmbatch.errors import InputError, InputTypeError, check_choice, check_int, check_number
+from mmbatch.ops.resizing.image import INTERPOLATIONS, resize_image
+from mmbatch.ops.tokens.label_maps import LabelMaps
+from mmbatch.registry import TRANSFORMS
+from mmbatch.samplers.planned_batch import take_planned_scale
+from mmbatch.transforms.geometry import LABEL_MAP, MOVES, record_move
+from mmbatch.transforms.map_view import view_map
+
+Results = dict[str, Any]
+_ATTEMPTS = 10
+
+
+class ImageStep:
+    """A transform that label maps can follow."""
+
+    records_moves = True
+
+    def image(self, results: Results) -> np.ndarray:
+        if 'img' not in results:
+            raise InputError(
+                f'{type(self).__name__} got a sample with no image. Start the pipeline with '
+                "dict(type='mmbatch.LoadImage')."
+            )
+        return results['img']
+
+    def __repr__(self) -> str:
+        options = ', '.join(f'{name}={value!r}' for name, value in vars(self).items())
+        return f'{type(self).__name__}({options})'
+
+
+@TRANSFORMS.register_module()
+class LoadImage(ImageStep):
+    """Decodes ``img_path`` into ``img``, as ``mmbatch label`` does.
+
+    Args:
+        min_side: Decode a large JPEG at a fraction of its size that keeps this short side. Not
+            for samples that have boxes, which stay in the file's pixels.
+    """
+
+    def __init__(self, min_side: int | None = None) -> None:
+        self.min_side = None if min_side is None else check_int('min_side', min_side)
+
+    def __call__(self, results: Results) -> Results:
+        results['img'] = img = read_image(results['img_path'], self.min_side)
+        results['img_shape'] = results['ori_shape'] = img.shape[:2]
+        return results
+
+
+class _Crop(ImageStep):
+    """Cuts out a box and resizes it once: to the planned scale if there is one."""
+
+    def __init__(self, scale: Any, interpolation: str) -> None:
+        self.scale = check_scale('scale', scale)
+        self.interpolation = check_choice('interpolation', interpolation, INTERPOLATIONS)
+
+    def choose(self, width: int, height: int, aspect: float) -> tuple[int, int, int, int]:
+        """The box's left, top, width and height, for an output whose w / h is ``aspect``."""
+        raise NotImplementedError
+
+    def __call__(self, results: Results) -> Results:
+        img = self.image(results)
+        scale = take_planned_scale() or self.scale
+        x, y, w, h = self.choose(img.shape[1], img.shape[0], scale[0] / scale[1])
+        sx, sy = scale[0] / w, scale[1] / h
+        cut = resize_image(img[y : y + h, x : x + w], scale, self.interpolation)
+        record_move(results, cut, [[sx, 0, -x * sx], [0, sy, -y * sy], [0, 0, 1]])
+        return results
+
+
+@TRANSFORMS.register_module()
+class RandomResizedCrop(_Crop):
+    """The Inception crop (Szegedy et al. 2015).
+
+    Args:
+        scale: The output's side, or (width, height). A planned scale takes its place.
+        crop_ratio_range: The part of the image's area to keep.
+        aspect_ratio_range: The crop's w / h, as a multiple of the output's.
+        interpolation: ``'bicubic'`` or ``'bilinear'``. Both are antialiased.
+    """
+
+    def __init__(
+        self,
+        scale: Any = 224,
+        crop_ratio_range: tuple[float, float] = (0.08, 1.0),
+        aspect_ratio_range: tuple[float, float] = (3 / 4, 4 / 3),
+        interpolation: str = 'bicubic',
+    ) -> None:
+        super().__init__(scale, interpolation)
+        self.crop_ratio_range = _check_range('crop_ratio_range', crop_ratio_range, 1)
+        self.aspect_ratio_range = _check_range('aspect_ratio_range', aspect_ratio_range)
+
+    def choose(self, width: int, height: int, aspect: float) -> tuple[int, int, int, int]:
+        low, high = (aspect * ratio for ratio in self.aspect_ratio_range)
+        for _ in range(_ATTEMPTS):
+            w, h = _draw_sides(width * height, self.crop_ratio_range, (low, high))
+            if 0 < w <= width and 0 < h <= height:
+                return random.randint(0, width - w), random.randint(0, height - h), w, h
+        return _centred(width, height, min(max(width / height, low), high), 1)
+
+
+@TRANSFORMS.register_module()
+class CenterCrop(_Crop):
+    """The usual view for evaluation.
+
+    Args:
+        scale: The output's side, or (width, height). A planned scale takes its place.
+        crop_pct: The part of the short side to keep, as in timm.
+        interpolation: ``'bicubic'`` or ``'bilinear'``. Both are antialiased.
+    """
+
+    def __init__(
+        self, scale: Any = 224, crop_pct: float = 0.875, interpolation: str = 'bicubic'
+    ) -> None:
+        super().__init__(scale, interpolation)
+        self.crop_pct = check_number('crop_pct', crop_pct, 0.01, 1)
+
+    def choose(self, width: int, height: int, aspect: float) -> tuple[int, int, int, int]:
+        return _centred(width, height, aspect, self.crop_pct)
+
+
+@TRANSFORMS.register_module()
+class RandomFlip(ImageStep):
+    """Mirrors with probability ``prob``, in the ``direction`` 'horizontal' or 'vertical'."""
+
+    def __init__(self, prob: float = 0.5, direction: str = 'horizontal') -> None:
+        self.prob = check_number('prob', prob, 0, 1)
+        self.direction = check_choice('direction', direction, ('horizontal', 'vertical'))
+
+    def __call__(self, results: Results) -> Results:
+        img = self.image(results)
+        if random.random() < self.prob:
+            height, width = img.shape[:2]
+            if self.direction == 'horizontal':
+                record_move(results, cv2.flip(img, 1), [[-1, 0, width], [0, 1, 0], [0, 0, 1]])
+            else:
+                record_move(results, cv2.flip(img, 0), [[1, 0, 0], [0, -1, height], [0, 0, 1]])
+        return results
+
+
+@TRANSFORMS.register_module()
+class RandomErasing(ImageStep):
+    """Paints noise over a rectangle (Zhong et al. 2020). Its tokens keep their labels.
+
+    Args:
+        prob: The share of images to paint on.
+        area_range: The rectangle's part of the image's area.
+    """
+
+    def __init__(self, prob: float = 0.25, area_range: tuple[float, float] = (0.02, 1 / 3)) -> None:
+        self.prob = check_number('prob', prob, 0, 1)
+        self.area_range = _check_range('area_range', area_range, 1)
+
+    def __call__(self, results: Results) -> Results:
+        img = self.image(results)
+        if random.random() >= self.prob:
+            return results
+        height, width = img.shape[:2]
+        for _ in range(_ATTEMPTS):
+            w, h = _draw_sides(width * height, self.area_range, (0.3, 1 / 0.3))
+            if 0 < w < width and 0 < h < height:
+                x, y = random.randint(0, width - w), random.randint(0, height - h)
+                uniform = np.frombuffer(random.randbytes(h * w * 3), np.uint8).reshape(h, w, 3)
+                results['img'] = img = img.copy()
+                img[y : y + h, x : x + w] = cv2.LUT(uniform, _NOISE_LEVELS)
+                break
+        return results
+
+
+# The quantiles of a normal distribution with the mean and spread of photographs' pixels.
+_NOISE_LEVELS = (
+    (114 + 57 * math.sqrt(2) * torch.linspace(-255 / 256, 255 / 256, 256, device='cpu').erfinv())
+    .clamp(0, 255)
+    .byte()
+    .numpy()
+)
+
+
+@TRANSFORMS.register_module()
+class PackClsInputs(ImageStep):
+    """Ends a pipeline with ``inputs``, uint8 (3, H, W), and a data sample.
+
+    The sample holds ``gt_label`` and, after ``LoadLabelMap``, ``label_maps`` fitted to the image.
+    Several views of an image give ``inputs`` of shape (views, 3, H, W).
+
+    Args:
+        meta_keys: What to keep as the sample's metainfo, where present.
+    """
+
+    def __init__(
+        self,
+        meta_keys: tuple[str, ...] = (
+            'sample_idx',
+            'img_path',
+            'ori_shape',
+            'img_shape',
+            'valid_ratio',
+        ),
+    ) -> None:
+        self.meta_keys = tuple(meta_keys)
+
+    def __call__(self, results: Results) -> Results:
+        img = self.image(results)
+        sample = BaseDataElement()
+        for key in (*self.meta_keys, 'num_classes'):
+            if key in results:
+                sample.set_field(results[key], key, field_type='metainfo')
+        if 'gt_label' in results:
+            sample.gt_label = int(results['gt_label'])
+        if isinstance(img, list) or img.ndim == 4:
+            inputs = torch.stack([channels_first(view) for view in img])
+            return {'inputs': inputs, 'data_samples': sample}
+        if LABEL_MAP in results:
+            # Arrays, not tensors: each tensor would cross from the worker in its own shared memory.
+            maps, box = view_map(results[LABEL_MAP], results.get(MOVES, ()), img.shape[:2])
+            sample.label_maps = LabelMaps(maps[0], maps[1], box, sample.gt_label)
+        return {'inputs': channels_first(img), 'data_samples': sample}
+
+
+def _draw_sides(
+    area: int, parts: tuple[float, float], aspects: tuple[float, float]
+) -> tuple[int, int]:
+    """A rectangle's (width, height), with a uniform part of ``area`` and a log-uniform w / h."""
+    chosen = area * random.uniform(*parts)
+    aspect = math.exp(random.uniform(math.log(aspects[0]), math.log(aspects[1])))
+    return round(math.sqrt(chosen * aspect)), round(math.sqrt(chosen / aspect))
+
+
+def _centred(width: int, height: int, aspect: float, part: float) -> tuple[int, int, int, int]:
+    """``part`` of each side of the largest centred box whose w / h is ``aspect``."""
+    w = max(1, round(min(width, height * aspect) * part))
+    h = max(1, round(min(height, width / aspect) * part))
+    return (width - w) // 2, (height - h) // 2, w, h
+
+
+def _check_range(name: str, given: Any, limit: float = math.inf) -> tuple[float, float]:
+    if not isinstance(given, (list, tuple)) or len(given) != 2:
+        raise InputTypeError(f'{name} must be (low, high), but got {given!r}.')
+    low, high = (check_number(name, value, 0, limit) for value in given)
+    if not 0 < low <= high:
+        raise InputError(f'{name} must be (low, high) with 0 < low <= high, but got {given!r}.')
+    return low, high

@@ -1,0 +1,123 @@
+"""The transform that gives a sample its label map."""
+
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from mmengine.dataset import BaseDataset
+
+from mmbatch.context import calling_objects
+from mmbatch.datasets.label_list import normal_name
+from mmbatch.errors import InputError
+from mmbatch.label_maps.files import (
+    Manifest,
+    map_name,
+    map_names,
+    missing_map,
+    present_maps,
+    read_map,
+)
+from mmbatch.registry import TRANSFORMS
+from mmbatch.transforms.geometry import LABEL_MAP, guard_steps
+
+
+@TRANSFORMS.register_module()
+class LoadLabelMap:
+    """Loads ``<root>/<class>/<stem>.pt``, for ``PackClsInputs`` to fit to the augmented image.
+
+    It may stand anywhere before the packing. It has every step of its pipeline watched, so that
+    one that moves pixels without recording how is an error.
+
+    Args:
+        root: A folder that ``mmbatch label`` wrote, or the published LV-ViT or ReLabel maps.
+    """
+
+    records_moves = True
+
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.root = os.path.expanduser(root)
+        if not os.path.isdir(self.root):
+            raise InputError(
+                f'The label-map folder {self.root} does not exist. Make it with '
+                f'`mmbatch label IMAGES {self.root} --teacher TEACHER`.'
+            )
+        self.manifest = Manifest.read(self.root)
+        self._attached = False
+
+    def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
+        if not self._attached:
+            self._attach_to_caller()
+        name = results.get('img_name') or '/'.join(PurePath(results['img_path']).parts[-2:])
+        results[LABEL_MAP] = read_map(os.path.join(self.root, map_name(name)), self.manifest)
+        if self.manifest:
+            results['num_classes'] = self.manifest.num_classes
+        return results
+
+    def attach(self, pipeline: Any, classes: Sequence[str] | None) -> None:
+        """Watch the pipeline's steps, and check the dataset's classes, if it names them."""
+        if self.manifest and classes:
+            self._refuse(self.manifest.class_difference([normal_name(str(c)) for c in classes]))
+        guard_steps(pipeline)
+        self._attached = True
+
+    def check_images(
+        self, folder: str, names: Sequence[str], labels: Sequence[int], named: bool
+    ) -> None:
+        """Find now what would otherwise stop the run when it reached the sample."""
+        if self.manifest and not named:
+            self._refuse(_id_difference(self.manifest, names, labels))
+        wanted = map_names(names)
+        if outside := [image for image in names if image.startswith('../')]:
+            raise InputError(
+                f'{outside[0]} is outside the image folder, so it has no place in {self.root}. '
+                'Set data_root to a folder that holds all the images.'
+            )
+        if missing := wanted.keys() - present_maps(self.root, wanted):
+            command = shlex.join(['mmbatch', 'label', folder, self.root])
+            raise missing_map(os.path.join(self.root, min(missing)), len(missing) - 1, command)
+
+    def _refuse(self, difference: str | None) -> None:
+        if difference and self.manifest:
+            raise InputError(
+                f'The label maps in {self.root} are from the teacher {self.manifest.teacher}, '
+                f"whose classes are not the dataset's: {difference}. Train a teacher on this "
+                "dataset and label with it. If the folders are named after the teacher's classes, "
+                f'give the dataset classes={self.root!r}.'
+            )
+
+    def _attach_to_caller(self) -> None:
+        """A host's dataset doesn't introduce itself to its transforms, but it is on the stack."""
+        pipeline = classes = None
+        for owner in calling_objects():
+            if type(owner).__name__ == 'Compose':
+                pipeline = owner
+            elif isinstance(owner, BaseDataset):
+                classes = owner.metainfo.get('classes')
+                break
+        if pipeline is not None:
+            self.attach(pipeline, classes)
+
+    def __repr__(self) -> str:
+        return f'LoadLabelMap({self.root!r})'
+
+
+def map_loaders(pipeline: Any) -> Iterator[LoadLabelMap]:
+    """The steps of a ``Compose`` that load label maps."""
+    return (step for step in pipeline.transforms if isinstance(step, LoadLabelMap))
+
+
+def _id_difference(manifest: Manifest, names: Sequence[str], labels: Sequence[int]) -> str | None:
+    """Bare ids name no class, but the folders that their images are in may."""
+    if max(labels) >= manifest.num_classes:
+        return f'the teacher has {manifest.num_classes} classes and a label is {max(labels)}'
+    taught = {name: place for place, name in enumerate(manifest.classes or ())}
+    used: dict[str, set[int]] = {}
+    for name, label in zip(names, labels, strict=True):
+        used.setdefault(name.partition('/')[0], set()).add(label)
+    for folder, ids in used.items():
+        place = taught.get(normal_name(folder))
+        if place is not None and place not in ids:
+            return f'{folder!r} is class {place} to the teacher and {min(ids)} in the list'
+    return None

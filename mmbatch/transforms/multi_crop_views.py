@@ -1,0 +1,127 @@
+"""Several views of a test image: crops, mirrors and squares around boxes."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from mmbatch.datasets.detections import Detections
+from mmbatch.errors import InputError, check_choice, check_flag, check_int, check_number
+from mmbatch.ops.resizing.image import INTERPOLATIONS
+from mmbatch.ops.resizing.views import make_views
+from mmbatch.registry import TRANSFORMS
+
+MAX_ASPECT = 200
+_BOX_KEYS = ('bboxes', 'gt_bboxes', 'bbox')
+
+
+@TRANSFORMS.register_module()
+class MultiCropViews:
+    """Replaces ``img`` by (views, size, size, channels), for a model that averages their scores.
+
+    The views are the centre crop; each box's square and its mirror; and, with ``multi_crop``, the
+    centre crop's mirror and the ten-crop (Krizhevsky et al. 2012).
+
+    Args:
+        size: The side of a view.
+        multi_crop: Add the 11 further views.
+        box_order: ``'xyxy'`` or ``'yxyx'``, for the sample's own boxes.
+        normalized: Whether the sample's own boxes run from 0 to 1, and not in pixels.
+        box_key: The key of the sample's boxes. None takes ``bboxes``, ``gt_bboxes`` or ``bbox``.
+        detections: A detector's results in COCO's format, used in place of the sample's boxes.
+        detection_images: The COCO annotation file that gives those results' ids their file names.
+        score_thr: The lowest score of a detection that is used.
+        max_boxes: Use only the first, or the best, so many boxes. None means all.
+        interpolation: ``'bilinear'`` or ``'bicubic'``. Both are antialiased.
+    """
+
+    def __init__(
+        self,
+        size: int = 224,
+        multi_crop: bool = False,
+        box_order: str = 'xyxy',
+        *,
+        normalized: bool = False,
+        box_key: str | None = None,
+        detections: str | os.PathLike[str] | None = None,
+        detection_images: str | os.PathLike[str] | None = None,
+        score_thr: float = 0.3,
+        max_boxes: int | None = None,
+        interpolation: str = 'bilinear',
+    ) -> None:
+        self.size = check_int('size', size, 1, 4096)
+        self.multi_crop = check_flag('multi_crop', multi_crop)
+        self.box_order = check_choice('box_order', box_order, ('xyxy', 'yxyx'))
+        self.normalized = check_flag('normalized', normalized)
+        self.box_key = box_key
+        self.max_boxes = None if max_boxes is None else check_int('max_boxes', max_boxes, 0)
+        self.interpolation = check_choice('interpolation', interpolation, INTERPOLATIONS)
+        score_thr = check_number('score_thr', score_thr)
+        if detections is None and detection_images is not None:
+            raise InputError('detection_images names the images of detections. Give that too.')
+        if detections is not None and (normalized or box_key or box_order != 'xyxy'):
+            raise InputError(
+                "box_order, normalized and box_key describe a sample's own boxes. Leave them out "
+                "with detections, whose boxes are COCO's x, y, width and height in pixels."
+            )
+        self.detections = (
+            None if detections is None else Detections(detections, detection_images, score_thr)
+        )
+
+    def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
+        image = results.get('img')
+        if not isinstance(image, np.ndarray) or image.ndim not in (2, 3):
+            raise InputError(
+                "MultiCropViews needs one image in 'img', as an (H, W[, C]) array. Put it straight "
+                'after the step that loads the image.'
+            )
+        image = image.reshape(*image.shape[:2], -1)
+        height, width = image.shape[:2]
+        if max(height, width) > MAX_ASPECT * min(height, width):
+            raise InputError(
+                f'{_name(results)} is {width}×{height}, but for MultiCropViews one side may be at '
+                f'most {MAX_ASPECT} times the other. Crop or remove it.'
+            )
+        boxes = self._boxes(results, width, height)
+        results['img'] = make_views(image, boxes, self.size, self.multi_crop, self.interpolation)
+        results['img_shape'] = (self.size, self.size)
+        return results
+
+    def _boxes(self, results: dict[str, Any], width: int, height: int) -> np.ndarray:
+        if self.detections is not None:
+            boxes, origin = self.detections.of(results), self.detections.path
+        else:
+            boxes, origin = self._own_boxes(results, width, height), 'box_order and normalized'
+        boxes = boxes[: self.max_boxes]
+        corners, sides = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]
+        touches = (corners <= (width, height)) & (boxes[:, 2:] >= 0)
+        usable = (touches & (sides >= 0) & (sides <= 3 * max(width, height))).all(1)
+        if not usable.all():
+            raise InputError(
+                f'{_name(results)} is {width}×{height}, but its box '
+                f'{boxes[~usable][0].tolist()} (x1, y1, x2, y2) is inside out, outside it or far '
+                f'larger. Check {origin}.'
+            )
+        return boxes
+
+    def _own_boxes(self, results: dict[str, Any], width: int, height: int) -> np.ndarray:
+        if self.box_key is not None and self.box_key not in results:
+            raise InputError(f'box_key={self.box_key!r} is not among the keys {list(results)}.')
+        key = self.box_key or next((key for key in _BOX_KEYS if key in results), '')
+        given = results.get(key)
+        boxes = np.atleast_2d(np.asarray(() if given is None else getattr(given, 'tensor', given)))
+        if not boxes.size:
+            return np.empty((0, 4))
+        if boxes.ndim != 2 or boxes.shape[1] < 4 or boxes.dtype.kind not in 'iuf':
+            raise InputError(f"{_name(results)}: '{key}' must be (N, 4) numbers: {given!s:.200}.")
+        boxes = boxes[:, [0, 1, 2, 3] if self.box_order == 'xyxy' else [1, 0, 3, 2]].astype(float)
+        if not self.normalized and boxes.max() <= 1 < min(width, height):
+            raise InputError(
+                f'The boxes of {_name(results)} all lie within one pixel: {boxes[0].tolist()}. If '
+                'they run from 0 to 1, set normalized=True.'
+            )
+        return boxes * (width, height, width, height) if self.normalized else boxes
+
+
+def _name(results: dict[str, Any]) -> str:
+    return str(results.get('img_path', 'The image'))

@@ -1,0 +1,86 @@
+"""What mmpose's bottom-up pipelines need from a resize to a planned scale."""
+
+from typing import Any
+
+import numpy as np
+
+from mmbatch.errors import InputError
+from mmbatch.hosts.wrappers import layers, parts
+from mmbatch.ops.resizing.targets import ENCODED_TARGETS, Stretch
+from mmbatch.samplers.planned_batch import current_sample
+
+# TopdownAffine and the regression codecs work in a frame that is not the image's.
+_FIXED_TARGETS = ENCODED_TARGETS | {'transformed_keypoints', 'keypoint_labels'}
+
+
+def is_pose(results: dict[str, Any]) -> bool:
+    """Whether the sample comes from an mmpose dataset or has been through mmpose's transforms."""
+    return 'flip_indices' in results or 'input_size' in results
+
+
+def is_training() -> bool:
+    """Whether targets are to follow the image. mmpose's metrics want them in the original's."""
+    context = current_sample.get()
+    if context is None:
+        raise InputError(
+            "Outside mmbatch's loops, ResizeToPlan cannot tell whether a pose sample is for "
+            'training. Give it resize_targets=True to train, or False to evaluate.'
+        )
+    return not any(getattr(layer, 'test_mode', False) for layer in layers(context.dataset))
+
+
+def record_input(
+    results: dict[str, Any], stretch: Stretch, old: tuple[int, int], full: tuple[int, int]
+) -> None:
+    """Set the window of the original image that the input shows, by which predictions go back."""
+    size = np.array(old[::-1], np.float64)
+    window = np.asarray(results.get('input_scale', size))
+    corner = results.get('input_center', size / 2) - window / 2
+    window = window * full[::-1] / (size * (stretch.x, stretch.y))
+    results['input_size'] = full[::-1]
+    results['input_scale'] = window.astype(np.float32)
+    results['input_center'] = (corner + window / 2).astype(np.float32)
+
+
+def check_pipeline(step: Any, results: dict[str, Any], full: tuple[int, int]) -> None:
+    """Refuse the steps around ``step`` that would misplace targets without a word."""
+    if fixed := _FIXED_TARGETS & results.keys():
+        raise InputError(
+            f'ResizeToPlan cannot rescale {min(fixed)}, which was made for one input size. '
+            'Top-down models, and codecs with a fixed input_size, need a fixed scale.'
+        )
+    context = current_sample.get()
+    for later in _steps_after(step, context.dataset if context else None) or ():
+        name = type(later).__name__
+        if not type(later).__module__.startswith('mmpose.'):
+            continue
+        # The flip reads input_size as (h, w); the mask is drawn on the original image's canvas.
+        if name == 'BottomupGetHeatmapMask' or (name == 'RandomFlip' and full[0] != full[1]):
+            raise InputError(
+                f"mmpose's {name} would misplace the targets of an image resized to "
+                f'{full[::-1]}. Move ResizeToPlan after it.'
+            )
+        size = getattr(getattr(later, 'encoder', None), 'input_size', None)
+        if size is not None and tuple(size) != full[::-1]:
+            raise InputError(
+                f'The codec {type(later.encoder).__name__} encodes targets for input_size={size}, '
+                f'but the planned scale is {full[::-1]}. Train it at one scale or, if it makes '
+                'only heatmaps, move ResizeToPlan after GenerateTarget.'
+            )
+
+
+def _steps_after(step: Any, dataset: Any) -> list[Any] | None:
+    """The transforms that run after ``step``, or None if it is in no pipeline of ``dataset``."""
+    outer: list[Any] = []
+    for layer in layers(dataset):
+        pipeline = getattr(layer, 'pipeline', ())
+        steps = list(
+            getattr(pipeline, 'transforms', pipeline if isinstance(pipeline, list) else ())
+        )
+        if step in steps:
+            return steps[steps.index(step) + 1 :] + outer
+        outer = steps + outer
+    for part in parts(layer):
+        if (inner := _steps_after(step, part)) is not None:
+            return inner + outer
+    return None

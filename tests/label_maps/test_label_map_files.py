@@ -1,0 +1,97 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import mmbatch
+from mmbatch.errors import InputError
+from mmbatch.label_maps.files import Manifest, encode_maps, read_map
+
+#: Written at format version 1. Never write it again: later releases must open it as it is.
+VERSION_1 = Path(__file__).parent / 'label_maps_v1'
+
+
+def test_a_folder_of_format_version_1_opens():
+    steps = [mmbatch.LoadImage(), mmbatch.LoadLabelMap(VERSION_1 / 'maps'), mmbatch.PackClsInputs()]
+    dataset = mmbatch.ImageFolder(VERSION_1 / 'images', steps)
+    assert Manifest.read(VERSION_1 / 'maps').classes == ['0red', '1green', '2blue']
+    assert len(dataset) == 3
+    for index in range(3):
+        sample = dataset[index]
+        maps = sample['data_samples'].label_maps
+        assert maps.scores.shape == (3, 6, 8)
+        assert maps.labels == index
+        rgb = sample['inputs'].flip(0)[None].float()
+        shown = torch.nn.functional.adaptive_avg_pool2d(rgb, (6, 8))[0].argmax(0)
+        assert (maps.classes[0] == shown.numpy()).all()
+        assert maps.scores[0].min() > 9
+
+
+def test_a_later_format_asks_for_an_upgrade(tmp_path):
+    (tmp_path / 'manifest.json').write_text(json.dumps({'format_version': 2}))
+    with pytest.raises(InputError, match='Upgrade'):
+        mmbatch.LoadLabelMap(tmp_path)
+
+
+@pytest.mark.parametrize('text', ['', '{"format_version": 1', '[]', '{"format_version": 1}'])
+def test_a_damaged_manifest_is_named(tmp_path, text):
+    (tmp_path / 'manifest.json').write_text(text)
+    with pytest.raises(InputError, match='manifest.json'):
+        mmbatch.LoadLabelMap(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ('classes', 'dtype'),
+    [(6, torch.half), (2048, torch.half), (2049, torch.float), (21843, torch.float)],
+)
+def test_scores_are_logits_less_the_log_mean_exponential_of_the_rest(classes, dtype):
+    logits = torch.randn(1, classes, 2, 3, generator=torch.Generator().manual_seed(0)) * 3 - 9
+    logits[:, -1] += 40
+    ordered, ids = logits.double().sort(1, descending=True)
+    expected = ordered[:, :5] - ordered[:, 5:].exp().mean(1, keepdim=True).log()
+    maps = encode_maps(logits, 5)
+    assert maps.dtype == dtype
+    assert torch.equal(maps[:, 1].long(), ids[:, :5])
+    torch.testing.assert_close(maps[:, 0].double(), expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize('classes', [1, 3, 5])
+def test_k_classes_or_fewer_are_all_kept_as_they_are(classes):
+    logits = torch.linspace(-4, 3, classes * 4).view(1, classes, 2, 2)
+    assert torch.equal(encode_maps(logits, 5)[:, 0], logits.flip(1).half())
+
+
+@pytest.mark.parametrize('zipped', [True, False])
+def test_a_published_map_loads_as_it_is(tmp_path, zipped):
+    stored = torch.stack([torch.rand(5, 18, 18), torch.randint(1000, (5, 18, 18))]).half()
+    torch.save(stored, tmp_path / 'a.pt', _use_new_zipfile_serialization=zipped)
+    assert np.array_equal(read_map(str(tmp_path / 'a.pt')), stored.numpy())
+
+
+@pytest.mark.parametrize(
+    'stored',
+    [
+        torch.zeros(3, 6, 8),
+        torch.zeros(3, 3, 6, 8),
+        torch.zeros(2, 3, 8, 6),
+        {'scores': torch.zeros(2, 3, 6, 8)},
+        torch.full((2, 3, 6, 8), torch.nan),
+        torch.full((2, 3, 6, 8), 0.5),
+        torch.full((2, 3, 6, 8), -1.0),
+        torch.full((2, 3, 6, 8), 3.0),
+    ],
+)
+def test_a_wrong_map_is_an_error_that_names_the_file(tmp_path, stored):
+    torch.save(stored, tmp_path / 'odd.pt')
+    with pytest.raises(InputError, match='odd.pt'):
+        read_map(str(tmp_path / 'odd.pt'), Manifest.read(VERSION_1 / 'maps'))
+
+
+@pytest.mark.parametrize('kept', [None, 0, 3, 400, -30])
+def test_a_missing_or_truncated_map_is_an_error_that_names_the_file(tmp_path, kept):
+    if kept is not None:
+        (tmp_path / 'odd.pt').write_bytes((VERSION_1 / 'maps/0red/0.pt').read_bytes()[:kept])
+    with pytest.raises(InputError, match='odd.pt'):
+        read_map(str(tmp_path / 'odd.pt'))

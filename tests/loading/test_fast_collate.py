@@ -1,0 +1,194 @@
+import collections
+import contextlib
+import gc
+import os
+import sys
+
+import numpy as np
+import pytest
+import torch
+from mmengine import Config
+from mmengine.dataset import pseudo_collate
+from mmengine.runner import Runner
+from mmengine.structures import BaseDataElement, InstanceData, PixelData
+from torch.utils.data import DataLoader
+from torchvision import tv_tensors
+
+from mmbatch import compat
+from mmbatch.loading.fast_collate import fast_collate
+from mmbatch.samplers.planned_batch import PlannedBatch
+from tests.same import assert_same
+
+compat.apply()
+
+on_linux = pytest.mark.skipif(sys.platform != 'linux', reason='reads /proc')
+Pair = collections.namedtuple('Pair', 'image label')
+
+
+def sample(i, side=96):
+    instances = InstanceData(
+        bboxes=torch.rand(i % 3, 4), labels=torch.arange(i % 3), ids=np.arange(i % 3)
+    )
+    element = BaseDataElement(
+        gt_instances=instances,
+        gt_fields=PixelData(heatmaps=torch.rand(2, side, side)),
+        metainfo=dict(img_path=f'é/{i}.jpg', img_shape=(side, side + i)),
+    )
+    return dict(inputs=torch.randint(256, (3, side, side + i)).byte(), data_samples=element)
+
+
+def through_a_worker(samples, batch_size=4, **options):
+    options = dict(num_workers=1, collate_fn=fast_collate, timeout=60) | options
+    return DataLoader(samples, batch_size, **options)
+
+
+def assert_like_pseudo_collate(samples, batch_size=4, **options):
+    wanted = list(DataLoader(samples, batch_size, collate_fn=pseudo_collate))
+    got = list(through_a_worker(samples, batch_size, **options))
+    assert_same(got, wanted)
+    return got
+
+
+def open_files():
+    return len(os.listdir('/proc/self/fd'))
+
+
+@pytest.mark.parametrize('workers', [0, 2])
+@pytest.mark.parametrize('side', [4, 96])
+def test_batches_equal_pseudo_collates(workers, side):
+    samples = [sample(i, side) for i in range(10)]
+    assert_like_pseudo_collate(samples, num_workers=workers, timeout=60 * workers)
+
+
+def test_every_kind_of_value_arrives_as_it_was():
+    large = torch.rand(3, 50, 70)
+    values = [
+        *(large.to(dtype) for dtype in (torch.bool, torch.bfloat16, torch.half, torch.cdouble)),
+        large.permute(2, 0, 1),
+        large[:, ::2],
+        large[1, 2, 3],
+        large[1, :1, 3],
+        large[:0],
+        torch.ones(1).expand(5000),
+        torch.tensor([1 + 2j]).conj(),
+        torch.ones(2, requires_grad=True),
+        torch.eye(3).to_sparse(),
+        tv_tensors.BoundingBoxes([[1, 2, 3, 4]], format='XYXY', canvas_size=(9, 9)),
+        large.numpy().T,
+        large.numpy()[:, ::2],
+        np.asfortranarray(np.random.rand(200, 100)),
+        np.zeros((0, 4)),
+        np.array([{'a': 1}, None]),
+        np.array(['2020-01-01'], 'datetime64[D]'),
+        np.float32(3),
+        b'\0' * 100_000,
+        'x' * 100_000,
+        None,
+    ]
+    assert_like_pseudo_collate(
+        [dict(free=value, held=BaseDataElement(value=value)) for value in values], 1
+    )
+
+
+@pytest.mark.parametrize(
+    'make', [lambda i: i, lambda i: (torch.rand(80, 80), i), lambda i: Pair(torch.rand(2), str(i))]
+)
+def test_plain_datasets_are_collated_the_same(make):
+    assert_like_pseudo_collate([make(i) for i in range(3)])
+
+
+def test_a_planned_batch_is_collated_as_a_list():
+    assert_same(fast_collate(PlannedBatch([1, 2])), [1, 2])
+
+
+def test_hosts_samples_arrive_equal():
+    pose = pytest.importorskip('mmpose.structures')
+    det = pytest.importorskip('mmdet.structures')
+    from mmdet.structures.bbox import HorizontalBoxes
+    from mmdet.structures.mask import BitmapMasks
+
+    levels = pose.MultilevelPixelData()
+    levels.set_field([torch.rand(2, 8, 8), torch.rand(2, 4, 4)], 'heatmaps')
+    instances = InstanceData(
+        bboxes=HorizontalBoxes(torch.rand(2, 4)),
+        masks=BitmapMasks(np.ones((2, 300, 300), np.uint8), 300, 300),
+    )
+    elements = [pose.PoseDataSample(gt_fields=levels), det.DetDataSample(gt_instances=instances)]
+    [batch] = assert_like_pseudo_collate([sample(0) | dict(data_samples=e) for e in elements])
+    assert batch['data_samples'][0].to('cpu').gt_fields.shape == ((8, 8), (4, 4))
+
+
+def test_what_arrives_can_be_written_to_without_touching_its_neighbours():
+    frozen = np.ones(3)
+    frozen.flags.writeable = False
+    samples = [sample(i) | dict(frozen=frozen) for i in (1, 2)]
+    [batch] = through_a_worker(samples)
+    batch['inputs'][0].zero_()
+    batch['frozen'][0][:] = 0
+    batch['data_samples'][0].gt_instances.bboxes.zero_()
+    assert_same(batch['inputs'][1], samples[1]['inputs'])
+    assert_same(batch['data_samples'][1], samples[1]['data_samples'])
+    assert batch['inputs'][1].untyped_storage().nbytes() == samples[1]['inputs'].numel()
+
+
+def test_a_sample_that_cannot_be_pickled_is_an_error_and_no_hang():
+    with pytest.raises(Exception, match='pickle|local object'):
+        list(through_a_worker([dict(step=lambda: 0)]))
+
+
+@on_linux
+def test_kept_samples_hold_no_file_open_and_a_kept_batch_holds_one():
+    batches = iter(through_a_worker([sample(1)] * 400))
+    next(batches)
+    gc.collect()
+    before = open_files()
+    kept = [next(batches)['data_samples'] for _ in range(80)]
+    assert open_files() <= before
+    kept += [next(batches) for _ in range(10)]
+    assert open_files() <= before + 10
+
+
+@on_linux
+def test_large_batches_pass_under_a_limit_of_256_open_files():
+    import resource
+
+    samples = [sample(1, 48) for _ in range(300)] * 4
+    gc.collect()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+        batches = list(through_a_worker(samples, 300, num_workers=2))
+    assert_same(batches[-1], pseudo_collate(samples[:300]))
+
+
+def test_it_works_with_the_file_system_strategy():
+    strategy = torch.multiprocessing.get_sharing_strategy()
+    torch.multiprocessing.set_sharing_strategy('file_system')
+    try:
+        assert_like_pseudo_collate([sample(i) for i in range(8)])
+    finally:
+        torch.multiprocessing.set_sharing_strategy(strategy)
+
+
+def test_the_pinning_step_reaches_every_image(monkeypatch):
+    from torch.utils.data._utils.pin_memory import pin_memory
+
+    [batch] = through_a_worker([sample(i) for i in range(3)])
+    monkeypatch.setattr(torch.Tensor, 'pin_memory', lambda tensor, *_: tensor.shape)
+    assert pin_memory(batch)['inputs'] == [(3, 96, 96), (3, 96, 97), (3, 96, 98)]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a CUDA GPU')
+def test_with_pin_memory_the_images_are_pinned():
+    batches = assert_like_pseudo_collate([sample(i) for i in range(8)], pin_memory=True)
+    assert all(image.is_pinned() for batch in batches for image in batch['inputs'])
+
+
+def test_a_config_names_it():
+    samples = [sample(i) for i in range(4)]
+    config = Config(dict(collate_fn=dict(type='mmbatch.fast_collate'), batch_size=4, num_workers=1))
+    loader = Runner.build_dataloader(
+        config.to_dict() | dict(dataset=samples, sampler=dict(type='DefaultSampler', shuffle=False))
+    )
+    assert_same(list(loader), [pseudo_collate(samples)])
