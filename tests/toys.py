@@ -16,7 +16,7 @@ from mmengine.runner import Runner
 from torch.utils.data import BatchSampler
 
 from mmbatch import compat
-from mmbatch.samplers.planned_batch import take_planned_scale
+from mmbatch.step import take_planned_scale
 
 
 @DATASETS.register_module()

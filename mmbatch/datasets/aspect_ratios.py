@@ -6,7 +6,8 @@ import numpy as np
 from mmengine.fileio import load
 
 from mmbatch.errors import InputError, InputTypeError
-from mmbatch.hosts.wrappers import data_info, is_a, per_sample
+from mmbatch.hosts.records import is_a
+from mmbatch.hosts.wrappers import data_info, per_sample
 from mmbatch.plan.ragged import Ragged
 
 

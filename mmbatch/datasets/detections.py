@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mmengine.dataset import BaseDataset
 
-from mmbatch.context import calling_objects
 from mmbatch.datasets.images import IMAGE_SUFFIXES
 from mmbatch.datasets.label_list import normal_name
 from mmbatch.errors import InputError
@@ -50,13 +48,9 @@ class Detections:
             if score >= score_thr:
                 rows.append([-score, x, y, x + width, y + height])
         self.boxes = {key: np.reshape(sorted(rows), (-1, 5))[:, 1:] for key, rows in found.items()}
-        self._checked = False
 
     def of(self, sample: Mapping[str, Any]) -> np.ndarray:
         """The (N, 4) boxes of a sample with an ``img_id`` or an ``img_path``."""
-        if not self._checked and (dataset := _calling_dataset()) is not None:
-            self._check_matches(dataset.get_data_info(i) for i in range(len(dataset)))
-            self._checked = True
         key = self._match(sample)
         return np.empty((0, 4)) if key is None else self.boxes[key]
 
@@ -68,7 +62,7 @@ class Detections:
             keys = [_key('/'.join(folders[first:])) for first in range(len(folders))]
         return next((key for key in keys if key in self.boxes), None)
 
-    def _check_matches(self, samples: Iterable[Mapping[str, Any]]) -> None:
+    def check_matches(self, samples: Iterable[Mapping[str, Any]]) -> None:
         """An image without boxes is usual, so only the whole dataset shows that names differ."""
         owners: dict[str, Any] = {}
         path = None
@@ -119,8 +113,3 @@ def _read_names(path: Any) -> dict[str, str]:
         raise InputError(
             f'{path} must be a COCO annotation file, whose "images" each have "id" and "file_name".'
         ) from error
-
-
-def _calling_dataset() -> BaseDataset | None:
-    """The dataset whose pipeline is running."""
-    return next((owner for owner in calling_objects() if isinstance(owner, BaseDataset)), None)

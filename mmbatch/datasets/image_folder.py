@@ -14,7 +14,6 @@ from mmbatch.datasets.images import UNSUPPORTED_SUFFIXES, read_image_scale, walk
 from mmbatch.datasets.label_list import normal_name, read_label_list
 from mmbatch.errors import InputError, check_flag
 from mmbatch.registry import DATASETS
-from mmbatch.transforms.load_label_map import map_loaders
 
 Indices = int | Sequence[int] | None
 # Serialising a longer list spares the workers' memory. It costs a full garbage collection.
@@ -86,9 +85,10 @@ class ImageFolder(BaseDataset):
                 f"{self.folder} holds {len(odd):,} images of a kind that mmbatch doesn't read, "
                 f'such as {odd[0]}. Convert them to JPEG or PNG, or remove them.'
             )
-        for loader in map_loaders(self.pipeline):
-            loader.attach(self.pipeline, classes)
-            loader.check_images(self.folder, names, labels, named=classes is not None)
+        for step in self.pipeline.transforms:
+            if hasattr(step, 'check_images'):
+                step.bind_to(self.pipeline, self)
+                step.check_images(self.folder, names, labels, named=classes is not None)
         data_list = [
             {'img_name': name, 'gt_label': label} for name, label in zip(names, labels, strict=True)
         ]

@@ -9,7 +9,8 @@ import numpy as np
 from mmengine.logging import print_log
 
 from mmbatch.errors import InputError
-from mmbatch.hosts.wrappers import data_info, every_dataset, is_a, layers, parts, spread_infos
+from mmbatch.hosts.records import is_a
+from mmbatch.hosts.wrappers import data_info, every_dataset, layers, parts, spread_infos
 
 _KNOWN = ('mmpose.', 'mmdet.', 'mmbatch.')
 

@@ -12,12 +12,9 @@ from mmengine.dataset import BaseDataset, ClassBalancedDataset, RepeatDataset
 from torch.utils.data import ConcatDataset, Subset
 
 from mmbatch.errors import InputError
+from mmbatch.hosts.records import is_a
 from mmbatch.plan.layout import Layout, ListedLayout, RepeatedLayout
 from mmbatch.plan.ragged import Ragged
-
-
-def is_a(dataset: Any, *names: str) -> bool:
-    return any(base.__name__ in names for base in type(dataset).__mro__)
 
 
 def parts(dataset: Any) -> list[Any]:

@@ -18,7 +18,8 @@ from mmbatch.plan.partners import Partners
 from mmbatch.plan.shares import Shares
 from mmbatch.registry import DATASETS
 from mmbatch.samplers.partners import name_wrapped_transforms, refetch_in_source
-from mmbatch.samplers.planned_batch import PlannedBatch, SampleContext, current_sample
+from mmbatch.samplers.planned_batch import PlannedBatch
+from mmbatch.step import SampleContext, current_sample
 
 _OWN = ('dataset', 'partners', 'model_resizes', 'keep_random_state')
 

@@ -9,13 +9,14 @@ from mmengine.logging import print_log
 from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
 
-from mmbatch.context import PLANNED_SCALE, StepClock, resolve_seed
-from mmbatch.errors import InputError, InputTypeError, check_choice, check_int, check_seed
+from mmbatch.errors import InputError, InputTypeError, check_choice, check_int
+from mmbatch.hosts.fallback import StepReader
 from mmbatch.models.resize_samples import resize_samples
 from mmbatch.ops.resizing.batches import MAX_SIDE, MODES, resize_images
 from mmbatch.plan.hashing import below, extend_keys, make_key
 from mmbatch.plan.progressive import heights_in_use
 from mmbatch.registry import MODELS
+from mmbatch.step import PLANNED_SCALE, Step, take_batch_scale
 
 # Rounding a width to the divisor changes the aspect ratio by less than this at usual sizes.
 _NOTABLE_DISTORTION = 1.25
@@ -66,14 +67,14 @@ class BatchSyncRandomResize(nn.Module):
                 'or give progressive to MultiScaleSampler.'
             )
         self.in_use = heights_in_use(progressive, self.heights)
-        self.seed = None if seed is None else check_seed(seed)
-        self._clock = StepClock()
+        self._steps = StepReader(seed)
+        self.seed = self._steps.seed
         self._drawn: tuple[tuple[int, ...], int] = (), 0
         self._warned = False
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch that ``progressive`` reads where no Runner is running."""
-        self._clock.own_epoch = check_int('epoch', epoch, 0)
+        """Set the epoch that ``progressive`` reads where no loader or Runner gives one."""
+        self._steps.epoch = check_int('epoch', epoch, 0)
 
     def forward(self, inputs: Tensor, data_samples: Any = None) -> tuple[Tensor, Any]:
         """Resize ``inputs`` (B, C, H, W) and their targets. In eval mode, change nothing."""
@@ -90,12 +91,10 @@ class BatchSyncRandomResize(nn.Module):
 
     def step(self, shape: tuple[int, int], data_samples: Any) -> tuple[tuple[int, int], str, Any]:
         """All of a training call but the pixels: the new (height, width), mode and targets."""
-        if self.seed is None:
-            self.seed = resolve_seed(None)
-        iteration = self._clock.tick()
-        new = _planned_shape(shape, data_samples) or self._drawn_shape(shape, self.seed, iteration)
+        step = self._steps.read()
+        new = _planned_shape(shape, data_samples) or self._drawn_shape(shape, step)
         self._note_distortion(shape, new)
-        choice = make_key(self.seed, 'interpolation', iteration) % len(self.interpolations)
+        choice = make_key(step.seed, 'interpolation', step.iteration) % len(self.interpolations)
         return new, self.interpolations[choice], resize_samples(data_samples, shape, new)
 
     def drawn_heights(self, seed: int, epoch: int, iterations: np.ndarray) -> np.ndarray:
@@ -107,14 +106,14 @@ class BatchSyncRandomResize(nn.Module):
     def extra_repr(self) -> str:
         return f'heights={list(self.heights) or "planned"}, interval={self.interval}'
 
-    def _drawn_shape(self, shape: tuple[int, int], seed: int, iteration: int) -> tuple[int, int]:
+    def _drawn_shape(self, shape: tuple[int, int], step: Step) -> tuple[int, int]:
         if not self.heights:
             raise InputError(
                 'BatchSyncRandomResize has no sizes, and the batch has no planned scale. Give it '
                 'random_size_range=(low, high) or random_sizes=[...], or give the loader '
                 "batch_sampler=dict(type='mmbatch.MultiScaleSampler', scales=...)."
             )
-        epoch = self._clock.epoch
+        seed, epoch, iteration = step.seed, step.epoch, step.iteration
         if self._drawn[0] != (turn := (seed, epoch, iteration // self.interval)):
             self._drawn = turn, int(self.drawn_heights(seed, epoch, np.array([iteration]))[0])
         height = self._drawn[1]
@@ -176,20 +175,19 @@ def _heights(limits: Any, sizes: Any, divisor: int) -> tuple[int, ...]:
 
 def _planned_shape(shape: tuple[int, int], samples: Any) -> tuple[int, int] | None:
     """The (height, width) that the plan asks of a batch that has ``shape``, if it asks."""
-    if not isinstance(samples, (list, tuple)):
-        return None
-    fields = [vars(sample) for sample in samples if isinstance(sample, BaseDataElement)]
+    listed = samples if isinstance(samples, (list, tuple)) else ()
+    fields = [vars(sample) for sample in listed if isinstance(sample, BaseDataElement)]
     scales = {tuple(sample.get(PLANNED_SCALE) or ()) for sample in fields}
     if len(scales) > 1:
         raise InputError(
             f'The samples of one batch have different planned scales: {sorted(scales)}. Let '
             'MultiScaleSampler make the batches, and do not merge or regroup them.'
         )
-    if not any(scales):
+    if not (scale := take_batch_scale() or next(iter(scales), None)):
         return None
-    width, height = scales.pop()
+    width, height = scale
     # Squeezing the padding of a batch that the pipeline already resized would undo its purpose.
-    is_done = all(
+    is_done = fields and all(
         tuple(sample.get('img_shape', ())[:2]) == (height, width)
         and tuple(sample.get('input_size', (width, height))) == (width, height)
         for sample in fields

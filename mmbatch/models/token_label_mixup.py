@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mmengine import dist
 from torch import Tensor, nn
 
-from mmbatch.context import StepClock, resolve_seed
 from mmbatch.errors import InputError
+from mmbatch.hosts.fallback import StepReader
 from mmbatch.ops.checks import describe
 from mmbatch.ops.mixing.draw import MixDraw
 from mmbatch.ops.mixing.images import mix_batch
@@ -38,7 +37,7 @@ class TokenLabelMixup(Mixer, nn.Module):
                 "mode='half' drops samples, which only FastCollateTokenLabelMixup can do. "
                 "Use 'batch', 'pair' or 'elem'."
             )
-        self.clock = StepClock()
+        self._steps = StepReader(self.seed)
 
     def forward(self, inputs: Any, targets: Any = None, label_size: Size | None = None) -> Any:
         """Mix ``inputs`` in place, and return them with their targets.
@@ -73,9 +72,8 @@ class TokenLabelMixup(Mixer, nn.Module):
             )
         key = None
         if self.training:
-            if self.seed is None:
-                self.seed = resolve_seed(None)
-            key = make_key(self.seed, 'mix', dist.get_rank(), self.clock.tick())
+            step = self._steps.read()
+            key = make_key(step.seed, 'mix', step.rank, step.iteration)
         return self.draw(key, len(inputs), inputs)
 
 

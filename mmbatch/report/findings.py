@@ -8,7 +8,8 @@ from mmengine.config import Config
 from mmbatch.engine.launch.checks import check_data
 from mmbatch.engine.loops.loader import index_sampler
 from mmbatch.errors import InputError
-from mmbatch.hosts.wrappers import has_a_memory, is_a, layers, parts, pipeline_steps
+from mmbatch.hosts.records import is_a
+from mmbatch.hosts.wrappers import has_a_memory, layers, parts, pipeline_steps
 from mmbatch.report.rehearsal import Rehearsal
 from mmbatch.report.stages import Stage
 from mmbatch.report.walking import inner_sampler, is_known

@@ -9,7 +9,8 @@ import numpy as np
 
 from mmbatch.datasets.aspect_ratios import find_aspect_ratios
 from mmbatch.errors import InputError
-from mmbatch.hosts.wrappers import is_a, per_sample
+from mmbatch.hosts.records import is_a
+from mmbatch.hosts.wrappers import per_sample
 from mmbatch.plan.ragged import Ragged
 from mmbatch.report.census import samples_in, steps_by_scale
 from mmbatch.report.stages import Stage

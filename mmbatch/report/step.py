@@ -15,7 +15,8 @@ from mmbatch.hosts.wrappers import holders, transforms_with_a_memory
 from mmbatch.report.findings import limits
 from mmbatch.report.rehearsal import Rehearsal, Span, configured_seed, rehearse
 from mmbatch.report.walking import is_known, on_rank
-from mmbatch.samplers.planned_batch import PlannedBatch, current_sample
+from mmbatch.samplers.planned_batch import PlannedBatch
+from mmbatch.step import current_sample
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ import numpy as np
 from mmengine.registry import TRANSFORMS as ALL_TRANSFORMS
 
 from mmbatch.errors import InputError, InputTypeError
-from mmbatch.hosts.wrappers import every_dataset, has_a_memory, inner_index, is_a, layers, parts
+from mmbatch.hosts.records import is_a
+from mmbatch.hosts.wrappers import every_dataset, has_a_memory, inner_index, layers, parts
 from mmbatch.registry import TRANSFORMS
-from mmbatch.samplers.planned_batch import SampleContext, current_sample
+from mmbatch.step import SampleContext, current_sample
 
 
 @TRANSFORMS.register_module()

@@ -1,12 +1,8 @@
 """What travels with a batch from the sampler, through the workers, to the pipeline."""
 
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-
-from mmbatch.errors import InputError
 
 
 class PlannedBatch(list[Any]):
@@ -26,35 +22,3 @@ class PlannedBatch(list[Any]):
     key: int
     places: np.ndarray | range
     step_key: int
-
-
-@dataclass
-class SampleContext:
-    """The sample that ``PlannedDataset`` is loading."""
-
-    scale: tuple[int, int] | None
-    epoch: int = 0
-    index: int = 0
-    dataset: Any = None
-    scale_taken: bool = False
-
-
-current_sample: ContextVar[SampleContext | None] = ContextVar('current_sample', default=None)
-
-
-def take_planned_scale(required_by: str | None = None) -> tuple[int, int] | None:
-    """The planned (width, height) of the sample being loaded. The caller must resize to it.
-
-    Without a planned scale the result is None, or an error if ``required_by`` names the caller.
-    """
-    sample = current_sample.get()
-    if sample is not None and sample.scale is not None:
-        sample.scale_taken = True
-        return sample.scale
-    if required_by is not None:
-        raise InputError(
-            f'{required_by} found no planned scale. Give the loader '
-            "batch_sampler=dict(type='mmbatch.MultiScaleSampler', scales=...). Outside mmbatch's "
-            'launcher and loops, also wrap the dataset in mmbatch.PlannedDataset.'
-        )
-    return None

@@ -17,7 +17,7 @@ from mmbatch.errors import InputError, InputTypeError, check_choice, check_int, 
 from mmbatch.ops.resizing.image import INTERPOLATIONS, resize_image
 from mmbatch.ops.tokens.label_maps import LabelMaps
 from mmbatch.registry import TRANSFORMS
-from mmbatch.samplers.planned_batch import take_planned_scale
+from mmbatch.step import take_planned_scale
 from mmbatch.transforms.geometry import LABEL_MAP, MOVES, record_move
 from mmbatch.transforms.map_view import view_map
 

@@ -2,15 +2,13 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from mmengine.dataset import BaseDataset
-
-from mmbatch.context import calling_objects
 from mmbatch.datasets.label_list import normal_name
 from mmbatch.errors import InputError
+from mmbatch.hosts.callers import calling_pipeline
 from mmbatch.label_maps.files import (
     Manifest,
     map_name,
@@ -44,23 +42,23 @@ class LoadLabelMap:
                 f'`mmbatch label IMAGES {self.root} --teacher TEACHER`.'
             )
         self.manifest = Manifest.read(self.root)
-        self._attached = False
+        self._bound = False
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
-        if not self._attached:
-            self._attach_to_caller()
+        if not self._bound and (caller := calling_pipeline())[0] is not None:
+            self.bind_to(*caller)
         name = results.get('img_name') or '/'.join(PurePath(results['img_path']).parts[-2:])
         results[LABEL_MAP] = read_map(os.path.join(self.root, map_name(name)), self.manifest)
         if self.manifest:
             results['num_classes'] = self.manifest.num_classes
         return results
 
-    def attach(self, pipeline: Any, classes: Sequence[str] | None) -> None:
+    def bind_to(self, pipeline: object, dataset: object) -> None:
         """Watch the pipeline's steps, and check the dataset's classes, if it names them."""
-        if self.manifest and classes:
+        if self.manifest and (classes := getattr(dataset, 'metainfo', {}).get('classes')):
             self._refuse(self.manifest.class_difference([normal_name(str(c)) for c in classes]))
         guard_steps(pipeline)
-        self._attached = True
+        self._bound = True
 
     def check_images(
         self, folder: str, names: Sequence[str], labels: Sequence[int], named: bool
@@ -87,25 +85,8 @@ class LoadLabelMap:
                 f'give the dataset classes={self.root!r}.'
             )
 
-    def _attach_to_caller(self) -> None:
-        """A host's dataset doesn't introduce itself to its transforms, but it is on the stack."""
-        pipeline = classes = None
-        for owner in calling_objects():
-            if type(owner).__name__ == 'Compose':
-                pipeline = owner
-            elif isinstance(owner, BaseDataset):
-                classes = owner.metainfo.get('classes')
-                break
-        if pipeline is not None:
-            self.attach(pipeline, classes)
-
     def __repr__(self) -> str:
         return f'LoadLabelMap({self.root!r})'
-
-
-def map_loaders(pipeline: Any) -> Iterator[LoadLabelMap]:
-    """The steps of a ``Compose`` that load label maps."""
-    return (step for step in pipeline.transforms if isinstance(step, LoadLabelMap))
 
 
 def _id_difference(manifest: Manifest, names: Sequence[str], labels: Sequence[int]) -> str | None:

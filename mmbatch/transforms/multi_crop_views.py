@@ -4,9 +4,11 @@ import os
 from typing import Any
 
 import numpy as np
+from mmengine.dataset import BaseDataset
 
 from mmbatch.datasets.detections import Detections
 from mmbatch.errors import InputError, check_choice, check_flag, check_int, check_number
+from mmbatch.hosts.callers import calling_pipeline
 from mmbatch.ops.resizing.image import INTERPOLATIONS
 from mmbatch.ops.resizing.views import make_views
 from mmbatch.registry import TRANSFORMS
@@ -67,6 +69,13 @@ class MultiCropViews:
         self.detections = (
             None if detections is None else Detections(detections, detection_images, score_thr)
         )
+        self._bound = False
+
+    def bind_to(self, pipeline: object, dataset: object) -> None:
+        """Check that the detections are of this dataset's images."""
+        if self.detections is not None and isinstance(dataset, BaseDataset) and not self._bound:
+            self.detections.check_matches(map(dataset.get_data_info, range(len(dataset))))
+            self._bound = True
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
         image = results.get('img')
@@ -89,6 +98,8 @@ class MultiCropViews:
 
     def _boxes(self, results: dict[str, Any], width: int, height: int) -> np.ndarray:
         if self.detections is not None:
+            if not self._bound:
+                self.bind_to(*calling_pipeline())
             boxes, origin = self.detections.of(results), self.detections.path
         else:
             boxes, origin = self._own_boxes(results, width, height), 'box_order and normalized'

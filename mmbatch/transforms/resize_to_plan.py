@@ -19,7 +19,7 @@ from mmbatch.errors import (
 from mmbatch.ops.resizing.image import INTERPOLATIONS, fit_array, fit_tensor
 from mmbatch.ops.resizing.targets import Stretch, keep_square, pad_maps
 from mmbatch.registry import TRANSFORMS
-from mmbatch.samplers.planned_batch import take_planned_scale
+from mmbatch.step import take_planned_scale
 from mmbatch.transforms import resize_to_plan_pose as pose
 from mmbatch.transforms.geometry import record_move
 

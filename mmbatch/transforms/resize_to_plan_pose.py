@@ -7,7 +7,7 @@ import numpy as np
 from mmbatch.errors import InputError
 from mmbatch.hosts.wrappers import layers, parts
 from mmbatch.ops.resizing.targets import ENCODED_TARGETS, Stretch
-from mmbatch.samplers.planned_batch import current_sample
+from mmbatch.step import current_sample
 
 # TopdownAffine and the regression codecs work in a frame that is not the image's.
 _FIXED_TARGETS = ENCODED_TARGETS | {'transformed_keypoints', 'keypoint_labels'}

@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 
 from mmbatch import MultiScaleSampler, MultiSourceSampler, PlannedDataset, ResizeToPlan, compat
 from mmbatch.errors import InputError
-from mmbatch.samplers.planned_batch import SampleContext, current_sample
+from mmbatch.step import SampleContext, current_sample
 
 BOX = [20, 10, 60, 30]
 sides = st.integers(1, 70)

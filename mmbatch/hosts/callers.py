@@ -1,0 +1,64 @@
+"""Reads the call stack, for what another package's loop or loader hands to nobody.
+
+mmbatch's own loader and loops pass these things on. This serves MMEngine's stock loops, the
+building of a config's parts, and plain loaders.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, cast
+
+from mmengine.dataset import BaseDataset
+
+from mmbatch.hosts.records import is_a
+
+if TYPE_CHECKING:
+    from mmengine.runner import Runner
+
+
+def callers(*modules: str) -> Iterator[object]:
+    """The objects from whose methods this call descends, the innermost first.
+
+    Args:
+        modules: Look only at the code of modules whose names begin so.
+    """
+    for frame in _frames(*modules):
+        if (owner := frame.f_locals.get('self')) is not None:
+            yield owner
+
+
+def calling_runner() -> Runner | None:
+    """MMEngine gives no seed to batch samplers, to models or to a loader that a hook rebuilds."""
+    owners = callers('mmengine.runner.', 'mmbatch.report.')
+    runners = (owner for owner in owners if is_a(owner, 'Runner', 'FlexibleRunner'))
+    return cast('Runner | None', next(runners, None))
+
+
+def configured_batch_size() -> int | None:
+    """The batch size of the loader that MMEngine is building, which it gives to no sampler."""
+    for frame in _frames('mmengine.runner.'):
+        if frame.f_code.co_name == 'build_dataloader':
+            return frame.f_locals['dataloader'].get('batch_size')
+    return None
+
+
+def calling_pipeline() -> tuple[object, BaseDataset | None]:
+    """The outermost ``Compose`` of the nearest dataset, which tell a transform of neither."""
+    pipeline = None
+    for owner in callers():
+        if type(owner).__name__ == 'Compose':
+            pipeline = owner
+        elif isinstance(owner, BaseDataset):
+            return pipeline, owner
+    return pipeline, None
+
+
+def _frames(*modules: str) -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get('__name__', '').startswith(modules or ''):
+            yield frame
+        frame = frame.f_back

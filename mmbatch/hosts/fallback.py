@@ -1,0 +1,70 @@
+"""The seed and the step of a part that was given none: under MMEngine's own loops, or no loop."""
+
+import secrets
+from dataclasses import replace
+
+from mmengine import dist
+from mmengine.logging import MessageHub
+from torch import distributed
+
+from mmbatch.errors import check_seed
+from mmbatch.hosts.callers import calling_runner
+from mmbatch.hosts.runner import run_seed
+from mmbatch.step import Handover, Step, Training
+
+# A step that is read more often than this belongs to a pass that someone left unfinished.
+_MOST_READS = 64
+
+
+class Seed:
+    """The given seed, else rank 0's Runner seed, else fresh entropy that all ranks share.
+
+    Users build their parts before the process group exists, so entropy is shared once it does.
+    """
+
+    def __init__(self, given: int | None = None) -> None:
+        if given is None and (runner := calling_runner()) is not None:
+            given = run_seed(runner)
+        self.is_shared = given is not None
+        self._value = secrets.randbits(31) if given is None else check_seed(given)
+
+    def __int__(self) -> int:
+        if not self.is_shared and distributed.is_available() and distributed.is_initialized():
+            # The first rank to ask decides. A broadcast would hang if only some of them asked.
+            store = distributed.distributed_c10d._get_default_store()
+            self._value = int(store.compare_set('mmbatch/seed', '', str(self._value)))
+            self.is_shared = True
+        return self._value
+
+
+class StepReader:
+    """Gives a batch augment the loader's step, else the Runner's, else a count of its calls.
+
+    Attributes:
+        seed: The augment's own, which replaces the step's.
+        epoch: The epoch where the calls are counted.
+    """
+
+    def __init__(self, seed: int | None) -> None:
+        self.seed = None if seed is None else check_seed(seed)
+        self.epoch = self._calls = self._reads = 0
+        self._last: Handover | None = None
+        self._run_seed: Seed | None = None
+
+    def read(self) -> Step:
+        """Call it once for each batch."""
+        batch = Training.current
+        self._reads = self._reads + 1 if batch is self._last else 1
+        self._last = batch
+        step = self._counted() if batch is None or self._reads > _MOST_READS else batch.step
+        return step if self.seed is None else replace(step, seed=self.seed)
+
+    def _counted(self) -> Step:
+        # Not before the first step, as a resume restores the seed after the model is built.
+        self._run_seed = self._run_seed or Seed(self.seed)
+        info = MessageHub.get_current_instance().runtime_info
+        if 'max_iters' in info and 'loop_stage' not in info:
+            info = {}  # A finished run leaves its last iteration in the hub.
+        iteration, epoch = info.get('iter', self._calls), info.get('epoch', self.epoch)
+        self._calls += 1
+        return Step(int(self._run_seed), epoch, iteration, iteration, dist.get_rank())

@@ -1,0 +1,42 @@
+"""What mmbatch needs of MMEngine's Runner that it keeps private."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from mmengine.model import is_model_wrapper
+from torch import nn
+
+if TYPE_CHECKING:
+    from mmengine.runner import Runner
+
+
+def seeds_differ_by_rank(runner: Runner) -> bool:
+    return bool(runner._randomness_cfg.get('diff_rank_seed'))
+
+
+def run_seed(runner: Runner) -> int:
+    """Rank 0's seed, on any rank."""
+    return int(runner.seed) - runner.rank * seeds_differ_by_rank(runner)
+
+
+def pretend_rank(runner: Runner, rank: int) -> None:
+    """Give ``runner`` the rank and the seed that another process's has."""
+    runner._seed = run_seed(runner) + rank * seeds_differ_by_rank(runner)
+    runner._rank = rank
+
+
+def has_train_loop(runner: Runner) -> bool:
+    """Whether it is built. Asking the public property would build it."""
+    return hasattr(runner._train_loop, 'dataloader')
+
+
+def set_nominal_batch_size(runner: Runner, size: float) -> None:
+    """Set what ``auto_scale_lr`` reads. Once the loop is built, nothing else reads it there."""
+    given = runner._train_dataloader
+    runner._train_dataloader = {**(given if isinstance(given, dict) else {}), 'batch_size': size}
+
+
+def bare_model(runner: Runner) -> nn.Module:
+    """The model, without a wrapper such as ``DistributedDataParallel``."""
+    return runner.model.module if is_model_wrapper(runner.model) else runner.model
