@@ -12,6 +12,8 @@ _HOMES = {
     'MultiSourceSampler': 'samplers.multi_source',
     'DistributedBalancedSampler': 'samplers.balanced',
     'MultiScaleSampler': 'samplers.multi_scale',
+    'PlannedLoader': 'loading.loader',
+    'PlannedTrainerMixin': 'hosts.trainer_mixin',
     'PlannedDataset': 'loading.planned_dataset',
     'PlannedPartners': 'samplers.partners',
     'ResizeToPlan': 'transforms.resize_to_plan',

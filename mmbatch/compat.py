@@ -6,6 +6,7 @@ Importing this module changes nothing. The launcher calls ``apply``; a config fo
 
 import argparse
 import json
+import multiprocessing
 import pickle
 import sys
 import time
@@ -17,7 +18,9 @@ from types import ModuleType, SimpleNamespace
 from typing import IO, Any, NoReturn
 
 from mmbatch.errors import InputError
+from mmbatch.patching import replaced, when_imported
 
+_JSON_READERS = ('mmengine.fileio', 'mmpose.datasets', 'pycocotools.coco', 'xtcocotools.coco')
 _TENSOR_PARTS = {
     'collections.OrderedDict',
     'torch._utils._rebuild_tensor_v2',
@@ -34,7 +37,16 @@ def apply() -> None:
     stand_in_for_mmcv_operators()
     allow_mmengine_checkpoints()
     mend_xtcocotools_masks()
-    mend_negative_hues()
+    when_imported('mmcv', _mend_negative_hues)
+    for reader in _JSON_READERS:
+        when_imported(reader, _read_byte_order_marks)
+    # A spawned process gets a copy of these settings, and unpickles it before all else.
+    vars(multiprocessing.current_process())['_config']['mmbatch'] = _AppliedWhenUnpickled()
+
+
+class _AppliedWhenUnpickled:
+    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
+        return apply, ()
 
 
 def mmcv_is_compiled() -> bool:
@@ -60,7 +72,7 @@ class _MissingOperators(ModuleType):
         if name.startswith('__'):
             raise AttributeError(name)
 
-        def missing(*args: Any, **kwargs: Any) -> NoReturn:
+        def missing(*args: object, **kwargs: object) -> NoReturn:
             raise MissingOperatorError(
                 f"This model calls mmcv's compiled operator {name!r}, but the installed mmcv has "
                 'no compiled operators. Use an environment with a full build:\n'
@@ -91,7 +103,7 @@ def allow_mmengine_checkpoints() -> None:
     torch.serialization.add_safe_globals(allowed)
 
 
-def _history_statistic(owner: Any, name: str) -> Any:
+def _history_statistic(owner: object, name: str) -> object:
     """``getattr`` for checkpoints. The real one would reach any code from any allowed class."""
     from mmengine.logging import HistoryBuffer
 
@@ -120,17 +132,17 @@ def load_plain_values(path: str) -> Any:
 
 
 class _TensorsOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         return super().find_class(module, name) if f'{module}.{name}' in _TENSOR_PARTS else _Skipped
 
 
-class _Skipped(dict[Any, Any]):
+class _Skipped(dict[object, object]):
     """Stands in for any other class or function, and does nothing."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         pass
 
 
@@ -158,21 +170,15 @@ def let_gloo_settle() -> None:
         time.sleep(0.5)
 
 
-def mend_negative_hues() -> None:
-    """mmcv 2.x with NumPy 2: mmpretrain's ``ColorJitter`` overflows uint8 at a negative hue.
-
-    A host has imported mmcv by the time that a run is built, and no other run needs it.
-    """
+def _mend_negative_hues(mmcv: ModuleType) -> None:
+    """mmcv 2.x with NumPy 2: mmpretrain's ``ColorJitter`` overflows uint8 at a negative hue."""
     import numpy as np
 
-    mmcv: Any = sys.modules.get('mmcv')
-    if mmcv is None or np.__version__.startswith('1.'):
-        return
-
-    def adjust_hue(img: Any, hue_factor: float, backend: str | None = None) -> Any:
+    def adjust_hue(img: np.ndarray, hue_factor: float, backend: str | None = None) -> np.ndarray:
         return mmcv.image.adjust_hue(img, np.float64(hue_factor), backend)
 
-    mmcv.adjust_hue = adjust_hue
+    if not np.__version__.startswith('1.'):
+        vars(mmcv)['adjust_hue'] = adjust_hue
 
 
 def mend_xtcocotools_masks() -> None:
@@ -193,8 +199,6 @@ def reading_configs(find: Callable[[str], tuple[str, str | None]]) -> Iterator[N
     MMEngine knows a fixed list of packages, and looks them up with ``pkg_resources``, which
     setuptools no longer has. It also takes a byte order mark for a syntax error.
     """
-    from unittest.mock import patch
-
     from mmengine.config import Config, config
 
     stock = Config._get_cfg_path
@@ -202,24 +206,26 @@ def reading_configs(find: Callable[[str], tuple[str, str | None]]) -> Iterator[N
     def get_cfg_path(base: str, filename: str) -> tuple[str, str | None]:
         return find(base) if '::' in base else stock(base, filename)
 
-    def open_text(file: str, mode: str = 'r', encoding: str | None = None) -> IO[Any]:
+    def open_text(file: str, mode: str = 'r', encoding: str | None = None) -> IO[str]:
         return open(file, mode, encoding='utf-8-sig' if mode == 'r' else encoding)
 
     with (
-        patch.object(Config, '_get_cfg_path', staticmethod(get_cfg_path)),
-        patch.object(config, 'open', open_text, create=True),
+        replaced(Config, '_get_cfg_path', staticmethod(get_cfg_path)),
+        replaced(config, 'open', open_text),
     ):
         yield
 
 
-@contextmanager
-def reading_json() -> Iterator[None]:
-    """xtcocotools, pycocotools and MMEngine: each refuses annotations with a byte order mark."""
-    from unittest.mock import patch
+def _read_byte_order_marks(package: ModuleType) -> None:
+    """xtcocotools, pycocotools, mmpose and MMEngine: each refuses annotations that have one."""
+    for name, module in list(sys.modules.items()):
+        if (
+            name.startswith(package.__name__)
+            and getattr(module, '__dict__', {}).get('json') is json
+        ):
+            vars(module)['json'] = SimpleNamespace(**{**vars(json), 'load': _load_json})
 
-    def load(fp: IO[Any], **options: Any) -> Any:
-        text = fp.read()
-        return json.loads(text.removeprefix('\ufeff') if isinstance(text, str) else text, **options)
 
-    with patch.object(json, 'load', load):
-        yield
+def _load_json(file: IO[str], **options: Any) -> object:
+    text = file.read()
+    return json.loads(text.removeprefix('\ufeff') if isinstance(text, str) else text, **options)

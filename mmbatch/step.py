@@ -1,7 +1,7 @@
 """The step of a plan, and its way to the parts that draw by it.
 
 Hosts call a transform with a sample alone and a batch augment with a batch alone, so the step
-can't be an argument. The loader sets it here, and nothing else does.
+can't be an argument. The loader sets it here.
 """
 
 from contextvars import ContextVar
@@ -33,11 +33,17 @@ class Step:
 
 @dataclass
 class Handover:
-    """A batch in the training process, and whether it has yet to be resized to its scale."""
+    """A batch in the training process.
+
+    Attributes:
+        scale_owed: Whether it has yet to be resized to its step's scale.
+        resized_to: The scale that a batch resize gave it.
+    """
 
     step: Step
     indices: list[int]
     scale_owed: bool = False
+    resized_to: Scale | None = None
 
     def settle(self) -> None:
         """Call when the step is over."""
@@ -95,6 +101,11 @@ def take_batch_scale() -> Scale | None:
         return None
     batch.scale_owed = False
     return batch.step.scale
+
+
+def note_resize(scale: Scale) -> None:
+    if Training.current is not None:
+        Training.current.resized_to = scale
 
 
 def scale_not_taken(scale: Scale | None) -> InputError:

@@ -15,6 +15,7 @@ from mmbatch.engine.launch.cpu_runner import CpuRunner
 from mmbatch.engine.launch.errors import explaining_mistakes
 from mmbatch.engine.launch.ranks import join_ranks
 from mmbatch.errors import InputError
+from mmbatch.hosts.records import host_named
 
 __all__ = ['build_runner', 'evaluate', 'load_config', 'train', 'use_planned_loop', 'work_dir_of']
 
@@ -26,7 +27,7 @@ def train(cfg: Config) -> Runner:
     _require(cfg, 'train', 'model', 'train_dataloader', 'train_cfg', 'optim_wrapper')
     check_host(cfg)
     check_data(cfg, 'train_dataloader', 'val_dataloader', 'val_evaluator')
-    with explaining_mistakes(), compat.reading_json():
+    with explaining_mistakes():
         runner = build_runner(cfg)
         runner.register_hook(TrainChecks())
         runner.train()
@@ -41,30 +42,28 @@ def evaluate(cfg: Config, allow_missing_weights: bool = False) -> dict[str, Any]
     _require(cfg, 'test', 'model', 'test_dataloader', 'test_cfg', 'test_evaluator')
     check_host(cfg)
     check_data(cfg, 'test_dataloader', 'test_evaluator')
-    if (loop := cfg.get('train_cfg')) and 'type' not in loop:
-        loop.setdefault('by_epoch', True)  # It is never built, so it needn't be complete.
-    with explaining_mistakes(), compat.reading_json():
-        runner = build_runner(cfg)
+    with explaining_mistakes():
+        runner = build_runner(cfg, trains=False)
         runner.register_hook(EvaluationChecks(allow_missing_weights))
         plan_evaluation(runner.test_loop)
         return runner.test()
 
 
-def build_runner(cfg: Config) -> Runner:
-    """Build the Runner for ``cfg``, with mmbatch's train loop in place of a stock one."""
+def build_runner(cfg: Config, trains: bool = True) -> Runner:
+    """Build the Runner for ``cfg``. If it ``trains``, our loop takes a stock one's place."""
     compat.apply()
     cfg.work_dir = str(work_dir_of(cfg))
     for key in ('train_dataloader', 'val_dataloader', 'test_dataloader'):
         if loader := cfg.get(key):
             _complete_loader(loader, cfg.get('default_scope'))
     flexible = 'FlexibleRunner' in str(cfg.get('runner_type'))
-    replaced = None if flexible else use_planned_loop(cfg)
+    replaced = use_planned_loop(cfg) if trains and not flexible else None
     join_ranks(cfg)
     if 'runner_type' in cfg:
         runner = RUNNERS.build(cfg)
     else:
         runner = (CpuRunner if get_device() == 'cpu' else Runner).from_cfg(cfg)
-    if flexible:
+    if flexible and trains:
         runner.logger.info("FlexibleRunner keeps MMEngine's loop, so a resume is not exact.")
     if replaced:
         runner.logger.info(f"mmbatch.{replaced} takes the place of MMEngine's {replaced}.")
@@ -103,9 +102,10 @@ def _complete_loader(loader: dict[str, Any], scope: str | None) -> None:
     # torch refuses the pair, which any `--cfg-options ...num_workers=0` would make.
     if loader.get('persistent_workers') and not loader.get('num_workers'):
         loader['persistent_workers'] = False
-    # mmpretrain's configs count on its tools' default. Our pipelines may give ragged samples.
-    if scope == 'mmpretrain' and 'mmbatch.' not in str(loader.get('dataset')):
-        loader.setdefault('collate_fn', {'type': 'default_collate'})
+    # A host's configs count on its tools' default. Our pipelines may give ragged samples.
+    host = host_named(scope)
+    if host and host.collate_fn and 'mmbatch.' not in str(loader.get('dataset')):
+        loader.setdefault('collate_fn', {'type': host.collate_fn})
 
 
 def _require(cfg: Config, purpose: str, *keys: str) -> None:

@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING, cast
 
 from mmengine.dataset import BaseDataset
 
-from mmbatch.hosts.records import is_a
+from mmbatch.errors import InputError
+from mmbatch.hosts.records import HOSTS, is_a, is_among
 
 if TYPE_CHECKING:
     from mmengine.runner import Runner
+
+_SHARDING = tuple(host.package for host in HOSTS if host.sharders)
 
 
 def callers(*modules: str) -> Iterator[object]:
@@ -43,6 +46,24 @@ def configured_batch_size() -> int | None:
         if frame.f_code.co_name == 'build_dataloader':
             return frame.f_locals['dataloader'].get('batch_size')
     return None
+
+
+def loader_reads_ahead() -> bool:
+    """Whether torch's loader asks on behalf of workers. A trainer that shards again is refused.
+
+    Neither tells the sampler that it wraps.
+    """
+    owners = list(callers('torch.utils.data.', *_SHARDING))
+    for owner in owners:
+        if is_among(owner, 'sharders'):
+            package = type(owner).__module__.partition('.')[0]
+            raise InputError(
+                f"{package} would deal out or skip the sampler's batches, which are one rank's "
+                'already, so the run would lose samples. Use mmbatch.PlannedLoader in place of '
+                "DataLoader, and resume by its state_dict(). transformers' Trainer takes it "
+                'through mmbatch.PlannedTrainerMixin.'
+            )
+    return any(is_a(owner, '_MultiProcessingDataLoaderIter') for owner in owners)
 
 
 def calling_pipeline() -> tuple[object, BaseDataset | None]:

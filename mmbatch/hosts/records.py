@@ -50,7 +50,12 @@ class Host:
 
 
 HOSTS = (
-    Host('mmbatch', wrappers='PlannedDataset'),
+    Host(
+        'mmbatch',
+        wrappers='PlannedDataset',
+        classifier='TokenLabelClassifier',
+        preprocessor='ClsDataPreprocessor',
+    ),
     Host('torch', wrappers='Subset', joiners='ConcatDataset'),
     Host('mmengine', wrappers='RepeatDataset ClassBalancedDataset', containers='Compose'),
     Host(
@@ -92,7 +97,7 @@ HOSTS = (
     ),
     Host('mmyolo', mixing_steps='BaseMixImageTransform'),
     Host('lightning', sharders='_DatasetSamplerWrapper'),
-    Host('accelerate', sharders='BatchSamplerShard DataLoaderDispatcher'),
+    Host('accelerate', sharders='BatchSamplerShard DataLoaderDispatcher SkipBatchSampler'),
 )
 PARTNER_METHODS = tuple(host.partner_method for host in HOSTS if host.partner_method)
 _BY_PACKAGE = {host.package: host for host in HOSTS}

@@ -31,8 +31,12 @@ def has_train_loop(runner: Runner) -> bool:
     return hasattr(runner._train_loop, 'dataloader')
 
 
+def nominal_batch_size(runner: Runner) -> float:
+    """What ``auto_scale_lr`` reads. Once the loop is built, nothing else reads it there."""
+    return runner._train_dataloader.get('batch_size', 1)
+
+
 def set_nominal_batch_size(runner: Runner, size: float) -> None:
-    """Set what ``auto_scale_lr`` reads. Once the loop is built, nothing else reads it there."""
     given = runner._train_dataloader
     runner._train_dataloader = {**(given if isinstance(given, dict) else {}), 'batch_size': size}
 

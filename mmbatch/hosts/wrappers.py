@@ -1,40 +1,34 @@
-"""Looks through dataset wrappers, to find the sources and the datasets that hold the samples.
-
-Hosts' wrappers are known by name, as no host may be imported.
-"""
+"""Looks through dataset wrappers, to find the sources and the datasets that hold samples."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from mmengine.dataset import BaseDataset, ClassBalancedDataset, RepeatDataset
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import Subset
 
 from mmbatch.errors import InputError
-from mmbatch.hosts.records import is_a
+from mmbatch.hosts.records import is_a, is_among
 from mmbatch.plan.layout import Layout, ListedLayout, RepeatedLayout
 from mmbatch.plan.ragged import Ragged
 
 
 def parts(dataset: Any) -> list[Any]:
     """The datasets that ``dataset`` joins, if it joins any."""
-    joins = isinstance(dataset, ConcatDataset) or is_a(dataset, 'CombinedDataset')
+    joins = is_among(dataset, 'joiners') and hasattr(dataset, 'datasets')
     return list(dataset.datasets) if joins else []
 
 
 def layers(dataset: Any) -> list[Any]:
     """``dataset`` and those that it wraps, down to one that joins sources or holds samples."""
     found = [dataset]
-    while isinstance(dataset, (RepeatDataset, ClassBalancedDataset, Subset)) or is_a(
-        dataset, 'MultiImageMixDataset', 'PlannedDataset'
-    ):
-        dataset = dataset.dataset
-        found.append(dataset)
+    while is_among(dataset, 'wrappers') and hasattr(dataset, 'dataset'):
+        found.append(dataset := dataset.dataset)
     return found
 
 
-def every_dataset(dataset: Any) -> Iterator[Any]:
+def every_dataset(dataset: object) -> Iterator[Any]:
     """``dataset`` and all the datasets inside it."""
     found = layers(dataset)
     yield from found
@@ -42,40 +36,12 @@ def every_dataset(dataset: Any) -> Iterator[Any]:
         yield from every_dataset(part)
 
 
-def holders(dataset: Any) -> list[Any]:
+def holders(dataset: object) -> list[Any]:
     """The datasets inside ``dataset`` that hold samples themselves."""
     return [one for one in every_dataset(dataset) if len(layers(one)) == 1 and not parts(one)]
 
 
-def pipeline_owners(dataset: Any) -> list[Any]:
-    """The outermost datasets that run a pipeline. A ``ConcatDataset`` leaves that to its parts."""
-    found = layers(dataset)
-    owner = next((layer for layer in found if hasattr(layer, 'pipeline')), None)
-    if owner is None and (joined := parts(found[-1])):
-        return [owner for part in joined for owner in pipeline_owners(part)]
-    return [found[-1] if owner is None else owner]
-
-
-def pipeline_steps(dataset: Any) -> Iterator[Any]:
-    """The transforms of ``dataset`` and of those inside it, less any that a switch turned off."""
-    for inner in every_dataset(dataset):
-        if is_a(inner, 'MultiImageMixDataset'):
-            named = zip(inner.pipeline, inner.pipeline_types, strict=False)
-            yield from (step for step, name in named if name not in (inner._skip_type_keys or ()))
-        elif not is_a(inner, 'PlannedDataset'):
-            yield from getattr(getattr(inner, 'pipeline', None), 'transforms', ())
-
-
-def has_a_memory(step: Any) -> bool:
-    """Whether a transform mixes in earlier samples, as mmdet's ``CachedMosaic`` does."""
-    return hasattr(step, 'results_cache')
-
-
-def transforms_with_a_memory(dataset: Any) -> list[str]:
-    return sorted({type(step).__name__ for step in pipeline_steps(dataset) if has_a_memory(step)})
-
-
-def inner_index(wrapper: Any, index: int) -> int:
+def inner_index(wrapper: object, index: int) -> int:
     """The index in ``wrapper.dataset`` of the wrapper's sample."""
     if isinstance(wrapper, RepeatDataset):
         return index % len(wrapper.dataset)
@@ -102,7 +68,7 @@ def find_layout(dataset: Any) -> Layout:
     return layout
 
 
-def source_name(dataset: Any, source: int) -> str:
+def source_name(dataset: object, source: int) -> str:
     """The source's class and, where it has one, its annotation file or folder."""
     core = layers(dataset)[-1]
     part = layers(parts(core)[source])[-1] if parts(core) else core
@@ -112,7 +78,7 @@ def source_name(dataset: Any, source: int) -> str:
     return type(part).__name__
 
 
-def per_sample(dataset: Any, read: Callable[[Any], Ragged], needed_by: str) -> Ragged:
+def per_sample(dataset: object, read: Callable[[Any], Ragged], needed_by: str) -> Ragged:
     """A row for each index of ``dataset``, from ``read`` on the datasets that hold the samples."""
     *wrappers, core = layers(dataset)
     if not (joined := parts(core)):
@@ -153,7 +119,7 @@ def _part_sizes(core: Any) -> list[int]:
     return list(getattr(core, '_lens', None) or map(len, core.datasets))
 
 
-def _listed(wrapper: Any) -> Any:
+def _listed(wrapper: object) -> Sequence[int] | None:
     if isinstance(wrapper, ClassBalancedDataset):
         wrapper.full_init()
         return wrapper.repeat_indices

@@ -3,10 +3,15 @@
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import torch
+from mmengine.device import get_device
+
+
+class OwnGenerators(Protocol):
+    def set_random_state(self, numpy: np.random.Generator, python: random.Random, /) -> None: ...
 
 
 def seed_host(key: int) -> None:
@@ -17,12 +22,20 @@ def seed_host(key: int) -> None:
     torch.default_generator.manual_seed(key & 0xFFFFFFFF)
 
 
-def own_generators(steps: Iterable[Any]) -> list[Any]:
+def seed_process(key: int) -> None:
+    """As ``seed_host``, and for the training device too."""
+    seed_host(key)
+    if (device := get_device()) != 'cpu':
+        getattr(torch, device).manual_seed(key >> 1)
+
+
+def own_generators(steps: Iterable[object]) -> list[OwnGenerators]:
     """The Albumentations pipelines among hosts' transforms. Recent ones keep generators."""
-    return [step.aug for step in steps if hasattr(getattr(step, 'aug', None), 'set_random_state')]
+    found = (getattr(step, 'aug', None) for step in steps)
+    return [aug for aug in found if aug is not None and hasattr(aug, 'set_random_state')]
 
 
-def seed_sample(key: int, pipelines: Iterable[Any]) -> None:
+def seed_sample(key: int, pipelines: Iterable[OwnGenerators]) -> None:
     """As ``seed_host``, and for ``own_generators`` too."""
     seed_host(key)
     for pipeline in pipelines:

@@ -16,7 +16,7 @@ from mmbatch.ops.resizing.batches import MAX_SIDE, MODES, resize_images
 from mmbatch.plan.hashing import below, extend_keys, make_key
 from mmbatch.plan.progressive import heights_in_use
 from mmbatch.registry import MODELS
-from mmbatch.step import PLANNED_SCALE, Step, take_batch_scale
+from mmbatch.step import PLANNED_SCALE, Step, note_resize, take_batch_scale
 
 # Rounding a width to the divisor changes the aspect ratio by less than this at usual sizes.
 _NOTABLE_DISTORTION = 1.25
@@ -38,9 +38,6 @@ class BatchSyncRandomResize(nn.Module):
         progressive: ``{epoch: (low, high)}``, the heights in use from that epoch on.
         seed: None means rank 0's Runner seed, else fresh entropy that all ranks share.
     """
-
-    #: Tells mmbatch's train loops that the model resizes to the planned scale.
-    takes_planned_scale = True
 
     def __init__(
         self,
@@ -93,6 +90,7 @@ class BatchSyncRandomResize(nn.Module):
         """All of a training call but the pixels: the new (height, width), mode and targets."""
         step = self._steps.read()
         new = _planned_shape(shape, data_samples) or self._drawn_shape(shape, step)
+        note_resize((new[1], new[0]))
         self._note_distortion(shape, new)
         choice = make_key(step.seed, 'interpolation', step.iteration) % len(self.interpolations)
         return new, self.interpolations[choice], resize_samples(data_samples, shape, new)

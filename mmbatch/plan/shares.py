@@ -33,6 +33,18 @@ class Shares:
         weights = np.array(self.weights.at(epoch))
         return weights / weights.sum()
 
+    @property
+    def is_natural(self) -> bool:
+        """Whether draws that are uniform over the dataset follow these shares."""
+        by_size = self.layout.sizes / self.layout.total
+        alike = all(np.allclose(self.at(epoch), by_size) for epoch in self.weights.epochs)
+        return alike and not (self.classes or self.single_source)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether all batches of a run draw alike."""
+        return len(self.weights.epochs) == len(self.balance.epochs) == 1 and not self.single_source
+
     def pool_weights(self, source: int, balance: Balance) -> np.ndarray:
         """The weights of a source's classes or, for repeat factors, of its items."""
         if isinstance(balance, str):

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 
 from mmbatch.datasets.labels import find_labels
-from mmbatch.engine.loops.feed import ForeignBatches
-from mmbatch.engine.loops.loader import index_sampler
 from mmbatch.errors import InputError
 from mmbatch.hosts.wrappers import (
     every_dataset,
@@ -19,11 +17,12 @@ from mmbatch.hosts.wrappers import (
     parts,
     source_name,
 )
+from mmbatch.loading.planned_dataset import PlannedDataset
 from mmbatch.plan.classes import REPEAT_FACTOR, Balance, Classes
 from mmbatch.report.stages import Stage
-from mmbatch.report.walking import inner_sampler, is_known, walk
+from mmbatch.report.walking import walk
+from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.indices import classes_by_source
-from mmbatch.samplers.multi_scale import MultiScaleSampler
 
 _SAMPLED_STEPS = 1000
 
@@ -46,15 +45,14 @@ class Census:
         class_sizes: The samples in the dataset that hold each of ``labels``.
     """
 
-    def __init__(self, plan: Any, dataset: Any) -> None:
+    def __init__(self, plan: BatchPlan, dataset: PlannedDataset) -> None:
         self.layout = find_layout(dataset)
         joined = parts(layers(dataset)[-1]) or [dataset]
         self.sources = [
             (source_name(dataset, source), size, min(size, sum(map(len, holders(joined[source])))))
             for source, size in enumerate(self.layout.sizes.tolist())
         ]
-        self._plan, self._sampler = plan, index_sampler(plan)
-        self._shares: Any = self._sampler.shares if self._sampler else None
+        self._plan, self._shares = plan, plan.shares
         # What the sampler takes for sources. Some take the whole dataset for one.
         self._pools = self._shares.layout if self._shares else self.layout
         self._sees_sources = len(self._pools.sizes) == len(self.sources)
@@ -71,7 +69,7 @@ class Census:
         """The shares that the config asks for, if it asks for any."""
         if self._shares:
             return self._shares.at(epoch) if self._sees_sources else None
-        ratio: Any = getattr(inner_sampler(self._plan), 'source_ratio', None)
+        ratio: Any = getattr(self._plan.picker, 'source_ratio', None)
         return None if np.shape(ratio) != (len(self.sources),) else np.divide(ratio, np.sum(ratio))
 
     def count(self, indices: np.ndarray) -> Tally:
@@ -86,12 +84,10 @@ class Census:
 
     def compute(self, stage: Stage) -> Tally:
         """From the plan's totals and its classes' shares, however long the stage is."""
-        total, exact = samples_in(stage), False
-        if self._shares:
-            plan = self._plan.plan
-            draws = plan.drawn(*stage.end) - plan.drawn(stage.epoch, 0)
+        total, exact = stage.totals.samples, False
+        if self._shares and (draws := stage.totals.draws) is not None:
             exact = self._sees_sources and self._shares.num_repeats == 1
-        elif is_known(self._plan):
+        elif self._plan.is_pure:
             draws = self.layout.sizes
         else:
             indices = walk(stage, min(stage.length, _SAMPLED_STEPS), [0]).indices
@@ -147,7 +143,7 @@ class Census:
         return merged
 
 
-def class_names(dataset: Any) -> list[str]:
+def class_names(dataset: object) -> list[str]:
     """The names of the class ids, as the first dataset that has any gives them."""
     for one in every_dataset(dataset):
         names = (getattr(one, 'metainfo', None) or {}).get('classes', getattr(one, 'classes', None))
@@ -156,31 +152,13 @@ def class_names(dataset: Any) -> list[str]:
     return []
 
 
-def steps_by_scale(stage: Stage) -> np.ndarray:
-    turns = stage.plan.turns
-    return turns.before_step(*stage.end) - turns.before_step(stage.epoch, 0)
-
-
-def samples_in(stage: Stage) -> int:
-    """On all ranks."""
-    plan = stage.plan
-    if isinstance(plan, MultiScaleSampler):
-        return int(steps_by_scale(stage) @ plan.batch_sizes) * plan.world_size
-    if not isinstance(plan, ForeignBatches):
-        return stage.steps * plan.batch_size * plan.world_size
-    size = getattr(plan.batch_sampler, 'batch_size', None) or len(next(plan.batches(stage.epoch)))
-    epochs, rest = divmod(stage.steps, stage.length)
-    in_epoch = stage.length * size
-    if plan.sampler is not plan.batch_sampler:
-        in_epoch = min(in_epoch, len(plan.sampler))
-    return (epochs * in_epoch + rest * size) * plan.world_size
-
-
 def _class_totals(classes: Classes, by_item: np.ndarray) -> np.ndarray:
     return np.add.reduceat(by_item.take(classes.members), classes.starts)
 
 
-def _merge_labels(classes: dict[int, Classes]) -> tuple[list[Any], dict[int, np.ndarray]]:
+def _merge_labels(
+    classes: dict[int, Classes],
+) -> tuple[list[int | str | None], dict[int, np.ndarray]]:
     """All sources' labels, and where each source's classes lie among them."""
     if not classes:
         return [], {}

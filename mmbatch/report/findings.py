@@ -6,17 +6,16 @@ from typing import Any
 from mmengine.config import Config
 
 from mmbatch.engine.launch.checks import check_data
-from mmbatch.engine.loops.loader import index_sampler
 from mmbatch.errors import InputError
-from mmbatch.hosts.records import is_a
-from mmbatch.hosts.wrappers import has_a_memory, layers, parts, pipeline_steps
+from mmbatch.hosts.records import is_a, is_among
+from mmbatch.models.batch_resize import BatchSyncRandomResize
 from mmbatch.report.rehearsal import Rehearsal
 from mmbatch.report.stages import Stage
-from mmbatch.report.walking import inner_sampler, is_known
 from mmbatch.report.wording import counted, listed, number, percent, scale_of
+from mmbatch.samplers.batch_plan import BatchPlan
+from mmbatch.samplers.partners import mixes_by_plan
 
 Summary = Mapping[str, Any]
-_SWITCHES = ('YOLOXModeSwitchHook', 'YOLOXPoseModeSwitchHook', 'PipelineSwitchHook')
 
 
 def find_mistakes(
@@ -24,7 +23,6 @@ def find_mistakes(
 ) -> list[dict[str, str]]:
     warnings = [
         *_sources(summary),
-        *_partners(stages),
         *_classes(summary),
         *_sizes(summary),
         *_schedules(summary, stages, run),
@@ -32,10 +30,8 @@ def find_mistakes(
         *_missing_data(cfg),
     ]
     notes = list(limits(run, stages[0].plan))
-    if any(is_a(step, 'PlannedPartners') for stage in stages for step in stage.transforms):
-        notes.append(
-            'Images mixed in by PlannedPartners have the same shares, and are not counted.'
-        )
+    if any(mixes_by_plan(step) for stage in stages for step in stage.transforms):
+        notes.append('Images that are mixed in have the same shares, and are not counted.')
     if summary['seed'] is None:
         notes.append('The config sets no seed, so the counts of a run may differ by a few.')
     return findings('warning', warnings) + findings('note', notes)
@@ -45,13 +41,13 @@ def findings(level: str, texts: Sequence[str]) -> list[dict[str, str]]:
     return [{'level': level, 'text': text} for text in dict.fromkeys(texts)]
 
 
-def limits(run: Rehearsal, plan: Any) -> Iterator[str]:
+def limits(run: Rehearsal, plan: BatchPlan) -> Iterator[str]:
     """Where a real run may differ from its rehearsal."""
     for name, told in run.unfollowed.items():
         why = ', and '.join(told.values())
         yield f'{name} {why}. If it changes the data there, the run will differ.'
-    if not is_known(plan):
-        kind = type(inner_sampler(plan))
+    if not plan.is_pure:
+        kind = type(plan.picker)
         package = kind.__module__.partition('.')[0]
         yield (
             f"{kind.__name__} is {package}'s sampler, which may keep state between epochs. Only "
@@ -60,7 +56,7 @@ def limits(run: Rehearsal, plan: Any) -> Iterator[str]:
             * ('Source' in kind.__name__)
         )
     for module in run.model.modules():
-        if is_a(module, 'BatchSyncRandomResize') and not hasattr(module, 'takes_planned_scale'):
+        if is_a(module, 'BatchSyncRandomResize') and not isinstance(module, BatchSyncRandomResize):
             yield (
                 "The host's BatchSyncRandomResize draws sizes that can't be known beforehand. "
                 "mmbatch's is type='mmbatch.BatchSyncRandomResize'."
@@ -96,32 +92,6 @@ def _sources(summary: Summary) -> Iterator[str]:
                     "type='mmbatch.MultiSourceSampler' keeps the ratio."
                 )
                 return
-
-
-def _partners(stages: Sequence[Stage]) -> Iterator[str]:
-    for stage in stages:
-        if sampler := index_sampler(stage.plan):
-            shares = sampler.shares
-            skew = abs(shares.at(stage.epoch) - shares.layout.sizes / shares.layout.total).max()
-            names = sorted({type(t).__name__ for t in _outer_mixers(stage)})
-            if names and (skew > 0.02 or shares.balance.at(stage.epoch)):
-                yield (
-                    f'{" and ".join(names)} will fetch partner images without regard to the '
-                    'shares, which then hold for one image in each mix. Wrap each as '
-                    "dict(type='mmbatch.PlannedPartners', transform=...)."
-                )
-
-
-def _outer_mixers(stage: Stage) -> list[Any]:
-    """A source that mixes within itself leaves the shares alone."""
-    inside = {id(t) for part in parts(layers(stage.dataset)[-1]) for t in pipeline_steps(part)}
-    return [
-        step
-        for step in stage.transforms
-        if id(step) not in inside
-        and is_a(step, 'MixImageTransform', 'Mosaic', 'MixUp', 'CopyPaste')
-        and not has_a_memory(step)
-    ]
 
 
 def _classes(summary: Summary) -> Iterator[str]:
@@ -165,7 +135,7 @@ def _schedules(summary: Summary, stages: Sequence[Stage], run: Rehearsal) -> Ite
                 f'The schedule of {name} has a value for epoch {listed(late)}, but the run has '
                 f'epochs 0 to {epochs - 1}. Keys count epochs, in a run by iteration too.'
             )
-    for name in (type(hook).__name__ for hook in run.hooks if is_a(hook, *_SWITCHES)):
+    for name in (type(hook).__name__ for hook in run.hooks if is_among(hook, 'switches')):
         fired = [stage.epoch for stage in stages if name in stage.causes]
         if fired == [0]:
             yield f'{name} switches before the first step. Fit its epoch to the length of the run.'

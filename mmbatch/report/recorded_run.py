@@ -1,12 +1,12 @@
 """What a checkpoint says of the run that saved it."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from mmbatch.engine.resume.reading import read_checkpoint
-from mmbatch.engine.resume.run_state import KEY, fingerprint
+from mmbatch.engine.resume.run_state import KEY
 from mmbatch.errors import InputError
-from mmbatch.samplers.state import check_version, plan_changes
+from mmbatch.loading.loader import PlannedLoader, State
+from mmbatch.samplers.state import check_version
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class RecordedRun:
     path: str
     seed: int
     steps: int
-    state: dict[str, Any]
+    state: State
 
     @classmethod
     def read(cls, path: str) -> 'RecordedRun':
@@ -39,11 +39,11 @@ class RecordedRun:
     def world_size(self) -> int:
         return len(self.state['ranks']) or 1
 
-    def check(self, loop: Any, epoch: int, step: int) -> None:
-        """Refuse a config whose run is not this one. ``loop`` has just taken as many steps."""
-        changes = plan_changes(self.state['fingerprint'], fingerprint(loop))
-        stored = self.state['epoch'] * len(loop.feed) + self.state['step']
-        if not changes and stored != epoch * len(loop.feed) + step:
+    def check(self, loader: PlannedLoader, epoch: int, step: int) -> None:
+        """Refuse a config whose run is not this one. ``loader`` is at the same step."""
+        changes = loader.changes_since(self.state)
+        stored = self.state['epoch'] * len(loader) + self.state['step']
+        if not changes and stored != epoch * len(loader) + step:
             changes = '  the run changed its plan on the way, so its steps are numbered otherwise'
         if changes:
             raise InputError(

@@ -6,31 +6,35 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from traceback import walk_tb
 from typing import Any
-from unittest.mock import MagicMock
 
 from mmengine.config import Config
 from mmengine.logging import MMLogger
 from mmengine.runner import Runner
 from mmengine.visualization import Visualizer
 
-from mmbatch import compat
 from mmbatch.engine.launch.checks import check_host
-from mmbatch.engine.launch.errors import explaining_mistakes
+from mmbatch.engine.launch.errors import explaining_mistakes, failed_to_build
 from mmbatch.engine.launcher import build_runner
-from mmbatch.engine.loops.feed import NO_BATCH
-from mmbatch.engine.loops.planned_loop import PlannedLoop
-from mmbatch.engine.loops.train import IterBasedTrainLoop
+from mmbatch.engine.loops.train import IterBasedTrainLoop, PlannedLoop
 from mmbatch.engine.resume.replay import hooks_to_replay
 from mmbatch.errors import InputError, check_int
-from mmbatch.hosts.wrappers import pipeline_steps
+from mmbatch.hosts.pipelines import pipeline_steps
+from mmbatch.hosts.records import host_named
+from mmbatch.hosts.runner import pretend_rank
+from mmbatch.loading.fetching import NO_BATCH
 from mmbatch.report.recorded_run import RecordedRun
-from mmbatch.report.stand_ins import NoModel, pretended_ranks
-from mmbatch.samplers.planned_batch import PlannedBatch
+from mmbatch.report.stand_ins import Anything, NoModel, PretendedGroup, pretended_ranks
 
 MAX_WORLD_SIZE = 2**16
-_KNOWN_PACKAGES = ('mmbatch', 'mmdet', 'mmengine', 'mmpose', 'mmpretrain')
+_IN_THIS_PROCESS = {
+    'num_workers': 0,
+    'persistent_workers': False,
+    'pin_memory': False,
+    'timeout': 0,
+    'prefetch_factor': None,
+    'multiprocessing_context': None,
+}
 _OTHER_STAGES = (
     'before_run',
     'before_train',
@@ -63,9 +67,8 @@ class Rehearsal(Runner):
         unfollowed: For each hook that may do more in a real run, phrases that say why.
     """
 
-    _rank: int
-    loop: Any
-    group: MagicMock
+    loop: PlannedLoop
+    group: PretendedGroup
     recorded: RecordedRun | None
     unfollowed: dict[str, dict[str, str]]
 
@@ -75,30 +78,33 @@ class Rehearsal(Runner):
         by_iteration = isinstance(loop, IterBasedTrainLoop)
         for epoch in range(1 if by_iteration else loop.max_epochs):
             self._switches: list[str] = []
-            loop._epoch, loop._iter = epoch, first
-            self.message_hub.update_info_dict({'epoch': epoch, 'iter': first})
+            self.message_hub.update_info('iter', first)
+            loop.seek(epoch, 0, first)
             loop.begin_epoch()
-            if not (length := len(loop.feed)):
+            if not (length := len(loop.dataloader)):
                 raise InputError(NO_BATCH)
             steps = loop.max_iters if by_iteration else length
             if recorded and first < recorded.steps <= first + steps:
-                recorded.check(loop, epoch, recorded.steps - first)
+                recorded.check(loop.dataloader, epoch, recorded.steps - first)
             yield Span(epoch, first, steps, tuple(self._switches))
             first += steps
 
-    def model_arguments(self, batch: PlannedBatch, iteration: int, rank: int) -> Any:
-        """Load ``batch`` and preprocess it, as ``rank`` does after ``iteration`` steps."""
-        if self._randomness_cfg.get('diff_rank_seed'):
-            self._seed += rank - self._rank
-        self._rank = self.group.get_rank.return_value = rank
-        loop, loader = self.loop, self.loop.dataloader
-        data = loader.collate_fn(loader.dataset.__getitems__(batch))
-        loop.batch, loop._iter = batch, iteration
+    def model_arguments(self, epoch: int, step: int, iteration: int, rank: int) -> object:
+        """Load a step's batch in this process and preprocess it, as ``rank`` does."""
+        pretend_rank(self, rank)
+        self.group.rank, loader = rank, self.loop.dataloader
+        loader.sampler = loader.sampler.on_rank(rank)
+        vars(loader).update(_IN_THIS_PROCESS)
         self.message_hub.update_info('iter', iteration)
-        loop.enter_step()
-        return self.model.data_preprocessor(data, True)
+        self.loop.seek(epoch, step, iteration)
+        for handover, data in loader.take():
+            self.loop.enter_step(handover)
+            arguments = self.model.data_preprocessor(data, True)
+            handover.settle()
+            return arguments
+        raise InputError(NO_BATCH)
 
-    def call_hook(self, fn_name: str, **kwargs: Any) -> None:
+    def call_hook(self, fn_name: str, **kwargs: object) -> None:
         for hook in hooks_to_replay(self):
             name, before = type(hook).__name__, self._data_parts()
             try:
@@ -107,36 +113,34 @@ class Rehearsal(Runner):
                 raise
             except Exception as error:
                 # A pipeline that can't be built would end the run too. Else the model is missed.
-                if any(
-                    f.f_code.co_name == 'build_from_cfg' for f, _ in walk_tb(error.__traceback__)
-                ):
+                if failed_to_build(error):
                     raise
                 told = f'failed here without a model ({type(error).__name__}: {error!s:.200})'
                 self.unfollowed.setdefault(name, {}).setdefault('failed', told)
             if list(map(id, before)) != list(map(id, self._data_parts())):
                 self._switches.append(name)
 
-    def build_model(self, model: Any) -> Any:
+    def build_model(self, model: Any) -> NoModel:
         return NoModel(model)
 
-    def wrap_model(self, model_wrapper_cfg: Any, model: Any) -> Any:
+    def wrap_model(self, model_wrapper_cfg: object, model: NoModel) -> NoModel:
         return model
 
-    def build_visualizer(self, visualizer: Any = None) -> Visualizer:
+    def build_visualizer(self, visualizer: object = None) -> Visualizer:
         return Visualizer.get_instance(self.experiment_name)  # With no back end to write to.
 
-    def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
+    def build_logger(self, *args: object, **kwargs: object) -> MMLogger:
         return MMLogger.get_instance(self.experiment_name, log_level='WARNING')
 
     def dump_config(self) -> None:
         pass
 
-    def _log_env(self, env_cfg: Any) -> None:
+    def _log_env(self, env_cfg: object) -> None:
         pass
 
-    def _data_parts(self) -> list[Any]:
+    def _data_parts(self) -> list[object]:
         augments = getattr(self.model.data_preprocessor, 'batch_augments', None)
-        return [self.loop.feed, augments, *pipeline_steps(self.loop.dataloader.dataset)]
+        return [self.loop.dataloader, augments, *pipeline_steps(self.loop.dataloader.dataset)]
 
 
 @contextmanager
@@ -163,14 +167,13 @@ def rehearse(
         tempfile.TemporaryDirectory() as cfg.work_dir,
         pretended_ranks(world_size, rank) as group,
         explaining_mistakes(),
-        compat.reading_json(),
     ):
         run: Any = build_runner(cfg)
         run.group, run.recorded, run.loop = group, recorded, _checked(run.train_loop)
         run.unfollowed = dict(_unfollowed(run))
-        run.optim_wrapper = MagicMock()
+        run.optim_wrapper = Anything()
         if recorded:
-            run.loop.feed.plan.set_seeds(recorded.state['seeds'])
+            run.loop.dataloader.sampler.set_seeds(recorded.state['seeds'])
         try:
             yield run
         finally:
@@ -182,7 +185,7 @@ def configured_seed(cfg: Config) -> int | None:
     return (cfg.get('randomness') or {}).get('seed')
 
 
-def _checked(loop: Any) -> PlannedLoop:
+def _checked(loop: object) -> PlannedLoop:
     if not isinstance(loop, PlannedLoop):
         raise InputError(
             f"The config's train loop is {type(loop).__name__}, whose batches mmbatch doesn't "
@@ -194,12 +197,11 @@ def _checked(loop: Any) -> PlannedLoop:
 
 def _unfollowed(run: Runner) -> Iterator[tuple[str, dict[str, str]]]:
     for hook in run.hooks:
-        stages = [stage for stage in _OTHER_STAGES if _is_foreign(getattr(hook, stage))]
-        if not getattr(hook, 'replay_on_resume', True) and _is_foreign(hook.before_train_epoch):
+        stages = [
+            stage for stage in _OTHER_STAGES if not host_named(getattr(hook, stage).__module__)
+        ]
+        is_replayed = getattr(hook, 'replay_on_resume', True)
+        if not (is_replayed or host_named(hook.before_train_epoch.__module__)):
             stages.append('before_train_epoch')
         if stages:
             yield type(hook).__name__, {'skipped': f'is not called here at {", ".join(stages)}'}
-
-
-def _is_foreign(method: Any) -> bool:
-    return method.__module__.partition('.')[0] not in _KNOWN_PACKAGES

@@ -12,10 +12,8 @@ from mmbatch.errors import InputError
 from mmbatch.hosts.records import is_a
 from mmbatch.hosts.wrappers import per_sample
 from mmbatch.plan.ragged import Ragged
-from mmbatch.report.census import samples_in, steps_by_scale
 from mmbatch.report.stages import Stage
 from mmbatch.report.walking import Walk, walk
-from mmbatch.samplers.multi_scale import MultiScaleSampler
 
 #: In a run of more steps, drawn heights are counted on the first steps of each stage.
 COUNTED_HEIGHTS = 4_000_000
@@ -24,15 +22,15 @@ _PADDED_SAMPLES = 64_000
 _READ_SIZES = 1000
 
 
-def count_scales(stages: Sequence[Stage], seed: int) -> list[dict[str, Any]]:
+def count_scales(stages: Sequence[Stage], seed: int) -> list[dict[str, int | None]]:
     """A row for each size. A drawn height has no width, as that follows the images."""
-    steps: Counter[tuple[Any, int, int]] = Counter()
+    steps: Counter[tuple[int | None, int, int]] = Counter()
     is_short = sum(stage.steps for stage in stages) <= COUNTED_HEIGHTS
     limit = COUNTED_HEIGHTS // (1 if is_short else len(stages))
     for stage in stages:
         plan, resizer = stage.plan, stage.resizer
-        if isinstance(plan, MultiScaleSampler):
-            rows = zip(plan.scales, plan.batch_sizes, steps_by_scale(stage).tolist(), strict=True)
+        if plan.scales:
+            rows = zip(plan.scales, plan.batch_sizes, stage.totals.steps.tolist(), strict=True)
             for (width, height), size, count in rows:
                 steps[width, height, size] += count
         elif resizer is not None:
@@ -42,8 +40,7 @@ def count_scales(stages: Sequence[Stage], seed: int) -> list[dict[str, Any]]:
                 resizer.drawn_heights(own_seed, stage.epoch, iterations),
                 minlength=max(resizer.heights) + 1,
             )
-            size = -(-samples_in(stage) // (stage.steps * plan.world_size))
-            size = getattr(getattr(plan, 'batch_sampler', plan), 'batch_size', size)
+            size = plan.batch_size
             for height in set(resizer.heights):
                 steps[None, height, size] += round(counts[height] * stage.steps / len(iterations))
     return [
@@ -52,7 +49,9 @@ def count_scales(stages: Sequence[Stage], seed: int) -> list[dict[str, Any]]:
     ]
 
 
-def measure_padding(stages: Sequence[Stage], walks: Sequence[Walk | None]) -> dict[str, Any] | None:
+def measure_padding(
+    stages: Sequence[Stage], walks: Sequence[Walk | None]
+) -> dict[str, float] | None:
     """For plans with scales, where the images keep their aspect ratio and the dataset knows it.
 
     The result has the share of all pixels that are not image, and the least and greatest width.
@@ -62,7 +61,7 @@ def measure_padding(stages: Sequence[Stage], walks: Sequence[Walk | None]) -> di
     ratios_of: dict[int, np.ndarray | None] = {}
     for stage, walked in zip(stages, walks, strict=True):
         plan = stage.plan
-        if not isinstance(plan, MultiScaleSampler):
+        if not plan.scales:
             continue
         if id(plan) not in ratios_of:
             ratios_of[id(plan)] = _ratios(stage)
@@ -72,7 +71,7 @@ def measure_padding(stages: Sequence[Stage], walks: Sequence[Walk | None]) -> di
             steps = _PADDED_SAMPLES // (plan.batch_size * plan.world_size * len(stages))
             steps = min(max(steps, 64), stage.steps, 3 * stage.length)
             walked = walk(stage, steps, [0])
-        (w, h), weight = walked.shapes.T, samples_in(stage) / len(walked.indices)
+        (w, h), weight = walked.shapes.T, stage.totals.samples / len(walked.indices)
         misfit = ratios.take(walked.indices) * h / w
         area += weight * float(w @ h)
         filled += weight * float((w * h) @ np.minimum(misfit, 1 / misfit))

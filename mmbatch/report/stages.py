@@ -1,14 +1,15 @@
 """Cuts a run into stages, in each of which the loader and every schedule stay the same."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from mmbatch.engine.loops.loader import index_sampler
-from mmbatch.engine.loops.model_parts import resizing_modules
-from mmbatch.hosts.wrappers import pipeline_steps
+from mmbatch.hosts.pipelines import pipeline_steps
+from mmbatch.loading.planned_dataset import PlannedDataset
+from mmbatch.models.batch_resize import BatchSyncRandomResize
 from mmbatch.plan.schedule import Schedule
 from mmbatch.report.rehearsal import Rehearsal
-from mmbatch.samplers.multi_scale import MultiScaleSampler
+from mmbatch.samplers.batch_plan import BatchPlan, Totals
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,14 @@ class Stage:
     steps: int
     length: int
     causes: tuple[str, ...]
-    plan: Any
-    dataset: Any
+    plan: BatchPlan
+    dataset: PlannedDataset
     transforms: list[Any]
-    resizer: Any
+    resizer: BatchSyncRandomResize | None
 
-    @property
-    def end(self) -> tuple[int, int]:
-        """The epoch and the step that follow the stage."""
-        epochs, step = divmod(self.steps, self.length)
-        return self.epoch + epochs, step
+    @cached_property
+    def totals(self) -> Totals:
+        return self.plan.totals(self.epoch, self.steps)
 
     @property
     def last_epoch(self) -> int:
@@ -45,29 +44,21 @@ class Stage:
     @property
     def schedules(self) -> dict[str, Schedule[Any]]:
         """By the name of the option that gave each."""
-        found: dict[str, Schedule[Any]] = {}
-        if sampler := index_sampler(self.plan):
-            by_ratio = getattr(sampler, 'source_ratio', None) is not None
-            found['source_ratio' if by_ratio else 'temperature'] = sampler.shares.weights
-            found['balance'] = sampler.shares.balance
-        if isinstance(self.plan, MultiScaleSampler):
-            found['progressive'] = self.plan.in_use
-        elif self.resizer is not None:
-            found['progressive'] = self.resizer.in_use
-        return found
+        return self.plan.schedules | ({'progressive': self.resizer.in_use} if self.resizer else {})
 
 
 def find_stages(run: Rehearsal) -> list[Stage]:
     whole: list[Stage] = []
     for span in run.spans():
-        plan, dataset = run.loop.feed.plan, run.loop.dataloader.dataset
+        plan, dataset = run.loop.dataloader.sampler, run.loop.dataloader.dataset
         if whole and not span.switches and whole[-1].length == plan.steps:
             whole[-1] = replace(whole[-1], steps=whole[-1].steps + span.steps)
             continue
-        resizers = [] if isinstance(plan, MultiScaleSampler) else resizing_modules(run.model)
-        resizer = next((one for one in reversed(resizers) if getattr(one, 'heights', ())), None)
+        modules = [] if plan.scales else list(run.model.modules())
+        resizers = (one for one in modules[::-1] if isinstance(one, BatchSyncRandomResize))
+        resizer = next((one for one in resizers if one.heights), None)
         where = span.epoch, span.first, span.steps, plan.steps, span.switches
-        whole.append(Stage(*where, plan, dataset, list(pipeline_steps(dataset)), resizer))
+        whole.append(Stage(*where, plan, dataset, pipeline_steps(dataset), resizer))
     return [part for stage in whole for part in _cut_at_schedules(stage)]
 
 

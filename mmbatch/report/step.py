@@ -1,21 +1,20 @@
 """The very batch of one step of a run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 from mmengine.config import Config
 from torch import is_tensor
 
 from mmbatch.errors import InputError, check_int
-from mmbatch.hosts.wrappers import holders, transforms_with_a_memory
+from mmbatch.hosts.pipelines import transforms_with_a_memory
+from mmbatch.hosts.wrappers import holders
+from mmbatch.patching import replaced
 from mmbatch.report.findings import limits
 from mmbatch.report.rehearsal import Rehearsal, Span, configured_seed, rehearse
-from mmbatch.report.walking import is_known, on_rank
-from mmbatch.samplers.planned_batch import PlannedBatch
 from mmbatch.step import current_sample
 
 
@@ -32,12 +31,12 @@ class RankBatch:
     """
 
     rank: int
-    indices: PlannedBatch
+    indices: list[int]
     files: list[list[str]]
     arguments: Any
     place: tuple[int, int]
     notes: list[str]
-    dataset: Any
+    dataset: object
     run: Rehearsal
 
 
@@ -62,7 +61,7 @@ def each_batch_at(
     with rehearse(cfg, world_size, checkpoint, rank or 0) as run:
         spans = run.spans()
         span = _seek(spans, step)
-        plan, dataset = run.loop.feed.plan, run.loop.dataloader.dataset
+        plan, dataset = run.loop.dataloader.sampler, run.loop.dataloader.dataset
         epochs, within = divmod(step - 1 - span.first, plan.steps)
         notes = list(limits(run, plan))
         if cached := transforms_with_a_memory(dataset):
@@ -70,22 +69,24 @@ def each_batch_at(
                 f'{" and ".join(cached)} mix in earlier samples, which are not loaded here. The '
                 "samples are the run's, but the pixels are not."
             )
-        ranks = range(run.world_size) if rank is None and is_known(plan) else [rank or 0]
+        ranks = range(run.world_size) if rank is None and plan.is_pure else [rank or 0]
         for one in ranks:
-            batch = next(on_rank(plan, one).batches(span.epoch + epochs, within))
+            where = span.epoch + epochs, within, step - 1, one
             with _files_read(dataset) as files:
-                arguments = run.model_arguments(batch, step - 1, one)
+                arguments = run.model_arguments(*where)
+            batch = run.loop.handover.indices
             if (
                 one == ranks[0]
+                and plan.is_pure
                 and not cached
-                and _differ(arguments, run.model_arguments(batch, step - 1, one))
+                and _differ(arguments, run.model_arguments(*where))
             ):
                 notes.append(
                     "Loading this batch twice gave other pixels, so these are not the run's. A "
                     'transform or a batch augment draws from a generator of its own.'
                 )
             read = [names for _, names in files.values()] or [[] for _ in batch]
-            place = batch.epoch + 1, within + 1
+            place = span.epoch + epochs + 1, within + 1
             yield RankBatch(one, batch, read, arguments, place, notes, dataset, run)
         # The checkpoint's plan is checked where the run saved it, which may be later.
         while run.recorded and span.first + span.steps < run.recorded.steps:
@@ -99,7 +100,7 @@ def inputs_of(arguments: Any) -> Any:
     return arguments.get('inputs', ()) if isinstance(arguments, Mapping) else arguments[0]
 
 
-def _differ(arguments: Any, again: Any) -> bool:
+def _differ(arguments: object, again: object) -> bool:
     pairs = zip(inputs_of(arguments), inputs_of(again), strict=True)
     return any(is_tensor(a) and not a.nan_to_num().equal(b.nan_to_num()) for a, b in pairs)
 
@@ -131,11 +132,11 @@ def _check_seed(cfg: Config) -> None:
 
 
 @contextmanager
-def _files_read(dataset: Any) -> Iterator[dict[int, tuple[Any, list[str]]]]:
+def _files_read(dataset: object) -> Iterator[dict[int, tuple[object, list[str]]]]:
     """Lists the files of each sample that is loaded, under its context."""
-    files: dict[int, tuple[Any, list[str]]] = {}
+    files: dict[int, tuple[object, list[str]]] = {}
 
-    def noting(get_data_info: Any, index: int) -> Any:
+    def noting(get_data_info: Callable[[int], Mapping[str, object]], index: int) -> object:
         info, context = get_data_info(index), current_sample.get()
         names = files.setdefault(id(context), (context, []))[1]
         if (name := str(info.get('img_path') or '')) and name not in names:
@@ -146,5 +147,5 @@ def _files_read(dataset: Any) -> Iterator[dict[int, tuple[Any, list[str]]]]:
         if all(hasattr(holder, 'get_data_info') for holder in holders(dataset)):
             for holder in holders(dataset):
                 noted = partial(noting, holder.get_data_info)
-                stack.enter_context(patch.object(holder, 'get_data_info', noted))
+                stack.enter_context(replaced(holder, 'get_data_info', noted))
         yield files

@@ -7,29 +7,29 @@ from typing import Any
 import numpy as np
 from mmengine.config import Config
 
-from mmbatch.engine.loops.loader import index_sampler
+from mmbatch.hosts.runner import nominal_batch_size
 from mmbatch.report.census import Census, Tally, class_names
 from mmbatch.report.findings import find_mistakes
 from mmbatch.report.rehearsal import Rehearsal, configured_seed, rehearse
 from mmbatch.report.sizes import COUNTED_HEIGHTS, count_scales, measure_padding
 from mmbatch.report.stages import Stage, find_stages
-from mmbatch.report.walking import inner_sampler, is_known, walk, walking_cost
+from mmbatch.report.walking import walk, walking_cost
 
 #: The version of the result's layout.
 VERSION = 1
 #: A run that costs less than this is walked batch by batch.
 WALK_BUDGET = 8_000_000
 
+#: Plain values by their names.
+Row = dict[str, Any]
 Counted = Sequence[tuple[Stage, Census, Tally]]
 
 
-def summarise(
-    cfg: Config, world_size: int | None = None, checkpoint: str | None = None
-) -> dict[str, Any]:
+def summarise(cfg: Config, world_size: int | None = None, checkpoint: str | None = None) -> Row:
     """Describe the run of ``cfg`` on ``world_size`` ranks. Epochs and steps count from 1."""
     with rehearse(cfg, world_size, checkpoint) as run:
         stages = find_stages(run)
-        known = all(is_known(stage.plan) for stage in stages)
+        known = all(stage.plan.is_pure for stage in stages)
         walked = known and sum(map(walking_cost, stages)) <= WALK_BUDGET
         walks = [walk(s, s.steps, range(s.plan.world_size)) if walked else None for s in stages]
         censuses: dict[int, Census] = {}
@@ -66,9 +66,9 @@ def summarise(
         return {**summary, 'findings': find_mistakes(summary, stages, run, cfg)}
 
 
-def _sources_and_stages(counted: Counted) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+def _sources_and_stages(counted: Counted) -> tuple[list[Row], list[Row]]:
     """A source that a switch keeps is known again by its name and its distinct samples."""
-    sources: dict[tuple[str, int, int], dict[str, Any]] = {}
+    sources: dict[tuple[str, int, int], Row] = {}
     stage_rows = []
     for stage, census, tally in counted:
         asked, total = census.asked(stage.epoch), tally.sources.sum()
@@ -99,8 +99,8 @@ def _sources_and_stages(counted: Counted) -> tuple[list[dict[str, Any]], list[di
     return list(sources.values()), stage_rows
 
 
-def _stage_row(stage: Stage, samples: int) -> dict[str, Any]:
-    sampler = index_sampler(stage.plan)
+def _stage_row(stage: Stage, samples: int) -> Row:
+    shares = stage.plan.shares
     return {
         'first_epoch': stage.epoch + 1,
         'last_epoch': stage.last_epoch + 1,
@@ -109,19 +109,19 @@ def _stage_row(stage: Stage, samples: int) -> dict[str, Any]:
         'steps_per_epoch': stage.length,
         'samples': samples,
         'causes': list(stage.causes),
-        'sampler': type(inner_sampler(stage.plan)).__name__,
-        'balance': sampler.shares.balance.at(stage.epoch) if sampler else 0,
+        'sampler': type(stage.plan.picker).__name__,
+        'balance': shares.balance.at(stage.epoch) if shares else 0,
     }
 
 
-def _classes(counted: Counted, loader: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _classes(counted: Counted, loader: Mapping[str, Any]) -> list[Row]:
     totals: dict[Census, np.ndarray] = {}
     for _, census, tally in counted:
         totals[census] = totals.get(census, 0) + tally.classes
     # Labels that the sampler was given needn't be the dataset's class ids.
     named = (loader.get('sampler') or {}).get('labels') in (None, 'gt_label')
     names = class_names(counted[0][0].dataset) if named and any(c.labels for c in totals) else []
-    rows = {id_: _class_row(id_, name) for id_, name in enumerate(names)}
+    rows: dict[object, Row] = {id_: _class_row(id_, name) for id_, name in enumerate(names)}
     for census, samples in totals.items():
         columns = census.class_sizes.astype(int).tolist(), samples.round().astype(int).tolist()
         for label, size, count in zip(census.labels, *columns, strict=True):
@@ -138,19 +138,18 @@ def _classes(counted: Counted, loader: Mapping[str, Any]) -> list[dict[str, Any]
     return sorted(rows.values(), key=lambda row: -row['size'])
 
 
-def _class_row(label: Any, name: str) -> dict[str, Any]:
+def _class_row(label: Any, name: str) -> Row:
     return {'label': label, 'name': name, 'size': 0, 'samples': 0, 'last_stage_share': 0.0}
 
 
-def _optimiser(cfg: Config, run: Rehearsal) -> dict[str, Any]:
+def _optimiser(cfg: Config, run: Rehearsal) -> Row:
     wrapper = cfg.get('optim_wrapper') or {}
     if 'optimizer' not in wrapper:  # A model of several parts may have an optimiser for each.
         wrapper = next((one for one in wrapper.values() if isinstance(one, Mapping)), {})
     rate, counts = wrapper.get('optimizer', {}).get('lr'), wrapper.get('accumulative_counts', 1)
     scaling = cfg.get('auto_scale_lr') or {}
     base, scaled = scaling.get('base_batch_size'), None
-    # MMEngine scales by this batch size, which mmbatch's loops correct for changing scales.
-    nominal = run._train_dataloader.get('batch_size', 1) * run.world_size
+    nominal = nominal_batch_size(run) * run.world_size
     if rate is not None and base:
         scaled = rate * nominal / base
     return {

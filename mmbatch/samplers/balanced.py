@@ -1,6 +1,6 @@
 """Classes by balance."""
 
-from typing import Any
+from collections.abc import Sized
 
 from mmbatch.datasets.labels import find_labels
 from mmbatch.errors import check_flag, check_number
@@ -17,11 +17,11 @@ class DistributedBalancedSampler(IndexSampler):
     """Gives each class its share of every epoch, over the whole dataset.
 
     Args:
-        dataset: Any dataset with a length. Its parts, if it has any, count as one source.
+        dataset: Sized dataset with a length. Its parts, if it has any, count as one source.
         num_replicas: The number of ranks. None takes the process group's.
         rank: This rank. None takes the process group's.
-        batch_size: One rank's batch size. None is the number of classes, until mmbatch's loops or
-            ``MultiScaleSampler`` give theirs.
+        batch_size: One rank's batch size. None takes the loader's or, in a plain ``DataLoader``,
+            the number of classes.
         balance: A class is drawn in proportion to count ** (1 - balance): 0 is the natural mix and
             1 equal classes. ``'repeat_factor'`` is LVIS sampling. Takes ``{epoch: value}`` too.
         labels: A label or a list of labels for each sample, or the data list's field that has them.
@@ -33,13 +33,13 @@ class DistributedBalancedSampler(IndexSampler):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Sized,
         num_replicas: int | None = None,
         rank: int | None = None,
         *,
         batch_size: int | None = None,
-        balance: Any = 1.0,
-        labels: Any = None,
+        balance: object = 1.0,
+        labels: object = None,
         shuffle: bool = True,
         repeat_threshold: float = 0.001,
         epoch_size: int | None = None,
@@ -48,7 +48,7 @@ class DistributedBalancedSampler(IndexSampler):
         layout = Layout([checked_layout(dataset).total])
         balances = parse_schedule('balance', balance, parse_balance)
         classes = Classes(find_labels(dataset, labels))
-        self.num_classes = len(classes.sizes)
+        self.num_classes = self.default_batch_size = len(classes.sizes)
         shares = Shares(
             layout,
             Schedule((0,), ((1.0,),)),
@@ -57,6 +57,4 @@ class DistributedBalancedSampler(IndexSampler):
             check_number('repeat_threshold', repeat_threshold, 0, 1),
             check_flag('shuffle', shuffle),
         )
-        self.batch_size_given = batch_size is not None
-        batch_size = self.num_classes if batch_size is None else batch_size
         super().__init__(dataset, shares, batch_size, True, epoch_size, seed, num_replicas, rank)

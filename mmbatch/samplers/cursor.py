@@ -1,66 +1,88 @@
-"""Where a sampler is: its epoch, and how far the current pass has come."""
+"""The one position in a plan: its epoch, and how far the current pass has come."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import length_hint
-from typing import Any
+from typing import TypeVar
 
 from mmbatch.errors import check_int
 
 MAX_EPOCH = 10**7
+T = TypeVar('T')
+#: An epoch, a step in it, and a number of items into that step.
+Position = tuple[int, int, int]
 
 
 @dataclass
-class _Pass:
+class Pass:
+    """``handed_over`` counts items from the epoch's start, those left in ``chunk`` included."""
+
+    start: Position
     step_size: int
+    epoch: int
     handed_over: int
-    chunk: Iterator[Any] = field(default_factory=lambda: iter(()))
+    chunk: Iterator[object] = field(default_factory=lambda: iter(()))
     finished: bool = False
 
 
 class Cursor:
-    """A pass begins at its first item, since a loader with workers calls ``iter()`` twice."""
+    """A pass begins at its first item, since a loader with workers calls ``iter()`` twice.
+
+    Attributes:
+        current: The pass that gave the latest item. None if the cursor has been moved since.
+        next: Where the next pass begins.
+    """
 
     def __init__(self) -> None:
-        self.move(0)
+        self.current: Pass | None = None
+        self.next: Position = (0, 0, 0)
+
+    @property
+    def epoch(self) -> int:
+        return self.next[0] if self.current is None else self.current.epoch
 
     def move(self, epoch: int, step: int = 0, offset: int = 0) -> None:
-        """Make the next pass begin ``offset`` items into a step."""
-        self.epoch = check_int('epoch', epoch, 0, MAX_EPOCH)
-        self._start = (step, offset)
-        self._pass: _Pass | None = None
+        self.current, self.next = None, (check_int('epoch', epoch, 0, MAX_EPOCH), step, offset)
 
     def set_epoch(self, epoch: int) -> None:
-        if self._pass is not None or epoch != self.epoch:
+        if epoch != self.next[0]:
             self.move(epoch)
+        self.current = None
 
-    def position(self) -> tuple[int, int, int]:
-        """The arguments of ``move`` that lead to the next item."""
-        if (current := self._pass) is None:
-            return (self.epoch, *self._start)
+    def position(self) -> Position:
+        """That of the next item."""
+        if (current := self.current) is None:
+            return self.next
         if current.finished:
-            return self.epoch + 1, 0, 0
+            return current.epoch + 1, 0, 0
         # Asking the list iterator what it has left costs nothing for each item.
         yielded = current.handed_over - length_hint(current.chunk)
-        return (self.epoch, *divmod(yielded, current.step_size))
+        return (current.epoch, *divmod(yielded, current.step_size))
 
-    def walk(
-        self, chunks: Callable[[int, int], Iterable[list[Any]]], step_size: int
-    ) -> Iterator[Any]:
+    def begin(self, step_size: int = 1) -> Pass:
+        epoch, step, _ = self.next
+        begun = Pass(self.next, step_size, epoch, 0)
+        self.reach(begun, epoch, step)
+        return begun
+
+    def reach(self, own: Pass, epoch: int, step: int) -> None:
+        """Note that the pass ``own`` has given all that comes before ``step`` of ``epoch``."""
+        own.epoch, own.handed_over = epoch, step * own.step_size
+        self.current, self.next = own, (epoch + 1, 0, 0)
+
+    def walk(self, chunks: Callable[[int, int], Iterable[list[T]]], step_size: int) -> Iterator[T]:
         """A pass over the lists of ``chunks(epoch, step)``, with ``step_size`` items to a step."""
         return chain.from_iterable(self._chunks(chunks, step_size))
 
     def _chunks(
-        self, chunks: Callable[[int, int], Iterable[list[Any]]], step_size: int
-    ) -> Iterator[Iterator[Any]]:
-        if self._pass is not None:
-            self.move(self.epoch + 1)
-        step, offset = self._start
-        current = self._pass = _Pass(step_size, step * step_size)
-        for items in chunks(self.epoch, step):
-            current.handed_over += len(items)
-            current.chunk = iter(items[offset:] if offset else items)
+        self, chunks: Callable[[int, int], Iterable[list[T]]], step_size: int
+    ) -> Iterator[Iterator[T]]:
+        own = self.begin(step_size)
+        epoch, step, offset = own.start
+        for items in chunks(epoch, step):
+            own.handed_over += len(items)
+            own.chunk = chunk = iter(items[offset:] if offset else items)
             offset = 0
-            yield current.chunk
-        current.finished = True
+            yield chunk
+        own.finished = True

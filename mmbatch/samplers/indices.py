@@ -1,117 +1,171 @@
 """The sampler of indices behind ``MultiSourceSampler`` and ``DistributedBalancedSampler``."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 from mmengine.dist import get_dist_info
 
-from mmbatch.context import resolve_seed
 from mmbatch.errors import InputError, check_int
+from mmbatch.hosts.callers import configured_batch_size
+from mmbatch.hosts.fallback import Seed
+from mmbatch.hosts.records import is_a
 from mmbatch.hosts.wrappers import find_layout, source_name
-from mmbatch.loading.planned_dataset import PlannedDataset
-from mmbatch.plan.batches import Planner
-from mmbatch.plan.blocks import Block
 from mmbatch.plan.classes import Classes
 from mmbatch.plan.layout import Layout
 from mmbatch.plan.permutation import MAX_SIZE
 from mmbatch.plan.ragged import Ragged
 from mmbatch.plan.shares import Shares
-from mmbatch.plan.turns import Turns
-from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH, PlanSampler
+from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH, BatchPlan
 from mmbatch.samplers.cursor import Cursor
+from mmbatch.samplers.partners import follow_shares
+from mmbatch.samplers.planned_batch import FirstIndex
+from mmbatch.samplers.state import Fingerprint
 
 MAX_SOURCES = 10_000
 
 
-class IndexSampler(PlanSampler):
+class IndexSampler(BatchPlan):
     """Yields one rank's indices, a batch after a batch."""
 
-    #: False while the batch size is only a default, which a loader's own may replace.
-    batch_size_given = True
+    shares: Shares
+    #: The batch size where nobody gives one.
+    default_batch_size: int | None = None
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Sized,
         shares: Shares,
-        batch_size: int,
+        batch_size: int | None,
         round_up: bool,
         epoch_size: int | None,
         seed: int | None,
         num_replicas: int | None,
         rank: int | None,
     ) -> None:
-        own_rank, world_size = get_dist_info()
-        if num_replicas is not None:
-            world_size = check_int('num_replicas', num_replicas, 1, MAX_GLOBAL_BATCH)
-        if rank is None and world_size not in (1, get_dist_info()[1]):
-            raise InputError(
-                f'num_replicas={world_size} is not the size of the process group, so the rank '
-                'is unknown. Pass rank= as well.'
-            )
-        rank = own_rank % world_size if rank is None else rank
-        self.rank, self.world_size = check_int('rank', rank, 0, world_size - 1), world_size
-        self.dataset = dataset
-        self.shares = shares
-        self.round_up = round_up
+        self.dataset, self.shares, self.round_up = dataset, shares, round_up
         self.epoch_size = check_int(
             'epoch_size', shares.layout.total if epoch_size is None else epoch_size, 1, MAX_SIZE
         )
-        self.set_batch_size(batch_size)
-        self.seed = resolve_seed(seed, world_size)
         self.cursor = Cursor()
-        if isinstance(dataset, PlannedDataset):
-            dataset.follow(shares)
+        self._seed = Seed(seed)
+        self._rank, self._replicas, self._batch_size = rank, num_replicas, batch_size
+        if num_replicas is not None:
+            self._replicas = check_int('num_replicas', num_replicas, 1, MAX_GLOBAL_BATCH)
+        if self.world_size > 1 == get_dist_info()[1] and not self._seed.is_shared:
+            raise InputError(
+                f'num_replicas={num_replicas} needs a seed that all replicas share, and there is '
+                'no process group to agree on one. Pass seed=, the same on every rank.'
+            )
+        if (given := configured_batch_size() if batch_size is None else batch_size) is not None:
+            self.take_batch_size(given)
+        self._has_partners = follow_shares(dataset, shares)
+
+    @property
+    def ranks(self) -> tuple[int, int]:
+        own_rank, in_group = get_dist_info()
+        size = self._replicas or in_group
+        if self._rank is not None:
+            return check_int('rank', self._rank, 0, size - 1), size
+        if size not in (1, in_group):
+            raise InputError(
+                f'num_replicas={size} is not the size of the process group, so the rank is '
+                'unknown. Pass rank= as well.'
+            )
+        return own_rank % size, size
+
+    @property
+    def batch_size(self) -> int:
+        size = self.default_batch_size if self._batch_size is None else self._batch_size
+        if size is None:
+            raise InputError(
+                f"{type(self).__name__} can't see the loader's batch size. Give it batch_size=."
+            )
+        return check_int('batch_size', size, 1, MAX_GLOBAL_BATCH // self.world_size)
+
+    def take_batch_size(self, batch_size: int) -> None:
+        self.offer_batch_size(batch_size)
+        super().take_batch_size(batch_size)
+
+    def offer_batch_size(self, batch_size: int) -> None:
+        """Plan for batches of this size, unless another has been given."""
+        if self._batch_size is None:
+            self._batch_size = batch_size
+        len(self)  # Refuses a size that can't be.
+
+    @property
+    def steps(self) -> int:
+        global_size = self.batch_size * self.world_size
+        steps = (self.epoch_size + (global_size - 1) * self.round_up) // global_size
+        if not steps:
+            raise InputError(
+                f'An epoch of {self.epoch_size} samples holds no whole batch of {self.world_size} '
+                f'× {self.batch_size}. Set round_up=True, or lower batch_size.'
+            )
+        return steps
+
+    @property
+    def seeds(self) -> list[int]:
+        return [int(self._seed)]
+
+    def set_seeds(self, seeds: Sequence[int]) -> None:
+        self._seed = Seed(seeds[-1])
 
     @property
     def shuffle(self) -> bool:
         return self.shares.shuffle
 
-    def set_batch_size(self, batch_size: int) -> None:
-        """Planner for batches of this size."""
-        self.batch_size = check_int(
-            'batch_size', batch_size, 1, MAX_GLOBAL_BATCH // self.world_size
-        )
-        global_size = self.batch_size * self.world_size
-        self.steps = (self.epoch_size + (global_size - 1) * self.round_up) // global_size
-        if not self.steps:
-            raise InputError(
-                f'An epoch of {self.epoch_size} samples holds no whole batch of {self.world_size} '
-                f'× {self.batch_size}. Set round_up=True, or lower batch_size.'
-            )
-        self.num_samples = self.steps * self.batch_size
-        self.total_size = self.num_samples * self.world_size
-        self._plans: dict[int, Planner] = {}
+    @property
+    def num_samples(self) -> int:
+        return self.steps * self.batch_size
+
+    @property
+    def total_size(self) -> int:
+        return self.num_samples * self.world_size
+
+    @property
+    def schedules(self) -> dict[str, Any]:
+        by_ratio = getattr(self, 'source_ratio', None) is not None
+        weights = 'source_ratio' if by_ratio else 'temperature'
+        return {weights: self.shares.weights, 'balance': self.shares.balance}
 
     def __len__(self) -> int:
         return self.num_samples
 
     def __iter__(self) -> Iterator[int]:
-        return self.cursor.walk(self._index_chunks, self.batch_size)
+        if is_a(self.dataset, 'PlannedDataset'):
+            return self._walk(self._carrying_chunks, self.batch_size)
+        if self._has_partners and not self.shares.is_constant:
+            raise InputError(
+                "The pipeline's Mosaic or MixUp can't see the plan, so its partners would not "
+                'follow single_source or a schedule. Launch with `mmbatch train`, set '
+                "train_cfg.type to mmbatch's loop, or use mmbatch.PlannedLoader."
+            )
+        return self._walk(self._index_chunks, self.batch_size)
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Fingerprint:
         return {
             **self.shares.fingerprint,
             'global batch size': self.batch_size * self.world_size,
             'steps in an epoch': self.steps,
         }
 
-    @property
-    def plan(self) -> Planner:
-        if self.seed not in self._plans:
-            plan = Planner(
-                self.shares, self.seed, Turns(self.steps), [self.batch_size], self.world_size
-            )
-            self._plans = {self.seed: plan}
-        return self._plans[self.seed]
-
-    def blocks(self, epoch: int, start: int = 0) -> Iterator[Block]:
-        return self.plan.blocks(epoch, start, self.rank)
+    def on_rank(self, rank: int) -> 'IndexSampler':
+        copied = copy.copy(self)
+        copied._rank = rank
+        return copied
 
     def _index_chunks(self, epoch: int, start: int) -> Iterator[list[int]]:
         return (block.indices.tolist() for block in self.blocks(epoch, start))
 
+    def _carrying_chunks(self, epoch: int, start: int) -> Iterator[list[int]]:
+        for batch in self.batches(epoch, start):
+            first = FirstIndex(batch[0])
+            first.batch = batch
+            yield [first, *batch[1:]]
 
-def checked_layout(dataset: Any) -> Layout:
+
+def checked_layout(dataset: Sized) -> Layout:
     """The dataset's sources, if there is something in them to draw."""
     if not hasattr(dataset, '__len__'):
         raise InputError(f'The sampler needs a dataset with a length, but got {dataset!r:.80}.')

@@ -1,14 +1,15 @@
 """Sources by ratio."""
 
+from collections.abc import Sized
 from functools import partial
-from typing import Any
 
 from mmengine.dataset import InfiniteSampler
 from mmengine.logging import print_log
 
-from mmbatch.context import is_mid_run
 from mmbatch.datasets.labels import find_labels
 from mmbatch.errors import check_flag, check_int, check_number
+from mmbatch.hosts.callers import calling_runner
+from mmbatch.hosts.runner import has_train_loop
 from mmbatch.hosts.wrappers import layers, parts, source_name
 from mmbatch.plan.classes import parse_balance
 from mmbatch.plan.schedule import parse_schedule
@@ -28,7 +29,7 @@ class MultiSourceSampler(IndexSampler):
     Args:
         dataset: A ``CombinedDataset`` or ``ConcatDataset``, bare or wrapped, whose parts are the
             sources. Any other dataset is one source.
-        batch_size: One rank's batch size. It must be the loader's.
+        batch_size: One rank's batch size. None takes the loader's, if that is a config's or ours.
         source_ratio: The sources' shares. None draws in proportion to size.
         shuffle: If False, each source is walked in order and a batch is sorted by source.
         round_up: Whether an epoch's steps are rounded up or down.
@@ -46,16 +47,16 @@ class MultiSourceSampler(IndexSampler):
 
     def __init__(
         self,
-        dataset: Any,
-        batch_size: int,
-        source_ratio: Any = None,
+        dataset: Sized,
+        batch_size: int | None = None,
+        source_ratio: object = None,
         shuffle: bool = True,
         round_up: bool = True,
         seed: int | None = None,
         *,
-        temperature: Any = None,
-        balance: Any = 0.0,
-        labels: Any = None,
+        temperature: object = None,
+        balance: object = 0.0,
+        labels: object = None,
         repeat_threshold: float = 0.001,
         single_source: bool = False,
         num_repeats: int = 1,
@@ -65,7 +66,7 @@ class MultiSourceSampler(IndexSampler):
     ) -> None:
         layout = checked_layout(dataset)
         name_of = partial(source_name, dataset)
-        if source_ratio is not None and not parts(layers(dataset)[-1]) and is_mid_run():
+        if source_ratio is not None and not parts(layers(dataset)[-1]) and _is_mid_run():
             print_log(
                 f'{name_of(0)} is now the only source, so the ratio {source_ratio} is set aside.',
                 'current',
@@ -89,6 +90,11 @@ class MultiSourceSampler(IndexSampler):
             dataset, shares, batch_size, round_up, epoch_size, seed, num_replicas, rank
         )
         self.source_ratio = source_ratio
+
+
+def _is_mid_run() -> bool:
+    """Whether a hook is building this sampler."""
+    return (runner := calling_runner()) is not None and has_train_loop(runner)
 
 
 def in_place_of_infinite(sampler: InfiniteSampler, batch_size: int) -> MultiSourceSampler:

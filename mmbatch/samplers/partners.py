@@ -1,28 +1,33 @@
 """Makes the samples that a pipeline fetches for itself follow the plan."""
 
 from collections.abc import Callable
+from inspect import getattr_static
 from typing import Any
 
 import numpy as np
+from mmengine.dataset import BaseDataset
 from mmengine.registry import TRANSFORMS as ALL_TRANSFORMS
 
 from mmbatch.errors import InputError, InputTypeError
-from mmbatch.hosts.records import is_a
-from mmbatch.hosts.wrappers import every_dataset, has_a_memory, inner_index, layers, parts
+from mmbatch.hosts.pipelines import has_a_memory, own_steps, with_nested
+from mmbatch.hosts.records import PARTNER_METHODS, is_a, is_among
+from mmbatch.hosts.wrappers import every_dataset, inner_index, layers, parts
+from mmbatch.plan.partners import Partners
+from mmbatch.plan.shares import Shares
 from mmbatch.registry import TRANSFORMS
 from mmbatch.step import SampleContext, current_sample
 
 
 @TRANSFORMS.register_module()
 class PlannedPartners:
-    """Makes Mosaic or MixUp, mmpose's or mmdet's, pick partners by the sampler's shares.
+    """Makes a mixing step of your own pick partners by the sampler's shares, as the hosts' do.
 
     Args:
         transform: The transform or its config.
     """
 
-    def __init__(self, transform: dict[str, Any] | Callable[..., Any]) -> None:
-        self.transform: Any = (
+    def __init__(self, transform: dict[str, object] | Callable[..., object]) -> None:
+        self.transform = (
             ALL_TRANSFORMS.build(transform) if isinstance(transform, dict) else transform
         )
         if not callable(self.transform):
@@ -35,46 +40,104 @@ class PlannedPartners:
                 f'{type(self.transform).__name__} takes its partners from recent samples, which '
                 'follow the plan already. Use it without PlannedPartners.'
             )
-        if hasattr(self.transform, 'get_indexes'):
-            # mmdet's MultiImageMixDataset fetches partners for transforms that have this method.
-            self.get_indexes = self._get_indexes
+        self._mix = _ByPlan(self.transform, '__call__')
+        for name in PARTNER_METHODS:
+            if hasattr(self.transform, name):
+                setattr(self, name, _ByPlan(self.transform, name))
 
-    def __call__(self, results: dict[str, Any]) -> dict[str, Any] | None:
-        dataset = results.get('dataset')
-        if dataset is None or (context := _partner_context(dataset)) is None:
-            return self.transform(results)
-        results['dataset'] = _PartnerSource(dataset, context)
-        mixed = self.transform(results)
-        if mixed is not None:
-            mixed['dataset'] = dataset
-        return mixed
+    def __call__(self, results: dict[str, object]) -> object:
+        return self._mix(results)
 
     def __repr__(self) -> str:
         return f'PlannedPartners({self.transform!r})'
 
-    def _get_indexes(self, dataset: Any) -> Any:
-        if (context := _partner_context(dataset)) is None:
-            return self.transform.get_indexes(dataset)
+
+def follow_shares(dataset: Any, shares: Shares) -> bool:
+    """Bind the steps that mix across ``dataset`` to ``shares``. Returns whether there are any.
+
+    A source that mixes within itself can't change the shares, and is left alone.
+    """
+    context = SampleContext(None, dataset=dataset, partners=Partners(shares))
+    if is_a(dataset, 'PlannedDataset'):
+        dataset.partners = context.partners
+        if hasattr(core := layers(dataset)[-1], '_rand_another'):
+            core._rand_another = _Refetch(core)
+    found = False
+    for step in with_nested([step for layer in layers(dataset) for step in own_steps(layer)]):
+        if (name := _fetching_method(step)) and not shares.is_natural:
+            # The step itself stays, as hooks look for it by its class and change its options.
+            vars(step).setdefault(name, _ByPlan(step, name))
+        for method in mixes_by_plan(step):
+            method.context, found = context, True
+    for inner in every_dataset(dataset):
+        # A mode switch turns steps off by these names.
+        for place, step in enumerate(inner.pipeline if is_among(inner, 'mixing_wrappers') else ()):
+            if isinstance(step, PlannedPartners):
+                inner.pipeline_types[place] = type(step.transform).__name__
+    return found
+
+
+def mixes_by_plan(step: object) -> list['_ByPlan']:
+    """Those of the step's methods that fetch partners by the plan."""
+    return [value for value in getattr(step, '__dict__', {}).values() if isinstance(value, _ByPlan)]
+
+
+def _fetching_method(step: object) -> str | None:
+    if has_a_memory(step):
+        return None
+    asking = next((name for name in PARTNER_METHODS if hasattr(step, name)), None)
+    return asking or ('transform' if is_among(step, 'mixing_steps') else None)
+
+
+class _ByPlan:
+    """A step's method, which is shown a stand-in for the dataset.
+
+    Attributes:
+        context: For a sample that no planned loader is loading.
+    """
+
+    def __init__(self, step: object, name: str) -> None:
+        self.step, self.name = step, name
+        self.context: SampleContext | None = None
+
+    def __call__(self, given: Any) -> object:
+        method = getattr(self.step, self.name)
+        if method is self:
+            method = getattr_static(type(self.step), self.name).__get__(self.step, type(self.step))
+        asks = self.name in PARTNER_METHODS
+        dataset = given if asks else given.get('dataset')
+        context = current_sample.get() or self.context
+        if context is None and parts(layers(dataset)[-1]):
+            raise InputError(
+                "PlannedPartners can't see the plan. Give the loader one of mmbatch's samplers."
+            )
+        if context is None or not _governs(context, dataset):
+            return method(given)
         source = _PartnerSource(dataset, context)
-        return [source.planned(index) for index in np.ravel(self.transform.get_indexes(source))]
+        if asks:
+            return [source.planned(index) for index in np.ravel(method(source))]
+        given['dataset'] = source
+        if (mixed := method(given)) is not None:
+            mixed['dataset'] = dataset
+        return mixed
 
 
 class _PartnerSource:
     """Stands in for the dataset, and answers a request for any index with a planned draw."""
 
-    def __init__(self, dataset: Any, context: SampleContext) -> None:
+    def __init__(self, dataset: BaseDataset, context: SampleContext) -> None:
         self._dataset, self._context = dataset, context
         self._looked_at: dict[int, int] = {}
 
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         # mmdet's MixUp looks at candidates until one has boxes, and then names it by its index.
         self._looked_at[index] = _draw(self._context, self._dataset)
         return self._dataset[self._looked_at[index]]
 
-    def get_data_info(self, index: int) -> Any:
+    def get_data_info(self, index: int) -> object:
         return self._dataset.get_data_info(self.planned(index))
 
     def planned(self, index: int) -> int:
@@ -85,7 +148,7 @@ class _PartnerSource:
 class _Refetch:
     """Stands in for a dataset's ``_rand_another``, which would pick from any source."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: BaseDataset) -> None:
         self._dataset = dataset
 
     def __call__(self) -> int:
@@ -95,42 +158,14 @@ class _Refetch:
         return _draw(context, self._dataset, same_source=True)
 
 
-def refetch_in_source(dataset: Any) -> None:
-    """Have a sample that the pipeline rejects replaced from its own source."""
-    core = layers(dataset)[-1]
-    if hasattr(core, '_rand_another'):
-        core._rand_another = _Refetch(core)
+def _governs(context: SampleContext, dataset: object) -> bool:
+    return context.partners is not None and any(one is dataset for one in layers(context.dataset))
 
 
-def name_wrapped_transforms(dataset: Any) -> None:
-    """List wrapped transforms under the names by which mmdet's mode switch turns them off."""
-    for inner in every_dataset(dataset):
-        if is_a(inner, 'MultiImageMixDataset'):
-            for position, transform in enumerate(inner.pipeline):
-                if isinstance(transform, PlannedPartners):
-                    inner.pipeline_types[position] = type(transform.transform).__name__
-
-
-def _partner_context(dataset: Any) -> SampleContext | None:
-    """The sample being loaded, if the plan decides its partners in ``dataset``."""
-    context = current_sample.get()
-    if context is None and parts(layers(dataset)[-1]):
-        raise InputError(
-            "PlannedPartners can't see the plan. Launch with `mmbatch train`, set train_cfg.type "
-            "to mmbatch's loop, or wrap the dataset in mmbatch.PlannedDataset."
-        )
-    return context if context is not None and _governs(context, dataset) else None
-
-
-def _governs(context: SampleContext, dataset: Any) -> bool:
-    # A source that mixes within itself is below the layers, and can't change the shares.
-    planned = context.dataset
-    return planned.partners is not None and any(layer is dataset for layer in layers(planned))
-
-
-def _draw(context: SampleContext, dataset: Any, same_source: bool = False) -> int:
+def _draw(context: SampleContext, dataset: object, same_source: bool = False) -> int:
     """A planned draw, as an index of ``dataset``."""
-    partners, source = context.dataset.partners, None
+    partners, source = context.partners, None
+    assert partners is not None
     if same_source or partners.shares.single_source:
         source = int(partners.shares.layout.source_of(np.array([context.index]))[0])
     index = partners.draw(context.epoch, np.random.random, source)

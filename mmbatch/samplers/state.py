@@ -1,32 +1,17 @@
 """Checks a stored plan against the present one."""
 
 from collections.abc import Mapping
-from typing import Any
-
-from mmengine.dataset import DefaultSampler
-from mmengine.dist import get_dist_info
-from torch.utils.data import DistributedSampler
 
 from mmbatch.errors import InputError
 from mmbatch.plan.batches import PLAN_VERSION
 
+#: Plain values by their names, one of which changes whenever the batches of a seed would.
+Fingerprint = dict[str, object]
 #: A fingerprint's key, for plans whose global batches depend on the number of ranks.
 RANKS = 'number of ranks'
 
 
-def deals_out(sampler: Any) -> bool:
-    """Whether another package's sampler gives rank r every W-th index of one order, from r on."""
-    return type(sampler) in (DefaultSampler, DistributedSampler)
-
-
-def ranks_of(sampler: Any) -> tuple[int, int]:
-    """A sampler's rank and number of ranks, under MMEngine's or torch's names, else the group's."""
-    rank, world_size = get_dist_info()
-    world_size = getattr(sampler, 'world_size', getattr(sampler, 'num_replicas', world_size))
-    return getattr(sampler, 'rank', rank), world_size
-
-
-def check_version(state: Any) -> None:
+def check_version(state: object) -> None:
     if not isinstance(state, Mapping) or 'version' not in state:
         raise InputError(f'This is not the state of an mmbatch plan: {state!r:.200}.')
     if state['version'] != PLAN_VERSION:
@@ -36,10 +21,18 @@ def check_version(state: Any) -> None:
         )
 
 
-def plan_changes(stored: Mapping[str, Any], present: Mapping[str, Any]) -> str:
+def plan_changes(stored: Fingerprint, present: Fingerprint) -> str:
     """What differs between two fingerprints, a line each. Empty if nothing does."""
     return '\n'.join(
         f'  {name}: was {stored.get(name)!r:.300}, is now {present.get(name)!r:.300}'
         for name in {**stored, **present}
         if stored.get(name) != present.get(name)
     )
+
+
+def refuse_changes(changes: str, epoch: int) -> None:
+    if changes:
+        raise InputError(
+            f'The plan differs from the one whose state this is:\n{changes}\nTo start the new '
+            f'plan from the next epoch, call set_epoch({epoch + 1}) in place of load_state_dict.'
+        )

@@ -92,6 +92,12 @@ def _bad_annotations(error: Exception, frames: list[FrameType]) -> InputError | 
     return None
 
 
+def failed_to_build(error: Exception) -> bool:
+    """Whether it was raised while a part of a config was being built."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_name == 'build_from_cfg' for frame, _ in frames)
+
+
 def broken_import(package: str, error: Exception) -> InputError:
     return InputError(
         f'{package} is installed but fails to import: {type(error).__name__}: {error}\n'

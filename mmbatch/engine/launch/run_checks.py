@@ -5,10 +5,10 @@ from typing import Any
 
 from mmengine.hooks import Hook
 
-from mmbatch.engine.loops.model_parts import bare_model
 from mmbatch.errors import InputError
 from mmbatch.hosts.pose_checks import check_pose_evaluation, check_pose_training
 from mmbatch.hosts.records import is_a
+from mmbatch.hosts.runner import bare_model
 from mmbatch.hosts.wrappers import every_dataset
 
 #: Class names in the order of their ids, by where they come from.

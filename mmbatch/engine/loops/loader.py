@@ -1,115 +1,80 @@
-"""Checks a loader against its sampler, and fits it with the plan."""
-
-import copy
-from typing import Any
+"""Turns the loaders that MMEngine builds into planned ones."""
 
 from mmengine.dataset import InfiniteSampler
+from mmengine.runner import BaseLoop
 from torch.utils.data import DataLoader, IterableDataset
 
-from mmbatch.engine.loops.feed import Feed, ForeignBatches, keeps_order
 from mmbatch.errors import InputError
-from mmbatch.loading.planned_dataset import PlannedDataset
-from mmbatch.samplers.indices import IndexSampler
-from mmbatch.samplers.multi_scale import MultiScaleSampler
+from mmbatch.hosts.pipelines import bind_steps
+from mmbatch.loading.loader import PlannedLoader, options_of
+from mmbatch.loading.workers import shield_workers
+from mmbatch.samplers.batch_plan import BatchPlan
+from mmbatch.samplers.foreign import ForeignPlan, keeps_order
 from mmbatch.samplers.multi_source import in_place_of_infinite
-from mmbatch.samplers.state import ranks_of
 
 
-def plan_training(loader: DataLoader[Any], seed: int, model_resizes: bool) -> DataLoader[Any]:
-    """A copy of ``loader`` that reads a ``PlannedDataset`` through a ``Feed``.
-
-    Args:
-        seed: Rank 0's seed, for a sampler that has none.
-        model_resizes: Whether the model takes up a planned scale.
-    """
-    if isinstance(loader.batch_sampler, Feed):
-        return loader
-    feed = Feed(_find_plan(loader, seed), loader.batch_sampler)
-    dataset = _planned_dataset(loader)
-    dataset.model_resizes |= model_resizes
-    # The loops seed every step, so what the samples leave in the generators does no harm.
-    dataset.keep_random_state = False
-    if (sampler := index_sampler(feed.plan)) is not None:
-        dataset.follow(sampler.shares)
-    return changed_loader(loader, dataset=dataset, batch_sampler=feed)
+def can_be_planned(loader: object) -> bool:
+    """Whether it batches a dataset's indices."""
+    is_indexed = not isinstance(getattr(loader, 'dataset', None), IterableDataset)
+    return is_indexed and getattr(loader, 'batch_sampler', None) is not None
 
 
-def plan_evaluation(loop: Any) -> None:
-    """Let the scales of a validation or test loop's ``MultiScaleSampler`` reach its pipeline."""
-    loader = getattr(loop, 'dataloader', None)
-    if loader is None or not isinstance(getattr(loader, 'batch_sampler', None), MultiScaleSampler):
+def plan_training(loader: DataLoader | PlannedLoader, seed: int) -> PlannedLoader:
+    """A loader with the same dataset, samplers and options. ``seed`` is for a sampler with none."""
+    if isinstance(loader, PlannedLoader):
+        planned = loader
+    elif can_be_planned(loader):
+        planned = _with_plan(loader, _find_plan(loader.batch_sampler, seed))
+    else:
+        raise InputError(
+            "A hook gave the train loop a loader that doesn't batch a dataset's indices. Only a "
+            'run that begins with such a loader can use one.'
+        )
+    if not planned.sampler.is_training:
+        raise InputError(
+            'The train loader has a MultiScaleSampler with is_training=False, which neither '
+            'shuffles nor keeps the ratio. Set is_training=True.'
+        )
+    planned.reserved = True
+    return planned
+
+
+def plan_evaluation(loop: BaseLoop | None) -> None:
+    """Bind a validation or test loop's pipeline, and let any planned scales reach it."""
+    if loop is None or not isinstance(loader := getattr(loop, 'dataloader', None), DataLoader):
         return
-    if loader.batch_sampler.is_training:
+    if not isinstance(plan := loader.batch_sampler, BatchPlan):
+        bind_steps(loader.dataset)
+        shield_workers(loader)
+    elif plan.is_training:
         raise InputError(
             'An evaluation loader has a MultiScaleSampler with is_training=True, which would '
             'repeat some samples and skip others. Set is_training=False.'
         )
-    loop.dataloader = changed_loader(loader, dataset=_planned_dataset(loader))
+    else:
+        loop.dataloader = _with_plan(loader, plan)
 
 
-def changed_loader(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
-    """A copy with all other options kept. DataLoader refuses these changes by assignment."""
-    changed = copy.copy(loader)
-    vars(changed).update(changes, _iterator=None)
-    return changed
-
-
-def index_sampler(plan: Any) -> IndexSampler | None:
-    """The sampler of ours that decides the plan's sources, if there is one."""
-    sampler = plan.sampler if isinstance(plan, MultiScaleSampler) else plan
-    return sampler if isinstance(sampler, IndexSampler) else None
-
-
-def _planned_dataset(loader: DataLoader[Any]) -> PlannedDataset:
-    dataset = loader.dataset
-    planned = dataset if isinstance(dataset, PlannedDataset) else PlannedDataset(dataset)
-    if isinstance(loader.batch_sampler, MultiScaleSampler):
-        loader.batch_sampler.dataset = planned
+def _with_plan(loader: DataLoader, plan: BatchPlan) -> PlannedLoader:
+    planned = PlannedLoader(loader.dataset, plan, **options_of(loader))  # type: ignore[arg-type]
+    planned.batch_sampler = loader.batch_sampler  # Hooks may look for their own.
     return planned
 
 
-def _find_plan(
-    loader: DataLoader[Any], seed: int
-) -> IndexSampler | MultiScaleSampler | ForeignBatches:
-    batches: Any = loader.batch_sampler
-    if batches is None or isinstance(loader.dataset, IterableDataset):
-        raise InputError(
-            "mmbatch's loops need a loader that batches a dataset's indices, and this one has an "
-            "IterableDataset or batch_size=None. Use MMEngine's own loop for it."
-        )
-    if not getattr(loader, 'in_order', True):
-        raise InputError('in_order=False would train on the batches out of order. Remove it.')
-    if isinstance(batches, MultiScaleSampler):
-        if not batches.is_training:
-            raise InputError(
-                'The train loader has a MultiScaleSampler with is_training=False, which neither '
-                'shuffles nor keeps the ratio. Set is_training=True.'
-            )
+def _find_plan(batches: object, seed: int) -> BatchPlan:
+    if isinstance(batches, BatchPlan):
         return batches
-    sampler = getattr(batches, 'sampler', None)
-    if isinstance(sampler, IndexSampler):
-        _check_batches(sampler, batches)
-        return sampler
-    if type(sampler) is InfiniteSampler and hasattr(batches, 'batch_size'):
-        batches.sampler = in_place_of_infinite(sampler, batches.batch_size)
-        if keeps_order(batches):
-            return batches.sampler
-    return ForeignBatches(batches, seed, *ranks_of(sampler))
-
-
-def _check_batches(sampler: IndexSampler, batches: Any) -> None:
-    name = type(sampler).__name__
+    sampler, size = getattr(batches, 'sampler', None), getattr(batches, 'batch_size', 0)
+    if type(sampler) is InfiniteSampler and size:
+        sampler = vars(batches)['sampler'] = in_place_of_infinite(sampler, size)
+        return sampler if keeps_order(batches) else ForeignPlan(batches, seed)
+    if not isinstance(sampler, BatchPlan):
+        return ForeignPlan(batches, seed)
     if not keeps_order(batches):
         raise InputError(
-            f'The batch_sampler, {type(batches).__name__}, regroups the indices of {name}, '
-            'which breaks its quotas. Set batch_sampler=None or, to keep like shapes together, use '
-            'mmbatch.MultiScaleSampler with group_by_aspect=True.'
+            f'The batch_sampler, {type(batches).__name__}, regroups the indices of '
+            f'{type(sampler).__name__}, which breaks its quotas. Set batch_sampler=None or, to '
+            'keep like shapes together, use mmbatch.MultiScaleSampler with group_by_aspect=True.'
         )
-    if not sampler.batch_size_given:
-        sampler.set_batch_size(batches.batch_size)
-    if batches.batch_size != sampler.batch_size:
-        raise InputError(
-            f"The loader's batch_size is {batches.batch_size}, but {name} plans batches of "
-            f'{sampler.batch_size}, which breaks its quotas. Set train_dataloader.batch_size and '
-            'train_dataloader.sampler.batch_size to the same value.'
-        )
+    sampler.take_batch_size(size)
+    return sampler

@@ -1,78 +1,227 @@
-"""MMEngine's two train loops, with planned batches and exact resume."""
+"""MMEngine's two train loops on a ``PlannedLoader``, with exact resume."""
 
-from contextlib import nullcontext
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from mmengine import runner as stock
+from mmengine.runner import BaseLoop, Runner
 from torch import nn
+from torch.utils.data import DataLoader
 
-from mmbatch.engine.loops.loader import changed_loader
-from mmbatch.engine.loops.planned_loop import PlannedLoop, check_runner
+from mmbatch import compat
+from mmbatch.engine.loops.loader import can_be_planned, plan_evaluation, plan_training
+from mmbatch.engine.loops.plan_log import PlanLogHook
+from mmbatch.engine.resume.preemption import Preemption
 from mmbatch.engine.resume.replay import hooks_to_replay, training_state_kept
-from mmbatch.engine.resume.run_state import plan_has_changed
+from mmbatch.engine.resume.run_state import RunStateHook
+from mmbatch.engine.resume.saving import save_now, use_safe_checkpoint_hooks
+from mmbatch.errors import InputError, check_choice
+from mmbatch.hosts.runner import run_seed, seeds_differ_by_rank, set_nominal_batch_size
+from mmbatch.loading.loader import PlannedLoader
+from mmbatch.loading.seeding import seed_process
+from mmbatch.plan.hashing import make_key
 from mmbatch.registry import LOOPS
+from mmbatch.step import Handover
+
+Loader = DataLoader | PlannedLoader
 
 
-@LOOPS.register_module()
-class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
-    """Takes the arguments of MMEngine's loop, and one more.
+class PlannedLoop(BaseLoop):
+    """Goes before one of MMEngine's train loops among a class's bases.
 
     Args:
         on_plan_change: What a resume does if the dataset, the ratio or the global batch size has
             changed: ``'error'``, or ``'next_epoch'`` to start the new plan from there.
+
+    Attributes:
+        handover: The batch in training.
     """
 
+    _epoch: int
+    _iter: int
+    _max_iters: int
+    _loader: PlannedLoader
+    _built: Loader
+    handover: Handover
+
+    def __new__(cls, runner: Runner, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Gives MMEngine's own loop if the loader, once built, can't be planned."""
+        if not isinstance(runner, Runner):
+            raise InputError(
+                f"mmbatch's loops need MMEngine's Runner, but this is a {type(runner).__name__}. "
+                "Set train_cfg.type to MMEngine's own loop."
+            )
+        if isinstance(dataloader, dict):
+            dataloader = runner.build_dataloader(
+                dataloader, runner.seed, seeds_differ_by_rank(runner)
+            )
+        if can_be_planned(dataloader):
+            loop = super().__new__(cls)
+            loop._built = dataloader
+            return loop
+        own = next(base for base in cls.__mro__ if base.__module__.startswith('mmengine.'))
+        runner.logger.warning(
+            f"The train loader doesn't batch a dataset's indices, so MMEngine's own {own.__name__} "
+            'trains on it. A resume is not exact.'
+        )
+        kwargs.pop('on_plan_change', None)
+        return own(runner, dataloader, *args, **kwargs)
+
     def __init__(
-        self, runner: Any, dataloader: Any, *args: Any, on_plan_change: str = 'error', **kwargs: Any
+        self,
+        runner: Runner,
+        dataloader: object,
+        *args: Any,
+        on_plan_change: str = 'error',
+        **kwargs: Any,
     ) -> None:
-        super().__init__(runner, dataloader, *args, on_plan_change=on_plan_change, **kwargs)
+        choice = check_choice('on_plan_change', on_plan_change, ('error', 'next_epoch'))
+        self._state = RunStateHook(allow_changes=choice != 'error')
+        self._preemption = Preemption()
+        self._epochs_begun = 0
+        super().__init__(runner, self.__dict__.pop('_built'), *args, **kwargs)
+        runner.register_hook(self._state)
+        runner.register_hook(PlanLogHook())
+        if (plan := self._loader.sampler).scales:
+            epochs = -(-self.max_iters // plan.steps)
+            set_nominal_batch_size(runner, plan.mean_batch_size(epochs or 1))
+
+    @property
+    def dataloader(self) -> PlannedLoader:
+        """One that a hook assigns is checked too, and keeps the seeds and the position."""
+        return self._loader
+
+    @dataloader.setter
+    def dataloader(self, loader: Loader) -> None:
+        planned = plan_training(loader, run_seed(self.runner))
+        if hasattr(self, '_loader'):
+            planned.sampler.set_seeds(self._loader.sampler.seeds)
+            planned.seek(*self._loader.position)
+        self._loader = planned
+
+    def seek(self, epoch: int, step: int, iteration: int) -> None:
+        """Go on to a step of the plan's ``epoch`` without training, with all switches in force."""
+        self._iter = iteration
+        self._catch_up(epoch, step)
+        self._loader.seek(epoch, step)
+
+    def begin_epoch(self) -> None:
+        """Call the hooks that begin this loop's epoch, unless they have been."""
+        if self._epochs_begun <= self._epoch:
+            position = self._loader.position
+            self._enter_epoch()
+            self.runner.call_hook('before_train_epoch')
+            self._loader.seek(*position)  # One of them sets the sampler's epoch to the Runner's.
+
+    def enter_step(self, handover: Handover) -> None:
+        """Number the step as the Runner does, and seed the generators for it."""
+        run = {'seed': run_seed(self.runner), 'iteration': self._iter, 'rank': self.runner.rank}
+        handover.step = replace(handover.step, **run)  # type: ignore[arg-type]
+        self.handover = handover
+        self._seed('step', self._iter)
+
+    def _catch_up(self, epoch: int, step: int) -> None:
+        self.begin_epoch()
+
+    def _enter_epoch(self) -> None:
+        self._epochs_begun = self._epoch + 1
+        self.runner.message_hub.update_info('epoch', self._epoch)
+        self._seed('epoch', self._epoch)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        runner = self.runner
+        compat.reduce_unused_parameters(runner.model)
+        use_safe_checkpoint_hooks(runner)
+        plan_evaluation(runner.val_loop)
+        self._state.take_up(runner)
+        with self._preemption.listening():
+            try:
+                runner.call_hook('before_train')
+                yield
+                runner.call_hook('after_train')
+            finally:
+                self._loader.stop_workers()
+
+    def _resume(self, epoch: int, step: int) -> bool:
+        """Returns whether the plan has changed."""
+        with training_state_kept(self.runner):
+            self.seek(epoch, step, self._iter)
+        return self._state.restore(self.runner)
+
+    def _train_step(self, handover: Handover, *arguments: object) -> None:
+        self._state.validated = False
+        self._preemption.begin_step()
+        self.enter_step(handover)
+        self.run_iter(*arguments)
+        handover.settle()
+        if self._preemption.must_stop():
+            path = save_now(self.runner)
+            self.runner.logger.warning(f'Stopped by SIGTERM. Saved {path}; go on with --resume.')
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _validate_if_due(self, done: int, last: int) -> None:
+        """Also repeats a validation that a resumed run missed, as hooks change state around it."""
+        self._decide_current_val_interval()
+        due = done >= self.val_begin and (done % self.val_interval == 0 or done == last)
+        if due and not self._state.validated and self.runner.val_loop is not None:
+            self._state.validated = True
+            self._seed('validation', done)
+            self.runner.val_loop.run()
+
+    def _seed(self, purpose: str, number: int) -> None:
+        # The Runner's seed differs by rank only under diff_rank_seed, and so does this one.
+        seed_process(make_key(self.runner.seed, 'loop', purpose, number))
+
+
+@LOOPS.register_module()
+class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
+    """Takes the arguments of MMEngine's loop, and ``on_plan_change``."""
 
     def run(self) -> nn.Module:
-        with self._running() as state:
+        with self._running():
             if self._iter:
-                self._resume(state)
+                stored_epoch, step = self._state.position or (self._epoch, 0)
+                step *= stored_epoch == self._epoch
+                if self._resume(self._epoch, step) and step:
+                    # An epoch with no steps left still ends, for schedulers and validation.
+                    self._loader.seek(self._epoch, len(self._loader))
+                if not step:
+                    self._validate_if_due(self._epoch, self._max_epochs)
             while self._epoch < self._max_epochs and not self.stop_training:
                 self.run_epoch()
                 self._validate_if_due(self._epoch, self._max_epochs)
         return self.runner.model
 
     def run_epoch(self) -> None:
-        if not self.position[1]:
-            self.position = (self._epoch, 0)
-            self.begin_epoch()
+        if self._epochs_begun <= self._epoch:
+            self._loader.seek(self._epoch, 0)
+        self.begin_epoch()
         self._recount_iters()
         self.runner.model.train()
-        for step, data_batch in self._batches(endless=False):
-            self._train_step(step, data_batch)
+        for handover, data_batch in self._loader.take():
+            self._train_step(handover, handover.step.step, data_batch)
         self._seed('epoch end', self._epoch)
         self.runner.call_hook('after_train_epoch')
         self._epoch += 1
-        self.position = (self._epoch, 0)
 
-    def _resume(self, state: dict[str, Any] | None) -> None:
-        epoch = self._epoch
-        step = self.position[1] if state and state['epoch'] == epoch else 0
-        with training_state_kept(self.runner):
-            hooks = hooks_to_replay(self.runner)
-            for self._epoch in range(epoch if hooks else 0):
-                self.runner.message_hub.update_info('epoch', self._epoch)
-                self._seed('epoch', self._epoch)
-                for hook in hooks:
-                    hook.before_train_epoch(self.runner)
-            self._epoch = epoch
-            if step:
-                self.begin_epoch()
-        self._restore_ranks(state)
-        if state and plan_has_changed(self, state) and step:
-            # An epoch with no steps left still ends as usual, for schedulers and validation.
-            step = len(self.feed)
-        self.position = (epoch, step)
-        if not step:
-            self._validate_if_due(epoch, self._max_epochs)
+    def _catch_up(self, epoch: int, step: int) -> None:
+        hooks = hooks_to_replay(self.runner)
+        for past in range(self._epochs_begun, epoch if hooks else 0):
+            self._epoch = past
+            self._enter_epoch()
+            for hook in hooks:
+                hook.before_train_epoch(self.runner)
+        self._epoch = epoch
+        if step:
+            self.begin_epoch()
 
     def _recount_iters(self) -> None:
         """Keep the total true when a switch or a new plan changes the length of an epoch."""
-        left = (self._max_epochs - self._epoch) * len(self.feed) - self.position[1]
+        left = (self._max_epochs - self._epoch) * len(self._loader) - self._loader.position[1]
         if self._iter + left != self._max_iters:
             self._max_iters = self._iter + left
             runner = self.runner
@@ -82,35 +231,19 @@ class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
 
 @LOOPS.register_module()
 class IterBasedTrainLoop(PlannedLoop, stock.IterBasedTrainLoop):
-    """Takes the arguments of MMEngine's loop, and ``on_plan_change`` as ``EpochBasedTrainLoop``.
+    """Takes the arguments of MMEngine's loop, and ``on_plan_change``.
 
     The plan's epochs follow each other without a pause, and schedules count in them.
     """
 
-    def __init__(
-        self, runner: Any, dataloader: Any, *args: Any, on_plan_change: str = 'error', **kwargs: Any
-    ) -> None:
-        check_runner(runner)
-        if isinstance(dataloader, dict):
-            diff_rank_seed = runner._randomness_cfg.get('diff_rank_seed', False)
-            dataloader = runner.build_dataloader(dataloader, runner.seed, diff_rank_seed)
-        # MMEngine's loop starts its loader at once. Workers would load batches that a resume skips.
-        loader = self._planned(dataloader, runner)
-        idle = changed_loader(loader, num_workers=0, persistent_workers=False, timeout=0)
-        super().__init__(runner, idle, *args, on_plan_change=on_plan_change, **kwargs)
-        del self.dataloader_iterator
-        self.dataloader = loader
-
     def run(self) -> nn.Module:
-        with self._running() as state:
-            if state is None:
-                self.position = divmod(self._iter, max(len(self.feed), 1))
-            with training_state_kept(self.runner) if self._iter else nullcontext():
-                self.begin_epoch()
-            self._restore_ranks(state)
-            if state and plan_has_changed(self, state):
-                self.position = (state['epoch'] + 1, 0)
-            self._validate_if_due(self._iter, self._max_iters)
+        with self._running():
+            if self._iter:
+                epoch, step = self._state.position or divmod(self._iter, len(self._loader) or 1)
+                if self._resume(epoch, step):
+                    self._loader.seek(epoch + 1, 0)
+                self._validate_if_due(self._iter, self._max_iters)
+            self.begin_epoch()
             self._run_steps()
             self.runner.call_hook('after_train_epoch')
         return self.runner.model
@@ -118,8 +251,8 @@ class IterBasedTrainLoop(PlannedLoop, stock.IterBasedTrainLoop):
     def _run_steps(self) -> None:
         loader = None
         while self._iter < self._max_iters and not self.stop_training:
-            if loader is not self.dataloader:
-                loader, batches = self.dataloader, self._batches(endless=True)
+            if loader is not self._loader:
+                loader, batches = self._loader, self._loader.take(endless=True)
             self.runner.model.train()
-            self._train_step(next(batches)[1])
+            self._train_step(*next(batches))
             self._validate_if_due(self._iter, self._max_iters)

@@ -5,13 +5,13 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import FrameType
 
 import torch
 from mmengine import dist
 
 # The handlers that listeners have replaced.
-_replaced: list[Any] = []
+_replaced: list[Callable[[int, FrameType | None], object] | int] = []
 
 
 def _restore_in_child() -> None:
@@ -33,7 +33,7 @@ class Preemption:
 
     def __init__(self) -> None:
         self._signalled = False
-        self._vote: tuple[torch.Tensor, Any] | None = None
+        self._vote: tuple[torch.Tensor, torch.distributed.Work] | None = None
         self._device = dist.get_comm_device() if dist.get_world_size() > 1 else None
 
     @contextmanager
@@ -59,34 +59,5 @@ class Preemption:
         work.wait()
         return bool(votes.item())
 
-    def _note(self, *_: Any) -> None:
+    def _note(self, *_: object) -> None:
         self._signalled = True
-
-
-class OutliveSigterm:
-    """A ``worker_init_fn`` after which only the training process can terminate the worker.
-
-    Clusters and torchrun signal every process of a job, and a dead worker would end the run
-    before it had saved.
-    """
-
-    def __init__(self, then: Callable[[int], None] | None) -> None:
-        self._then = then
-        self._owner = os.getpid()
-
-    def __call__(self, worker_id: int) -> None:
-        if hasattr(signal, 'sigwaitinfo'):
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-            threading.Thread(target=self._wait_for_owner, daemon=True).start()
-        if self._then is not None:
-            self._then(worker_id)
-
-    def _wait_for_owner(self) -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != self._owner:
-            pass
-        os._exit(0)
-
-
-def protect_workers(loader: Any) -> None:
-    if getattr(loader, 'num_workers', 0) and not isinstance(loader.worker_init_fn, OutliveSigterm):
-        loader.worker_init_fn = OutliveSigterm(loader.worker_init_fn)

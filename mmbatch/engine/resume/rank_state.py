@@ -6,20 +6,21 @@ accumulated but not yet applied.
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from mmengine import dist
+from mmengine.optim import OptimWrapper
+from mmengine.runner import Runner
 from torch import Tensor
 
-from mmbatch.engine.loops.model_parts import bare_model
+from mmbatch.hosts.runner import bare_model
 
 RankState = dict[str, Tensor]
 #: Past this size over all ranks, only the mean gradient is stored. A gather passes through one GPU.
 MAX_GRADIENT_BYTES = 2**28
 
 
-def gather_rank_states(runner: Any) -> list[RankState]:
+def gather_rank_states(runner: Runner) -> list[RankState]:
     """Every rank's state, on rank 0. All ranks must call this."""
     own = _buffers_unlike_rank_0s(runner) if runner.world_size > 1 else {}
     means = {}
@@ -36,7 +37,7 @@ def gather_rank_states(runner: Any) -> list[RankState]:
 
 
 @torch.no_grad()
-def restore_rank_state(runner: Any, states: Sequence[RankState]) -> None:
+def restore_rank_state(runner: Runner, states: Sequence[RankState]) -> None:
     """On another number of ranks, each keeps rank 0's buffers and takes the mean gradient."""
     if not states:
         return
@@ -55,12 +56,12 @@ def restore_rank_state(runner: Any, states: Sequence[RankState]) -> None:
                 buffer.copy_(states[runner.rank][name])
 
 
-def _is_accumulating(optim_wrapper: Any) -> bool:
+def _is_accumulating(optim_wrapper: OptimWrapper) -> bool:
     wrappers = optim_wrapper.values() if hasattr(optim_wrapper, 'values') else [optim_wrapper]
     return not all(wrapper.should_update() for wrapper in wrappers)
 
 
-def _parameters(runner: Any) -> dict[str, Tensor]:
+def _parameters(runner: Runner) -> dict[str, Tensor]:
     return {name: p for name, p in bare_model(runner).named_parameters() if p.requires_grad}
 
 
@@ -78,7 +79,7 @@ def _mean_gradients(parameters: dict[str, Tensor]) -> RankState:
     return means
 
 
-def _buffers(runner: Any) -> RankState:
+def _buffers(runner: Runner) -> RankState:
     averages = [hook.ema_model for hook in runner.hooks if hasattr(hook, 'ema_model')]
     found: RankState = {}
     for number, module in enumerate([bare_model(runner), *averages]):
@@ -87,7 +88,7 @@ def _buffers(runner: Any) -> RankState:
     return found
 
 
-def _buffers_unlike_rank_0s(runner: Any) -> RankState:
+def _buffers_unlike_rank_0s(runner: Runner) -> RankState:
     buffers = {name: buffer.detach().cpu() for name, buffer in _buffers(runner).items()}
     digests = {
         name: hashlib.sha256(buffer.contiguous().view(-1).view(torch.uint8).numpy().data).digest()

@@ -3,14 +3,14 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from mmengine.hooks import Hook
+from mmengine.runner import Runner
 from mmengine.utils import apply_to
 from torch import Tensor
 
 
-def hooks_to_replay(runner: Any) -> list[Hook]:
+def hooks_to_replay(runner: Runner) -> list[Hook]:
     """Hooks with a ``before_train_epoch`` from outside MMEngine, whose own switch nothing."""
     return [
         hook
@@ -21,7 +21,7 @@ def hooks_to_replay(runner: Any) -> list[Hook]:
 
 
 @contextmanager
-def training_state_kept(runner: Any) -> Iterator[None]:
+def training_state_kept(runner: Runner) -> Iterator[None]:
     """Undo any change to weights and optimiser: the checkpoint holds that of the first time."""
     if not hooks_to_replay(runner):
         yield
@@ -33,7 +33,7 @@ def training_state_kept(runner: Any) -> Iterator[None]:
     runner.optim_wrapper.load_state_dict(states[1])
 
 
-def _snapshot(state: dict[str, Any]) -> dict[str, Any]:
+def _snapshot(state: dict[str, object]) -> dict[str, object]:
     # A shallow copy keeps a state dict's _metadata, without which modules migrate their keys.
     snapshot = copy.copy(state)
     copied = apply_to(

@@ -5,135 +5,127 @@ MMEngine's hook deletes an old checkpoint before it writes the new one, and writ
 """
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from mmengine import dist
+from mmengine import hooks as stock
 from mmengine.fileio import LocalBackend, get_file_backend
-from mmengine.hooks import CheckpointHook
+from mmengine.runner import Runner
 
-#: Sets up what a save needs from all ranks.
-Gathering = Callable[[], Any]
+from mmbatch.engine.resume.run_state import RunStateHook
+
 _PARTIAL = '.partial'
 
 
-@contextmanager
-def safe_saves(runner: Any, gathering: Gathering) -> Iterator[None]:
-    """Make the saves of ``runner`` and its checkpoint hooks safe, for the length of a run."""
-    stock = CheckpointHook._save_checkpoint_with_step
-    hooks = [hook for hook in _hooks(runner) if type(hook)._save_checkpoint_with_step is stock]
-    original = runner.save_checkpoint
-    runner.save_checkpoint = partial(_save_whole, original, runner.rank)
-    for hook in hooks:
-        hook._save_checkpoint_with_step = partial(_save_step, hook, gathering)
-        hook._save_best_checkpoint = partial(_save_best, hook)
-    try:
-        yield
-    finally:
-        runner.save_checkpoint = original
-        for hook in hooks:
-            del hook._save_checkpoint_with_step, hook._save_best_checkpoint
+class CheckpointHook(stock.CheckpointHook):
+    """Takes the place of MMEngine's under mmbatch's loops."""
 
+    file_backend: Any
 
-def save_now(runner: Any, gathering: Gathering) -> str:
-    """Save all that a resume needs after the step that has just ended. Returns the path."""
-    hook = next(iter(_hooks(runner)), None)
-    folder = hook.out_dir if hook else runner.work_dir
-    name = f'iter_{runner.iter}.pth'
-    path = hook.file_backend.join_path(folder, name) if hook else os.path.join(folder, name)
-    with gathering():
-        runner.save_checkpoint(
-            folder,
-            name,
-            save_param_scheduler=runner.param_schedulers is not None,
-            meta={'epoch': runner.epoch, 'iter': runner.iter},
-            backend_args=hook and hook.backend_args,
+    def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict[str, int]) -> None:
+        expired = None
+        if self.max_keep_ckpts > 0 and step not in self.keep_ckpt_ids:
+            if len(self.keep_ckpt_ids) == self.max_keep_ckpts:
+                expired = self._path_of(self.keep_ckpt_ids.popleft())
+            self.keep_ckpt_ids.append(step)
+            runner.message_hub.update_info('keep_ckpt_ids', list(self.keep_ckpt_ids))
+        self.last_ckpt = self._path_of(step)
+        runner.message_hub.update_info('last_ckpt', self.last_ckpt)
+        runner = getattr(runner, 'real', runner)
+        _save_last(
+            runner,
+            self.last_ckpt,
+            file_client_args=self.file_client_args,
+            save_optimizer=self.save_optimizer,
+            save_param_scheduler=self.save_param_scheduler,
+            meta=dict(meta),
+            by_epoch=self.by_epoch,
+            backend_args=self.backend_args,
+            **self.args,
         )
-    _point_to(runner, path)
+        # A filename_tmpl with no number in it gives every checkpoint the same path.
+        is_old = expired not in (None, self.last_ckpt) and runner.rank == 0
+        if is_old and self.file_backend.isfile(expired):
+            self.file_backend.remove(expired)
+
+    def _save_best_checkpoint(self, runner: Runner, metrics: Mapping[str, float]) -> None:
+        backend = self.file_backend
+        expired: list[str] = []
+        kept = {name: getattr(backend, name) for name in ('join_path', 'isfile', 'isdir')}
+        self.file_backend = SimpleNamespace(**kept, remove=expired.append)
+        try:
+            super()._save_best_checkpoint(_SavingWhole(runner), metrics)
+        finally:
+            self.file_backend = backend
+        best = getattr(self, 'best_ckpt_path_dict', {}).values()
+        for path in set(expired).difference(best, [getattr(self, 'best_ckpt_path', None)]):
+            backend.remove(path)
+
+    def _path_of(self, step: int) -> str:
+        return self.file_backend.join_path(self.out_dir, self.filename_tmpl.format(step))
+
+
+def use_safe_checkpoint_hooks(runner: Runner) -> None:
+    """Swap ours in for MMEngine's class. A subclass of that keeps its own methods."""
+    for hook in runner.hooks:
+        if isinstance(hook, stock.CheckpointHook) and not isinstance(hook, CheckpointHook):
+            kind = type(hook)
+            is_stock = kind is stock.CheckpointHook
+            hook.__class__ = (
+                CheckpointHook if is_stock else type(kind.__name__, (kind, CheckpointHook), {})
+            )
+
+
+def save_now(runner: Runner) -> str:
+    """Save all that a resume needs after the step that has just ended. Returns the path."""
+    hook = next((hook for hook in runner.hooks if isinstance(hook, CheckpointHook)), None)
+    name = f'iter_{runner.iter}.pth'
+    path = os.path.join(hook.out_dir if hook else runner.work_dir, name)
+    _save_last(
+        runner,
+        path,
+        save_param_scheduler=runner.param_schedulers is not None,
+        meta={'epoch': runner.epoch, 'iter': runner.iter},
+        backend_args=hook and hook.backend_args,
+    )
     # A launcher kills the other ranks as soon as one exits.
     dist.barrier()
     return path
 
 
-def _hooks(runner: Any) -> list[Any]:
-    return [hook for hook in runner.hooks if isinstance(hook, CheckpointHook)]
+class _SavingWhole:
+    """A Runner whose ``save_checkpoint`` is ``_save_whole``."""
+
+    def __init__(self, real: Runner) -> None:
+        self.real, self.save_checkpoint = real, partial(_save_whole, real)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.real, name)
 
 
-def _save_step(
-    hook: Any, gathering: Gathering, runner: Any, step: int, meta: dict[str, int]
-) -> None:
-    def path_of(number: int) -> str:
-        return hook.file_backend.join_path(hook.out_dir, hook.filename_tmpl.format(number))
-
-    expired = None
-    if hook.max_keep_ckpts > 0 and step not in hook.keep_ckpt_ids:
-        if len(hook.keep_ckpt_ids) == hook.max_keep_ckpts:
-            expired = path_of(hook.keep_ckpt_ids.popleft())
-        hook.keep_ckpt_ids.append(step)
-        runner.message_hub.update_info('keep_ckpt_ids', list(hook.keep_ckpt_ids))
-    hook.last_ckpt = path_of(step)
-    runner.message_hub.update_info('last_ckpt', hook.last_ckpt)
-    with gathering():
-        runner.save_checkpoint(
-            hook.out_dir,
-            hook.filename_tmpl.format(step),
-            hook.file_client_args,
-            save_optimizer=hook.save_optimizer,
-            save_param_scheduler=hook.save_param_scheduler,
-            meta=dict(meta),
-            by_epoch=hook.by_epoch,
-            backend_args=hook.backend_args,
-            **hook.args,
-        )
-    _point_to(runner, hook.last_ckpt)
-    # A filename_tmpl with no number in it gives every checkpoint the same path.
-    if (
-        expired not in (None, hook.last_ckpt)
-        and runner.rank == 0
-        and hook.file_backend.isfile(expired)
-    ):
-        hook.file_backend.remove(expired)
-
-
-def _save_best(hook: Any, runner: Any, metrics: dict[str, float]) -> None:
-    backend = hook.file_backend
-    expired: list[str] = []
-    kept = {name: getattr(backend, name) for name in ('join_path', 'isfile', 'isdir')}
-    hook.file_backend = SimpleNamespace(**kept, remove=expired.append)
-    try:
-        type(hook)._save_best_checkpoint(hook, runner, metrics)
-    finally:
-        hook.file_backend = backend
-    best = [
-        getattr(hook, 'best_ckpt_path', None),
-        *getattr(hook, 'best_ckpt_path_dict', {}).values(),
-    ]
-    for path in set(expired).difference(best):
-        backend.remove(path)
-
-
-def _save_whole(
-    save: Callable[..., None], rank: int, out_dir: str, filename: str, *args: Any, **kwargs: Any
-) -> None:
-    backend = get_file_backend(out_dir, backend_args=kwargs.get('backend_args'))
-    # An object store shows a file only once its upload is complete.
-    if rank != 0 or not isinstance(backend, LocalBackend):
-        save(out_dir, filename, *args, **kwargs)
-        return
-    target = Path(out_dir, filename)
-    save(str(target.parent), _PARTIAL, *args, **kwargs)
-    _commit(target.with_name(_PARTIAL), target)
-
-
-def _point_to(runner: Any, path: str) -> None:
+def _save_last(runner: Runner, path: str, **options: Any) -> None:
+    """Save with every rank's state, and point ``last_checkpoint`` there."""
+    with next(hook for hook in runner.hooks if isinstance(hook, RunStateHook)).gathering(runner):
+        _save_whole(runner, *os.path.split(path), **options)
     if runner.rank == 0:
         written = Path(runner.work_dir, _PARTIAL)
         written.write_text(path)
         _commit(written, written.with_name('last_checkpoint'))
+
+
+def _save_whole(runner: Runner, out_dir: str, filename: str, **options: Any) -> None:
+    backend = get_file_backend(out_dir, backend_args=options.get('backend_args'))
+    # An object store shows a file only once its upload is complete.
+    if runner.rank != 0 or not isinstance(backend, LocalBackend):
+        runner.save_checkpoint(out_dir, filename, **options)
+        return
+    target = Path(out_dir, filename)
+    runner.save_checkpoint(str(target.parent), _PARTIAL, **options)
+    _commit(target.with_name(_PARTIAL), target)
 
 
 def _commit(written: Path, target: Path) -> None:

@@ -1,0 +1,91 @@
+"""Has torch's ``DataLoader`` load a run of planned batches."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from mmbatch.errors import InputError
+from mmbatch.loading.planned_dataset import PlannedDataset
+from mmbatch.loading.seeding import host_state_kept
+from mmbatch.loading.workers import shield_workers
+from mmbatch.plan.hashing import make_key
+from mmbatch.samplers.batch_plan import BatchPlan
+from mmbatch.samplers.planned_batch import PlannedBatch
+from mmbatch.step import Handover, Step
+
+NO_BATCH = (
+    'The train loader yields no batch. Check that the dataset is not empty, and with '
+    'drop_last=True that it holds a whole batch.'
+)
+
+
+class FetchedDataset(PlannedDataset):
+    """Leaves the generators seeded for the collate function, and the scale to the caller."""
+
+    __getitems__ = PlannedDataset.load  # type: ignore[assignment]
+
+
+class Fetcher:
+    """One set of workers, for one pass at a time. It is the batch sampler of its ``DataLoader``."""
+
+    def __init__(self, dataset: FetchedDataset, collate_fn: Callable[..., object], **options: Any):
+        self._source = _Source()
+        # With none, each pass would draw from torch's global generator.
+        self._generator = torch.Generator()
+        options['generator'] = options.get('generator') or self._generator
+        collate = partial(_collate, collate_fn)
+        self._loader = DataLoader(
+            dataset, batch_sampler=self._source, collate_fn=collate, **options
+        )
+        shield_workers(self._loader)
+
+    def fetch(
+        self, plan: BatchPlan, epoch: int, start: int, endless: bool = False
+    ) -> Iterator[tuple[Handover, Any]]:
+        """The batches from a step to the end of its epoch, or on through all later epochs."""
+        sent: deque[Handover] = deque()
+        self._source.batches = _requests(plan, epoch, start, endless, sent)
+        self._generator.manual_seed(make_key(plan.seed, 'workers', plan.rank, epoch))
+        loaded = iter(self._loader)
+        while True:
+            with nullcontext() if self._loader.num_workers else host_state_kept():
+                result = next(loaded, None)
+            if result is None:
+                return
+            yield replace(sent.popleft(), scale_owed=result[0]), result[1]
+
+
+class _Source:
+    """A loader with workers calls ``iter()`` twice, and must get the same batches."""
+
+    batches: Iterator[PlannedBatch]
+
+    def __iter__(self) -> Iterator[PlannedBatch]:
+        return self.batches
+
+
+def _requests(
+    plan: BatchPlan, first: int, start: int, endless: bool, sent: deque[Handover]
+) -> Iterator[PlannedBatch]:
+    seed, rank, steps = plan.seed, plan.rank, plan.steps
+    for epoch in count(first) if endless else [first]:
+        step = None
+        for step, batch in enumerate(plan.batches(epoch, start), start):
+            sent.append(
+                Handover(Step(seed, epoch, step, epoch * steps + step, rank, batch.scale), batch)
+            )
+            yield batch
+        if step is None and not start:
+            raise InputError(NO_BATCH)
+        start = 0
+
+
+def _collate(collate_fn: Callable[..., object], loaded: tuple[PlannedBatch, bool]) -> object:
+    return loaded[1], collate_fn(loaded[0])

@@ -1,0 +1,59 @@
+"""Loader workers that outlive a SIGTERM to the whole job.
+
+Clusters and torchrun signal every process, and a dead worker would end the run before it had saved.
+"""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from multiprocessing import resource_tracker
+
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+
+def shield_workers(loader: object) -> None:
+    """After this, only the training process can terminate the workers of a ``DataLoader``."""
+    if not (
+        isinstance(loader, DataLoader) and loader.num_workers and hasattr(signal, 'sigwaitinfo')
+    ):
+        return
+    if not isinstance(loader.worker_init_fn, _ObeyOwner):
+        loader.worker_init_fn = _ObeyOwner(loader.worker_init_fn)
+    if type(loader) is DataLoader:
+        loader.__class__ = _ShieldedLoader
+
+
+class _ShieldedLoader(DataLoader[object]):
+    """A worker inherits the blocked signal. A spawned one takes seconds to reach its own code."""
+
+    def __iter__(self) -> _BaseDataLoaderIter:
+        method = (self.multiprocessing_context or multiprocessing).get_start_method()
+        if method == 'forkserver':  # The server would pass the block on to all its children.
+            return super().__iter__()
+        if method == 'spawn':
+            resource_tracker.ensure_running()  # Starting it lifts the block.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        try:
+            return super().__iter__()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class _ObeyOwner:
+    def __init__(self, then: Callable[[int], None] | None) -> None:
+        self._then = then
+        self._owner = os.getpid()
+
+    def __call__(self, worker_id: int) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=self._wait_for_owner, daemon=True).start()
+        if self._then is not None:
+            self._then(worker_id)
+
+    def _wait_for_owner(self) -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != self._owner:
+            pass
+        os._exit(0)

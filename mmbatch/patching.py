@@ -1,0 +1,61 @@
+"""The two ways in which a workaround reaches another package's code."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_ABSENT = object()
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give ``owner`` another attribute for a while."""
+    before = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+def when_imported(name: str, mend: Callable[[ModuleType], None]) -> None:
+    """Call ``mend`` on a module, now or once it is imported. Importing it here would be slow."""
+    if name in sys.modules:
+        mend(sys.modules[name])
+        return
+    _WATCHER.waiting[name] = mend
+    if _WATCHER not in sys.meta_path:
+        sys.meta_path.insert(0, _WATCHER)
+
+
+class _Watcher(MetaPathFinder):
+    def __init__(self) -> None:
+        self.waiting: dict[str, Callable[[ModuleType], None]] = {}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self.waiting:
+            return None
+        finders = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(
+            filter(None, (finder.find_spec(name, path, target) for finder in finders)), None
+        )
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_mend(module: ModuleType) -> None:
+                execute(module)
+                self.waiting[name](module)
+
+            vars(spec.loader)['exec_module'] = execute_and_mend
+        return spec
+
+
+_WATCHER = _Watcher()

@@ -1,0 +1,172 @@
+"""The one adapter for another package's samplers."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from mmengine.dataset import DefaultSampler
+from mmengine.dist import get_dist_info
+from torch.utils.data import BatchSampler, DistributedSampler
+
+from mmbatch.errors import InputError
+from mmbatch.hosts.fallback import Seed
+from mmbatch.plan.blocks import Block
+from mmbatch.plan.hashing import make_key
+from mmbatch.samplers.batch_plan import BatchPlan, Totals
+from mmbatch.samplers.cursor import Cursor
+from mmbatch.samplers.planned_batch import PlannedBatch
+from mmbatch.samplers.state import RANKS, Fingerprint
+
+_BLOCK_STEPS = 100
+
+
+def keeps_order(batch_sampler: object) -> bool:
+    """Whether it is torch's or torchdata's, which only cut the sampler's order into batches."""
+    kind = type(batch_sampler)
+    return issubclass(kind, BatchSampler) and kind.__module__.startswith('torch')
+
+
+class ForeignPlan(BatchPlan):
+    """Gives the batches a place and a seed, in their order. Other attributes are the sampler's.
+
+    Args:
+        seed: For a sampler that has none.
+    """
+
+    def __init__(self, batch_sampler: Any, seed: int | None = None) -> None:
+        self.batch_sampler = batch_sampler
+        self.sampler = sampler = getattr(batch_sampler, 'sampler', batch_sampler)
+        self.dataset = getattr(sampler, 'dataset', getattr(sampler, 'data_source', None))
+        self.regroups = not keeps_order(batch_sampler)
+        self.cursor = Cursor()
+        own = getattr(sampler, 'seed', None)
+        self._seed = Seed(seed if own is None else own)
+        self._left_at = 0
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith('_'):
+            raise AttributeError(name)
+        return getattr(self.sampler, name)
+
+    @property
+    def ranks(self) -> tuple[int, int]:
+        """Under MMEngine's or torch's names, else the group's."""
+        sampler, (rank, size) = self.sampler, get_dist_info()
+        size = getattr(sampler, 'world_size', getattr(sampler, 'num_replicas', size))
+        return getattr(sampler, 'rank', rank), size
+
+    @property
+    def steps(self) -> int:
+        return len(self.batch_sampler)
+
+    @property
+    def batch_size(self) -> int:
+        return getattr(self.batch_sampler, 'batch_size', None) or len(next(self.batches(0)))
+
+    @property
+    def seeds(self) -> list[int]:
+        return [int(self._seed)]
+
+    def set_seeds(self, seeds: Sequence[int]) -> None:
+        self._seed = Seed(seeds[-1])
+        if hasattr(self.sampler, 'seed'):
+            self.sampler.seed = seeds[-1]
+
+    @property
+    def picker(self) -> object:
+        return self.sampler
+
+    @property
+    def is_pure(self) -> bool:
+        return type(self.sampler) is DefaultSampler
+
+    @property
+    def deals_out(self) -> bool:
+        """Whether rank r gets every W-th index of one order, from r on."""
+        dealing = type(self.sampler) in (DefaultSampler, DistributedSampler)
+        return dealing and not self.regroups
+
+    @property
+    def total_size(self) -> int:
+        """An epoch's samples on all ranks, of which some may get one fewer."""
+        total = len(self.sampler) * self.world_size
+        told = getattr(self.sampler, 'total_size', total)
+        return told if abs(told - total) < self.world_size else total
+
+    def fingerprint(self) -> Fingerprint:
+        batch_size = getattr(self.batch_sampler, 'batch_size', None)
+        return {
+            RANKS: None if self.deals_out else self.world_size,
+            'sampler': type(self.sampler).__name__,
+            'batch sampler': type(self.batch_sampler).__name__,
+            'shuffle': getattr(self.sampler, 'shuffle', None),
+            'global batch size': batch_size and batch_size * self.world_size,
+            'steps in an epoch': self.steps,
+        }
+
+    def on_rank(self, rank: int) -> 'ForeignPlan':
+        # mmdet's batch samplers keep half-filled batches. Some samplers can't be copied at all.
+        kept = self.dataset if self.is_pure else self.sampler
+        copied = copy.copy(self)
+        copied.batch_sampler, copied.sampler = copy.deepcopy(
+            (self.batch_sampler, self.sampler), {id(kept): kept}
+        )
+        if self.is_pure:
+            copied.sampler.rank = rank
+        return copied
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._leave_at(epoch)
+
+    def prepare_pass(self) -> None:
+        # MMEngine's hook and many scripts call set_epoch on the sampler itself.
+        if (epoch := getattr(self.sampler, 'epoch', self._left_at)) != self._left_at:
+            self.set_epoch(epoch)
+
+    def order(self, epoch: int, count: int) -> np.ndarray:
+        """Up to ``count`` of the sampler's indices."""
+        self._leave_at(epoch)
+        order = np.fromiter(islice(self.sampler, count), np.int64)
+        # Any later call of its set_epoch, even for this epoch again, now shows as a change.
+        self._leave_at(epoch + 1)
+        if not len(order):
+            raise InputError(
+                f'{type(self.sampler).__name__} gives rank {self.rank} no samples. Let it round up.'
+            )
+        return order
+
+    def batches(self, epoch: int, start: int = 0) -> Iterator[PlannedBatch]:
+        self._leave_at(epoch)
+        seed, (rank, world_size) = self.seed, self.ranks
+        for step, indices in islice(enumerate(self.batch_sampler), start, None):
+            batch = PlannedBatch(indices)
+            batch.scale, batch.epoch = None, epoch
+            batch.step_key = make_key(seed, 'step', epoch, step)
+            batch.key = make_key(batch.step_key, rank)
+            batch.places = range(rank, len(batch) * world_size, world_size)
+            yield batch
+
+    def blocks(self, epoch: int, start: int = 0) -> Iterator[Block]:
+        batches = self.batches(epoch, start)
+        while some := list(islice(batches, _BLOCK_STEPS)):
+            sizes = np.array([len(batch) for batch in some])
+            indices = np.fromiter(chain(*some), np.int64)
+            places = np.fromiter(chain(*(batch.places for batch in some)), np.int64)
+            yield Block(start, sizes, np.zeros_like(sizes), indices, places)
+            start += len(some)
+
+    def totals(self, epoch: int, steps: int) -> Totals:
+        (epochs, rest), size = divmod(steps, self.steps), self.batch_size
+        in_epoch = self.steps * size
+        if self.sampler is not self.batch_sampler:
+            in_epoch = min(in_epoch, len(self.sampler))
+        return Totals((epochs * in_epoch + rest * size) * self.world_size, np.array([steps]))
+
+    def _leave_at(self, epoch: int) -> None:
+        for owner in (self.sampler, self.batch_sampler):
+            if hasattr(owner, 'set_epoch'):
+                owner.set_epoch(epoch)
+        self._left_at = getattr(self.sampler, 'epoch', epoch)
