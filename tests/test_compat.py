@@ -9,7 +9,7 @@ import torch
 from mmengine.logging import HistoryBuffer
 
 from mmbatch import compat
-from tests import runs
+from tests.harness.processes import environment
 
 safe_by_default = pytest.mark.skipif(torch.__version__ < '2.6', reason='needs torch 2.6 or later')
 
@@ -26,7 +26,7 @@ assert not {'torch', 'mmengine', 'mmcv', 'mmcv._ext'} & set(sys.modules)
 compat.apply = lambda: print('applied')
 import mmbatch.apply_compat
 """
-    output = subprocess.check_output([sys.executable, '-c', code], env=runs.environment())
+    output = subprocess.check_output([sys.executable, '-c', code], env=environment())
     assert output.strip() == b'applied'
 
 

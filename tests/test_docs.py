@@ -1,16 +1,15 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 import mmbatch
 from mmbatch.demo.stick_figures import draw_sets
 from mmbatch.engine.launcher import load_config
-from tests.forked import finish
+from tests.harness import ROOT
+from tests.harness.processes import finish
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / 'README.md', *sorted(ROOT.glob('docs/*.md'))]
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from mmbatch.cli import _diagnosis
 from mmbatch.cli.main import main
-from tests import runs
+from tests.harness.configs import TOY_CONFIG
+from tests.harness.processes import environment
 
 BUILT_FOR_NUMPY_1 = (
     'numpy.dtype size changed, may indicate binary incompatibility. Expected 96 from C header, '
@@ -40,14 +41,14 @@ import mmbatch
 from mmbatch.cli import _diagnosis
 from mmbatch.cli.main import main
 print(sorted(mmbatch.MultiSourceSampler(range(4), batch_size=2, seed=0)))
-print('train:', main(['train', {str(runs.TOY_CONFIG)!r}, '--cfg-options', 'default_scope=mmpose']))
+print('train:', main(['train', {str(TOY_CONFIG)!r}, '--cfg-options', 'default_scope=mmpose']))
 del _diagnosis.HOSTS['mmpretrain'], _diagnosis.HOSTS['mmdet'], _diagnosis.HOSTS['timm']
 print('doctor:', main(['doctor']))
 """
     done = subprocess.run(
         [sys.executable, '-c', code],
         cwd=tmp_path,
-        env=runs.environment(),
+        env=environment(),
         capture_output=True,
         text=True,
     )

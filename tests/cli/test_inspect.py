@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from mmbatch.cli.main import main
-from tests.runs import ROOT
-from tests.token_runs import write_image
+from tests.harness import ROOT
+from tests.harness.token_runs import write_image
 
 SOURCES = ['[bold]a[red]', 'cost$^$ :cat:']
 CLASSES = ['$\\frac$', '[x] кошка', '猫']

@@ -18,7 +18,7 @@ import mmbatch
 from mmbatch.cli.main import main
 from mmbatch.engine.launcher import load_config, train
 from mmbatch.errors import InputError
-from tests.token_runs import colour_teacher, label_folder, paint_blocks, write_image
+from tests.harness.token_runs import colour_teacher, label_folder, paint_blocks, write_image
 
 TEACHER = 'resnet18.a1_in1k'
 TRAIN = Path(__file__).parents[2] / 'tools' / 'train.py'

@@ -8,9 +8,15 @@ import pytest
 import torch
 
 from mmbatch.cli.main import main
-from tests import runs
+from mmbatch.engine.launcher import load_config
+from tests.harness import ROOT
+from tests.harness.configs import TOY_CONFIG, write_config
+from tests.harness.pose_runs import pose_config
+from tests.harness.processes import environment
+from tests.harness.recorder import records
+from tests.harness.toys import TinyNet
 
-TOY = str(runs.TOY_CONFIG)
+TOY = str(TOY_CONFIG)
 needs_mmpose = pytest.mark.skipif(find_spec('mmpose') is None, reason='needs mmpose')
 
 
@@ -26,33 +32,27 @@ def train(*args, options=(), config=TOY):
 
 def test_two_epochs_of_12_and_4_take_four_steps_each_validate_twice_and_end(capsys):
     assert train() == 0
-    steps = runs.records('run')
+    steps = records('run')
     assert [step['epoch'] for step in steps] == [0] * 4 + [1] * 4
-    assert all(sum(item >= 100 for item in step['items']) == 1 for step in steps)
+    assert all(sum(item >= 1000 for item in step['ids']) == 1 for step in steps)
     for epoch in (steps[:4], steps[4:]):
-        seen = sorted(item for step in epoch for item in step['items'])
-        assert seen == [*range(12), *range(100, 104)]
-    assert [each['metrics']['toy/count'] for each in runs.records('run', kind='val')] == [5, 5]
+        seen = sorted(item for step in epoch for item in step['ids'])
+        assert seen == [*range(12), *range(1000, 1004)]
+    assert [each['metrics']['toy/count'] for each in records('run', kind='val')] == [5, 5]
     assert 'mmbatch.EpochBasedTrainLoop takes the place of' in capsys.readouterr().out
 
 
 def test_a_run_resumes_with_safe_loading_still_on(monkeypatch):
-    config = runs.toy_config(
-        '.',
-        {
-            'train_cfg': {'_delete_': True, 'by_epoch': False, 'max_iters': 2},
-            'default_hooks.checkpoint': {
-                'type': 'CheckpointHook',
-                'by_epoch': False,
-                'interval': 2,
-            },
-        },
-    )
+    options = {
+        'train_cfg': dict(_delete_=True, by_epoch=False, max_iters=2),
+        'default_hooks.checkpoint': dict(type='CheckpointHook', by_epoch=False, interval=2),
+    }
+    config = write_config(load_config(TOY, options), '.')
     assert train('--no-validate', config=config) == 0
     calls, load = [], torch.load
     monkeypatch.setattr(torch, 'load', lambda *a, **kw: calls.append(kw) or load(*a, **kw))
     assert train('--no-validate', '--resume', options=['train_cfg.max_iters=4'], config=config) == 0
-    assert [step['iter'] for step in runs.records('run')] == [0, 1, 2, 3]
+    assert [step['iter'] for step in records('run')] == [0, 1, 2, 3]
     assert calls and all(call.get('weights_only') is not False for call in calls)
     assert 'TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD' not in os.environ
 
@@ -62,7 +62,7 @@ def test_the_first_run_of_a_job_that_always_resumes_starts_from_load_from(capsys
     weights = 'work_dirs/toy_config/epoch_2.pth'
     assert train('--resume', '--no-validate', options=[f'load_from={weights}']) == 0
     assert f'Load checkpoint from {weights}' in capsys.readouterr().out
-    assert [step['iter'] for step in runs.records('run')] == list(range(8))
+    assert [step['iter'] for step in records('run')] == list(range(8))
 
 
 def test_test_writes_the_metrics_of_a_checkpoint():
@@ -87,7 +87,7 @@ def test_auto_scale_lr_scales_by_the_batch_size():
 def test_options_keep_the_spaces_in_a_path_and_may_turn_workers_off():
     options = ['work_dir=my runs', 'train_dataloader.persistent_workers=True']
     assert main(['train', TOY, '--no-validate', '--cfg-options', *options]) == 0
-    assert len(runs.records('my runs')) == 8
+    assert len(records('my runs')) == 8
 
 
 def refusal(capsys):
@@ -101,7 +101,7 @@ def refusal(capsys):
     [
         ([], ['train_dataloader.sampler.source_ratio=1,2,3'], ['source_ratio', '3', '2']),
         ([], ['train_dataloader.batch_size=8'], ['batch_size', '8', '4']),
-        ([], ['train_dataloader.dataset.sizes=12,0'], ['empty']),
+        ([], ['train_dataloader.dataset.datasets.1.size=0'], ['empty']),
         ([], ['default_scope=mmocr'], ['mmocr', 'not installed', 'mmbatch doctor mmocr']),
         ([], ['default_scope=mmbatch'], ["type='mmbatch.Name'"]),
         ([], ['model.type=mmocr.CRNN'], ['mmocr', 'not installed']),
@@ -132,10 +132,9 @@ def test_a_mistake_ends_the_command_with_a_few_lines(capsys, args, options, word
 
 
 def test_a_mistake_in_a_worker_is_told_without_the_workers_traceback(capsys):
-    assert (
-        train(options=['train_dataloader.num_workers=1', 'train_dataloader.dataset.refuse=3']) == 1
-    )
-    assert refusal(capsys) == 'train: error: Number 3 is refused.'
+    refuse = 'train_dataloader.dataset.datasets.0.pipeline.0.refuse=3'
+    assert train(options=['train_dataloader.num_workers=1', refuse]) == 1
+    assert refusal(capsys) == 'train: error: Item 3 is refused.'
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason='needs a machine with no GPU')
@@ -176,20 +175,20 @@ def test_missing_data_is_named_before_anything_is_built(capsys, tmp_path):
     ],
 )
 def test_a_mistake_in_a_pose_recipe_ends_it_with_a_few_lines(capsys, real_data, option, words):
-    assert train(config=runs.pose_config('.', 'yoloxpose-s', real_data, option)) == 1
+    assert train(config=pose_config('.', 'yoloxpose-s', real_data, option)) == 1
     message = refusal(capsys)
     assert all(word in message for word in words), message
 
 
 def test_a_bug_keeps_its_traceback(monkeypatch):
-    monkeypatch.setattr(runs.Toy, 'forward', lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(TinyNet, 'forward', lambda *args, **kwargs: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train()
 
 
 def test_help_imports_no_torch_and_has_what_mim_looks_for():
-    command = [sys.executable, '-X', 'importtime', runs.ROOT / 'tools/train.py', '-h']
-    done = subprocess.run(command, env=runs.environment(), capture_output=True, text=True)
+    command = [sys.executable, '-X', 'importtime', ROOT / 'tools/train.py', '-h']
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert '--launcher' in done.stdout
     assert 'torch' not in done.stderr
 
@@ -206,16 +205,17 @@ def test_two_slurm_tasks_with_sync_batch_norm_learn_what_one_process_learns(tmp_
     for name, text in {'srun': FAKE_SRUN, 'scontrol': '#!/bin/sh\necho 127.0.0.1 other'}.items():
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
-    env = runs.environment(PATH=f'{tmp_path}:{os.environ["PATH"]}', GPUS='2')
+    env = environment(PATH=f'{tmp_path}:{os.environ["PATH"]}', GPUS='2')
     del env['MASTER_ADDR']
     halves = ['train_dataloader.batch_size=2', 'train_dataloader.sampler.batch_size=2']
-    script = [runs.ROOT / 'tools/slurm_train.sh', 'short', 'my job', TOY, 'two tasks']
-    options = ['--cfg-options', 'randomness.seed=1', *halves]
+    script = [ROOT / 'tools/slurm_train.sh', 'short', 'my job', TOY, 'two tasks']
+    alike = ['randomness.seed=1', 'model.sync_norm=True', 'model.dropout=0']
+    options = ['--cfg-options', *alike, *halves]
     done = subprocess.run([*script, *options], env=env, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr[-3000:]
     asked = (tmp_path / 'srun.txt').read_text().splitlines()
     assert {'--partition=short', '--job-name=my job', '--gres=gpu:2', '--ntasks=2'} <= set(asked)
 
-    assert train(options=['randomness.seed=1']) == 0
+    assert train(options=alike) == 0
     one, two = (torch.load(f'{name}/epoch_2.pth')['state_dict'] for name in ('run', 'two tasks'))
     torch.testing.assert_close(two, one, atol=1e-4, rtol=1e-4)

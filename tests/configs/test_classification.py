@@ -11,7 +11,7 @@ from mmengine.hooks import Hook
 from mmbatch.cli.main import main
 from mmbatch.demo.shapes import draw_shapes
 from mmbatch.engine.launcher import build_runner, load_config
-from tests.token_runs import write_image, write_plain_map
+from tests.harness.token_runs import write_image, write_plain_map
 
 pytest.importorskip('timm')
 

@@ -9,11 +9,12 @@ import pytest
 
 from mmbatch.cli.main import main
 from mmbatch.demo.stick_figures import draw_sets
-from tests import runs
+from tests.harness import ROOT
+from tests.harness.recorder import records
 
 pytestmark = pytest.mark.skipif(find_spec('mmpose') is None, reason='needs mmpose')
 SMALL = [
-    'custom_imports.imports=[tests.runs]',
+    'custom_imports.imports=[tests.harness]',
     'default_hooks.recorder.type=Recorder',
     'model.backbone.init_cfg=None',
     'model.backbone.widen_factor=0.125',
@@ -46,7 +47,7 @@ def write_dataset(folder, count, keypoints):
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr('gc.collect', int)  # MMEngine's for each dataset takes most of the time.
-    page = (runs.ROOT / 'docs/pose.md').read_text('utf-8')
+    page = (ROOT / 'docs/pose.md').read_text('utf-8')
     blocks = re.findall(r'```python\n(.*?)```', page, flags=re.DOTALL)
     for name, text in zip(('skeleton.py', 'mice.py'), blocks, strict=True):
         (tmp_path / name).write_text(text)
@@ -59,7 +60,7 @@ def test_the_manuals_config_trains_and_tests_a_skeleton_of_ones_own(tmp_path):
         text = json.dumps(json.loads(file.read_text()), indent=1)
         file.write_text(text, 'utf-8-sig', newline='\r\n')
     assert main(['train', 'mice.py', '--cfg-options', *SMALL]) == 0
-    (step,) = runs.records('work_dirs/mice')
+    (step,) = records('work_dirs/mice')
     assert sorted(file.split('/')[1] for file in step['items']) == ['field'] * 2 + ['lab'] * 6
     assert {tuple(pose['keypoints_shape'][1:]) for pose in step['poses']} == {(3, 2)}
 
@@ -104,7 +105,7 @@ def test_a_mistake_in_the_data_is_named_before_the_first_step(capsys, change, op
     assert main(['train', 'mice.py', '--cfg-options', *SMALL, *filter(None, [option])]) == 1
     message = capsys.readouterr().err
     assert all(word in message for word in words), message
-    assert not runs.records('work_dirs/mice')
+    assert not records('work_dirs/mice')
 
 
 def test_a_mapping_that_swaps_left_and_right_is_pointed_out(capsys):

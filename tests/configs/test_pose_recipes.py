@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 
 from mmbatch.engine.launcher import load_config
-from tests import forked, runs
+from tests.harness import ROOT
+from tests.harness.pose_runs import POSE_SIDE, pose_config
+from tests.harness.processes import environment, finish
+from tests.harness.recorder import records
 
 pytestmark = pytest.mark.skipif(find_spec('mmpose') is None, reason='needs mmpose')
 
@@ -26,21 +29,21 @@ class Run:
     def __init__(self, folder, recipe, ranks, real_data):
         self.recipe, self.work_dir = recipe, folder / 'run'
         options = {'train_dataloader.sampler.epoch_size': 8 * ranks}
-        self.config = runs.pose_config(folder, recipe, real_data, options)
+        self.config = pose_config(folder, recipe, real_data, options)
         if (recipe, ranks) == ('rtmo-s', 2):
-            script = runs.ROOT / 'tools/dist_train.sh'
+            script = ROOT / 'tools/dist_train.sh'
             done = subprocess.run(
                 [script, self.config, '2', '--work-dir', self.work_dir],
                 cwd=folder,
-                env=runs.environment(),
+                env=environment(),
                 capture_output=True,
                 text=True,
                 timeout=300,
             )
             assert done.returncode == 0, done.stderr[-5000:]
         else:
-            forked.finish('train', self.config, self.work_dir, ranks=ranks)
-        self.ranks = [runs.records(self.work_dir, rank) for rank in range(ranks)]
+            finish('train', self.config, self.work_dir, ranks=ranks)
+        self.ranks = [records(self.work_dir, rank) for rank in range(ranks)]
         self.steps = [step for steps in self.ranks for step in steps]
 
 
@@ -78,7 +81,7 @@ def test_labels_are_on_cocos_skeleton_and_follow_the_size(run):
     for step in run.steps:
         side = step['shape'][2]
         # mmpose mirrors x to width - 1 - x, so a box at the right edge lands on -1.
-        pixel = side / runs.POSE_SIDE + 1e-3
+        pixel = side / POSE_SIDE + 1e-3
         for pose in step['poses']:
             assert pose['keypoints_shape'] == [len(pose['boxes']), 17, 2]
             assert all(-pixel <= value <= side + 1e-3 for box in pose['boxes'] for value in box)
@@ -91,7 +94,7 @@ def test_labels_are_on_cocos_skeleton_and_follow_the_size(run):
         for box in pose['boxes']
         if max(box) == pytest.approx(step['shape'][2], abs=0.01)
     }
-    assert edges - {runs.POSE_SIDE}
+    assert edges - {POSE_SIDE}
 
 
 def test_the_mode_switch_ends_mosaic_and_adds_the_auxiliary_loss(run):
@@ -112,15 +115,15 @@ def test_faces_that_a_source_does_not_annotate_are_not_taught_as_hidden(run):
 
 
 def test_it_validates_with_cocos_metric(run):
-    (validation,) = runs.records(run.work_dir, kind='val')
+    (validation,) = records(run.work_dir, kind='val')
     assert 0 <= validation['metrics']['coco/AP'] <= 1
 
 
 @pytest.mark.parametrize('run', [('yoloxpose-s', 1)], indirect=True, ids=str)
 def test_resume_after_the_switch_goes_on_with_the_same_batches(run, tmp_path):
     checkpoint = shutil.copy(run.work_dir / 'epoch_2.pth', tmp_path)
-    forked.finish('train', run.config, tmp_path, '--resume', checkpoint, '--no-validate')
-    assert runs.records(tmp_path) == run.steps[4:]
+    finish('train', run.config, tmp_path, '--resume', checkpoint, '--no-validate')
+    assert records(tmp_path) == run.steps[4:]
 
 
 @pytest.mark.parametrize('recipe', ['yoloxpose-s', 'rtmo-s'])

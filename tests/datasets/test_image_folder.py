@@ -8,7 +8,7 @@ from mmengine.dataset import ConcatDataset
 import mmbatch
 from mmbatch import ImageFolder
 from mmbatch.errors import InputError
-from tests.token_runs import write_image
+from tests.harness.token_runs import write_image
 
 NAMES = ['cat/a 1.jpg', "cat/it's, v1.2.png", 'chèvre/b.JPEG', 'dog/deep/c.png']
 LABELS = [0, 0, 1, 2]

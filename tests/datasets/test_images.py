@@ -5,7 +5,7 @@ from PIL import Image, ImageOps
 from mmbatch.datasets.images import channels_first, read_image, read_image_scale, walk_images
 from mmbatch.errors import InputError
 from mmbatch.ops.resizing.image import resize_image
-from tests.token_runs import write_image
+from tests.harness.token_runs import write_image
 
 NOISE = np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8)
 

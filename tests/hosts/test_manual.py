@@ -6,8 +6,8 @@ import pytest
 
 from mmbatch.engine.launcher import load_config
 from mmbatch.report.step import batches_at
+from tests.harness import ROOT
 from tests.hosts import recipes
-from tests.runs import ROOT
 
 PAGE = (ROOT / 'docs' / 'hosts.md').read_text('utf-8')
 

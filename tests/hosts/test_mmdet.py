@@ -10,8 +10,9 @@ from mmbatch.errors import InputError
 from mmbatch.report.display.tiles import describe_step
 from mmbatch.report.step import batches_at
 from mmbatch.report.summary import summarise
+from tests.harness.in_process import inspected_pixels, recorded_steps
+from tests.harness.same import assert_same_steps
 from tests.hosts import recipes
-from tests.spy import assert_same_steps, inspected_pixels, spied_run
 
 pytest.importorskip('mmdet')
 
@@ -33,7 +34,7 @@ def box_around(mask):
 @pytest.fixture(scope='module')
 def yolox(tmp_path_factory):
     cfg = recipes.yolox(tmp_path_factory.mktemp('yolox'))
-    return cfg, spied_run(cfg)
+    return cfg, recorded_steps(cfg)
 
 
 def test_yolox_gets_the_ratio_in_every_batch_and_among_its_partners(yolox):
@@ -58,7 +59,7 @@ def test_the_mode_switch_of_yolox_turns_off_wrapped_mixing_and_boxes_follow_the_
 
 def test_yolox_resumes_exactly_after_its_mode_switch(yolox):
     cfg, steps = yolox
-    resumed = spied_run(cfg, resume=Path(cfg.work_dir, 'epoch_3.pth'))
+    resumed = recorded_steps(cfg, resume=Path(cfg.work_dir, 'epoch_3.pth'))
     assert list(resumed) == [7, 8]
     assert_same_steps(resumed, steps)
 
@@ -105,7 +106,7 @@ def test_a_mask_model_gets_the_planned_shapes_with_masks_on_their_blocks(tmp_pat
         for source in cfg.train_dataloader.dataset.datasets:
             source.pipeline = [step for step in source.pipeline if 'Resize' not in step.type]
         cfg.model.data_preprocessor.batch_augments = [dict(type='mmbatch.BatchSyncRandomResize')]
-    steps = spied_run(cfg)
+    steps = recorded_steps(cfg)
     assert sorted(len(step.inputs) for step in steps.values()) == [3, 3, 8, 8]
     for step in steps.values():
         width, height = step.samples[0].planned_scale
@@ -127,7 +128,7 @@ def test_a_stock_loader_is_inspected_on_each_rank_as_it_runs(tmp_path):
     stock = dict(sampler=dict(type='DefaultSampler'), batch_size=3)
     cfg.train_dataloader = {**cfg.train_dataloader, **stock, 'batch_sampler': None}
     cfg.train_dataloader.batch_sampler = dict(type='AspectRatioBatchSampler')
-    steps = spied_run(cfg)
+    steps = recorded_steps(cfg)
     assert torch.equal(inspected_pixels(cfg, 2), steps[2].inputs)
     together = [batch.indices for batch in batches_at(cfg, 1, world_size=2)]
     assert together == [batches_at(cfg, 1, world_size=2, rank=r)[0].indices for r in range(2)]

@@ -13,9 +13,11 @@ from mmbatch.report.display.picture import draw_step
 from mmbatch.report.display.tiles import describe_step
 from mmbatch.report.step import batches_at
 from mmbatch.report.summary import summarise
+from tests.harness.in_process import inspected_pixels, recorded_steps
+from tests.harness.pose_runs import pose_config
+from tests.harness.processes import environment
+from tests.harness.same import assert_same_steps
 from tests.hosts import recipes
-from tests.runs import environment, pose_config
-from tests.spy import assert_same_steps, inspected_pixels, spied_run
 
 pytest.importorskip('mmpose')
 pytest.importorskip('mmdet')
@@ -24,7 +26,7 @@ pytest.importorskip('mmdet')
 @pytest.fixture(scope='module')
 def rtmpose(tmp_path_factory, real_data):
     cfg = recipes.rtmpose(tmp_path_factory.mktemp('rtmpose'), real_data)
-    return cfg, spied_run(cfg)
+    return cfg, recorded_steps(cfg)
 
 
 def test_rtmpose_gets_the_ratio_on_one_skeleton_and_learns_no_face_from_a_source_with_none(rtmpose):
@@ -43,7 +45,7 @@ def test_rtmpose_gets_the_ratio_on_one_skeleton_and_learns_no_face_from_a_source
 def test_the_pipeline_switch_of_rtmpose_reaches_persistent_workers_and_a_resume(rtmpose, tmp_path):
     cfg, steps = rtmpose
     assert ['flip' in step.samples[0] for step in steps.values()] == [True] * 4 + [False] * 2
-    assert_same_steps(spied_run(cfg, resume=Path(cfg.work_dir, 'epoch_2.pth')), steps)
+    assert_same_steps(recorded_steps(cfg, resume=Path(cfg.work_dir, 'epoch_2.pth')), steps)
 
 
 def test_inspect_shows_the_crops_of_rtmpose_with_the_keypoints_that_it_trains_on(rtmpose, tmp_path):
@@ -75,7 +77,7 @@ def test_inspect_follows_rtmo_to_another_dataset(tmp_path, real_data, monkeypatc
         'default_hooks.checkpoint': None,
     }
     cfg = load_config(pose_config(tmp_path, 'rtmo-s', real_data, options))
-    steps, summary = spied_run(cfg), summarise(cfg)
+    steps, summary = recorded_steps(cfg), summarise(cfg)
     assert torch.equal(inspected_pixels(cfg, 3), steps[3].inputs)
     folders = [Path(one.img_path).parts[1] for step in steps.values() for one in step.samples]
     counts = [folders.count(name) for name in ('coco', 'crowdpose', 'aic')]

@@ -6,8 +6,9 @@ import torch
 
 from mmbatch.engine.launcher import build_runner
 from mmbatch.report.summary import summarise
+from tests.harness.in_process import inspected_pixels, recorded_steps
+from tests.harness.same import assert_same_steps
 from tests.hosts import recipes
-from tests.spy import assert_same_steps, inspected_pixels, spied_run
 
 pytest.importorskip('mmpretrain')
 
@@ -25,7 +26,7 @@ def run(request, tmp_path_factory):
     if MIXING[request.param] is None:
         cfg.model.train_cfg = None
         cfg.train_dataloader.collate_fn = dict(type='mmbatch.token_label_collate', **OURS)
-    return cfg, spied_run(cfg)
+    return cfg, recorded_steps(cfg)
 
 
 def test_classes_of_18_5_and_1_get_a_third_of_every_batch(run):
@@ -45,7 +46,7 @@ def test_each_soft_label_is_the_mix_of_colours_in_its_image(run):
 
 def test_a_resume_and_an_inspection_mix_as_the_run_did(run):
     cfg, steps = run
-    assert_same_steps(spied_run(cfg, resume=Path(cfg.work_dir, 'epoch_1.pth')), steps)
+    assert_same_steps(recorded_steps(cfg, resume=Path(cfg.work_dir, 'epoch_1.pth')), steps)
     assert torch.equal(inspected_pixels(cfg, 6), steps[6].inputs)
 
 
@@ -54,10 +55,10 @@ def test_a_switch_of_recipe_turns_mixing_on_for_a_run_a_resume_and_an_inspection
     cfg.model.train_cfg, cfg.data_preprocessor.to_onehot, cfg.train_cfg.max_epochs = None, True, 3
     recipe = dict(action_epoch=2, batch_augments=dict(augments=MIXING['ours']))
     cfg.custom_hooks = [dict(type='SwitchRecipeHook', schedule=[recipe])]
-    steps = spied_run(cfg)
+    steps = recorded_steps(cfg)
     mixed = [any(one.gt_score.max() < 1 for one in step.samples) for step in steps.values()]
     assert mixed == [False] * 4 + [True] * 8
-    assert_same_steps(spied_run(cfg, resume=Path(cfg.work_dir, 'epoch_2.pth')), steps)
+    assert_same_steps(recorded_steps(cfg, resume=Path(cfg.work_dir, 'epoch_2.pth')), steps)
     assert torch.equal(inspected_pixels(cfg, 9), steps[9].inputs)
 
 

@@ -9,8 +9,8 @@ from mmengine.dataset import RepeatDataset
 from torch.utils.data import DataLoader
 
 from mmbatch import MultiScaleSampler, MultiSourceSampler, PlannedDataset, PlannedPartners
-from tests.samplers.test_multi_source_sampler import combined
-from tests.toys import Items, Noise, items, sources
+from tests.harness.toys import Items, Noise, items, sources
+from tests.samplers.test_multi_source import combined
 
 
 def planned_loader(dataset, workers=0, **options):

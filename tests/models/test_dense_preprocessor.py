@@ -13,7 +13,7 @@ from mmbatch import BatchSyncRandomResize, compat
 from mmbatch.errors import InputError
 from mmbatch.models.dense_preprocessor import DetDataPreprocessor, PoseDataPreprocessor
 from mmbatch.ops.resizing.batches import MODES
-from tests.same import assert_same
+from tests.harness.same import assert_same
 
 compat.apply()
 

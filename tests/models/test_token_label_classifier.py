@@ -10,7 +10,7 @@ import mmbatch
 from mmbatch import TokenLabelClassifier, compat
 from mmbatch.errors import InputError
 from mmbatch.models.mix_token import mixed_features
-from tests.token_runs import colour_model
+from tests.harness.token_runs import colour_model
 
 CLASSES = 7
 SMALL = {'type': 'mmbatch.SmallCNN', 'widths': (8, 8, 8), 'depth': 1}

@@ -3,8 +3,8 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
 from mmbatch.report.summary import summarise
+from tests.harness.toys import items, sources
 from tests.report.test_summary import BATCHES, DATASET, SAMPLER, SCALES, plain
-from tests.toys import items, sources
 
 
 @HOOKS.register_module()

@@ -11,10 +11,13 @@ from mmbatch.errors import InputError
 from mmbatch.report.display.tiles import describe_step
 from mmbatch.report.step import batches_at
 from mmbatch.report.summary import summarise
-from tests import forked, runs, token_runs
+from tests.harness import token_runs
+from tests.harness.configs import toy_config
+from tests.harness.in_process import inspected_pixels, recorded_steps, train
+from tests.harness.processes import finish
+from tests.harness.recorder import digest, records
+from tests.harness.toys import items
 from tests.report.test_summary import PLANS, SAMPLER, only, plain
-from tests.spy import inspected_pixels, spied_run
-from tests.toys import items, toy_config, train
 
 
 def assert_is_the_step(cfg, seen, step, **options):
@@ -123,7 +126,7 @@ def test_two_real_ranks_receive_the_inspected_pixels_and_counts(tmp_path):
     resize = dict(type='mmbatch.BatchSyncRandomResize', random_sizes=[32, 48, 64], interval=1)
     mixup = dict(type='mmbatch.TokenLabelMixup', num_classes=6, cutmix_alpha=1.0)
     options = {
-        'custom_imports': dict(imports=['tests.runs']),
+        'custom_imports': dict(imports=['tests.harness']),
         'custom_hooks': [dict(type='Recorder')],
         'randomness': dict(seed=None, diff_rank_seed=True),
         'train_dataloader.batch_sampler': None,
@@ -131,15 +134,15 @@ def test_two_real_ranks_receive_the_inspected_pixels_and_counts(tmp_path):
     }
     cfg = load_config(token_runs.write_token_run(tmp_path), options)
     cfg.dump(tmp_path / 'run.py')
-    forked.finish('train', tmp_path / 'run.py', tmp_path / 'work', '--no-validate', ranks=2)
-    ranks = [runs.records(tmp_path / 'work', rank) for rank in range(2)]
+    finish('train', tmp_path / 'run.py', tmp_path / 'work', '--no-validate', ranks=2)
+    ranks = [records(tmp_path / 'work', rank) for rank in range(2)]
     checkpoint = str(tmp_path / 'work' / 'epoch_1.pth')
     for step in (1, 6):
         for batch, own in zip(batches_at(cfg, step, checkpoint=checkpoint), ranks, strict=True):
-            assert list(map(runs.digest, batch.arguments['inputs'])) == own[step - 1]['pixels']
+            assert list(map(digest, batch.arguments['inputs'])) == own[step - 1]['pixels']
             assert [files[0] for files in batch.files] == own[step - 1]['items']
     (lone,) = batches_at(cfg, 6, checkpoint=checkpoint, rank=1)
-    assert list(map(runs.digest, lone.arguments['inputs'])) == ranks[1][5]['pixels']
+    assert list(map(digest, lone.arguments['inputs'])) == ranks[1][5]['pixels']
 
     summary = summarise(cfg, checkpoint=checkpoint)
     files = [Path(file) for own in ranks for step in own for file in step['items']]
@@ -161,7 +164,7 @@ def test_a_timm_model_gets_its_own_normalisation(tmp_path):
         'randomness.seed': 0,
     }
     cfg = load_config(token_runs.write_token_run(tmp_path), options)
-    assert torch.equal(inspected_pixels(cfg, 2), spied_run(cfg)[2].inputs)
+    assert torch.equal(inspected_pixels(cfg, 2), recorded_steps(cfg)[2].inputs)
 
 
 @pytest.mark.parametrize('in_workers', [False, True])

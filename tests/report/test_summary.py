@@ -12,7 +12,9 @@ from mmbatch import MultiSourceSampler
 from mmbatch.errors import InputError
 from mmbatch.report import summary as summary_module
 from mmbatch.report.summary import summarise
-from tests.toys import items, sources, toy_config, train
+from tests.harness.configs import toy_config
+from tests.harness.in_process import train
+from tests.harness.toys import items, sources
 
 SAMPLER, BATCHES = 'train_dataloader.sampler', 'train_dataloader.batch_sampler'
 DATASET = 'train_dataloader.dataset'

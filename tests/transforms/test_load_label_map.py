@@ -16,7 +16,7 @@ from mmbatch.errors import InputError
 from mmbatch.transforms.geometry import Move
 from mmbatch.transforms.map_view import view_map
 from mmbatch.transforms.rand_augment import FILL, MOVING_OPS
-from tests.token_runs import (
+from tests.harness.token_runs import (
     colour_model,
     colour_teacher,
     label_folder,

@@ -11,8 +11,10 @@ import torch
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS, TRANSFORMS
 
-from tests.engine.test_loops import DEFAULT_SAMPLER, LOADER, both_loops, scaled
-from tests.toys import Count, calls_of, items, log_of, sources, toy_config, train
+from tests.engine.loops.test_train import DEFAULT_SAMPLER, LOADER, both_loops, scaled
+from tests.harness.configs import toy_config
+from tests.harness.in_process import calls_of, log_of, train
+from tests.harness.toys import Count, items, sources
 
 WORKERS = {LOADER + 'num_workers': 2, LOADER + 'persistent_workers': True}
 INFINITE = {LOADER + 'sampler': dict(_delete_=True, type='InfiniteSampler')}

@@ -12,7 +12,7 @@ from mmengine.runner import Runner
 from torch.utils import data
 
 from mmbatch import MultiSourceSampler
-from tests.toys import Items
+from tests.harness.toys import Items
 
 
 def joined(*sizes):

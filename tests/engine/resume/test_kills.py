@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from mmengine import Config
 from mmengine.fileio import LocalBackend
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS, MODELS
@@ -17,12 +16,14 @@ from mmengine.registry import HOOKS, MODELS
 from mmbatch import compat
 from mmbatch.engine.launcher import load_config
 from mmbatch.engine.resume import rank_state
-from tests.forked import finish, launch, output
-from tests.runs import pose_config, records
-from tests.token_runs import write_token_run
-from tests.toys import TinyNet, sources, toy_config
+from tests.harness.configs import toy_config, write_config
+from tests.harness.pose_runs import pose_config
+from tests.harness.processes import finish, launch, output
+from tests.harness.recorder import records
+from tests.harness.token_runs import write_token_run
+from tests.harness.toys import TinyNet, sources
 
-IMPORTS = {'custom_imports.imports': ['tests.runs', __name__]}
+IMPORTS = {'custom_imports.imports': ['tests.harness', __name__]}
 EVERY_THIRD = dict(
     _delete_=True, type='CheckpointHook', by_epoch=False, interval=3, max_keep_ckpts=1
 )
@@ -130,16 +131,6 @@ def test_the_token_label_classifier_survives_kills(tmp_path, ranks, by_epoch, wo
     assert {step['shape'][-1] for step in steps} == {32, 48}
 
 
-@HOOKS.register_module()
-class SaveSeen(Hook):
-    def after_train(self, runner):
-        seen = getattr(runner.model, 'module', runner.model).seen
-        rate = runner.optim_wrapper.get_lr()['lr'][0]
-        Path(runner.work_dir, f'seen{runner.rank}.json').write_text(
-            json.dumps([seen, rate, runner.max_iters])
-        )
-
-
 def run_toy(folder, ranks, batch_size, *args, **options):
     """Returns the global batches as sorted (id, pixels), the last learning rate, and max_iters."""
     folder.mkdir()
@@ -150,21 +141,20 @@ def run_toy(folder, ranks, batch_size, *args, **options):
         **options,
     }
     config = toy_config(
-        folder, **options, custom_hooks=[dict(type='SaveSeen')], param_scheduler=None
+        folder, **options, custom_hooks=[dict(type='Recorder')], param_scheduler=None
     )
     for owner in (config.train_dataloader, config.train_dataloader.sampler):
         if 'batch_size' in owner:
             owner.batch_size = batch_size
-    Config(config.to_dict(), format_python_code=False).dump(folder / 'toy.py')
-    if any(launch('train', folder / 'toy.py', folder, *args, ranks=ranks)):
+    if any(launch('train', write_config(config, folder), folder, *args, ranks=ranks)):
         raise RuntimeError(output(folder))
-    ranks = [json.loads((folder / f'seen{rank}.json').read_text()) for rank in range(ranks)]
-    steps = zip(*(seen for seen, _, _ in ranks), strict=True)
+    steps = zip(*(records(folder, rank) for rank in range(ranks)), strict=True)
     batches = [
         sorted(pair for part in step for pair in zip(part['ids'], part['pixels'], strict=True))
         for step in steps
     ]
-    return batches, *ranks[0][1:]
+    (end,) = records(folder, kind='end')
+    return batches, end['rates']['lr'][0], end['total']
 
 
 @pytest.mark.parametrize(
@@ -220,10 +210,6 @@ class TwoHeads(TinyNet):
         return result
 
 
-def seen_by(folder, rank):
-    return json.loads((folder / f'seen{rank}.json').read_text())[0]
-
-
 @pytest.mark.parametrize('gradient_bytes', [2**20, 0], ids=['each stored', 'the mean stored'])
 def test_a_head_used_only_before_a_mid_accumulation_save_stays_alike_on_all_ranks(
     tmp_path, gradient_bytes
@@ -241,7 +227,7 @@ def test_a_head_used_only_before_a_mid_accumulation_save_stays_alike_on_all_rank
         tmp_path / 'again', 2, 4, '--resume', tmp_path / 'whole' / f'iter_{step}.pth', **options
     )
     whole, first, second = (
-        [line['extra'] for line in seen_by(tmp_path / name, rank)]
+        [line['extra'] for line in records(tmp_path / name, rank)]
         for name, rank in [('whole', 0), ('again', 0), ('again', 1)]
     )
     assert first == second == pytest.approx(whole[step:], rel=1e-5) and first[0] != first[1]
@@ -253,7 +239,7 @@ def test_three_ranks_resume_bit_for_bit_but_not_on_other_ranks_if_they_regroup(t
     run_toy(tmp_path / 'whole', 3, 2, **options)
     resume = ('--resume', tmp_path / 'whole' / 'iter_3.pth')
     run_toy(tmp_path / 'again', 3, 2, *resume, **options)
-    assert seen_by(tmp_path / 'again', 2) == seen_by(tmp_path / 'whole', 2)[3:]
+    assert records(tmp_path / 'again', 2) == records(tmp_path / 'whole', 2)[3:]
     with pytest.raises(RuntimeError, match='number of ranks: was 3, is now 1'):
         run_toy(tmp_path / 'alone', 1, 6, *resume, **options)
     assert (
@@ -266,7 +252,7 @@ def test_three_ranks_resume_bit_for_bit_but_not_on_other_ranks_if_they_regroup(t
     )
 
 
-STORED = Path(__file__).parent / 'stored'
+STORED = Path(__file__).parent.parent / 'stored'
 STORED_OPTIONS = {
     'optim_wrapper.accumulative_counts': 2,
     'train_dataloader.batch_sampler': dict(type='mmbatch.MultiScaleSampler', scales=[32, 48]),
@@ -281,4 +267,4 @@ def test_a_checkpoint_of_plan_version_1_goes_on_as_its_run_did(tmp_path):
     batches, _, _ = run_toy(tmp_path / 'run', 2, 4, *resume, **STORED_OPTIONS)
     expected = json.loads((STORED / 'plan-v1.json').read_text())
     assert json.loads(json.dumps(batches)) == expected['batches']
-    assert [step['scale'] for step in seen_by(tmp_path / 'run', 1)] == expected['scales']
+    assert [step['scale'] for step in records(tmp_path / 'run', 1)] == expected['scales']

@@ -1,4 +1,4 @@
-"""Compares batches down to their types."""
+"""Compares batches down to their types, and runs step by step."""
 
 import numpy as np
 import torch
@@ -22,3 +22,10 @@ def assert_same(got, wanted, path='batch'):
         assert_same(vars(got), vars(wanted), path)
     else:
         assert got == wanted, path
+
+
+def assert_same_steps(resumed, unbroken):
+    assert max(resumed) == max(unbroken)
+    for number, step in resumed.items():
+        assert torch.equal(step.inputs, unbroken[number].inputs), number
+        assert step.loss == unbroken[number].loss, number

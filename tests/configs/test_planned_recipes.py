@@ -15,10 +15,11 @@ from PIL import Image
 from mmbatch import compat
 from mmbatch.engine.launcher import evaluate, load_config
 from mmbatch.engine.loops.loader import plan_training
-from tests.forked import finish
-from tests.runs import pose_config, records
+from tests.harness.pose_runs import pose_config
+from tests.harness.processes import finish
+from tests.harness.recorder import records
 
-IMPORTS = ['tests.runs', __name__]
+IMPORTS = ['tests.harness', __name__]
 
 
 def source_of(path):

@@ -8,7 +8,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 from mmbatch import PlannedDataset
 from mmbatch.engine import launcher
 from mmbatch.engine.loops.loader import plan_training
-from tests.toys import calls_of, items, log_of, sources, toy_config, train
+from tests.harness.configs import toy_config
+from tests.harness.in_process import calls_of, log_of, train
+from tests.harness.toys import items, sources
 
 LOADER = 'train_dataloader.'
 DEFAULT_SAMPLER = {LOADER + 'sampler': dict(_delete_=True, type='DefaultSampler')}

@@ -8,7 +8,7 @@ from mmengine.runner import IterBasedTrainLoop
 from mmbatch.engine.launch.checks import check_data
 from mmbatch.engine.launcher import evaluate, load_config, use_planned_loop
 from mmbatch.errors import InputError
-from tests.toys import toy_config
+from tests.harness.configs import toy_config
 
 needs_mmpose = pytest.mark.skipif(find_spec('mmpose') is None, reason='needs mmpose')
 
@@ -116,9 +116,4 @@ def test_data_under_the_home_folder_is_found(tmp_path, monkeypatch):
 
 def test_a_test_runs_whatever_the_unused_train_cfg_lacks(tmp_path):
     cfg = toy_config(tmp_path, train_cfg=dict(_delete_=True, max_epochs=10), custom_hooks=[])
-    cfg.test_dataloader, cfg.test_evaluator, cfg.test_cfg = (
-        cfg.val_dataloader,
-        cfg.val_evaluator,
-        {},
-    )
     assert evaluate(cfg)['toy/count'] == 5

@@ -4,11 +4,12 @@ import multiprocessing
 import os
 import runpy
 import signal
+import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-from tests.runs import ROOT, environment
+from tests.harness import ROOT
 
 _CONTEXT = multiprocessing.get_context('forkserver')
 # The server passes over a module that isn't installed.
@@ -16,7 +17,8 @@ _CONTEXT.set_forkserver_preload(
     [
         'mmbatch.apply_compat',
         'mmbatch.engine.loops.train',
-        'tests.runs',
+        'mmbatch.engine.launcher',
+        'tests.harness',
         'mmpose.models',
         'torch._dynamo',
     ]
@@ -63,6 +65,23 @@ def finish(tool, config, work_dir, *args, ranks=1):
 
 def output(work_dir):
     return '\n'.join(path.read_text()[-3000:] for path in sorted(Path(work_dir).glob('rank*.log')))
+
+
+def environment(**more):
+    """The environment of a process that can import ``tests.harness``, with a free MASTER_PORT."""
+    with socket.socket() as probe:
+        probe.bind(('127.0.0.1', 0))
+        port = str(probe.getsockname()[1])
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get('PYTHONPATH')]))
+    own = {'PYTHONPATH': path, 'PYTHON': sys.executable, 'CUDA_VISIBLE_DEVICES': ''}
+    return {
+        **os.environ,
+        **own,
+        'MASTER_ADDR': '127.0.0.1',
+        'MASTER_PORT': port,
+        'PORT': port,
+        **more,
+    }
 
 
 def _log(work_dir, rank):

@@ -8,7 +8,7 @@ from mmengine.dataset import DefaultSampler, InfiniteSampler
 from torch.utils.data import ConcatDataset, DistributedSampler
 
 from mmbatch import MultiScaleSampler, MultiSourceSampler
-from tests.toys import Items
+from tests.harness.toys import Items
 
 
 def on_ranks(dataset, batch_size, scales, ranks=1, ratio=None, **options):

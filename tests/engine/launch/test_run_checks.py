@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from mmbatch.cli.main import main
-from tests.token_runs import write_token_run
+from tests.harness.token_runs import write_token_run
 
 
 @pytest.fixture(scope='module')
