@@ -21,7 +21,8 @@ def over(pages):
     return pytest.mark.parametrize('page', pages, ids=lambda page: page.name)
 
 
-@over([page for page in PAGES if examples(page)])
+# test_trainers.py runs that page's examples, on two ranks.
+@over([page for page in PAGES if examples(page) and page.name != 'trainers.md'])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {'__name__': 'example'}

@@ -101,6 +101,10 @@ class BatchPlan(Sampler[Any], ABC):
     def seed(self) -> int:
         return self.seeds[0]
 
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self.set_seeds([seed])
+
     @property
     def epoch(self) -> int:
         return self.cursor.epoch

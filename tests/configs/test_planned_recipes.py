@@ -97,7 +97,7 @@ def test_the_shares_hold_over_all_images_of_the_mosaics(tmp_path, real_data, mon
     }
     config = load_config(pose_config(tmp_path, 'yoloxpose-s', real_data, options))
     with DefaultScope.overwrite_default_scope('mmpose'):
-        loader = plan_training(Runner.build_dataloader(config.train_dataloader, seed=0), 0, False)
+        loader = plan_training(Runner.build_dataloader(config.train_dataloader, seed=0), 0)
         assert len(list(loader)) == 15
     # By size, COCO would be nine in ten of the partners.
     assert loaded.total() >= 300

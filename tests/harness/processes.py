@@ -30,15 +30,21 @@ def launch(tool, config, work_dir, *args, ranks=1, timeout=240, **variables):
 
     Returns the exit statuses. Each rank leads a process group and writes ``rank<r>.log``.
     """
-    Path(work_dir).mkdir(parents=True, exist_ok=True)
     argv = [ROOT / 'tools' / f'{tool}.py', config, *args, '--work-dir', work_dir]
-    argv = [*map(str, argv), *['--launcher', 'pytorch'] * (ranks > 1)]
+    argv += ['--launcher', 'pytorch'] * (ranks > 1)
+    return run_script(argv, Path(config).parent, work_dir, ranks, timeout, **variables)
+
+
+def run_script(argv, folder, work_dir, ranks=1, timeout=240, **variables):
+    """As ``launch``, for any script, which runs in ``folder``."""
+    Path(work_dir).mkdir(parents=True, exist_ok=True)
     shared = environment(WORLD_SIZE=str(ranks), **variables)
     processes = [
         _CONTEXT.Process(
             target=_rank,
             args=(
-                argv,
+                [*map(str, argv)],
+                folder,
                 {**shared, 'RANK': str(rank), 'LOCAL_RANK': str(rank)},
                 _log(work_dir, rank),
             ),
@@ -88,10 +94,10 @@ def _log(work_dir, rank):
     return Path(work_dir, f'rank{rank}.log')
 
 
-def _rank(argv, variables, log):
+def _rank(argv, folder, variables, log):
     os.setsid()
     os.environ.update(variables)
-    os.chdir(Path(argv[1]).parent)
+    os.chdir(folder)
     with log.open('w') as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

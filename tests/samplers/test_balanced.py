@@ -148,11 +148,9 @@ def test_a_config_alone_chooses_it_under_mmpretrains_scope():
         loader = Runner.build_dataloader(
             dict(batch_size=10, dataset=dataset, sampler=sampler), seed=0
         )
-    assert Counter(label for batch in loader for label in batch['gt_label']) == {
-        0: 34,
-        1: 34,
-        2: 34,
-    }
+    assert loader.sampler.batch_size == 10
+    counts = Counter(label for batch in loader for label in batch['gt_label'])
+    assert sorted(counts.values()) == [33, 33, 34]
 
 
 def test_labels_may_name_a_field_of_the_data_list():

@@ -190,6 +190,6 @@ def test_flexible_runner_keeps_mmengines_loop_and_refuses_ours(tmp_path):
 def test_torchs_sampler_may_have_other_replicas_than_the_process_group(rank):
     samples = list(range(8))
     sampler = DistributedSampler(samples, num_replicas=2, rank=rank, shuffle=False)
-    loader = plan_training(DataLoader(samples, 2, sampler=sampler), 0, model_resizes=False)
+    loader = plan_training(DataLoader(samples, 2, sampler=sampler), 0)
     assert [batch.tolist() for batch in loader] == [[rank, rank + 2], [rank + 4, rank + 6]]
-    assert list(next(iter(loader.batch_sampler)).places) == [rank, rank + 2]
+    assert list(next(loader.sampler.batches(0)).places) == [rank, rank + 2]
