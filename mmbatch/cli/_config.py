@@ -4,7 +4,7 @@ import argparse
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mmbatch import compat
 from mmbatch.errors import InputError
@@ -68,7 +68,7 @@ def launching(args: argparse.Namespace) -> Iterator['Config']:
         distributed.destroy_process_group()
 
 
-def _parse_option(option: str) -> tuple[str, Any]:
+def _parse_option(option: str) -> tuple[str, object]:
     from mmengine.config import DictAction
 
     key, equals, text = option.partition('=')

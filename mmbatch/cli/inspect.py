@@ -8,7 +8,6 @@ import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
 
 from mmbatch.cli._config import add_config_arguments, read_config
 from mmbatch.errors import InputError
@@ -48,22 +47,22 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f'--output must name a .png file, but got {args.output}.')
     # Configs, datasets and hooks print as they like.
     with redirect_stdout(sys.stderr):
-        report = _report(args)
+        report, figures = _report(args)
     if hasattr(sys.stdout, 'reconfigure'):
         sys.stdout.reconfigure(errors='backslashreplace')
     if args.json:
         is_unicode = (sys.stdout.encoding or 'utf').lower().startswith('utf')
-        print(json.dumps(report, ensure_ascii=not is_unicode))
+        print(json.dumps({**report, 'figures': figures}, ensure_ascii=not is_unicode))
         return 0
     from mmbatch.report.display.tables import print_step, print_summary
 
     (print_summary if args.step is None else print_step)(report)
-    for path in report['figures']:
+    for path in figures:
         print(f'\nSaved {path}')
     return 0
 
 
-def _report(args: argparse.Namespace) -> dict[str, Any]:
+def _report(args: argparse.Namespace) -> tuple[dict[str, object], list[str]]:
     cfg = read_config(args)
     from mmbatch.engine.launcher import work_dir_of
     from mmbatch.report.display.figure import draw_summary
@@ -88,4 +87,4 @@ def _report(args: argparse.Namespace) -> dict[str, Any]:
             "Install one, such as Noto Sans CJK, and delete matplotlib's font cache."
         )
         report['findings'].append({'level': 'note', 'text': text})
-    return {**report, 'figures': [str(path) for path in paths]}
+    return report, [str(path) for path in paths]

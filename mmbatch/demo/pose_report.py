@@ -1,6 +1,7 @@
 """The pose demo's last words: what the model received, its AP and a picture of its predictions."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import cv2
 import numpy as np
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
+from mmengine.runner import Runner
+from mmengine.structures import BaseDataElement
 
 from mmbatch.demo.stick_figures import draw_skeleton
 
@@ -21,27 +24,27 @@ class PoseDemoReport(Hook):
     def __init__(self) -> None:
         self.sources: Counter[str] = Counter()
         self.sizes: Counter[tuple[int, int]] = Counter()
-        self.predictions: list[Any] = []
+        self.predictions: Sequence[BaseDataElement] = []
         self.metrics: dict[str, float] = {}
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         runner.model.register_forward_pre_hook(self._count, with_kwargs=True)
 
-    def _count(self, model: Any, args: Any, batch: dict[str, Any]) -> None:
+    def _count(self, model: object, args: object, batch: dict[str, Any]) -> None:
         if batch['mode'] == 'loss':
             self.sources.update(Path(each.img_path).parent.name for each in batch['data_samples'])
             self.sizes[tuple(batch['inputs'].shape[2:])] += 1
 
     def after_val_iter(
-        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+        self, runner: Runner, batch_idx: int, data_batch: object, outputs: Sequence[BaseDataElement]
     ) -> None:
         if batch_idx == 0:
             self.predictions = outputs[: _ROWS * _COLUMNS]
 
-    def after_val_epoch(self, runner: Any, metrics: dict[str, float] | None = None) -> None:
+    def after_val_epoch(self, runner: Runner, metrics: dict[str, float] | None = None) -> None:
         self.metrics = metrics or {}
 
-    def after_run(self, runner: Any) -> None:
+    def after_run(self, runner: Runner) -> None:
         if runner.rank != 0:
             return
         if self.sources:
@@ -59,7 +62,7 @@ class PoseDemoReport(Hook):
             print(f'Predictions, as thin lines over the figures: {picture}')
 
 
-def _tile(sample: Any) -> np.ndarray:
+def _tile(sample: BaseDataElement) -> np.ndarray:
     import mmcv
 
     image = mmcv.imrescale(mmcv.imread(sample.img_path), _ZOOM)

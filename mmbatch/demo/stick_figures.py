@@ -6,7 +6,6 @@ The sets are a large one by day, a small one by night, and an unseen one that is
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
@@ -94,7 +93,7 @@ def draw_skeleton(
     cv2.circle(image, points[0], radius, colour or (90, 140, 200), fill, cv2.LINE_AA, shift=4)
 
 
-def _annotate(keypoints: np.ndarray) -> dict[str, Any]:
+def _annotate(keypoints: np.ndarray) -> dict[str, object]:
     corner = keypoints.min(0) - 4
     size = keypoints.max(0) + 4 - corner
     return {

@@ -31,7 +31,7 @@ class _Tally(Hook):
         self.metrics: dict[str, float] = {}
 
     def after_train_iter(
-        self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
+        self, runner: Runner, batch_idx: int, data_batch: dict[str, Any], outputs: object
     ) -> None:
         self.sources.update(Path(s.img_path).parts[-3] for s in data_batch['data_samples'])
         self.sizes[data_batch['inputs'][0].shape[-1]] += 1
@@ -39,7 +39,7 @@ class _Tally(Hook):
             loss = runner.message_hub.get_scalar('train/loss').mean(50)
             self.report(f'  step {runner.iter + 1} of {runner.max_iters}, loss {loss:.3f}')
 
-    def after_val_epoch(self, runner: Runner, metrics: Any = None) -> None:
+    def after_val_epoch(self, runner: Runner, metrics: dict[str, float]) -> None:
         self.metrics = metrics
 
 
@@ -79,7 +79,7 @@ def _train(config: Config, report: Callable[[str], None]) -> _Tally:
 
 
 def _config(folder: Path, steps: int, student: bool) -> Config:
-    def dataset(split: str, steps: Callable[[str], list[dict[str, Any]]]) -> dict[str, Any]:
+    def dataset(split: str, steps: Callable[[str], list[object]]) -> dict[str, object]:
         load, pack = {'type': 'mmbatch.LoadImage'}, {'type': 'mmbatch.PackClsInputs'}
         parts = [
             {
@@ -91,7 +91,7 @@ def _config(folder: Path, steps: int, student: bool) -> Config:
         ]
         return {'type': 'ConcatDataset', 'datasets': parts}
 
-    def augment(source: str) -> list[dict[str, Any]]:
+    def augment(source: str) -> list[object]:
         maps = {'type': 'mmbatch.LoadLabelMap', 'root': str(folder / 'maps' / source)}
         crop = {'type': 'mmbatch.RandomResizedCrop', 'scale': 48, 'crop_ratio_range': (0.6, 1)}
         return [maps] * student + [crop, {'type': 'mmbatch.RandomFlip'}]

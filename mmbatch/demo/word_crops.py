@@ -2,7 +2,6 @@
 
 import csv
 import os
-from typing import Any
 
 from mmengine.dataset import BaseDataset
 
@@ -15,7 +14,7 @@ from mmbatch.registry import DATASETS
 class WordCrops(BaseDataset):
     """``ann_file`` is tab-separated. Its header names the columns ``file`` and ``text``."""
 
-    def load_data_list(self) -> list[dict[str, Any]]:
+    def load_data_list(self) -> list[dict[str, str | int]]:
         try:
             with open(self.ann_file, encoding='utf-8-sig', newline='') as file:
                 table = list(csv.reader(file, delimiter='\t', quoting=csv.QUOTE_NONE))
@@ -31,7 +30,7 @@ class WordCrops(BaseDataset):
             )
         return [self._describe(entry['file'], entry['text']) for entry in entries]
 
-    def _describe(self, name: str, text: str) -> dict[str, Any]:
+    def _describe(self, name: str, text: str) -> dict[str, str | int]:
         path = os.path.join(self.data_prefix['img_path'], name)
         width, height = read_image_scale(path)
         return {'img_path': path, 'text': text, 'width': width, 'height': height}

@@ -1,13 +1,15 @@
 """A small CTC word reader that ignores padding, and its metric."""
 
 import math
+from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from mmengine.config import ConfigDict
 from mmengine.evaluator import BaseMetric
 from mmengine.model import BaseModel
+from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
 
 from mmbatch.registry import METRICS, MODELS
@@ -26,7 +28,7 @@ def spell(text: str) -> str:
 class WordReader(BaseModel):
     """Convolutions and CTC (Graves et al. 2006), on images of any height and width."""
 
-    def __init__(self, channels: int = 64, data_preprocessor: Any = None) -> None:
+    def __init__(self, channels: int = 64, data_preprocessor: ConfigDict | None = None) -> None:
         super().__init__(data_preprocessor)
         self.stages = nn.ModuleList(
             nn.Sequential(
@@ -40,7 +42,9 @@ class WordReader(BaseModel):
             nn.Linear(channels * _ROWS, 256), nn.ReLU(), nn.Linear(256, len(ALPHABET))
         )
 
-    def forward(self, inputs: Tensor, data_samples: Any = None, mode: str = 'tensor') -> Any:
+    def forward(
+        self, inputs: Tensor, data_samples: Sequence[BaseDataElement], mode: str = 'tensor'
+    ) -> Tensor | dict[str, Tensor] | Sequence[BaseDataElement]:
         widths = [round(sample.valid_ratio * inputs.shape[-1]) for sample in data_samples]
         lengths, features = torch.tensor(widths), inputs
         for stage, (_, stride) in zip(self.stages, _STRIDES, strict=True):
@@ -69,9 +73,11 @@ class WordAccuracy(BaseMetric):
 
     default_prefix = 'words'
 
-    def process(self, data_batch: Any, data_samples: Any) -> None:
+    def process(
+        self, data_batch: object, data_samples: Sequence[Mapping[str, str | float]]
+    ) -> None:
         self.results += [
-            (s['pred_text'] == spell(s['text']), s['pred_score']) for s in data_samples
+            (s['pred_text'] == spell(str(s['text'])), s['pred_score']) for s in data_samples
         ]
 
     def compute_metrics(self, results: list[tuple[bool, float]]) -> dict[str, float]:

@@ -12,13 +12,7 @@ from mmbatch.datasets.images import channels_first, read_image, walk_images
 from mmbatch.datasets.label_list import normal_name
 from mmbatch.engine.teacher import Teacher
 from mmbatch.errors import InputError
-from mmbatch.label_maps.files import (
-    Manifest,
-    encode_maps,
-    map_name,
-    map_names,
-    write_map,
-)
+from mmbatch.label_maps.files import Manifest, encode_maps, map_name, map_names, write_map
 from mmbatch.ops.resizing.image import resize_image
 
 

@@ -51,8 +51,10 @@ def timm_teacher(name: str, weights: str | None = None) -> Teacher:
     """A timm model with its published weights, or with those in the file ``weights``."""
     if weights is None:
         model = TokenLabelClassifier(name, pretrained=True, token_head=False)
-        classes = _published_classes(model.backbone.net)
         published = model.backbone.net.pretrained_cfg
+        classes = (
+            list(published.get('label_names') or _imagenet_classes(model.backbone.net)) or None
+        )
         side = published.get('test_input_size', published['input_size'])[-1]
     else:
         stored = read_checkpoint(weights)
@@ -90,22 +92,20 @@ def trained_teacher(path: str, config: Mapping[str, Any] | None = None) -> Teach
     return Teacher(os.path.basename(path), model.eval(), names, check_scale('scale', scale))
 
 
-def _scope(config: Mapping[str, Any]) -> str:
+def _scope(config: Mapping[str, object]) -> str:
     """The host in which a bare type, such as a backbone's, is looked up."""
     scope = str(config.get('default_scope'))
     return scope if scope in MODULE2PACKAGE else 'mmengine'
 
 
-def _published_classes(net: Any) -> list[str] | None:
+def _imagenet_classes(net: torch.nn.Module) -> list[str]:
     from timm.data import ImageNetInfo, infer_imagenet_subset
 
-    if names := net.pretrained_cfg.get('label_names'):
-        return list(names)
     subset = infer_imagenet_subset(net)
-    return list(ImageNetInfo(subset).label_names()) if subset else None
+    return ImageNetInfo(subset).label_names() if subset else []
 
 
-def _load_weights(model: torch.nn.Module, state: Mapping[str, Any], path: str) -> None:
+def _load_weights(model: torch.nn.Module, state: Mapping[str, torch.Tensor], path: str) -> None:
     try:
         model.load_state_dict({key.removeprefix('module.'): value for key, value in state.items()})
     except RuntimeError as error:

@@ -1,7 +1,6 @@
 """A source's samples sorted into classes, and the weights that balance them."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ REPEAT_FACTOR = 'repeat_factor'
 Balance = float | str
 
 
-def parse_balance(value: Any) -> Balance:
+def parse_balance(value: object) -> Balance:
     if not isinstance(value, str):
         return check_number('balance', value, 0, 1)
     if value != REPEAT_FACTOR:

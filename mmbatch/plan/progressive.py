@@ -1,18 +1,17 @@
 """Progressive sizes: which heights are in use at an epoch."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from mmbatch.errors import InputError, InputTypeError, check_number
 from mmbatch.plan.schedule import Schedule, parse_schedule
 
 
-def heights_in_use(progressive: Any, heights: Sequence[int]) -> Schedule[tuple[int, ...]]:
+def heights_in_use(progressive: object, heights: Sequence[int]) -> Schedule[tuple[int, ...]]:
     """Turn ``{epoch: (low, high)}``, or None for no limit, into positions in ``heights``."""
     if progressive is None:
         return Schedule((0,), (tuple(range(len(heights))),))
 
-    def select(limits: Any) -> tuple[int, ...]:
+    def select(limits: object) -> tuple[int, ...]:
         if not isinstance(limits, (list, tuple)) or len(limits) != 2:
             raise InputTypeError(
                 f'progressive must be {{epoch: (low, high)}}, but holds {limits!r}.'

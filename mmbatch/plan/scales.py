@@ -1,7 +1,5 @@
 """The scales of a multi-scale plan: their sizes, their batch sizes and the shape of each batch."""
 
-from typing import Any
-
 import numpy as np
 
 from mmbatch.errors import InputError, InputTypeError, check_int, check_sides
@@ -20,10 +18,10 @@ class Scales:
 
     def __init__(
         self,
-        scales: Any,
+        scales: object,
         batch_size: int,
         fix_bs: bool,
-        divided_factor: Any,
+        divided_factor: object,
         max_w: int | None,
         is_training: bool,
     ) -> None:

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Schedule(Generic[T]):
         return self.values[self.stage(epoch)]
 
 
-def parse_schedule(name: str, given: Any, parse: Callable[[Any], T]) -> Schedule[T]:
+def parse_schedule(name: str, given: object, parse: Callable[[object], T]) -> Schedule[T]:
     """Read one value or ``{epoch: value}``. ``parse`` checks and converts each value."""
     if not isinstance(given, Mapping):
         return Schedule((0,), (parse(given),))

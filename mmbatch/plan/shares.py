@@ -3,7 +3,6 @@
 import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -52,7 +51,7 @@ class Shares:
         return self.classes[source].weights(balance)
 
     @cached_property
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, object]:
         """Plain values, one of which changes whenever the draws would."""
         tables = [table for of in self.classes.values() for table in (of.sizes, of.members)]
         repeats = REPEAT_FACTOR in self.balance.values

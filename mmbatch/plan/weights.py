@@ -11,7 +11,7 @@ from mmbatch.plan.schedule import Schedule, parse_schedule
 
 
 def source_weights(
-    sizes: Sequence[int], source_ratio: Any, temperature: Any, name_of: Callable[[int], str]
+    sizes: Sequence[int], source_ratio: object, temperature: object, name_of: Callable[[int], str]
 ) -> Schedule[tuple[float, ...]]:
     """Weights by epoch, the largest of each being 1. ``name_of`` names a source for a message."""
 
@@ -24,7 +24,7 @@ def source_weights(
         largest = max(sizes)
         return tuple(math.pow(size / largest, 1 / value) for size in sizes)
 
-    def from_ratio(value: Any) -> tuple[float, ...]:
+    def from_ratio(value: object) -> tuple[float, ...]:
         if not isinstance(value, (list, tuple, np.ndarray)):
             raise InputTypeError(
                 f'source_ratio must be a list of numbers, such as [3, 1], but got {value!r}.'

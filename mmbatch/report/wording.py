@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
+#: A summary, the description of a step, or a row of either, as `inspect --json` prints them.
+Values = Mapping[str, Any]
+
 
 def number(value: float) -> str:
     """Three significant digits, or all of the whole ones."""
@@ -25,16 +28,16 @@ def listed(items: Iterable[str], most: int = 3) -> str:
     return ', '.join(every[:most]) + (f' and {len(every) - most:,} more' if every[most:] else '')
 
 
-def epochs_of(stage: Mapping[str, Any]) -> str:
+def epochs_of(stage: Values) -> str:
     first, last = stage['first_epoch'], stage['last_epoch']
     return f'{first:,}' if first == last else f'{first:,} to {last:,}'
 
 
-def scale_of(row: Mapping[str, Any]) -> str:
+def scale_of(row: Values) -> str:
     return f'{row["height"]} high' if row['width'] is None else f'{row["width"]}×{row["height"]}'
 
 
-def headline(summary: Mapping[str, Any]) -> list[str]:
+def headline(summary: Values) -> list[str]:
     """The run's length, its batch size and its learning rate."""
     ranks, size = summary['world_size'], summary['global_batch_size']
     batch = f'Batch size {number(summary["effective_batch_size"])}'
@@ -52,11 +55,11 @@ def headline(summary: Mapping[str, Any]) -> list[str]:
     return [f'{", ".join(length)}.', f'{batch}.']
 
 
-def step_headline(description: Mapping[str, Any]) -> str:
+def step_headline(description: Values) -> str:
     samples = description['samples']
     ranks = {row['rank'] for row in samples}
     where = f'rank {min(ranks)} of' if len(ranks) < description['world_size'] else ''
-    sizes = dict.fromkeys(f'{row["width"]}×{row["height"]}' for row in samples if 'width' in row)
+    sizes = dict.fromkeys(scale_of(row) for row in samples if 'width' in row)
     return (
         f'Step {description["step"]:,} (epoch {description["epoch"]:,}, step '
         f'{description["step_in_epoch"]:,}): {counted(len(samples), "sample")}'
@@ -65,10 +68,10 @@ def step_headline(description: Mapping[str, Any]) -> str:
     )
 
 
-def changes_of_mix(summary: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def changes_of_mix(summary: Values) -> list[Values]:
     """The first stage, and those that change the sources, their shares or an epoch's length."""
 
-    def mix_of(stage: Mapping[str, Any]) -> Any:
+    def mix_of(stage: Values) -> object:
         return stage['steps_per_epoch'], [
             (row['source'], round(row['planned'], 1) if row['asked'] is None else row['asked'])
             for row in stage['sources']

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from mmengine.config import Config
 from mmengine.config.utils import MODULE2PACKAGE
@@ -56,7 +55,7 @@ def check_data(cfg: Config, *keys: str) -> None:
         )
 
 
-def _local_paths(node: Mapping[str, Any], reads_images: bool) -> Iterator[tuple[str, Path]]:
+def _local_paths(node: Mapping[str, object], reads_images: bool) -> Iterator[tuple[str, Path]]:
     if not node.get('ann_file'):
         return
     fields = {'ann_file': node['ann_file']}

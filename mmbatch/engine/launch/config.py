@@ -7,7 +7,6 @@ from difflib import get_close_matches
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from mmengine.config import Config
 from mmengine.utils import import_modules_from_strings
@@ -23,7 +22,9 @@ _BUILT_PARTS = (
 _READ_AT_THE_TOP = {'train_cfg', 'test_cfg', 'data_preprocessor', 'load_from', 'compile', 'sync_bn'}
 
 
-def load_config(path: str | PathLike[str], cfg_options: Mapping[str, Any] | None = None) -> Config:
+def load_config(
+    path: str | PathLike[str], cfg_options: Mapping[str, object] | None = None
+) -> Config:
     """Read a config, merge ``cfg_options`` into it and import its ``custom_imports``.
 
     It applies ``mmbatch.compat`` first, as those imports may need it.
@@ -47,7 +48,8 @@ def load_config(path: str | PathLike[str], cfg_options: Mapping[str, Any] | None
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"Can't read the config {file}{_place(error)}: {_told(error)}") from error
+        told = f'{type(error).__name__}: {error}'
+        raise InputError(f"Can't read the config {file}{_place(error)}: {told}") from error
     # Each dump, and so each checkpoint, would otherwise spend a second or more in yapf.
     object.__setattr__(cfg, '_format_python_code', False)
     # Each `_delete_` goes first, so that it erases the base's values and not the other options.
@@ -72,7 +74,7 @@ def require_package(package: str, needed_by: str) -> Path:
     return Path(spec.origin).parent
 
 
-def nested_dicts(value: Any, where: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def nested_dicts(value: object, where: str) -> Iterator[tuple[str, Mapping[str, object]]]:
     """Each dict in ``value``, with its dotted key. That of ``value`` itself is ``where``."""
     if isinstance(value, Mapping):
         yield where, value
@@ -83,7 +85,7 @@ def nested_dicts(value: Any, where: str) -> Iterator[tuple[str, Mapping[str, Any
             yield from nested_dicts(item, f'{where}.{position}')
 
 
-def _refuse_idle_options(cfg: Config, options: Mapping[str, Any]) -> None:
+def _refuse_idle_options(cfg: Config, options: Mapping[str, object]) -> None:
     """``max_epochs=5`` sets a variable that the config has already used, and so does nothing."""
     for key, value in options.items():
         if '.' in key or key in _READ_AT_THE_TOP or isinstance(value, Mapping):
@@ -125,7 +127,7 @@ def _find_in_package(name: str) -> tuple[str, str | None]:
     return str(file), None if package == 'mmbatch' else package
 
 
-def _import_custom_modules(custom_imports: Mapping[str, Any] | None) -> None:
+def _import_custom_modules(custom_imports: Mapping[str, object] | None) -> None:
     if not custom_imports:
         return
     # As `python -m` would, so that a project's modules are found from its own folder.
@@ -146,7 +148,3 @@ def _place(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame for frame in frames if frame.name == '<module>']
     return f' ({lines[0].filename}, line {lines[0].lineno})' if lines else ''
-
-
-def _told(error: Exception) -> str:
-    return f'{type(error).__name__}: {error}'

@@ -1,9 +1,9 @@
 """What MMEngine and torch leave out for a run on several CPU processes."""
 
 from functools import reduce
-from typing import Any
 
 import torch
+from mmengine.config import ConfigDict
 from mmengine.model import convert_sync_batchnorm
 from mmengine.runner import Runner
 from torch import Tensor, distributed, nn
@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 class CpuRunner(Runner):
     """A Runner whose model may be spread over several CPU processes."""
 
-    def wrap_model(self, model_wrapper_cfg: Any, model: nn.Module) -> nn.Module:
+    def wrap_model(self, model_wrapper_cfg: ConfigDict | None, model: nn.Module) -> nn.Module:
         if self.distributed:
             # The stock method would convert after us, to layers that refuse the CPU.
             if self.cfg.pop('sync_bn', None) is not None:
@@ -33,7 +33,7 @@ class CpuRunner(Runner):
         return wrapped
 
 
-def _mean_in_rank_order(_: Any, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:
+def _mean_in_rank_order(_: object, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:
     """Reduce gradients the same way in every process.
 
     gloo's order of summing depends on a gradient's place in its bucket. DDP changes that after a
@@ -42,7 +42,7 @@ def _mean_in_rank_order(_: Any, bucket: distributed.GradBucket) -> torch.futures
     parts = [torch.empty_like(bucket.buffer()) for _ in range(distributed.get_world_size())]
     gathered = distributed.all_gather(parts, bucket.buffer(), async_op=True).get_future()
 
-    def mean(done: Any) -> Tensor:
+    def mean(done: torch.futures.Future[list[Tensor]]) -> Tensor:
         done.wait()
         return reduce(torch.add, parts) / len(parts)
 
@@ -51,6 +51,10 @@ def _mean_in_rank_order(_: Any, bucket: distributed.GradBucket) -> torch.futures
 
 class CpuSyncBatchNorm(_BatchNorm):
     """``nn.SyncBatchNorm``, which runs on accelerators only, for the CPU."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
 
     def _check_input_dim(self, inputs: Tensor) -> None:
         """Any (N, C, ...) will do."""
@@ -71,7 +75,7 @@ class CpuSyncBatchNorm(_BatchNorm):
         shape = (-1,) + (1,) * (inputs.dim() - 2)
         return inputs * scale.to(inputs).view(shape) + shift.to(inputs).view(shape)
 
-    def _track(self: Any, mean: Tensor, variance: Tensor) -> None:
+    def _track(self, mean: Tensor, variance: Tensor) -> None:
         self.num_batches_tracked += 1
         weight = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
         self.running_mean.lerp_(mean.to(self.running_mean), weight)
@@ -80,11 +84,11 @@ class CpuSyncBatchNorm(_BatchNorm):
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Tensor:
+    def forward(ctx: object, values: Tensor) -> Tensor:
         total = values.clone(memory_format=torch.contiguous_format)
         distributed.all_reduce(total)
         return total
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+    def backward(ctx: object, *grads: Tensor) -> Tensor:
         return _SumOverRanks.forward(ctx, grads[0])

@@ -26,7 +26,7 @@ def read_checkpoint(path: str) -> Mapping[str, Any]:
     return stored
 
 
-def read_config_values(text: str) -> dict[str, Any]:
+def read_config_values(text: str) -> dict[str, object]:
     """The plain values in the text of a config, which MMEngine would run as code."""
     config = {}
     with contextlib.suppress(SyntaxError):
@@ -37,7 +37,7 @@ def read_config_values(text: str) -> dict[str, Any]:
     return config
 
 
-def _load(path: str) -> Any:
+def _load(path: str) -> object:
     if path.endswith('.safetensors'):
         from safetensors.torch import load_file
 

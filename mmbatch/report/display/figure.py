@@ -2,9 +2,8 @@
 
 import os
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -12,9 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from mmbatch.report.display.canvas import BLUE, GREY, INK, ORANGE, canvas, shortened
-from mmbatch.report.wording import changes_of_mix, headline, number, percent, scale_of
+from mmbatch.report.wording import Values, changes_of_mix, headline, number, percent, scale_of
 
-Values = Mapping[str, Any]
 _WIDTH, _ROW, _LINE = 11.0, 3.0, 0.19  # inches
 _SOURCES, _NAMED, _WARNINGS = 60, 12, 4
 _PERCENT = FuncFormatter(lambda share, _: f'{100 * share:.3g}%')
@@ -41,7 +39,7 @@ def draw_summary(summary: Values, path: Path, missing: set[str]) -> None:
     heights = [0.65, top, *[_ROW] * bool(panels), *[_LINE * len(lines) + 0.1] * bool(lines)]
     with canvas(path, (_WIDTH, sum(heights)), missing) as figure:
         figure.set_layout_engine('constrained', h_pad=0.09, w_pad=0.12)
-        rows: Any = figure.subfigures(len(heights), height_ratios=heights)
+        rows = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
         name = shortened(os.path.basename(summary['config'] or 'The plan'), 90)
         rows[0].text(0.011, 0.85, name, va='top', size=13, weight='bold')
         rows[0].text(0.011, 0.42, ' '.join(headline(summary)), va='top')
@@ -49,9 +47,8 @@ def draw_summary(summary: Values, path: Path, missing: set[str]) -> None:
         _shares(shares, summary, sources)
         _passes(passes, sources)
         if panels:
-            for panel, axes in zip(
-                panels, rows[2].subplots(1, len(panels), squeeze=False)[0], strict=True
-            ):
+            (row,) = rows[2].subplots(1, len(panels), squeeze=False)
+            for panel, axes in zip(panels, row, strict=True):
                 panel(axes, summary)
         if lines:
             rows[-1].text(0.011, 0.95, '\n'.join(lines), va='top', c=ORANGE, linespacing=1.4)
@@ -73,7 +70,7 @@ def _shares(axes: Axes, summary: Values, sources: Sequence[Values]) -> None:
     axes.tick_params(length=0)
     some = f' (the {len(sources)} most repeated)' if len(sources) < len(summary['sources']) else ''
     axes.set_title(f"Each source's share{some}")
-    _legend(axes)
+    axes.legend(loc='lower right', bbox_to_anchor=(1, 1), ncols=2, borderpad=0, fontsize=8)
 
 
 def _passes(axes: Axes, sources: Sequence[Values]) -> None:
@@ -155,7 +152,3 @@ def _scales(axes: Axes, summary: Values) -> None:
     axes.set(title=title, xlabel='; '.join(below))
     axes.margins(y=0.12)
     axes.yaxis.set_major_formatter(_PERCENT)
-
-
-def _legend(axes: Axes) -> None:
-    axes.legend(loc='lower right', bbox_to_anchor=(1, 1), ncols=2, borderpad=0, fontsize=8)

@@ -2,9 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
@@ -14,7 +13,7 @@ from matplotlib.collections import LineCollection
 
 from mmbatch.report.display.canvas import canvas, shortened
 from mmbatch.report.display.tiles import Tile
-from mmbatch.report.wording import step_headline
+from mmbatch.report.wording import Values, step_headline
 
 PAGE = 64
 _COLOURS = np.array(colormaps['tab10'].colors)[[1, 2, 0, 3, 4, 8, 9, 6]]  # type: ignore[attr-defined]
@@ -23,7 +22,7 @@ _NAMED_BOXES = 12
 
 
 def draw_step(
-    description: Mapping[str, Any], tiles: Sequence[Tile], path: Path, missing: set[str]
+    description: Values, tiles: Sequence[Tile], path: Path, missing: set[str]
 ) -> list[Path]:
     """Save pages of up to ``PAGE`` images, the first at ``path``, and return their paths."""
     paths = []
@@ -49,7 +48,7 @@ def _draw_page(title: str, tiles: Sequence[Tile], path: Path, missing: set[str])
             figure.text(left, bottom - 0.04 / height, _caption(tile.row), va='top', size=7.5)
 
 
-def _caption(row: Mapping[str, Any]) -> str:
+def _caption(row: Values) -> str:
     name = os.path.basename(row['file']) if row['file'] else f'index {row["index"]}'
     more = f' +{len(row["also_read"])}' if row['also_read'] else ''
     labels = row['labels']
@@ -65,15 +64,16 @@ def _draw_tile(axes: Axes, tile: Tile) -> None:
     if targets.heat is not None:
         glow = np.stack(np.broadcast_arrays(1, 0.9, 0, targets.heat.clip(0, 1)), -1)
         axes.imshow(glow, extent=extent)
-    if targets.tokens is not None:
-        _draw_tokens(axes, tile)
+    if targets.tokens is not None and targets.certainty is not None:
+        _draw_tokens(axes, tile, targets.tokens, targets.certainty)
     for number, mask in enumerate(targets.masks or ()):
         outlines = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
         scale = width / mask.shape[1]
         _lines(axes, [(np.vstack([one[:, 0], one[0]]) + 0.5) * scale for one in outlines], number)
-    for number, box in enumerate(() if targets.boxes is None else targets.boxes):
+    boxes = () if targets.boxes is None else targets.boxes
+    for number, box in enumerate(boxes):
         _lines(axes, [box[[[0, 1], [2, 1], [2, 3], [0, 3], [0, 1]],]], number)
-        if targets.box_labels is not None and len(targets.boxes) <= _NAMED_BOXES:
+        if targets.box_labels is not None and len(boxes) <= _NAMED_BOXES:
             label = int(targets.box_labels[number])
             _tag(axes, box[0], box[1], tile.names.get(label, str(label)), number)
     for number, points in enumerate(() if targets.keypoints is None else targets.keypoints):
@@ -83,9 +83,9 @@ def _draw_tile(axes: Axes, tile: Tile) -> None:
     axes.set(xlim=(0, width), ylim=(height, 0))
 
 
-def _draw_tokens(axes: Axes, tile: Tile) -> None:
+def _draw_tokens(axes: Axes, tile: Tile, tokens: np.ndarray, certainty: np.ndarray) -> None:
     """A dot for each token: its colour is the class, and its area the probability."""
-    tokens, (height, width) = tile.targets.tokens, tile.shape
+    height, width = tile.shape
     rows, columns = np.indices(tokens.shape)
     x, y = (columns + 0.5) * width / tokens.shape[1], (rows + 0.5) * height / tokens.shape[0]
     labels, counts = np.unique(tokens[tokens >= 0], return_counts=True)
@@ -95,12 +95,12 @@ def _draw_tokens(axes: Axes, tile: Tile) -> None:
         top = height * (1 - 0.055 * (min(len(labels), 3) - number) * max(width / height, 1))
         _tag(axes, 0, top, tile.names.get(label, str(label)), number)
     largest = min(0.6 * 72 * _SIDE / max(tokens.shape), 14) ** 2
-    areas = largest * tile.targets.certainty.clip(0.1)
+    areas = largest * certainty.clip(0.1)
     axes.scatter(x, y, areas, colours.reshape(-1, 3), edgecolors='white', linewidths=0.5)
 
 
-def _colour(number: int) -> Any:
-    return _COLOURS[number % len(_COLOURS)]
+def _colour(number: int) -> tuple[float, float, float]:
+    return tuple(_COLOURS[number % len(_COLOURS)])
 
 
 def _lines(axes: Axes, lines: Sequence[np.ndarray], number: int) -> None:

@@ -1,7 +1,7 @@
 """Prints a summary or a step as tables."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from rich import box
 from rich.console import Console
@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mmbatch.report.wording import (
+    Values,
     changes_of_mix,
     epochs_of,
     headline,
@@ -19,7 +20,6 @@ from mmbatch.report.wording import (
 )
 
 T = TypeVar('T')
-Values = Mapping[str, Any]
 _STAGES, _CLASSES, _SCALES = 6, 12, 30
 
 
@@ -66,9 +66,8 @@ def print_step(description: Values) -> None:
         )
         for row in description['samples']
     ]
-    _table(
-        console, '', ('#', 'Source', 'File', 'Label', 'Instances', 'Rank', 'Index'), rows, left=4
-    )
+    heads = '#', 'Source', 'File', 'Label', 'Instances', 'Rank', 'Index'
+    _table(console, '', heads, rows, left=4)
     _print_findings(console, description['findings'])
 
 
@@ -80,12 +79,10 @@ def _print_sources(console: Console, summary: Values) -> None:
         rows: list[Sequence[str]] = []
         for row in stage['sources']:
             source = sources[row['source']]
-            own = percent(row['asked']), percent(row['planned']), number(row['passes_per_epoch'])
+            own = [percent(row['asked']), percent(row['planned']), number(row['passes_per_epoch'])]
             if len(changes) == 1:
-                own = own[0], percent(source['share']), own[2]
-                rows.append((source['name'], _size(source), *own, *_totals(source)))
-            else:
-                rows.append((source['name'], _size(source), *own))
+                own = [own[0], percent(source['share']), own[2], *_totals(source)]
+            rows.append((source['name'], _size(source), *own))
         title = 'Sources' if len(changes) == 1 else f'Sources from epoch {stage["first_epoch"]:,}'
         _table(console, title + about, heads[: len(rows[0])], rows)
     if len(changes) > 1:

@@ -11,6 +11,7 @@ from mmengine.structures import BaseDataElement
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops.tokens.label_maps import stack_targets
 from mmbatch.ops.tokens.targets import TokenTargets
+from mmbatch.report.wording import Values
 
 #: Pixels to a token, where only the model knows its grid.
 TOKEN_SIDE = 16
@@ -31,32 +32,32 @@ class Targets:
     """
 
     labels: dict[int, float] = field(default_factory=dict)
-    boxes: Any = None
-    box_labels: Any = None
-    keypoints: Any = None
-    masks: Any = None
-    heat: Any = None
-    tokens: Any = None
-    certainty: Any = None
+    boxes: np.ndarray | None = None
+    box_labels: np.ndarray | None = None
+    keypoints: np.ndarray | None = None
+    masks: np.ndarray | list[np.ndarray] | None = None
+    heat: np.ndarray | None = None
+    tokens: np.ndarray | None = None
+    certainty: np.ndarray | None = None
 
 
-def read_targets(arguments: Mapping[str, Any], shapes: Sequence[tuple[int, int]]) -> list[Targets]:
+def read_targets(arguments: Values, shapes: Sequence[tuple[int, int]]) -> list[Targets]:
     """``shapes`` holds each image's (height, width)."""
     samples = data_samples(arguments)
     if not samples:
         return [Targets() for _ in shapes]
     found = [_of_sample(sample, shape) for sample, shape in zip(samples, shapes, strict=True)]
     mixed = _finished_targets(arguments, samples, shapes[0])
-    for number, targets in enumerate(found if mixed is not None else ()):
+    for number, targets in enumerate(found):
         if isinstance(mixed, TokenTargets):
-            own: list[Any] = [part if part is None else part[number, None] for part in mixed]
-            _read_tokens(targets, TokenTargets(*own))
-        else:
+            own = (part if part is None else part[number, None] for part in mixed)
+            _read_tokens(targets, TokenTargets._make(own))
+        elif mixed is not None:
             targets.labels = _main_classes(mixed[number])
     return found
 
 
-def data_samples(arguments: Any) -> list[BaseDataElement]:
+def data_samples(arguments: object) -> list[BaseDataElement]:
     samples = arguments.get('data_samples') if isinstance(arguments, Mapping) else None
     is_packed = isinstance(samples, (list, tuple)) and isinstance(samples[0], BaseDataElement)
     return list(samples) if is_packed else []  # type: ignore[arg-type]
@@ -90,7 +91,7 @@ def _heat(heatmaps: np.ndarray) -> np.ndarray:
     return heatmaps.max(0) / max(heatmaps.max(), 1)
 
 
-def _keypoints(instances: Any, shape: tuple[int, int]) -> np.ndarray | None:
+def _keypoints(instances: BaseDataElement, shape: tuple[int, int]) -> np.ndarray | None:
     size = np.array(shape[::-1])
     if 'keypoints' in instances:
         points = np.array(instances.keypoints, float)[..., :2]
@@ -108,8 +109,8 @@ def _keypoints(instances: Any, shape: tuple[int, int]) -> np.ndarray | None:
 
 
 def _finished_targets(
-    arguments: Mapping[str, Any], samples: Sequence[Any], shape: tuple[int, int]
-) -> Any:
+    arguments: Values, samples: Sequence[BaseDataElement], shape: tuple[int, int]
+) -> TokenTargets | torch.Tensor | None:
     """What ``TokenLabelClassifier`` would give its loss, on a grid of our own."""
     grid = max(shape[0] // TOKEN_SIDE, 8), max(shape[1] // TOKEN_SIDE, 8)
     targets = arguments.get('targets')
