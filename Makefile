@@ -10,10 +10,13 @@ PEERS = .peers/.installed
 install: $(INSTALLED)
 
 # docs/install.md gives the reason for each step.
-$(INSTALLED): requirements/torch.txt requirements/hosts.txt requirements/dev.txt
+$(INSTALLED): requirements/torch.txt requirements/hosts.txt requirements/dev.txt requirements/apart.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) install -r requirements/torch.txt -r requirements/hosts.txt -r requirements/dev.txt
-	$(PIP) install --no-deps mmpose==1.3.2
+	$(PIP) install --no-deps mmpose==1.3.2 mmsegmentation==1.2.2
+	$(PIP) install -r requirements/apart.txt
+	$(PIP) uninstall --yes -r requirements/apart.txt
+	$(PIP) install --no-deps --upgrade --target $(VENV)/apart -r requirements/apart.txt
 	$(PIP) install --no-deps --no-build-isolation --no-cache-dir --no-binary xtcocotools xtcocotools
 	$(PIP) uninstall --yes opencv-python opencv-python-headless
 	$(PIP) install --no-deps opencv-python-headless

@@ -126,6 +126,8 @@ class PlannedLoader:
                 yield handover, data
                 handover.settle()
             own.finished = True
+            if cursor.current is own:
+                cursor.move(own.epoch + 1)
         finally:
             self._open = [other for other in self._open if other is not own]
             if Training.current is handover:

@@ -8,7 +8,13 @@ import torch
 from mmengine.dataset import RepeatDataset
 from torch.utils.data import DataLoader
 
-from mmbatch import MultiScaleSampler, MultiSourceSampler, PlannedDataset, PlannedPartners
+from mmbatch import (
+    MultiScaleSampler,
+    MultiSourceSampler,
+    PlannedDataset,
+    PlannedLoader,
+    PlannedPartners,
+)
 from tests.harness.toys import Items, Noise, items, sources
 from tests.samplers.test_multi_source import combined
 
@@ -127,3 +133,21 @@ def test_a_rejected_sample_is_replaced_from_its_own_source():
 def test_partners_that_cannot_see_the_plan_are_an_error():
     with pytest.raises(ValueError, match="can't see the plan"):
         combined(PARTS, pipeline=[PlannedPartners(mix_in_partners)])[0]
+
+
+@pytest.mark.parametrize('workers', [0, 1])
+def test_a_sampler_of_indices_seeds_each_sample_in_a_plain_loader(workers):
+    def pixels(kind, dataset):
+        sampler = MultiSourceSampler(dataset, 4, seed=0)
+        loader = kind(dataset, sampler=sampler, batch_size=4, num_workers=workers, collate_fn=list)
+        return [sample['inputs'].tolist() for batch in loader for sample in batch]
+
+    dataset = PlannedDataset(items(8))
+    assert pixels(DataLoader, dataset) == pixels(PlannedLoader, dataset.dataset)
+
+
+def test_batches_that_cannot_be_seeded_are_refused():
+    dataset = PlannedDataset(items(8))
+    for sampler in (None, MultiSourceSampler(dataset, 2), MultiSourceSampler(dataset.dataset, 4)):
+        with pytest.raises(ValueError, match="can't seed the samples. Use mmbatch.PlannedLoader"):
+            next(iter(DataLoader(dataset, 4, sampler=sampler)))

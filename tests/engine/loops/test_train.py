@@ -3,14 +3,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from torch.utils.data import DataLoader, DistributedSampler
+from mmengine.hooks import Hook
+from mmengine.registry import DATASETS, HOOKS
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from mmbatch import PlannedDataset
 from mmbatch.engine import launcher
 from mmbatch.engine.loops.loader import plan_training
 from tests.harness.configs import toy_config
 from tests.harness.in_process import calls_of, log_of, train
-from tests.harness.toys import items, sources
+from tests.harness.toys import Noise, items, sources
 
 LOADER = 'train_dataloader.'
 DEFAULT_SAMPLER = {LOADER + 'sampler': dict(_delete_=True, type='DefaultSampler')}
@@ -193,3 +195,59 @@ def test_torchs_sampler_may_have_other_replicas_than_the_process_group(rank):
     loader = plan_training(DataLoader(samples, 2, sampler=sampler), 0)
     assert [batch.tolist() for batch in loader] == [[rank, rank + 2], [rank + 4, rank + 6]]
     assert list(next(loader.sampler.batches(0)).places) == [rank, rank + 2]
+
+
+@HOOKS.register_module()
+class Peek(Hook):
+    """Takes batches from the train loader, as ``PreciseBNHook`` does."""
+
+    def before_train(self, runner, *_, **__):
+        next(iter(runner.train_dataloader))
+
+    after_train_epoch = before_train
+
+    def after_train_iter(self, runner, *_, **__):
+        if runner.iter == 2:
+            self.before_train(runner)
+        if runner.iter == 6:
+            assert len(list(runner.train_dataloader)) == 5
+
+
+@both_loops
+@pytest.mark.parametrize('sampler', [{}, DEFAULT_SAMPLER], ids=['ours', 'stock'])
+def test_a_hook_that_reads_the_loader_changes_no_batch_and_no_checkpoint(
+    tmp_path, by_epoch, sampler
+):
+    options = sampler | {LOADER + 'num_workers': 1, LOADER + 'persistent_workers': True}
+    plain = train(toy_config(tmp_path / 'plain', by_epoch, **sampler)).model.seen
+    config = toy_config(tmp_path, by_epoch, **options, custom_hooks=[dict(type='Peek')])
+    assert train(config).model.seen == plain
+    assert train(config, tmp_path / 'iter_7.pth').model.seen == plain[7:]
+
+
+@DATASETS.register_module()
+class Stream(IterableDataset):
+    def __len__(self):
+        return 20
+
+    def __iter__(self):
+        return (Noise()({'id': number}) for number in range(20))
+
+
+@both_loops
+def test_an_iterable_dataset_trains_on_mmengines_loop(tmp_path, by_epoch):
+    options = {LOADER + 'dataset': dict(_delete_=True, type='Stream'), LOADER + 'sampler': None}
+    options |= NO_SAVES | ({} if by_epoch else {'train_cfg.max_iters': 5})
+    config = toy_config(tmp_path, by_epoch, **options)
+    config.train_cfg.type = config.train_cfg.type.removeprefix('mmbatch.')
+    runner = train(config, launched=True)
+    assert sum((step['ids'] for step in runner.model.seen[:5]), []) == list(range(20))
+    assert runner.iter == runner.max_iters and 'A resume is not exact' in log_of(runner)
+
+
+@pytest.mark.parametrize('loop', ['mmbatch.EpochBasedTrainLoop', 'EpochBasedTrainLoop'])
+def test_a_sampler_in_a_config_takes_the_loaders_batch_size(tmp_path, loop):
+    config = toy_config(tmp_path, **NO_SAVES, **{LOADER + 'batch_size': 8, 'train_cfg.type': loop})
+    del config.train_dataloader.sampler['batch_size']
+    ids = np.array([step['ids'] for step in train(config).model.seen])
+    assert ids.shape == (9, 8) and ((ids >= 1000).sum(axis=1) == 2).all()

@@ -1,0 +1,124 @@
+"""The manual's examples for other trainers, on two ranks with workers."""
+
+import json
+import os
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+import mmbatch
+from tests.harness import ROOT
+from tests.harness.processes import output, run_script
+from tests.harness.recorder import digest
+from tests.test_docs import examples
+
+SETUP, *REST = examples(ROOT / 'docs' / 'trainers.md')
+EXAMPLES = dict(zip(['torch', 'lightning', 'accelerate', 'transformers'], REST, strict=True))
+# mmpretrain can't be imported beside transformers, so `make install` keeps that apart.
+APART = Path(sys.prefix, 'apart')
+STEPS = 8
+
+
+def watch():
+    """List each mixed batch, and copy the folder as it is after each number of steps in COPIES."""
+    sys.path.insert(0, str(APART))
+    forward, taken = mmbatch.TokenLabelMixup.forward, []
+
+    def watched(self, images, labels):
+        if str(len(taken)) in os.environ['COPIES'].split():
+            torch.distributed.barrier()
+            if torch.distributed.get_rank() == 0:
+                left_out = shutil.ignore_patterns('*.jsonl')
+                shutil.copytree('.', f'../after{len(taken)}', ignore=left_out)
+            torch.distributed.barrier()
+        ids = images[:, 0, 0, 0].int().tolist()
+        seed = sys.modules['__main__'].sampler.seed
+        taken.append({'ids': ids, 'side': images.shape[-1], 'pixels': digest(images), 'seed': seed})
+        images, targets = forward(self, images, labels)
+        with open(f'rank{torch.distributed.get_rank()}.jsonl', 'a') as file:
+            print(json.dumps(taken[-1] | {'mixed': digest(images) + digest(targets)}), file=file)
+        return images, targets
+
+    mmbatch.TokenLabelMixup.forward = watched
+
+
+def run(folder, trainer, code, copies=()):
+    """Returns the exit statuses, and what each rank trained on."""
+    if not (find_spec(trainer) or (APART / trainer).exists()):
+        pytest.skip(f'needs {trainer}')
+    folder.mkdir(exist_ok=True)
+    ending = 'mmbatch.compat.let_gloo_settle()'
+    (folder / 'run.py').write_text(f'import {__name__}\n{__name__}.watch()\n{code}\n{ending}')
+    variables = {'COPIES': ' '.join(map(str, copies)), 'ACCELERATE_USE_CPU': 'true'}
+    statuses = run_script(['run.py'], folder, folder, 2, LOCAL_WORLD_SIZE='2', **variables)
+    files = sorted(folder.glob('rank*.jsonl'))
+    return statuses, [list(map(json.loads, file.read_text().splitlines())) for file in files]
+
+
+def planned(seed, rank):
+    names = {}
+    exec(
+        SETUP.replace('balance=1,', f'balance=1, seed={seed}, num_replicas=2, rank={rank},'), names
+    )
+    batches = [batch for epoch in (0, 1) for batch in names['sampler'].batches(epoch)]
+    return [(list(batch), batch.scale[0]) for batch in batches]
+
+
+@pytest.mark.parametrize(
+    ('trainer', 'option', 'copies'),
+    [
+        ('torch', '', [3, STEPS]),
+        ('lightning', '', [3, STEPS]),
+        ('accelerate', '', [STEPS + 3]),
+        ('transformers', '', [STEPS + 3]),
+        ('transformers', 'gradient_accumulation_steps=3,', [3, STEPS]),
+    ],
+)
+def test_each_trainer_gets_the_plans_batches_and_resumes_exactly(tmp_path, trainer, option, copies):
+    code = SETUP + EXAMPLES[trainer].replace('save_steps=1,', f'save_steps=1, {option}')
+    statuses, ranks = run(tmp_path / 'whole', trainer, code, copies)
+    assert statuses == [0, 0], output(tmp_path / 'whole')
+    for rank, steps in enumerate(ranks):
+        assert [(s['ids'], s['side']) for s in steps] == planned(ranks[0][0]['seed'], rank)
+        assert len({step['pixels'] for step in steps}) == len(steps) == 2 * STEPS
+        assert {len(step['ids']) for step in steps} == {4, 9}
+    for taken in copies:
+        statuses, resumed = run(tmp_path / f'after{taken}', trainer, code)
+        assert statuses == [0, 0], output(tmp_path / f'after{taken}')
+        assert resumed == [steps[taken:] for steps in ranks]
+
+
+PLAIN = """
+sampler = mmbatch.MultiSourceSampler(dataset, 4, [3, 1])
+loader = torch.utils.data.DataLoader(dataset, 4, sampler=sampler)
+"""
+FIXED_SIZE = SETUP.replace('Resize()', 'Resize((32, 32))') + PLAIN
+
+
+@pytest.mark.parametrize(
+    ('trainer', 'code'),
+    [
+        ('lightning', EXAMPLES['lightning']),
+        ('accelerate', 'import accelerate\nlist(accelerate.Accelerator().prepare(loader))'),
+    ],
+    ids=['lightning', 'accelerate'],
+)
+def test_a_trainer_that_would_shard_the_sampler_again_is_refused(tmp_path, trainer, code):
+    statuses, trained = run(tmp_path, trainer, FIXED_SIZE + code)
+    assert statuses == [1, 1] and not trained
+    assert 'Use mmbatch.PlannedLoader in place of DataLoader' in output(tmp_path)
+
+
+def test_a_sampler_built_before_the_process_group_gives_each_rank_its_half(tmp_path):
+    code = EXAMPLES['lightning'].replace(
+        'max_epochs=2', 'max_epochs=1, use_distributed_sampler=False'
+    )
+    statuses, ranks = run(tmp_path, 'lightning', FIXED_SIZE + code)
+    assert statuses == [0, 0], output(tmp_path)
+    batches = [step['ids'] for steps in ranks for step in steps]
+    assert sorted(sum(batches, [])) == list(range(96))
+    assert {sum(index >= 72 for index in batch) for batch in batches} == {1}
