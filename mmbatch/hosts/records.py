@@ -28,7 +28,10 @@ class Host:
         still_steps: Steps that change only colours, or paint over pixels where they lie.
         switches: Hooks that change the data at the start of an epoch.
         sharders: What deals a sampler's output to the ranks, in a loader that it takes over.
-        fields: The fields of a sample that follow the image's geometry, by their kind.
+        fields: The fields of a sample that follow the image's geometry, by their kind. Maps of
+            ``classes`` have a value that the loss ignores, and ``heatmaps`` may be blended.
+            ``encoded`` targets hold array positions or grid offsets for one input size, and
+            ``cropped`` ones lie in a frame that is not the image's.
         classifier: The base of the models that fill in ``preprocessor`` where a config names none.
         collate_fn: The collate function that its tools give a loader which names none.
     """
@@ -53,6 +56,7 @@ HOSTS = (
     Host(
         'mmbatch',
         wrappers='PlannedDataset',
+        fields={'boxes': 'boxes', 'masks': 'mask'},
         classifier='TokenLabelClassifier',
         preprocessor='ClsDataPreprocessor',
     ),
@@ -69,6 +73,16 @@ HOSTS = (
         mixing_steps='MixImageTransform',
         still_steps='PhotometricDistortion YOLOXHSVRandomAug',
         switches='YOLOXPoseModeSwitchHook',
+        fields={
+            'boxes': 'bbox bboxes',
+            'points': 'keypoints bbox_center bbox_scale',
+            'areas': 'area areas',
+            'masks': 'heatmap_mask',
+            'heatmaps': 'heatmaps',
+            'encoded': 'displacements instance_coords keypoint_indices keypoint_x_labels '
+            'keypoint_y_labels',
+            'cropped': 'transformed_keypoints keypoint_labels',
+        },
     ),
     Host(
         'mmdet',
@@ -79,6 +93,13 @@ HOSTS = (
         'PhotoMetricDistortion Posterize RandomErasing Sharpness Solarize SolarizeAdd '
         'YOLOXHSVRandomAug',
         switches='YOLOXModeSwitchHook PipelineSwitchHook',
+        fields={
+            'boxes': 'gt_bboxes bboxes proposals',
+            'points': 'gt_keypoints',
+            'polygons': 'gt_polygons polygons',
+            'masks': 'gt_masks masks',
+            'classes': 'gt_seg_map',
+        },
     ),
     Host(
         'mmseg',
@@ -86,6 +107,7 @@ HOSTS = (
         mixing_wrappers='MultiImageMixDataset',
         partner_method='get_indices',
         still_steps='PhotoMetricDistortion',
+        fields={'classes': 'gt_seg_map gt_edge_map', 'masks': 'gt_depth_map'},
     ),
     Host(
         'mmpretrain',
@@ -100,6 +122,8 @@ HOSTS = (
     Host('accelerate', sharders='BatchSamplerShard DataLoaderDispatcher SkipBatchSampler'),
 )
 PARTNER_METHODS = tuple(host.partner_method for host in HOSTS if host.partner_method)
+#: The one table of target fields: each name's kind.
+KINDS = {n: kind for host in HOSTS for kind, names in host.fields.items() for n in names.split()}
 _BY_PACKAGE = {host.package: host for host in HOSTS}
 
 
@@ -115,9 +139,9 @@ def is_a(thing: object, *names: str) -> bool:
 
 def is_among(thing: object, role: Role) -> bool:
     """Whether it is of a class that a host lists under ``role``."""
-    return is_a(thing, *_names(role))
+    return is_a(thing, *names_in(role))
 
 
 @cache
-def _names(role: Role) -> frozenset[str]:
+def names_in(role: Role) -> frozenset[str]:
     return frozenset(name for host in HOSTS for name in getattr(host, role).split())

@@ -28,7 +28,7 @@ _ALIGNMENT = 64
 
 
 @FUNCTIONS.register_module()
-def fast_collate(data_batch: Sequence[Any]) -> Any:
+def fast_collate(data_batch: Sequence[object]) -> Any:
     """Collate as MMEngine's ``pseudo_collate`` does, and hand the batch over faster.
 
     In a worker the result is a parcel, which becomes the batch as it leaves the loader's queue.
@@ -44,7 +44,7 @@ class _Parcel:
     ever after one raised while its queue pickles.
     """
 
-    def __init__(self, batch: Any) -> None:
+    def __init__(self, batch: object) -> None:
         stream, images = _serialise(batch)
         self.length = sum(len(chunk) for chunk in stream)
         self.spans: list[tuple[int, int]] = []
@@ -63,11 +63,11 @@ class _Parcel:
         for (start, end), image in zip(self.spans, images, strict=True):
             memory[start:end] = image
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _unpack, (self.block, self.length, self.spans)
 
 
-def _serialise(batch: Any) -> tuple[list[memoryview], list[memoryview]]:
+def _serialise(batch: object) -> tuple[list[memoryview], list[memoryview]]:
     """The pickle of ``batch`` in chunks, and the bytes of the images that were left out of it."""
     image_ids = {id(image) for image in _large_tensors(batch)}
     left_out: dict[int, pickle.PickleBuffer] = {}
@@ -100,7 +100,7 @@ def _serialise(batch: Any) -> tuple[list[memoryview], list[memoryview]]:
     return stream, images
 
 
-def _large_tensors(batch: Any) -> Iterator[Tensor]:
+def _large_tensors(batch: object) -> Iterator[Tensor]:
     """The large tensors that lie outside the data samples."""
     if isinstance(batch, Tensor):
         if batch.numel() * batch.element_size() >= _VIEWED_BYTES:
@@ -115,11 +115,11 @@ def _reduce_array(array: np.ndarray) -> Any:
     return (array if array.flags.writeable else array.copy()).__reduce_ex__(5)
 
 
-def _rebuild_tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+def _rebuild_tensor(buffer: memoryview, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     return torch.frombuffer(buffer, dtype=dtype).view(shape)
 
 
-def _unpack(block: bytes | Tensor, length: int, spans: list[tuple[int, int]]) -> Any:
+def _unpack(block: bytes | Tensor, length: int, spans: list[tuple[int, int]]) -> object:
     """Only ever reads what a worker of this same run wrote."""
     if isinstance(block, bytes):
         return pickle.loads(block)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from mmbatch.errors import InputError
-from mmbatch.hosts.elements import copy_element
+from mmbatch.hosts.elements import class_target, copy_element
 from mmbatch.ops.checks import describe
 from mmbatch.ops.memory import empty, empty_shared
 from mmbatch.ops.mixing.images import mix_into
@@ -30,11 +30,13 @@ class FastCollateTokenLabelMixup(Mixer):
     Draws are keyed on the batch's place in the plan or, outside one, on the worker's seed.
     """
 
+    target_of = staticmethod(class_target)
+
     def _finish_init(self) -> None:
         self.rank = dist.get_rank()  # A spawned worker has no process group to ask.
         self.calls = 0
 
-    def __call__(self, samples: Sequence[Any]) -> Any:
+    def __call__(self, samples: Sequence[object]) -> Any:
         """Collate and mix ``samples``, which are not changed.
 
         Samples of (uint8 CHW image, target) give (images, targets). Dicts of ``inputs`` and
@@ -53,7 +55,7 @@ class FastCollateTokenLabelMixup(Mixer):
             return batch, targets
         return {'inputs': batch, 'data_samples': _with_scores(given, targets), 'targets': targets}
 
-    def _next_key(self, samples: Sequence[Any]) -> int:
+    def _next_key(self, samples: Sequence[object]) -> int:
         seed = () if self.seed is None else (self.seed,)
         if (planned := getattr(samples, 'key', None)) is not None:
             return make_key(planned, 'mix', *seed)
@@ -64,14 +66,14 @@ class FastCollateTokenLabelMixup(Mixer):
 
 
 @FUNCTIONS.register_module()
-def token_label_collate(samples: Sequence[Any], **options: Any) -> Any:
+def token_label_collate(samples: Sequence[object], **options: Any) -> Any:
     """``FastCollateTokenLabelMixup(**options)(samples)``, as a config's ``collate_fn`` needs it."""
     collate = FastCollateTokenLabelMixup(**options)
     collate.calls = next(_function_calls)
     return collate(samples)
 
 
-def _read_samples(samples: Sequence[Any]) -> tuple[list[np.ndarray], list[Any]]:
+def _read_samples(samples: Sequence[object]) -> tuple[list[np.ndarray], list[object]]:
     if not len(samples):
         raise InputError('There are no samples to collate.')
     pairs = [s if type(s) is tuple and len(s) == 2 else _read_sample(s) for s in samples]
@@ -92,7 +94,7 @@ def _read_samples(samples: Sequence[Any]) -> tuple[list[np.ndarray], list[Any]]:
     return images, [target for _, target in pairs]
 
 
-def _read_sample(sample: Any) -> tuple[Any, Any]:
+def _read_sample(sample: object) -> tuple[object, object]:
     if isinstance(sample, Mapping) and {'inputs', 'data_samples'} <= sample.keys():
         return sample['inputs'], sample['data_samples']
     if isinstance(sample, (tuple, list)) and len(sample) == 2:
@@ -103,7 +105,7 @@ def _read_sample(sample: Any) -> tuple[Any, Any]:
     )
 
 
-def _with_scores(data_samples: Sequence[Any], targets: Tensor | TokenTargets) -> list[Any]:
+def _with_scores(data_samples: Sequence[object], targets: Tensor | TokenTargets) -> list[object]:
     """Copies that hold the mixed label: mmpretrain ignores ``targets``, and reads ``gt_score``."""
     scores = targets.labels if isinstance(targets, TokenTargets) else targets
     copies = []

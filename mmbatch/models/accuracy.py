@@ -1,7 +1,6 @@
 """Top-k accuracy."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -22,12 +21,14 @@ class Accuracy(BaseMetric):
 
     default_prefix = 'accuracy'
 
-    def __init__(self, topk: int | Sequence[int] = (1, 5), **kwargs: Any) -> None:
+    def __init__(self, topk: int | Sequence[int] = (1, 5), **kwargs: str | None) -> None:
         super().__init__(**kwargs)
         given = topk if isinstance(topk, (list, tuple)) and topk else [topk]
         self.topk = [check_int('topk', k) for k in given]
 
-    def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
+    def process(
+        self, data_batch: object, data_samples: Sequence[Mapping[str, torch.Tensor]]
+    ) -> None:
         scores = torch.stack([sample['pred_score'] for sample in data_samples]).cpu()
         labels = torch.tensor([int(sample['gt_label']) for sample in data_samples])
         num_classes, worst = scores.shape[1], max(self.topk)

@@ -1,13 +1,17 @@
 """Lets an mmpretrain classifier be tested on several views of each image."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from mmengine.model import BaseTTAModel
+from mmengine.structures import BaseDataElement
 from torch import Tensor
 
 from mmbatch.errors import InputError
 from mmbatch.registry import MODELS
+
+Samples = Sequence[BaseDataElement]
 
 
 @MODELS.register_module()
@@ -17,7 +21,7 @@ class AverageViews(BaseTTAModel):
     The pipeline ends with ``MultiCropViews`` and mmpretrain's ``PackInputs``.
     """
 
-    def test_step(self, data: dict[str, Any]) -> list[Any]:
+    def test_step(self, data: dict[str, Any]) -> Samples:
         images, samples = data['inputs'], list(data['data_samples'])
         if not all(isinstance(views, Tensor) and views.dim() == 4 for views in images):
             raise InputError(
@@ -29,7 +33,7 @@ class AverageViews(BaseTTAModel):
         predictions = iter(self.module.test_step({'inputs': inputs}))
         return self.merge_preds([[next(predictions) for _ in views] for views in images], samples)
 
-    def merge_preds(self, data_samples_list: Any, samples: Any = None) -> list[Any]:
+    def merge_preds(self, data_samples_list: list[Samples], samples: Samples = ()) -> Samples:
         """Give each of ``samples`` the mean score of its views' predictions, and the best class."""
         for sample, views in zip(samples, data_samples_list, strict=True):
             sample.pred_score = torch.stack([view.pred_score for view in views]).mean(0)

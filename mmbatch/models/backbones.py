@@ -141,7 +141,10 @@ class RegisteredBackbone(Backbone):
 
 
 def build_backbone(
-    backbone: Any, num_classes: int | None, pretrained: bool, timm_args: Mapping[str, Any] | None
+    backbone: object,
+    num_classes: int | None,
+    pretrained: bool,
+    timm_args: Mapping[str, object] | None,
 ) -> Backbone:
     """Wrap a timm model's name, a registered backbone's config, or a module."""
     if isinstance(backbone, str):

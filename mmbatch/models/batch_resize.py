@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from mmengine.logging import print_log
@@ -11,8 +10,10 @@ from torch import Tensor, nn
 
 from mmbatch.errors import InputError, InputTypeError, check_choice, check_int
 from mmbatch.hosts.fallback import StepReader
-from mmbatch.models.resize_samples import resize_samples
+from mmbatch.hosts.resize_samples import resize_samples
+from mmbatch.ops.checks import check_span, describe
 from mmbatch.ops.resizing.batches import MAX_SIDE, MODES, resize_images
+from mmbatch.ops.resizing.image import Shape
 from mmbatch.plan.hashing import below, extend_keys, make_key
 from mmbatch.plan.progressive import heights_in_use
 from mmbatch.registry import MODELS
@@ -47,7 +48,7 @@ class BatchSyncRandomResize(nn.Module):
         *,
         random_sizes: Sequence[int] | None = None,
         interpolations: str | Sequence[str] = 'bilinear',
-        progressive: Mapping[Any, Sequence[int]] | None = None,
+        progressive: Mapping[int | str, Sequence[int]] | None = None,
         seed: int | None = None,
     ) -> None:
         super().__init__()
@@ -73,20 +74,19 @@ class BatchSyncRandomResize(nn.Module):
         """Set the epoch that ``progressive`` reads where no loader or Runner gives one."""
         self._steps.epoch = check_int('epoch', epoch, 0)
 
-    def forward(self, inputs: Tensor, data_samples: Any = None) -> tuple[Tensor, Any]:
+    def forward(self, inputs: Tensor, data_samples: object = None) -> tuple[Tensor, object]:
         """Resize ``inputs`` (B, C, H, W) and their targets. In eval mode, change nothing."""
         if not self.training:
             return inputs, data_samples
         if not isinstance(inputs, Tensor) or inputs.dim() != 4 or 0 in inputs.shape[2:]:
-            got = tuple(inputs.shape) if isinstance(inputs, Tensor) else type(inputs).__name__
             raise InputTypeError(
-                f'BatchSyncRandomResize takes a (B, C, H, W) tensor, but got {got}. It belongs in '
-                "the data preprocessor's batch_augments, after the images are stacked."
+                f'BatchSyncRandomResize takes a (B, C, H, W) tensor, but got {describe(inputs)}. '
+                "It belongs in the data preprocessor's batch_augments, which get stacked images."
             )
         shape, mode, data_samples = self.step((inputs.shape[2], inputs.shape[3]), data_samples)
         return resize_images(inputs, shape, mode), data_samples
 
-    def step(self, shape: tuple[int, int], data_samples: Any) -> tuple[tuple[int, int], str, Any]:
+    def step(self, shape: Shape, data_samples: object) -> tuple[Shape, str, object]:
         """All of a training call but the pixels: the new (height, width), mode and targets."""
         step = self._steps.read()
         new = _planned_shape(shape, data_samples) or self._drawn_shape(shape, step)
@@ -104,7 +104,7 @@ class BatchSyncRandomResize(nn.Module):
     def extra_repr(self) -> str:
         return f'heights={list(self.heights) or "planned"}, interval={self.interval}'
 
-    def _drawn_shape(self, shape: tuple[int, int], step: Step) -> tuple[int, int]:
+    def _drawn_shape(self, shape: Shape, step: Step) -> Shape:
         if not self.heights:
             raise InputError(
                 'BatchSyncRandomResize has no sizes, and the batch has no planned scale. Give it '
@@ -118,7 +118,7 @@ class BatchSyncRandomResize(nn.Module):
         multiples = int(height * shape[1] / (shape[0] * self.size_divisor) + 0.5)
         return height, max(1, multiples) * self.size_divisor
 
-    def _note_distortion(self, old: tuple[int, int], new: tuple[int, int]) -> None:
+    def _note_distortion(self, old: Shape, new: Shape) -> None:
         change = new[1] * old[0] / (new[0] * old[1])
         if not self._warned and max(change, 1 / change) > _NOTABLE_DISTORTION:
             self._warned = True
@@ -132,24 +132,25 @@ class BatchSyncRandomResize(nn.Module):
 
 
 def take_first_resize(
-    augments: list[Any], shape: tuple[int, int], samples: Any
-) -> tuple[tuple[int, int], str, Any]:
+    augments: list[nn.Module], shape: Shape, samples: object
+) -> tuple[Shape, str, object]:
     """Remove a resize that leads ``augments`` and take its ``step``, so that it can share a pass.
 
     The caller resizes the pixels to the (height, width) that comes back, in the mode that does.
     """
-    if augments and type(augments[0]) is BatchSyncRandomResize and augments[0].training:
-        return augments.pop(0).step(shape, samples)
+    if augments and type(first := augments[0]) is BatchSyncRandomResize and first.training:
+        del augments[0]
+        return first.step(shape, samples)
     return shape, 'bilinear', samples
 
 
-def _items(name: str, given: Any) -> Sequence[Any]:
+def _items(name: str, given: object) -> Sequence[object]:
     if not isinstance(given, (list, tuple, range)) or not given:
         raise InputTypeError(f'{name} must be a list that is not empty, but got {given!r}.')
     return given
 
 
-def _heights(limits: Any, sizes: Any, divisor: int) -> tuple[int, ...]:
+def _heights(limits: Sequence[int] | None, sizes: object, divisor: int) -> tuple[int, ...]:
     if limits is not None and sizes is not None:
         raise InputError('Give random_size_range or random_sizes, not both.')
     if sizes is not None:
@@ -157,11 +158,8 @@ def _heights(limits: Any, sizes: Any, divisor: int) -> tuple[int, ...]:
         return tuple(check_int(name, size, 1, MAX_SIDE) for size in _items('random_sizes', sizes))
     if limits is None:
         return ()
-    if not isinstance(limits, (list, tuple)) or len(limits) != 2:
-        raise InputTypeError(f'random_size_range must be (low, high), but got {limits!r}.')
-    low, high = (check_int('An end of random_size_range', end, 1, MAX_SIDE) for end in limits)
-    if low > high:
-        raise InputError(f'random_size_range must be (low, high), but got {limits!r}. Swap them.')
+    check_span('random_size_range', limits, 1, MAX_SIDE)
+    low, high = (check_int('An end of random_size_range', end) for end in limits)
     heights = tuple(range(low + -low % divisor, high + 1, divisor))
     if not heights:
         raise InputError(
@@ -171,7 +169,7 @@ def _heights(limits: Any, sizes: Any, divisor: int) -> tuple[int, ...]:
     return heights
 
 
-def _planned_shape(shape: tuple[int, int], samples: Any) -> tuple[int, int] | None:
+def _planned_shape(shape: Shape, samples: object) -> Shape | None:
     """The (height, width) that the plan asks of a batch that has ``shape``, if it asks."""
     listed = samples if isinstance(samples, (list, tuple)) else ()
     fields = [vars(sample) for sample in listed if isinstance(sample, BaseDataElement)]

@@ -5,14 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from mmengine import registry as root
 from mmengine.model import BaseDataPreprocessor
-from torch import Tensor, nn
+from torch import Tensor
 
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_number
+from mmbatch.hosts.preprocessors import Augments, build_augments, stacker_of
 from mmbatch.models.batch_resize import take_first_resize
 from mmbatch.models.token_label_mixup import TokenLabelMixup
-from mmbatch.ops.resizing.stack import Stacker
 from mmbatch.registry import MODELS
 
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
@@ -43,7 +42,7 @@ class ClsDataPreprocessor(BaseDataPreprocessor):
         mean: Sequence[float] = IMAGENET_MEAN,
         std: Sequence[float] = IMAGENET_STD,
         to_rgb: bool = True,
-        batch_augments: Sequence[Any] | None = None,
+        batch_augments: Augments | None = None,
         non_blocking: bool = True,
     ) -> None:
         super().__init__(non_blocking)
@@ -57,9 +56,7 @@ class ClsDataPreprocessor(BaseDataPreprocessor):
         self.register_buffer('mean', means.view(-1, 1, 1), persistent=False)
         self.register_buffer('std', spreads.view(-1, 1, 1), persistent=False)
         given = [batch_augments] if isinstance(batch_augments, Mapping) else batch_augments or ()
-        self.batch_augments = nn.ModuleList(
-            root.MODELS.build(dict(part)) if isinstance(part, Mapping) else part for part in given
-        )
+        self.batch_augments = build_augments(given)
         if len(self.mixups) > 1:
             raise InputError(
                 'batch_augments holds more than one TokenLabelMixup. Give one both mixup_alpha and '
@@ -70,14 +67,14 @@ class ClsDataPreprocessor(BaseDataPreprocessor):
     def mixups(self) -> list[TokenLabelMixup]:
         return [part for part in self.batch_augments if isinstance(part, TokenLabelMixup)]
 
-    def forward(self, data: Any, training: bool = False) -> dict[str, Any]:
+    def forward(self, data: Mapping[str, Any], training: bool = False) -> dict[str, Any]:
         """Return the model's arguments: ``inputs``, ``data_samples`` and maybe two more.
 
         ``targets`` come from collate-time mixing. After a ``TokenLabelMixup`` here they are a
         function of the token grid, which only the model knows. ``views`` counts each image's views.
         """
         images, samples = data['inputs'], data.get('data_samples')
-        more: dict[str, Any] = {}
+        more: dict[str, object] = {}
         if images[0].ndim == 4:
             more['views'] = [len(views) for views in images]
             images = [view for views in images for view in views]
@@ -92,10 +89,7 @@ class ClsDataPreprocessor(BaseDataPreprocessor):
             more['targets'] = self.cast_data(data['targets'])
         augments = list(self.batch_augments) if training else []
         shape, mode, samples = take_first_resize(augments, given, samples)
-        stacker = Stacker(
-            self.device, self.mean, self.std, 0, self.to_rgb, bool(self._non_blocking)
-        )
-        inputs = stacker(images, given, shape, mode)
+        inputs = stacker_of(self)(images, given, shape, mode)
         for augment in augments:
             if isinstance(augment, TokenLabelMixup):
                 mix = augment.mix_images(inputs)
@@ -115,7 +109,7 @@ def _common_shape(images: Sequence[Tensor]) -> tuple[int, int]:
     return shapes[0][1], shapes[0][2]
 
 
-def _channels(name: str, values: Any, low: float) -> Tensor:
+def _channels(name: str, values: object, low: float) -> Tensor:
     if not isinstance(values, (list, tuple)) or len(values) != 3:
         raise InputTypeError(f'{name} must be a number for each of 3 channels, but got {values!r}.')
     return torch.tensor([check_number(name, value, low) for value in values], device='cpu')

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -50,7 +50,7 @@ def swap_tokens(tokens: Tensor, grid: Grid, box: Box) -> Tensor:
     """A copy of ``tokens``, in any usual layout, with ``box`` swapped between partners."""
     x1, y1, x2, y2 = box
     swapped = tokens.clone()
-    cells: Any = _on_grid(swapped, grid)
+    cells = cast(Tensor, _on_grid(swapped, grid))
     cells[:, y1:y2, x1:x2] = cells[:, y1:y2, x1:x2].flip(0)
     return swapped
 
@@ -66,7 +66,7 @@ def _on_grid(tokens: Tensor, grid: Sequence[int]) -> Tensor | None:
 
 @contextmanager
 def _after_embedding(backbone: Backbone, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    def hook(module: nn.Module, arguments: Any, output: Any) -> Any:
+    def hook(module: nn.Module, arguments: object, output: Tensor | tuple[Tensor, ...]) -> object:
         # mmpretrain's embedding returns its grid beside the tokens.
         return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
 

@@ -2,33 +2,35 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from mmengine.structures import BaseDataElement
 from torch import Tensor
 
-from mmbatch.hosts.elements import copy_element
+from mmbatch.hosts.elements import copy_element, data_names
 from mmbatch.ops import devices
 
 # A larger tensor is worth a transfer of its own, which saves a copy on the host.
 _JOINED_VALUES = 2**14
 
 
-def move_samples(samples: Sequence[Any], device: torch.device, non_blocking: bool) -> list[Any]:
+def move_samples(
+    samples: Sequence[BaseDataElement], device: torch.device, non_blocking: bool
+) -> list[BaseDataElement]:
     """What ``sample.to(device)`` gives for each, but sharing the values of the metainfo."""
-    waiting: dict[torch.dtype, list[tuple[dict[str, Any], str]]] = defaultdict(list)
+    waiting: dict[torch.dtype, list[tuple[dict[str, Tensor], str]]] = defaultdict(list)
 
-    def move(element: Any) -> Any:
+    def move(element: BaseDataElement) -> BaseDataElement:
         if type(element).to is not BaseDataElement.to:
             return element.to(device, non_blocking=non_blocking)
         moved = copy_element(element)
         fields = vars(moved)
-        for name in fields.keys() & moved._data_fields:
+        for name in fields.keys() & data_names(moved):
             value = fields[name]
             if type(value) is Tensor and value.device == device:
                 continue
-            if _can_join(value):
+            plain = type(value) is Tensor and value.layout == torch.strided and value.is_cpu
+            if plain and not value.requires_grad and value.numel() < _JOINED_VALUES:
                 waiting[value.dtype].append((fields, name))
             elif hasattr(type(value), 'to'):
                 fields[name] = move(value)
@@ -45,8 +47,3 @@ def move_samples(samples: Sequence[Any], device: torch.device, non_blocking: boo
             # backward pass of all the others. ``data`` gives each a counter of its own.
             fields[name] = part.view(fields[name].shape).data
     return moved
-
-
-def _can_join(value: Any) -> bool:
-    is_plain = type(value) is Tensor and value.layout == torch.strided and not value.requires_grad
-    return is_plain and value.is_cpu and value.numel() < _JOINED_VALUES

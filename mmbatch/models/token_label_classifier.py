@@ -1,6 +1,6 @@
 """The classifier that learns from token labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,11 @@ from mmbatch.models.mix_token import TokenLayout, find_token_layout, mixed_featu
 from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops.mixing.draw import draw_patches
+from mmbatch.ops.tokens.targets import TokenTargets
 from mmbatch.registry import MODELS
 
+Config = Mapping[str, Any]
+Targets = Tensor | TokenTargets | Callable[..., Tensor | TokenTargets] | None
 Samples = Sequence[BaseDataElement] | None
 #: The weight of the best token's logits in a prediction (Jiang et al. 2021).
 TOKEN_VOTE = 0.5
@@ -43,17 +46,17 @@ class TokenLabelClassifier(BaseModel):
 
     def __init__(
         self,
-        backbone: str | Mapping[str, Any] | nn.Module,
+        backbone: str | Config | nn.Module,
         num_classes: int | None = None,
         *,
         pretrained: bool = False,
-        timm_args: Mapping[str, Any] | None = None,
+        timm_args: Config | None = None,
         token_head: bool = True,
         mix_token: bool = True,
         label_smoothing: float | None = None,
-        loss: Mapping[str, Any] | None = None,
-        data_preprocessor: Mapping[str, Any] | nn.Module | None = None,
-        init_cfg: Any = None,
+        loss: Config | None = None,
+        data_preprocessor: Config | nn.Module | None = None,
+        init_cfg: Config | list[Config] | None = None,
     ) -> None:
         if num_classes is not None:
             num_classes = check_int('num_classes', num_classes)
@@ -78,9 +81,9 @@ class TokenLabelClassifier(BaseModel):
         inputs: Tensor,
         data_samples: Samples = None,
         mode: str = 'tensor',
-        targets: Any = None,
+        targets: Targets = None,
         views: Sequence[int] | None = None,
-    ) -> Any:
+    ) -> Tensor | dict[str, Tensor] | list[BaseDataElement]:
         """Logits (``'tensor'``), losses (``'loss'``) or samples with predictions (``'predict'``).
 
         ``inputs`` are normalised (B, 3, H, W) images. The preprocessor gives the other arguments.
@@ -116,7 +119,9 @@ class TokenLabelClassifier(BaseModel):
             return self.backbone.classify_tokens(features, shape).permute(0, 3, 1, 2)
         return self.token_head(self.backbone.tokens(features, shape)).permute(0, 3, 1, 2)
 
-    def loss(self, inputs: Tensor, data_samples: Samples, targets: Any = None) -> dict[str, Tensor]:
+    def loss(
+        self, inputs: Tensor, data_samples: Samples, targets: Targets = None
+    ) -> dict[str, Tensor]:
         box = None
         if self.mix_token and self.training:
             layout = self.layout(inputs)
@@ -177,7 +182,7 @@ class TokenLabelClassifier(BaseModel):
         return TokenLabelMixup(0.0, label_smoothing=smoothing, num_classes=self.num_classes)
 
 
-def _build_preprocessor(given: Mapping[str, Any] | nn.Module | None, backbone: Backbone) -> Any:
+def _build_preprocessor(given: Config | nn.Module | None, backbone: Backbone) -> nn.Module:
     if isinstance(given, nn.Module):
         return given
     config = dict(given or {})

@@ -17,6 +17,8 @@ from mmbatch.ops.tokens.soft_cross_entropy import (
 from mmbatch.ops.tokens.targets import TokenTargets, blend
 from mmbatch.registry import MODELS
 
+Outputs = Tensor | Sequence[Any]
+
 
 @MODELS.register_module()
 class TokenLabelCrossEntropy(nn.Module):
@@ -38,7 +40,7 @@ class TokenLabelCrossEntropy(nn.Module):
         if not self.dense_weight and not self.cls_weight:
             raise InputError('dense_weight and cls_weight are both 0, so nothing would be trained.')
 
-    def forward(self, outputs: Tensor | Sequence[Any], targets: Tensor | TokenTargets) -> Tensor:
+    def forward(self, outputs: Outputs, targets: Tensor | TokenTargets) -> Tensor:
         """The loss, in float32 for half-precision logits.
 
         Args:
@@ -49,9 +51,7 @@ class TokenLabelCrossEntropy(nn.Module):
         first, *others = self.parts(outputs, targets).values()
         return sum(others, first)
 
-    def parts(
-        self, outputs: Tensor | Sequence[Any], targets: Tensor | TokenTargets
-    ) -> dict[str, Tensor]:
+    def parts(self, outputs: Outputs, targets: Tensor | TokenTargets) -> dict[str, Tensor]:
         """The weighted ``loss_cls`` and, if there are token logits, ``loss_token``."""
         logits, tokens, box = _read_outputs(outputs)
         targets = _read_targets(targets, logits, tokens)
@@ -65,8 +65,8 @@ class TokenLabelCrossEntropy(nn.Module):
         return losses
 
 
-def _read_outputs(outputs: Any) -> tuple[Tensor, Tensor | None, Any]:
-    items = list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
+def _read_outputs(outputs: Outputs) -> tuple[Tensor, Tensor | None, Any]:
+    items: list[Any] = list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
     logits, tokens, box = (items + [None] * 3)[:3]
     right = len(items) <= 3 and isinstance(logits, Tensor) and logits.ndim == 2 and logits.numel()
     if right and tokens is not None:
@@ -80,7 +80,9 @@ def _read_outputs(outputs: Any) -> tuple[Tensor, Tensor | None, Any]:
     return logits, tokens, box
 
 
-def _read_targets(targets: Any, logits: Tensor, tokens: Tensor | None) -> TokenTargets:
+def _read_targets(
+    targets: Tensor | TokenTargets, logits: Tensor, tokens: Tensor | None
+) -> TokenTargets:
     given = targets.crops if isinstance(targets, TokenTargets) else targets
     if (
         not isinstance(given, Tensor)
@@ -95,14 +97,9 @@ def _read_targets(targets: Any, logits: Tensor, tokens: Tensor | None) -> TokenT
         )
     if isinstance(targets, Tensor):
         dense = move(at_least_float32(targets), logits.device)
-        return _check_tokens(
-            TokenTargets(dense, dense) if dense.ndim == 2 else TokenTargets.from_dense(dense),
-            tokens,
-        )
-    return _check_tokens(targets.to(logits.device), tokens)
-
-
-def _check_tokens(targets: TokenTargets, tokens: Tensor | None) -> TokenTargets:
+        targets = TokenTargets(dense, dense) if dense.ndim == 2 else TokenTargets.from_dense(dense)
+    else:
+        targets = targets.to(logits.device)
     count = math.prod(targets.grid)
     if tokens is not None and targets.values is not None and tokens.shape[1] != count:
         raise InputError(
@@ -112,7 +109,7 @@ def _check_tokens(targets: TokenTargets, tokens: Tensor | None) -> TokenTargets:
     return targets
 
 
-def _box_share(box: Any, tokens: Tensor | None) -> Any:
+def _box_share(box: Tensor | Sequence[int], tokens: Tensor | None) -> Tensor | float:
     if tokens is None or not hasattr(box, '__len__') or len(box) != 4:
         raise InputError(f'A MixToken box needs token logits and x1, y1, x2, y2, but got {box!r}.')
     x1, y1, x2, y2 = box

@@ -6,11 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from mmbatch.errors import InputError
+from mmbatch.hosts.elements import class_target
 from mmbatch.hosts.fallback import StepReader
-from mmbatch.ops.checks import describe
+from mmbatch.ops.checks import Size, describe
 from mmbatch.ops.mixing.draw import MixDraw
 from mmbatch.ops.mixing.images import mix_batch
-from mmbatch.ops.mixing.mixer import Mixer, Size
+from mmbatch.ops.mixing.mixer import Mixer
 from mmbatch.ops.tokens.label_maps import stack_arrays
 from mmbatch.plan.hashing import make_key
 from mmbatch.registry import MODELS, TRANSFORMS
@@ -31,6 +32,8 @@ class TokenLabelMixup(Mixer, nn.Module):
     iteration. In eval mode, or with ``mixup_enabled`` set to False, it only builds targets.
     """
 
+    target_of = staticmethod(class_target)
+
     def _finish_init(self) -> None:
         if self.rule.mode == 'half':
             raise InputError(
@@ -39,7 +42,7 @@ class TokenLabelMixup(Mixer, nn.Module):
             )
         self._steps = StepReader(self.seed)
 
-    def forward(self, inputs: Any, targets: Any = None, label_size: Size | None = None) -> Any:
+    def forward(self, inputs: Any, targets: object = None, label_size: Size | None = None) -> Any:
         """Mix ``inputs`` in place, and return them with their targets.
 
         Args:
@@ -64,7 +67,7 @@ class TokenLabelMixup(Mixer, nn.Module):
         mix_batch(inputs, mix.blends)
         return mix
 
-    def _draw_next(self, inputs: Any) -> MixDraw:
+    def _draw_next(self, inputs: object) -> MixDraw:
         if not isinstance(inputs, Tensor) or inputs.ndim != 4 or not inputs.numel():
             raise InputError(
                 f'TokenLabelMixup needs a tensor of images (B, channels, H, W), but got '
@@ -77,7 +80,7 @@ class TokenLabelMixup(Mixer, nn.Module):
         return self.draw(key, len(inputs), inputs)
 
 
-def _read_batch(batch: Mapping[str, Any]) -> tuple[Any, Any]:
+def _read_batch(batch: Mapping[str, Any]) -> tuple[Tensor, object]:
     images, targets = batch.get('inputs'), batch.get('targets', batch.get('data_samples'))
     if images is None or targets is None:
         raise InputError(

@@ -1,18 +1,30 @@
 """Argument checks that the operators share."""
 
-from typing import Any
+from collections.abc import Sequence
 
-from mmbatch.errors import check_sides
+from mmbatch.errors import InputError, InputTypeError, check_number, check_sides
 
+#: One side, or (height, width).
+Size = int | Sequence[int]
 _MAX_SIDE = 4096
 
 
-def check_grid(name: str, value: Any) -> tuple[int, int]:
+def check_grid(name: str, value: object) -> tuple[int, int]:
     """Return an int or a (height, width) pair as a pair."""
     return check_sides(name, value, _MAX_SIDE, 'height, width')
 
 
-def describe(value: Any) -> str:
+def check_span(name: str, given: object, least: float, most: float) -> tuple[float, float]:
+    """Return (low, high) as floats if they lie in order from ``least`` to ``most``."""
+    if not isinstance(given, (list, tuple)) or len(given) != 2:
+        raise InputTypeError(f'{name} must be (low, high), but got {given!r}.')
+    low, high = (check_number(name, end, least, most) for end in given)
+    if low > high:
+        raise InputError(f'{name} must be (low, high), but got {given!r}. Swap them.')
+    return low, high
+
+
+def describe(value: object) -> str:
     """A value's dtype and shape, or its type, for an error message."""
     if hasattr(value, 'shape') and hasattr(value, 'dtype'):
         return f'{value.dtype} of shape {tuple(value.shape)}'

@@ -93,7 +93,7 @@ def _compare(
 def _resize(make: Make) -> list[Tensor]:
     images = make(2, 3, 12, 20)
     results = [resize_images(images, (16, 14), mode) for mode in MODES]
-    return [*results, resize_nearest(images, (7, 33))]
+    return [*results, torch.as_tensor(resize_nearest(images, (7, 33)))]
 
 
 def _mix(make: Make) -> list[Tensor]:

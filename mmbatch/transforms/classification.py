@@ -5,7 +5,7 @@ Random draws come from the ``random`` module, which ``PlannedDataset`` seeds for
 
 import math
 import random
-from typing import Any
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
@@ -13,34 +13,18 @@ import torch
 from mmengine.structures import BaseDataElement
 
 from mmbatch.datasets.images import channels_first, check_scale, read_image
-from mmbatch.errors import InputError, InputTypeError, check_choice, check_int, check_number
+from mmbatch.errors import check_choice, check_int, check_number
+from mmbatch.hosts.elements import Results
+from mmbatch.ops.checks import check_span
 from mmbatch.ops.resizing.image import INTERPOLATIONS, resize_image
 from mmbatch.ops.tokens.label_maps import LabelMaps
 from mmbatch.registry import TRANSFORMS
 from mmbatch.step import take_planned_scale
-from mmbatch.transforms.geometry import LABEL_MAP, MOVES, record_move
+from mmbatch.transforms.geometry import LABEL_MAP, MOVES, ImageStep, record_move
 from mmbatch.transforms.map_view import view_map
 
-Results = dict[str, Any]
-_ATTEMPTS = 10
-
-
-class ImageStep:
-    """A transform that label maps can follow."""
-
-    records_moves = True
-
-    def image(self, results: Results) -> np.ndarray:
-        if 'img' not in results:
-            raise InputError(
-                f'{type(self).__name__} got a sample with no image. Start the pipeline with '
-                "dict(type='mmbatch.LoadImage')."
-            )
-        return results['img']
-
-    def __repr__(self) -> str:
-        options = ', '.join(f'{name}={value!r}' for name, value in vars(self).items())
-        return f'{type(self).__name__}({options})'
+_ATTEMPTS, _TINY = 10, 1e-9
+_META_KEYS = ('sample_idx', 'img_path', 'ori_shape', 'img_shape', 'valid_ratio')
 
 
 @TRANSFORMS.register_module()
@@ -64,7 +48,7 @@ class LoadImage(ImageStep):
 class _Crop(ImageStep):
     """Cuts out a box and resizes it once: to the planned scale if there is one."""
 
-    def __init__(self, scale: Any, interpolation: str) -> None:
+    def __init__(self, scale: int | Sequence[int], interpolation: str) -> None:
         self.scale = check_scale('scale', scale)
         self.interpolation = check_choice('interpolation', interpolation, INTERPOLATIONS)
 
@@ -95,14 +79,14 @@ class RandomResizedCrop(_Crop):
 
     def __init__(
         self,
-        scale: Any = 224,
+        scale: int | Sequence[int] = 224,
         crop_ratio_range: tuple[float, float] = (0.08, 1.0),
         aspect_ratio_range: tuple[float, float] = (3 / 4, 4 / 3),
         interpolation: str = 'bicubic',
     ) -> None:
         super().__init__(scale, interpolation)
-        self.crop_ratio_range = _check_range('crop_ratio_range', crop_ratio_range, 1)
-        self.aspect_ratio_range = _check_range('aspect_ratio_range', aspect_ratio_range)
+        self.crop_ratio_range = check_span('crop_ratio_range', crop_ratio_range, _TINY, 1)
+        self.aspect_ratio_range = check_span('aspect_ratio_range', aspect_ratio_range, _TINY, 1e9)
 
     def choose(self, width: int, height: int, aspect: float) -> tuple[int, int, int, int]:
         low, high = (aspect * ratio for ratio in self.aspect_ratio_range)
@@ -124,7 +108,10 @@ class CenterCrop(_Crop):
     """
 
     def __init__(
-        self, scale: Any = 224, crop_pct: float = 0.875, interpolation: str = 'bicubic'
+        self,
+        scale: int | Sequence[int] = 224,
+        crop_pct: float = 0.875,
+        interpolation: str = 'bicubic',
     ) -> None:
         super().__init__(scale, interpolation)
         self.crop_pct = check_number('crop_pct', crop_pct, 0.01, 1)
@@ -163,7 +150,7 @@ class RandomErasing(ImageStep):
 
     def __init__(self, prob: float = 0.25, area_range: tuple[float, float] = (0.02, 1 / 3)) -> None:
         self.prob = check_number('prob', prob, 0, 1)
-        self.area_range = _check_range('area_range', area_range, 1)
+        self.area_range = check_span('area_range', area_range, _TINY, 1)
 
     def __call__(self, results: Results) -> Results:
         img = self.image(results)
@@ -201,16 +188,7 @@ class PackClsInputs(ImageStep):
         meta_keys: What to keep as the sample's metainfo, where present.
     """
 
-    def __init__(
-        self,
-        meta_keys: tuple[str, ...] = (
-            'sample_idx',
-            'img_path',
-            'ori_shape',
-            'img_shape',
-            'valid_ratio',
-        ),
-    ) -> None:
+    def __init__(self, meta_keys: Sequence[str] = _META_KEYS) -> None:
         self.meta_keys = tuple(meta_keys)
 
     def __call__(self, results: Results) -> Results:
@@ -245,12 +223,3 @@ def _centred(width: int, height: int, aspect: float, part: float) -> tuple[int, 
     w = max(1, round(min(width, height * aspect) * part))
     h = max(1, round(min(height, width / aspect) * part))
     return (width - w) // 2, (height - h) // 2, w, h
-
-
-def _check_range(name: str, given: Any, limit: float = math.inf) -> tuple[float, float]:
-    if not isinstance(given, (list, tuple)) or len(given) != 2:
-        raise InputTypeError(f'{name} must be (low, high), but got {given!r}.')
-    low, high = (check_number(name, value, 0, limit) for value in given)
-    if not 0 < low <= high:
-        raise InputError(f'{name} must be (low, high) with 0 < low <= high, but got {given!r}.')
-    return low, high

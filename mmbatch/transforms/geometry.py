@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmbatch.errors import InputError
+from mmbatch.hosts.elements import Results
+from mmbatch.hosts.records import host_named, names_in
 
 #: The key of a sample's list of moves.
 MOVES = 'moves'
@@ -18,16 +20,23 @@ LABEL_MAP = 'label_map'
 #: mmdet's key for the 3×3 matrix from the original image to the present one.
 HOMOGRAPHY = 'homography_matrix'
 
-#: Hosts' transforms that change only colours, or paint over pixels where they lie.
-_STILL = frozenset({
-    'AutoContrast', 'Brightness', 'Color', 'ColorJitter', 'ColorTransform', 'Contrast', 'CutOut',
-    'Cutout', 'Equalize', 'GaussianBlur', 'Invert', 'Lighting', 'Normalize',
-    'PhotoMetricDistortion', 'PhotometricDistortion', 'Posterize', 'RandomErasing',
-    'RandomGrayscale', 'Sharpness', 'Solarize', 'SolarizeAdd', 'YOLOXHSVRandomAug',
-})  # fmt: skip
-_HOSTS = ('mmcv.', 'mmdet.', 'mmpose.', 'mmpretrain.')
-#: Wrappers that only choose which of their ``transforms`` run.
-_CONTAINERS = frozenset({'Compose', 'RandomApply', 'RandomChoice'})
+
+class ImageStep:
+    """A transform that label maps can follow."""
+
+    records_moves = True
+
+    def image(self, results: Results) -> np.ndarray:
+        if 'img' not in results:
+            raise InputError(
+                f"{type(self).__name__} found no 'img' among {sorted(map(str, results))}. Put it "
+                'after a step that loads the image, such as mmbatch.LoadImage, and before packing.'
+            )
+        return results['img']
+
+    def __repr__(self) -> str:
+        options = ', '.join(f'{name}={value!r}' for name, value in vars(self).items())
+        return f'{type(self).__name__}({options})'
 
 
 class Move(NamedTuple):
@@ -37,7 +46,7 @@ class Move(NamedTuple):
     shape: tuple[int, ...]
 
 
-def record_move(results: dict[str, Any], img: np.ndarray, matrix: Any) -> None:
+def record_move(results: Results, img: np.ndarray, matrix: np.ndarray | list[list[float]]) -> None:
     """Replace the sample's image by ``img``, into which the 3×3 ``matrix`` takes the old one."""
     matrix = np.asarray(matrix, np.float64)
     results[MOVES] = [*results.get(MOVES, ()), Move(matrix, results['img'].shape[:2])]
@@ -53,12 +62,12 @@ def guard_steps(pipeline: Any) -> None:
         guard_steps(steps)
         return
     for place, step in enumerate(steps):
-        name, module = type(step).__name__, type(step).__module__
-        if name in _CONTAINERS:
+        name, host = type(step).__name__, host_named(type(step).__module__)
+        if name in names_in('containers'):
             guard_steps(step)
         elif not (
             getattr(step, 'records_moves', False)
-            or (module.startswith(_HOSTS) and name in _STILL)
+            or (host and name in host.still_steps.split())
             or getattr(step, 'moves_pixels', True) is False
         ):
             steps[place] = _Watched(step)
@@ -69,18 +78,18 @@ class _Watched:
 
     records_moves = True
 
-    def __init__(self, step: Callable[..., Any]) -> None:
+    def __init__(self, step: Callable[[Results], Results | None]) -> None:
         self.step = step
 
-    def __call__(self, results: dict[str, Any]) -> Any:
+    def __call__(self, results: Results) -> Results | None:
         if 'img' not in results:
             return self.step(results)
         img, moves = np.array(results['img']), results.get(MOVES, [])
         before = np.array(results.get(HOMOGRAPHY, np.eye(3)))
         had_map = LABEL_MAP in results
-        results = self.step(results)
-        if results is None:
+        if (changed := self.step(results)) is None:
             return None
+        results = changed
         name = getattr(self.step, '__name__', type(self.step).__name__)
         if had_map and LABEL_MAP not in results:
             raise InputError(

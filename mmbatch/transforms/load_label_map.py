@@ -4,11 +4,11 @@ import os
 import shlex
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import Any
 
 from mmbatch.datasets.label_list import normal_name
 from mmbatch.errors import InputError
 from mmbatch.hosts.callers import calling_pipeline
+from mmbatch.hosts.elements import Results
 from mmbatch.label_maps.files import (
     Manifest,
     map_name,
@@ -44,7 +44,7 @@ class LoadLabelMap:
         self.manifest = Manifest.read(self.root)
         self._bound = False
 
-    def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, results: Results) -> Results:
         if not self._bound and (caller := calling_pipeline())[0] is not None:
             self.bind_to(*caller)
         name = results.get('img_name') or '/'.join(PurePath(results['img_path']).parts[-2:])

@@ -1,7 +1,6 @@
 """Several views of a test image: crops, mirrors and squares around boxes."""
 
 import os
-from typing import Any
 
 import numpy as np
 from mmengine.dataset import BaseDataset
@@ -9,6 +8,7 @@ from mmengine.dataset import BaseDataset
 from mmbatch.datasets.detections import Detections
 from mmbatch.errors import InputError, check_choice, check_flag, check_int, check_number
 from mmbatch.hosts.callers import calling_pipeline
+from mmbatch.hosts.elements import Results
 from mmbatch.ops.resizing.image import INTERPOLATIONS
 from mmbatch.ops.resizing.views import make_views
 from mmbatch.registry import TRANSFORMS
@@ -77,7 +77,7 @@ class MultiCropViews:
             self.detections.check_matches(map(dataset.get_data_info, range(len(dataset))))
             self._bound = True
 
-    def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, results: Results) -> Results:
         image = results.get('img')
         if not isinstance(image, np.ndarray) or image.ndim not in (2, 3):
             raise InputError(
@@ -96,7 +96,7 @@ class MultiCropViews:
         results['img_shape'] = (self.size, self.size)
         return results
 
-    def _boxes(self, results: dict[str, Any], width: int, height: int) -> np.ndarray:
+    def _boxes(self, results: Results, width: int, height: int) -> np.ndarray:
         if self.detections is not None:
             if not self._bound:
                 self.bind_to(*calling_pipeline())
@@ -115,7 +115,7 @@ class MultiCropViews:
             )
         return boxes
 
-    def _own_boxes(self, results: dict[str, Any], width: int, height: int) -> np.ndarray:
+    def _own_boxes(self, results: Results, width: int, height: int) -> np.ndarray:
         if self.box_key is not None and self.box_key not in results:
             raise InputError(f'box_key={self.box_key!r} is not among the keys {list(results)}.')
         key = self.box_key or next((key for key in _BOX_KEYS if key in results), '')
@@ -134,5 +134,5 @@ class MultiCropViews:
         return boxes * (width, height, width, height) if self.normalized else boxes
 
 
-def _name(results: dict[str, Any]) -> str:
+def _name(results: Results) -> str:
     return str(results.get('img_path', 'The image'))

@@ -8,9 +8,9 @@ import cv2
 import numpy as np
 
 from mmbatch.errors import InputError, check_choice, check_int, check_number
+from mmbatch.hosts.elements import Results
 from mmbatch.registry import TRANSFORMS
-from mmbatch.transforms.classification import ImageStep, Results
-from mmbatch.transforms.geometry import record_move
+from mmbatch.transforms.geometry import ImageStep, record_move
 
 _LEVELS = np.arange(256)
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13

@@ -1,8 +1,7 @@
 """Keeps a keypoint that a source doesn't annotate from being taught as invisible."""
 
-from typing import Any
-
 from mmbatch.errors import InputError
+from mmbatch.hosts.elements import Results
 from mmbatch.registry import TRANSFORMS
 
 
@@ -14,7 +13,7 @@ class KeepVisibilityWeights:
     pack. Every face in CrowdPose would then count as hidden. It goes after ``GenerateTarget``.
     """
 
-    def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, results: Results) -> Results:
         if 'label_mapping_table' not in results:
             raise InputError(
                 'KeepVisibilityWeights found no fields to pack. Put it between GenerateTarget and '

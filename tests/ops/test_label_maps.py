@@ -5,6 +5,7 @@ from mmengine.structures import BaseDataElement
 from torch.utils.data import default_collate
 
 from mmbatch.errors import InputError
+from mmbatch.hosts.elements import class_target
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops.tokens.label_maps import LabelMaps, stack_targets
 from tests.ops import definitions
@@ -59,7 +60,7 @@ def test_samples_may_be_arrays_in_data_samples_or_collated_by_torch():
 
 
 def test_labels_stack_however_a_dataset_gives_them():
-    held = BaseDataElement(gt_label=torch.tensor([4]))
+    held = class_target(BaseDataElement(gt_label=torch.tensor([4])))
     assert stack_targets([1, np.int32(2), torch.tensor(3), held]).tolist() == [1, 2, 3, 4]
     assert stack_targets([held, held]).flatten().tolist() == [4, 4]
 
@@ -76,4 +77,4 @@ def test_labels_stack_however_a_dataset_gives_them():
 )
 def test_samples_that_make_no_batch_are_refused(samples, message):
     with pytest.raises(InputError, match=message):
-        stack_targets(samples)
+        stack_targets([class_target(sample) for sample in samples])

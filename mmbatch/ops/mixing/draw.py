@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from mmbatch.errors import InputError, check_choice, check_flag, check_number
+from mmbatch.errors import check_choice, check_flag, check_number
+from mmbatch.ops.checks import check_span
 
 Patch = tuple[int, int, int, int]
 
@@ -64,7 +65,9 @@ class MixRule:
     ) -> None:
         self.mixup_alpha = check_number('mixup_alpha', mixup_alpha, 0, 1e9)
         self.cutmix_alpha = check_number('cutmix_alpha', cutmix_alpha, 0, 1e9)
-        self.cutmix_minmax = None if cutmix_minmax is None else _check_minmax(cutmix_minmax)
+        self.cutmix_minmax = (
+            None if cutmix_minmax is None else check_span('cutmix_minmax', cutmix_minmax, 0, 1)
+        )
         self.prob = check_number('prob', prob, 0, 1)
         self.switch_prob = check_number('switch_prob', switch_prob, 0, 1)
         self.mode = check_choice('mode', mode, ('batch', 'pair', 'elem', 'half'))
@@ -89,11 +92,11 @@ class MixRule:
         if not (can_cut or self.mixup_alpha) or random.random() >= self.prob:
             return UNMIXED
         if not can_cut or (self.mixup_alpha and random.random() >= self.switch_prob):
-            return Blend(_beta(random, self.mixup_alpha))
+            return Blend(random.betavariate(self.mixup_alpha, self.mixup_alpha))
         if self.cutmix_minmax:
             patch = _patch_inside(random, shape, *self.cutmix_minmax)
         else:
-            share = _beta(random, self.cutmix_alpha)
+            share = random.betavariate(self.cutmix_alpha, self.cutmix_alpha)
             patch = _clipped_patch(random, shape, share)
             if not self.correct_lam:
                 return Blend(share, patch)
@@ -104,11 +107,7 @@ class MixRule:
 def draw_patches(key: int, shape: tuple[int, int], alpha: float = 1.0) -> Patch:
     """The x1, y1, x2, y2 that partners swap on a (rows, columns) grid, drawn as CutMix does."""
     random = Random(key)
-    return _clipped_patch(random, shape, _beta(random, alpha))
-
-
-def _beta(random: Random, alpha: float) -> float:
-    return random.betavariate(alpha, alpha)
+    return _clipped_patch(random, shape, random.betavariate(alpha, alpha))
 
 
 def _clipped_patch(random: Random, shape: tuple[int, int], area: float) -> Patch:
@@ -129,14 +128,3 @@ def _patch_inside(random: Random, shape: tuple[int, int], low: float, high: floa
 
     (y1, y2), (x1, x2) = map(span, shape)
     return x1, y1, x2, y2
-
-
-def _check_minmax(value: Sequence[float]) -> tuple[float, float]:
-    if isinstance(value, Sequence) and len(value) == 2:
-        low, high = (check_number('cutmix_minmax', side, 0, 1) for side in value)
-        if low <= high:
-            return low, high
-    raise InputError(
-        f'cutmix_minmax must be (low, high) fractions of a side, such as (0.2, 0.8), '
-        f'but got {value!r}.'
-    )

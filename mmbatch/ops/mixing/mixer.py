@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mmbatch.errors import InputError, check_int, check_number, check_seed
-from mmbatch.ops.checks import check_grid, describe
+from mmbatch.ops.checks import Size, check_grid, describe
 from mmbatch.ops.devices import at_least_float32, move, softmax
 from mmbatch.ops.mixing.draw import UNMIXED, MixDraw, MixRule, common
 from mmbatch.ops.mixing.images import partner_shares
@@ -19,8 +18,6 @@ from mmbatch.ops.tokens.targets import TokenTargets, blend, label_targets, smoot
 
 #: The most classes whose ids a float dtype holds exactly.
 _EXACT_IDS = {torch.bfloat16: 2**8 + 1, torch.float16: 2**11 + 1}
-
-Size = int | Sequence[int]
 
 
 class Mixer:
@@ -40,6 +37,9 @@ class Mixer:
         patch_size: Pixels to a token, an int or (height, width). The grid then follows the images.
         seed: None means the run's seed.
     """
+
+    #: Takes the target out of each of a list of samples.
+    target_of = staticmethod(lambda sample: sample)
 
     def __init__(
         self,
@@ -84,12 +84,12 @@ class Mixer:
         return MixDraw(self.rule.draw(key, count, shape), shape, images.device)
 
     def build_targets(
-        self, targets: Any, mix: MixDraw, label_size: Size | None = None
+        self, targets: object, mix: MixDraw, label_size: Size | None = None
     ) -> Tensor | TokenTargets:
         """The float32 targets of images mixed by ``mix``, on their device."""
         if isinstance(targets, (list, tuple)) and not isinstance(targets, LabelMaps):
             _check_count(len(targets), mix)
-            targets = stack_targets(targets)
+            targets = stack_targets(list(map(self.target_of, targets)))
         if isinstance(targets, LabelMaps):
             return self.token_targets(targets, mix, label_size)
         targets = as_tensor('targets', targets)

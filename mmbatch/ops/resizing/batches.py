@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import cv2
 import numpy as np
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from mmbatch.ops.memory import empty, empty_array
 
+Array = Tensor | np.ndarray
 #: The modes of ``F.interpolate`` for images.
 MODES = ('bilinear', 'bicubic', 'area', 'nearest', 'nearest-exact')
 #: The modes in which OpenCV computes what torch does, several times as fast on the CPU.
@@ -43,7 +43,7 @@ def resize_images(images: Tensor, shape: tuple[int, int], mode: str = 'bilinear'
     return cast_pixels(F.interpolate(source, shape, mode=mode, align_corners=corners), images.dtype)
 
 
-def resize_nearest(maps: Any, shape: tuple[int, int]) -> Any:
+def resize_nearest(maps: Array, shape: tuple[int, int]) -> Array:
     """Resize a tensor or array (..., H, W) of any dtype by the pixel under each new centre."""
     if isinstance(maps, Tensor):
         for axis, new in zip((-1, -2), shape[::-1], strict=True):
@@ -113,7 +113,7 @@ def cast_pixels(floats: Tensor, dtype: torch.dtype) -> Tensor:
     return floats.to(dtype)
 
 
-def fill_margins(padded: Tensor | np.ndarray, height: int, width: int, value: float) -> None:
+def fill_margins(padded: Array, height: int, width: int, value: float) -> None:
     """Fill all of (..., H, W) but its top left ``height`` by ``width``."""
     if height < padded.shape[-2]:
         padded[..., height:, :] = value

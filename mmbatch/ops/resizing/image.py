@@ -26,21 +26,16 @@ def resize_image(img: np.ndarray, scale: tuple[int, int], interpolation: str) ->
 
 
 def fit_array(
-    image: np.ndarray,
-    filled: Shape,
-    full: Shape,
-    interpolation: str,
-    antialias: bool,
-    pad_val: Padding,
+    image: np.ndarray, filled: Shape, full: Shape, mode: str, antialias: bool, pad_val: Padding
 ) -> np.ndarray:
     """Resize (H, W[, C]) to the shape ``filled``, and pad the bottom and the right to ``full``."""
     pixels = image if image.ndim == 3 else image[..., None]
     result = empty_array((*full, pixels.shape[2]), image.dtype)
     height, width = filled
     if antialias:
-        result[:height, :width] = resize_image(pixels, (width, height), interpolation)
+        result[:height, :width] = resize_image(pixels, (width, height), mode)
     else:
-        flag = OPENCV_MODES[interpolation]
+        flag = OPENCV_MODES[mode]
         cv2.resize(pixels, (width, height), result[:height, :width], interpolation=flag)
     if filled != full:
         padding = _padding(pad_val, pixels.shape[2], image.dtype == np.uint8)
@@ -54,23 +49,18 @@ def fit_array(
 
 
 def fit_tensor(
-    image: torch.Tensor,
-    filled: Shape,
-    full: Shape,
-    interpolation: str,
-    antialias: bool,
-    pad_val: Padding,
+    image: torch.Tensor, filled: Shape, full: Shape, mode: str, antialias: bool, pad_val: Padding
 ) -> torch.Tensor:
     """As ``fit_array``, for (..., H, W)."""
     batch = image.reshape(-1, image.shape[-3] if image.dim() > 2 else 1, *image.shape[-2:])
     shrinks = filled[0] < image.shape[-2] or filled[1] < image.shape[-1]
     # Bilinear enlarging is the same with and without antialiasing, and faster without.
-    if antialias and (shrinks or interpolation == 'bicubic'):
+    if antialias and (shrinks or mode == 'bicubic'):
         source = batch if image.dtype == torch.uint8 and image.is_cpu else batch.float()
-        batch = F.interpolate(source, filled, mode=interpolation, antialias=True)
+        batch = F.interpolate(source, filled, mode=mode, antialias=True)
         batch = batch if batch.dtype == image.dtype else cast_pixels(batch, image.dtype)
     else:
-        batch = resize_images(batch, filled, interpolation)
+        batch = resize_images(batch, filled, mode)
     if filled != full:
         padding = _padding(pad_val, batch.shape[1], image.dtype == torch.uint8)
         result = batch.new_empty((*batch.shape[:2], *full))

@@ -41,13 +41,8 @@ def _mirrored(image: np.ndarray) -> np.ndarray:
 def _five_crops(image: np.ndarray, size: int) -> list[np.ndarray]:
     """The four corners, row by row, and then the centre."""
     bottom, right = image.shape[0] - size, image.shape[1] - size
-    corners = (
-        (0, 0),
-        (0, right),
-        (bottom, 0),
-        (bottom, right),
-        (round(bottom / 2), round(right / 2)),
-    )
+    corners = [(y, x) for y in (0, bottom) for x in (0, right)]
+    corners.append((round(bottom / 2), round(right / 2)))
     return [image[y : y + size, x : x + size] for y, x in corners]
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from mmbatch.errors import (
     check_int,
     check_number,
 )
-from mmbatch.ops.checks import check_grid, describe
+from mmbatch.ops.checks import Size, check_grid, describe
 from mmbatch.ops.devices import at_least_float32, move
 from mmbatch.ops.roi.backends import BACKENDS, candidates, why_unusable
 from mmbatch.ops.roi.sparse import Pooling, is_worthwhile
@@ -26,7 +26,7 @@ from mmbatch.ops.roi.sparse import Pooling, is_worthwhile
 def roi_align(
     input: Tensor,
     rois: Tensor | Sequence[Tensor],
-    output_size: int | Sequence[int],
+    output_size: Size,
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
     aligned: bool = False,
@@ -88,7 +88,7 @@ def choose_backend(device: torch.device, wanted: str | None = None) -> Choice:
 
 
 def check_pooling(
-    output_size: Any, spatial_scale: Any, sampling_ratio: Any, aligned: Any, backend: Any
+    output_size: Size, spatial_scale: float, sampling_ratio: int, aligned: bool, backend: str | None
 ) -> Pooling:
     if backend is not None:
         check_choice('backend', backend, BACKENDS)

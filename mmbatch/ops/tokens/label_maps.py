@@ -68,11 +68,11 @@ class LabelMaps(NamedTuple):
         return cls(packed[:, 0], packed[:, 1], boxes, packed[:, 2, 0, 0, 5])
 
 
-def stack_targets(samples: Sequence[Any]) -> Tensor | LabelMaps:
-    """Stack labels, soft labels, ``LabelMaps``, packed maps, or the data samples that hold them."""
-    if set(map(type, samples)) == {int}:
-        return _stack_labels(samples)
-    targets = [_target_of(sample) for sample in samples]
+def stack_targets(targets: Sequence[Any]) -> Tensor | LabelMaps:
+    """Stack labels, soft labels, packed maps, or ``LabelMaps`` or what holds them."""
+    if set(map(type, targets)) == {int}:
+        return _stack_labels(targets)
+    targets = [getattr(target, 'label_maps', target) for target in targets]
     maps = [isinstance(target, LabelMaps) for target in targets]
     if all(maps):
         return LabelMaps.stack(targets)
@@ -102,7 +102,7 @@ def boxes_in_cells(boxes: Tensor, shapes: Sequence[Sequence[int]]) -> Tensor:
     return (boxes.clamp(0, 1) * move(sizes, boxes.device)).float()
 
 
-def as_tensor(name: str, value: Any) -> Tensor:
+def as_tensor(name: str, value: object) -> Tensor:
     if isinstance(value, Tensor):
         return value
     array = np.asarray(value)
@@ -124,25 +124,13 @@ def stack_arrays(name: str, values: Sequence[Any]) -> Tensor:
     return as_tensor(name, np.array(parts)) if are_arrays else torch.stack(list(parts))
 
 
-def _stack_labels(labels: Sequence[Any]) -> Tensor:
+def _stack_labels(labels: Sequence[object]) -> Tensor:
     if all(issubclass(kind, (int, np.signedinteger)) for kind in set(map(type, labels))):
         return torch.from_numpy(np.array(labels, np.int64))
     return stack_arrays('labels', [as_tensor('labels', label).squeeze() for label in labels])
 
 
-def _target_of(sample: Any) -> Any:
-    if not hasattr(sample, 'metainfo_keys'):
-        return sample
-    for field in ('label_maps', 'gt_score', 'gt_label'):
-        if (target := sample.get(field)) is not None:
-            return target
-    raise InputError(
-        f'Mixing needs label_maps, gt_score or gt_label in each data sample, but one has only '
-        f'{sorted(sample.keys())}.'
-    )
-
-
-def _pad(plane: Any, depth: int, height: int, width: int) -> Tensor:
+def _pad(plane: object, depth: int, height: int, width: int) -> Tensor:
     """Repeat the last row and column, as RoIAlign does at an edge, and add scores of 0."""
     tensor = as_tensor('label maps', plane)
     rows = torch.arange(height).clamp(max=tensor.shape[1] - 1)

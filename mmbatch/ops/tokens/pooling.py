@@ -55,14 +55,38 @@ def token_probabilities(
     """The ``values``, ``classes`` and ``floor`` of ``TokenTargets``."""
     if classes is None:
         logits = _pool_dense(scores, boxes, grid).permute(0, 2, 3, 1)
-    elif 3 * _entry_count(scores.shape, grid) < num_classes:
-        # With its partner's, a token's list is still shorter than a row of all classes.
-        return _listed(scores, classes, boxes, grid, num_classes, smoothing, shares)
-    else:
+        return _all_classes(logits, smoothing, shares), None, None
+    if 3 * (entries := _entry_count(scores.shape, grid)) >= num_classes:
+        # With its partner's, a token's list would be no shorter than a row of all classes.
         logits = empty((len(scores), *grid, num_classes), scores.dtype, scores.device)
         for block, terms, ids in _entries(scores, classes, boxes, grid, num_classes):
             logits[block].view(-1, num_classes).zero_().scatter_add_(1, ids, terms)
-    return _all_classes(logits, smoothing, shares), None, None
+        return _all_classes(logits, smoothing, shares), None, None
+    # List, for each token, the classes of the cells that it touches, then its partner's.
+    device, places = scores.device, None
+    shape = (len(scores), *grid, entries if shares is None else 2 * entries)
+    id_type = torch.int16 if scores.is_cpu and num_classes <= 2**15 else torch.int32
+    values, ids = empty(shape, torch.float32, device), empty(shape, id_type, device)
+    place_type = torch.uint8 if scores.is_cpu and entries <= 2**8 else torch.int32
+    floor = scores.new_empty(len(scores), *grid, 1)
+    # Few of a token's places are touched, so a block may hold many more than fit the cache.
+    for block, terms, listed in _entries(scores, classes, boxes, grid, num_classes // 16):
+        if places is None:
+            places = empty((len(listed), num_classes), place_type, device)
+        logits = _merge(terms, listed, places[: len(listed)])
+        excess, least = _softmax(logits, num_classes, smoothing)
+        values[block, :, :, :entries] = excess.view(-1, *grid, entries)
+        ids[block, :, :, :entries] = listed.view(-1, *grid, entries)
+        floor[block] = least.view(-1, *grid, 1)
+    if shares is None:
+        return values, ids, floor
+    for block in blocks(len(values), 2 * values[0].numel(), device):
+        opposite = slice(len(values) - block.stop, len(values) - block.start)
+        ids[block, :, :, entries:] = ids[opposite, :, :, :entries].flip(0)
+        offered = values[opposite, :, :, :entries].flip(0)
+        torch.mul(offered, shares[block], out=values[block, :, :, entries:])
+    values[..., :entries] *= 1 - shares
+    return values, ids, blend(floor, shares)
 
 
 def _weights(boxes: Tensor, maps: Tensor, grid: tuple[int, int]) -> tuple[Tensor, Tensor]:
@@ -137,42 +161,6 @@ def _entries(
         weights = down[block, :, None, :, None] * across[block, None, :, None, :]
         terms = scores.index_select(0, cells).mul_(weights.view(-1, 1))
         yield block, terms.view(-1, entries), classes.index_select(0, cells).view(-1, entries)
-
-
-def _listed(
-    scores: Tensor,
-    classes: Tensor,
-    boxes: Tensor,
-    grid: tuple[int, int],
-    num_classes: int,
-    smoothing: float,
-    shares: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """List, for each token, the classes of the cells that it touches, then its partner's."""
-    device, places, entries = scores.device, None, _entry_count(scores.shape, grid)
-    shape = (len(scores), *grid, entries if shares is None else 2 * entries)
-    id_type = torch.int16 if scores.is_cpu and num_classes <= 2**15 else torch.int32
-    values, ids = empty(shape, torch.float32, device), empty(shape, id_type, device)
-    place_type = torch.uint8 if scores.is_cpu and entries <= 2**8 else torch.int32
-    floor = scores.new_empty(len(scores), *grid, 1)
-    # Few of a token's places are touched, so a block may hold many more than fit the cache.
-    for block, terms, listed in _entries(scores, classes, boxes, grid, num_classes // 16):
-        if places is None:
-            places = empty((len(listed), num_classes), place_type, device)
-        logits = _merge(terms, listed, places[: len(listed)])
-        excess, least = _softmax(logits, num_classes, smoothing)
-        values[block, :, :, :entries] = excess.view(-1, *grid, entries)
-        ids[block, :, :, :entries] = listed.view(-1, *grid, entries)
-        floor[block] = least.view(-1, *grid, 1)
-    if shares is None:
-        return values, ids, floor
-    for block in blocks(len(values), 2 * values[0].numel(), device):
-        opposite = slice(len(values) - block.stop, len(values) - block.start)
-        ids[block, :, :, entries:] = ids[opposite, :, :, :entries].flip(0)
-        offered = values[opposite, :, :, :entries].flip(0)
-        torch.mul(offered, shares[block], out=values[block, :, :, entries:])
-    values[..., :entries] *= 1 - shares
-    return values, ids, blend(floor, shares)
 
 
 def _merge(terms: Tensor, ids: Tensor, places: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 import torch
 
+from mmbatch.hosts.preprocessors import swaps_channels
 from mmbatch.hosts.wrappers import find_layout, source_name
 from mmbatch.report.census import class_names
 from mmbatch.report.display.targets import Targets, data_samples, read_targets
@@ -114,7 +115,7 @@ def _as_rgb(image: torch.Tensor, preprocessor: Any) -> np.ndarray:
         pixels = pixels * preprocessor.std + preprocessor.mean
     elif image.is_floating_point() and pixels.abs().max() < 16:  # The pipeline has normalised.
         pixels = (pixels - pixels.min()) * (255 / (pixels.max() - pixels.min()).clamp(min=1e-6))
-    if not getattr(preprocessor, 'to_rgb', getattr(preprocessor, '_channel_conversion', False)):
+    if not swaps_channels(preprocessor):
         pixels = pixels.flip(0)
     return (
         pixels.round().clamp(0, 255).byte().expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy()

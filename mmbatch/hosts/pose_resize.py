@@ -1,19 +1,18 @@
 """What mmpose's bottom-up pipelines need from a resize to a planned scale."""
 
-from typing import Any
-
 import numpy as np
 
 from mmbatch.errors import InputError
+from mmbatch.hosts.elements import Results
+from mmbatch.hosts.records import KINDS
 from mmbatch.hosts.wrappers import layers, parts
-from mmbatch.ops.resizing.targets import ENCODED_TARGETS, Stretch
+from mmbatch.ops.resizing.targets import Stretch
 from mmbatch.step import current_sample
 
-# TopdownAffine and the regression codecs work in a frame that is not the image's.
-_FIXED_TARGETS = ENCODED_TARGETS | {'transformed_keypoints', 'keypoint_labels'}
+_FIXED_TARGETS = {name for name, kind in KINDS.items() if kind in ('encoded', 'cropped')}
 
 
-def is_pose(results: dict[str, Any]) -> bool:
+def is_pose(results: Results) -> bool:
     """Whether the sample comes from an mmpose dataset or has been through mmpose's transforms."""
     return 'flip_indices' in results or 'input_size' in results
 
@@ -30,7 +29,7 @@ def is_training() -> bool:
 
 
 def record_input(
-    results: dict[str, Any], stretch: Stretch, old: tuple[int, int], full: tuple[int, int]
+    results: Results, stretch: Stretch, old: tuple[int, int], full: tuple[int, int]
 ) -> None:
     """Set the window of the original image that the input shows, by which predictions go back."""
     size = np.array(old[::-1], np.float64)
@@ -42,7 +41,7 @@ def record_input(
     results['input_center'] = (corner + window / 2).astype(np.float32)
 
 
-def check_pipeline(step: Any, results: dict[str, Any], full: tuple[int, int]) -> None:
+def check_pipeline(step: object, results: Results, full: tuple[int, int]) -> None:
     """Refuse the steps around ``step`` that would misplace targets without a word."""
     if fixed := _FIXED_TARGETS & results.keys():
         raise InputError(
@@ -60,18 +59,18 @@ def check_pipeline(step: Any, results: dict[str, Any], full: tuple[int, int]) ->
                 f"mmpose's {name} would misplace the targets of an image resized to "
                 f'{full[::-1]}. Move ResizeToPlan after it.'
             )
-        size = getattr(getattr(later, 'encoder', None), 'input_size', None)
+        size = getattr(codec := getattr(later, 'encoder', None), 'input_size', None)
         if size is not None and tuple(size) != full[::-1]:
             raise InputError(
-                f'The codec {type(later.encoder).__name__} encodes targets for input_size={size}, '
+                f'The codec {type(codec).__name__} encodes targets for input_size={size}, '
                 f'but the planned scale is {full[::-1]}. Train it at one scale or, if it makes '
                 'only heatmaps, move ResizeToPlan after GenerateTarget.'
             )
 
 
-def _steps_after(step: Any, dataset: Any) -> list[Any] | None:
+def _steps_after(step: object, dataset: object) -> list[object] | None:
     """The transforms that run after ``step``, or None if it is in no pipeline of ``dataset``."""
-    outer: list[Any] = []
+    outer: list[object] = []
     for layer in layers(dataset):
         pipeline = getattr(layer, 'pipeline', ())
         steps = list(

@@ -1,25 +1,20 @@
 """Makes a batch's data samples follow a resize of its images."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from mmengine.structures import BaseDataElement, InstanceData, PixelData
 from torch import Tensor
 
 from mmbatch.errors import InputError, InputTypeError
-from mmbatch.hosts.elements import copy_element
-from mmbatch.ops.resizing.targets import ENCODED_TARGETS, Stretch, keep_square
+from mmbatch.hosts.elements import copy_element, data_names
+from mmbatch.hosts.records import KINDS
+from mmbatch.hosts.targets import keep_square, resize_fields, resize_maps
+from mmbatch.ops.resizing.targets import Stretch
 
-_INSTANCE_FIELDS = {
-    'bboxes': Stretch.boxes,
-    'keypoints': Stretch.points,
-    'areas': Stretch.areas,
-    'masks': Stretch.masks,
-    'polygons': Stretch.polygons,
-}
+_ENCODED = {name for name, kind in KINDS.items() if kind == 'encoded'}
 
 
-def resize_samples(samples: Any, old: tuple[int, int], new: tuple[int, int]) -> Any:
+def resize_samples(samples: object, old: tuple[int, int], new: tuple[int, int]) -> object:
     """The targets of a batch that went from shape ``old`` to ``new``, as new data samples.
 
     Targets that no resize changes (class labels, label maps, None) come back as they are.
@@ -42,20 +37,20 @@ def resize_samples(samples: Any, old: tuple[int, int], new: tuple[int, int]) -> 
     ]
 
 
-def _unknown_targets(targets: Any) -> InputTypeError:
+def _unknown_targets(targets: object) -> InputTypeError:
     return InputTypeError(
         f'BatchSyncRandomResize cannot tell which parts of a {type(targets).__name__} are '
         'coordinates. Give it a list of OpenMMLab data samples, a tensor of class labels, or None.'
     )
 
 
-def _check_sample(sample: Any) -> None:
+def _check_sample(sample: object) -> None:
     if not isinstance(sample, BaseDataElement):
         if isinstance(sample, (Mapping, list, tuple)) or getattr(sample, 'ndim', 0) > 1:
             raise _unknown_targets(sample)
         return
     for name, part in vars(sample).items():
-        if isinstance(part, BaseDataElement) and (encoded := ENCODED_TARGETS & part._data_fields):
+        if isinstance(part, BaseDataElement) and (encoded := _ENCODED & data_names(part)):
             raise InputError(
                 f'BatchSyncRandomResize cannot rescale {name.lstrip("_")}.{min(encoded)}, which '
                 'was encoded for one input size. Remove BatchSyncRandomResize from batch_augments, '
@@ -63,7 +58,7 @@ def _check_sample(sample: Any) -> None:
             )
 
 
-def _resize_sample(sample: BaseDataElement, stretch: Stretch, new: tuple[int, int]) -> Any:
+def _resize_sample(sample: BaseDataElement, stretch: Stretch, new: tuple[int, int]) -> object:
     resized = copy_element(sample)
     fields = vars(resized)
     # mmpose trains on gt_instance_labels, and keeps gt_instances in the original image's pixels.
@@ -71,7 +66,8 @@ def _resize_sample(sample: BaseDataElement, stretch: Stretch, new: tuple[int, in
     for name, part in vars(sample).items():
         if isinstance(part, InstanceData):
             if not (is_pose and name.lstrip('_') == 'gt_instances'):
-                fields[name] = _resize_instances(part, stretch)
+                fields[name] = copy_element(part)
+                resize_fields(vars(fields[name]), data_names(part), stretch)
         elif isinstance(part, PixelData) or name.lstrip('_') == 'gt_fields':
             fields[name] = _resize_maps(part, stretch)
     for name in ('img_shape', 'pad_shape'):
@@ -81,26 +77,18 @@ def _resize_sample(sample: BaseDataElement, stretch: Stretch, new: tuple[int, in
         fields['input_size'] = stretch.shape(fields['input_size'][::-1])[::-1]
     if isinstance(factor := fields.get('scale_factor'), tuple) and len(factor) == 2:
         fields['scale_factor'] = (factor[0] * stretch.x, factor[1] * stretch.y)
-    if 'homography_matrix' in resized._metainfo_fields:
+    if 'homography_matrix' in fields:
         fields['homography_matrix'] = stretch.homography(fields['homography_matrix'])
     resized.set_field(new, 'batch_input_shape', field_type='metainfo')
     return resized
 
 
-def _resize_instances(instances: InstanceData, stretch: Stretch) -> Any:
-    resized = copy_element(instances)
-    fields = vars(resized)
-    for name in _INSTANCE_FIELDS.keys() & instances._data_fields:
-        fields[name] = _INSTANCE_FIELDS[name](stretch, fields[name])
-    return resized
-
-
-def _resize_maps(maps: BaseDataElement, stretch: Stretch) -> Any:
+def _resize_maps(maps: BaseDataElement, stretch: Stretch) -> BaseDataElement:
     resized = maps.__class__()
     resized.set_metainfo(maps.metainfo)
     for name, value in maps.items():
         is_discrete = any(word in name for word in ('mask', 'weight', 'seg'))
-        resized.set_field(stretch.masks(value) if is_discrete else stretch.field(value), name)
+        resized.set_field(resize_maps(name, value, stretch, not is_discrete), name)
     if maps.keys() == ['heatmap_mask']:
         mask = keep_square(maps.get('heatmap_mask'), resized.get('heatmap_mask'))
         resized.set_field(mask, 'heatmap_mask')
