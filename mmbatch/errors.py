@@ -4,9 +4,10 @@ Commands print these errors as a short message. Any other exception keeps its tr
 """
 
 import math
+import re
 from collections.abc import Collection
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 
 class InputError(ValueError):
@@ -15,6 +16,23 @@ class InputError(ValueError):
 
 class InputTypeError(InputError, TypeError):
     """A value of the wrong type."""
+
+
+class DamagedFileError(InputError):
+    """A file that was read, but whose bytes can't be decoded: empty, cut short or garbage.
+
+    A file that can't be read, or that is sound but refused, raises a plain ``InputError``.
+    """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        # torch raises a worker's error again from its text alone, so the text carries the path.
+        named = re.findall(r"Can't read the (?:image|label map) (.+): it is damaged", message)
+        self.path: str = named[-1] if named else ''
+
+    @classmethod
+    def of(cls, kind: Literal['image', 'label map'], path: str, advice: str) -> 'DamagedFileError':
+        return cls(f"Can't read the {kind} {path}: it is damaged, {advice}")
 
 
 def check_int(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from mmbatch.errors import InputError, check_sides
+from mmbatch.errors import DamagedFileError, InputError, check_sides
 
 IMAGE_SUFFIXES = (
     '.jpg', '.jpeg', '.jpe', '.jfif', '.png', '.bmp', '.webp', '.tif', '.tiff', '.ppm', '.pgm',
@@ -25,6 +26,8 @@ _REDUCED = {
     2: cv2.IMREAD_REDUCED_COLOR_2,
 }
 _SMALL_FILE = 100_000  # Bytes. Below this, reading the header first costs more than it saves.
+#: How GIF, HEIC, AVIF and JPEG XL files begin, whatever their suffix.
+_OTHER_KIND = re.compile(rb'GIF8|....ftyp|....JXL |\xff\x0a', re.DOTALL)
 
 
 def is_hidden(name: str) -> bool:
@@ -58,26 +61,52 @@ def read_image(path: str | os.PathLike[str], min_side: int | None = None) -> np.
     try:
         with open(path, 'rb', buffering=0) as file:
             data = file.read()
-        flags, is_jpeg = cv2.IMREAD_COLOR, data.startswith(b'\xff\xd8')
-        if is_jpeg and min_side and len(data) > _SMALL_FILE:
-            # Image.open would refuse the 200 megapixels of some phones.
-            spare = min(JpegImageFile(io.BytesIO(data)).size) // min_side
-            flags = next((flag for factor, flag in _REDUCED.items() if factor <= spare), flags)
-        if is_jpeg and not data.endswith(b'\xff\xd9'):
-            # OpenCV 4 paints the missing part of a cut-off JPEG grey, without a word.
-            whole = JpegImageFile(io.BytesIO(data))
-            whole.draft(None, (1, 1))
-            whole.load()
-        img = cv2.imdecode(np.frombuffer(data, np.uint8), flags) if data else None
-    except (OSError, SyntaxError, cv2.error) as error:
-        reason = getattr(error, 'strerror', None) or str(error).strip()
-        raise InputError(f"Can't read the image {path}: {reason}.") from error
-    if img is None:
+    except OSError as error:
+        raise InputError(f"Can't read the image {path}: {error.strerror}.") from error
+    try:
+        img = _decode(data, min_side) if data else None
+    except (OSError, SyntaxError):  # Pillow's, for a JPEG that it can't follow.
+        img = None
+    except cv2.error as error:  # Too many pixels, or too little memory.
+        raise InputError(f"Can't read the image {path}: {str(error).strip()}.") from error
+    if img is not None:
+        return img
+    if _is_of_another_kind(data):
         raise InputError(
-            f"Can't read the image {path}: it is damaged, or not a JPEG, PNG, BMP, WebP, TIFF or "
-            'PPM file. Convert or remove it.'
+            f"Can't read the image {path}: OpenCV doesn't decode its format, whatever its suffix "
+            'says. Convert it to JPEG or PNG.'
         )
-    return img
+    raise DamagedFileError.of(
+        'image',
+        os.fspath(path),
+        'or not a JPEG, PNG, BMP, WebP, TIFF or PPM file. Replace or remove it.',
+    )
+
+
+def _decode(data: bytes, min_side: int | None) -> np.ndarray | None:
+    flags, is_jpeg = cv2.IMREAD_COLOR, data.startswith(b'\xff\xd8')
+    if is_jpeg and min_side and len(data) > _SMALL_FILE:
+        # Image.open would refuse the 200 megapixels of some phones.
+        spare = min(JpegImageFile(io.BytesIO(data)).size) // min_side
+        flags = next((flag for factor, flag in _REDUCED.items() if factor <= spare), flags)
+    if is_jpeg and not data.endswith(b'\xff\xd9'):
+        # OpenCV 4 paints the missing part of a cut-off JPEG grey, without a word.
+        whole = JpegImageFile(stream := io.BytesIO(data))
+        # A download that stopped leaves zeros, which decode, in the space that it reserved.
+        if data.endswith(bytes(16)) and data.find(b'\xff\xd9', stream.tell()) < 0:
+            return None
+        whole.draft(None, (1, 1))
+        whole.load()
+    return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+
+
+def _is_of_another_kind(data: bytes) -> bool:
+    """Whether bytes that OpenCV doesn't decode are a sound image all the same."""
+    try:
+        Image.open(io.BytesIO(data), formats=('TIFF', 'BMP', 'JPEG2000', 'ICO', 'PSD')).load()
+    except Exception:  # Damaged bytes fail in many ways.
+        return bool(_OTHER_KIND.match(data))
+    return True
 
 
 def read_image_scale(path: str) -> tuple[int, int]:

@@ -4,13 +4,15 @@ import dataclasses
 import io
 import json
 import os
+import pickle
+import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from mmbatch.errors import InputError
+from mmbatch.errors import DamagedFileError, InputError
 
 FORMAT_VERSION = 1
 MANIFEST = 'manifest.json'
@@ -132,15 +134,7 @@ def write_map(path: Path, label_map: torch.Tensor) -> None:
 
 def read_map(path: str, manifest: Manifest | None = None) -> np.ndarray:
     """Load and check a map. Returns (2, k, H, W) float32."""
-    try:
-        stored = torch.load(path, map_location='cpu', weights_only=True)
-    except FileNotFoundError as error:
-        raise missing_map(path) from error
-    except Exception as error:  # A damaged archive fails in many ways.
-        raise InputError(
-            f"Can't read the label map {path}: it is cut short, or not a tensor saved by torch "
-            f'({type(error).__name__}). {_REMAKE}'
-        ) from error
+    stored = _load(path)
     shape = list(stored.shape) if isinstance(stored, torch.Tensor) else []
     wanted = manifest.map_shape if manifest else None
     if len(shape) != 4 or shape[0] != 2 or 0 in shape or (wanted and shape != wanted):
@@ -163,6 +157,31 @@ def read_map(path: str, manifest: Manifest | None = None) -> np.ndarray:
             f'{ids.min():g} to {ids.max():g}. {_REMAKE}'
         )
     return label_map
+
+
+def _load(path: str) -> torch.Tensor:
+    try:
+        data = io.BytesIO(Path(path).read_bytes())
+    except FileNotFoundError as error:
+        raise missing_map(path) from error
+    except OSError as error:
+        raise InputError(f"Can't read the label map {path}: {error.strerror}.") from error
+    try:
+        return torch.load(data, map_location='cpu', weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:  # A damaged archive fails in many ways.
+        if isinstance(error, pickle.UnpicklingError) and _is_sound_archive(data):
+            raise InputError(f'The label map {path} holds more than a tensor. {_REMAKE}') from error
+        advice = f'cut short, or not a tensor saved by torch ({type(error).__name__}). {_REMAKE}'
+        raise DamagedFileError.of('label map', path, advice) from error
+
+
+def _is_sound_archive(data: io.BytesIO) -> bool:
+    try:
+        return zipfile.ZipFile(data).testzip() is None
+    except zipfile.BadZipFile:
+        return False
 
 
 def missing_map(path: str, others: int = 0, command: str = 'mmbatch label') -> InputError:
