@@ -37,12 +37,14 @@ class Handover:
 
     Attributes:
         scale_owed: Whether it has yet to be resized to its step's scale.
+        damaged: The files that other samples took the place of.
         resized_to: The scale that a batch resize gave it.
     """
 
     step: Step
     indices: list[int]
     scale_owed: bool = False
+    damaged: tuple[str, ...] = ()
     resized_to: Scale | None = None
 
     def settle(self) -> None:

@@ -7,7 +7,9 @@ building of a config's parts, and plain loaders.
 from __future__ import annotations
 
 import inspect
+import traceback
 from collections.abc import Iterator
+from pathlib import PurePath
 from types import FrameType
 from typing import TYPE_CHECKING, cast
 
@@ -75,6 +77,16 @@ def calling_pipeline() -> tuple[object, BaseDataset | None]:
         elif isinstance(owner, BaseDataset):
             return pipeline, owner
     return pipeline, None
+
+
+def texts_at(error: BaseException) -> Iterator[str]:
+    """The strings and paths that the code which raised ``error`` held, the innermost first."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        for held in list(frame.f_locals.values()):
+            values = held.values() if isinstance(held, dict) else [held]
+            yield from (str(value) for value in values if isinstance(value, (str, PurePath)))
+    if error.__context__ is not None:
+        yield from texts_at(error.__context__)
 
 
 def _frames(*modules: str) -> Iterator[FrameType]:

@@ -32,6 +32,7 @@ class Host:
             ``classes`` have a value that the loss ignores, and ``heatmaps`` may be blended.
             ``encoded`` targets hold array positions or grid offsets for one input size, and
             ``cropped`` ones lie in a frame that is not the image's.
+        labels: The fields of a data list that hold a sample's labels.
         classifier: The base of the models that fill in ``preprocessor`` where a config names none.
         collate_fn: The collate function that its tools give a loader which names none.
     """
@@ -47,6 +48,7 @@ class Host:
     switches: str = ''
     sharders: str = ''
     fields: Mapping[str, str] = field(default_factory=dict)
+    labels: str = ''
     classifier: str = ''
     preprocessor: str = ''
     collate_fn: str = ''
@@ -70,6 +72,7 @@ HOSTS = (
     Host(
         'mmpose',
         joiners='CombinedDataset',
+        labels='bbox category_id keypoints keypoints_visible',
         mixing_steps='MixImageTransform',
         still_steps='PhotometricDistortion YOLOXHSVRandomAug',
         switches='YOLOXPoseModeSwitchHook',
@@ -89,6 +92,7 @@ HOSTS = (
         wrappers='MultiImageMixDataset',
         mixing_wrappers='MultiImageMixDataset',
         partner_method='get_indexes',
+        labels='instances',
         still_steps='AutoContrast Brightness Color ColorTransform Contrast CutOut Equalize Invert '
         'PhotoMetricDistortion Posterize RandomErasing Sharpness Solarize SolarizeAdd '
         'YOLOXHSVRandomAug',
@@ -113,6 +117,7 @@ HOSTS = (
         'mmpretrain',
         still_steps='AutoContrast Brightness ColorJitter ColorTransform Contrast Cutout Equalize '
         'GaussianBlur Invert Lighting Posterize RandomErasing Sharpness Solarize SolarizeAdd',
+        labels='gt_label',
         classifier='BaseClassifier',
         preprocessor='ClsDataPreprocessor',
         collate_fn='default_collate',
@@ -122,6 +127,8 @@ HOSTS = (
     Host('accelerate', sharders='BatchSamplerShard DataLoaderDispatcher SkipBatchSampler'),
 )
 PARTNER_METHODS = tuple(host.partner_method for host in HOSTS if host.partner_method)
+#: Stored fingerprints depend on these.
+LABEL_FIELDS = sorted(name for host in HOSTS for name in host.labels.split())
 #: The one table of target fields: each name's kind.
 KINDS = {n: kind for host in HOSTS for kind, names in host.fields.items() for n in names.split()}
 _BY_PACKAGE = {host.package: host for host in HOSTS}

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from mmbatch.errors import InputError
-from mmbatch.loading.planned_dataset import PlannedDataset
+from mmbatch.loading.fetched_dataset import FetchedDataset, Report
 from mmbatch.loading.seeding import host_state_kept
 from mmbatch.loading.workers import shield_workers
 from mmbatch.plan.hashing import make_key
@@ -24,12 +24,6 @@ NO_BATCH = (
     'The train loader yields no batch. Check that the dataset is not empty, and with '
     'drop_last=True that it holds a whole batch.'
 )
-
-
-class FetchedDataset(PlannedDataset):
-    """Leaves the generators seeded for the collate function, and the scale to the caller."""
-
-    __getitems__ = PlannedDataset.load  # type: ignore[assignment]
 
 
 class Fetcher:
@@ -59,7 +53,7 @@ class Fetcher:
                 result = next(loaded, None)
             if result is None:
                 return
-            yield replace(sent.popleft(), scale_owed=result[0]), result[1]
+            yield replace(sent.popleft(), **result[0]), result[1]
 
 
 class _Source:
@@ -87,5 +81,5 @@ def _requests(
         start = 0
 
 
-def _collate(collate_fn: Callable[..., object], loaded: tuple[PlannedBatch, bool]) -> object:
-    return loaded[1], collate_fn(loaded[0])
+def _collate(collate_fn: Callable[..., object], loaded: tuple[Report, PlannedBatch]) -> object:
+    return loaded[0], collate_fn(loaded[1])

@@ -1,19 +1,72 @@
-"""Tells a dataset from one that has been replaced or reordered. Its folder may move."""
+"""Tells a dataset from one that has been replaced, relabelled or reordered. Its folder may move."""
 
 import hashlib
+import marshal
 import os
-from collections.abc import Sized
+import pickle
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from itertools import islice
 
-from mmbatch.hosts.wrappers import holders, spread_infos
-from mmbatch.samplers.state import Fingerprint
+import numpy as np
+from mmengine.dataset import BaseDataset
 
-# Stored fingerprints depend on this number.
-_FILES_CHECKED = 64
+from mmbatch.hosts.records import LABEL_FIELDS
+from mmbatch.hosts.wrappers import every_dataset, holders, spread_infos
+from mmbatch.samplers.state import SAMPLES, Fingerprint
+
+# Stored fingerprints depend on these numbers.
+_FILES_CHECKED, _CHUNK = 64, 500
+_FILE_FIELDS = ('img_name', 'img_path')
 
 
 def dataset_fingerprint(dataset: Sized) -> Fingerprint:
-    hashed = hashlib.sha256()
+    some, every = hashlib.sha256(), hashlib.sha256()
     for holder in holders(dataset):
         for info in spread_infos(holder, _FILES_CHECKED):
-            hashed.update(os.fsencode(os.path.basename(str(info.get('img_path', '')))))
-    return {'dataset size': len(dataset), 'file names': hashed.hexdigest()[:16]}
+            some.update(os.fsencode(os.path.basename(str(info.get('img_path', '')))))
+    for inner in every_dataset(dataset):
+        for column in _columns(inner):
+            every.update(_as_bytes(column))
+    digests = {'file names': some.hexdigest()[:16], SAMPLES: every.hexdigest()[:16]}
+    return {'dataset size': len(dataset), **digests}
+
+
+def _columns(dataset: object) -> Iterator[object]:
+    """The names and labels of the samples that this very dataset lists."""
+    own = getattr(dataset, '__dict__', {})
+    if not isinstance(dataset, BaseDataset):
+        # As torch's and torchvision's datasets keep them.
+        listed = own.get('samples')
+        if isinstance(listed, list) and listed and isinstance(listed[0], tuple):
+            yield _file_names([sample[0] for sample in listed if isinstance(sample[0], str)])
+        for name in ('targets', 'indices'):
+            if isinstance(own.get(name), (list, np.ndarray)):
+                yield own[name]
+        return
+    infos = _data_list(dataset)
+    while chunk := list(islice(infos, _CHUNK)):
+        for field in (*_FILE_FIELDS, *LABEL_FIELDS):
+            if field in chunk[0]:
+                column = [info.get(field) for info in chunk]
+                yield _file_names(column) if field in _FILE_FIELDS else column
+
+
+def _data_list(dataset: BaseDataset) -> Iterator[Mapping[str, object]]:
+    """The entries as they are stored. ``get_data_info`` takes ten times as long."""
+    if not hasattr(dataset, 'data_bytes'):
+        return iter(getattr(dataset, 'data_list', ()))
+    ends = dataset.data_address.tolist()
+    stored = map(dataset.data_bytes.data.__getitem__, map(slice, [0, *ends], ends))
+    return map(pickle.loads, stored)
+
+
+def _file_names(paths: Sequence[object]) -> str:
+    return '\0'.join([str(path).rpartition('/')[2] for path in paths])
+
+
+def _as_bytes(values: object) -> bytes:
+    try:
+        # Unlike a pickle, this version depends on the values alone, in any Python and NumPy.
+        return marshal.dumps(values, 2)  # type: ignore[arg-type]
+    except ValueError:  # Objects that have no stable form.
+        return b''

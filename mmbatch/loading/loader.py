@@ -1,6 +1,7 @@
 """The loader that every trainer uses."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,9 @@ from torch.utils.data import DataLoader
 
 from mmbatch.errors import InputError, InputTypeError
 from mmbatch.hosts.pipelines import bind_steps
-from mmbatch.loading.fetching import FetchedDataset, Fetcher
+from mmbatch.loading.damage import DamagedFiles
+from mmbatch.loading.fetched_dataset import FetchedDataset
+from mmbatch.loading.fetching import Fetcher
 from mmbatch.loading.fingerprint import dataset_fingerprint
 from mmbatch.loading.planned_dataset import PlannedDataset
 from mmbatch.plan.batches import PLAN_VERSION
@@ -44,6 +47,7 @@ class PlannedLoader:
 
     Attributes:
         reserved: Whether a loop calls ``take``, so that any other pass leaves the position alone.
+            The loop then counts the damaged files too, over all ranks.
     """
 
     collate_fn: Callable[..., object]
@@ -81,7 +85,8 @@ class PlannedLoader:
         self.sampler = plan
         self.batch_sampler: object = plan
         planned = dataset if isinstance(dataset, PlannedDataset) else PlannedDataset(dataset)
-        self.dataset = FetchedDataset(planned.dataset, planned.model_resizes)
+        self.dataset = FetchedDataset(planned, skips=plan.is_training)
+        self.damaged = DamagedFiles()
         vars(self).update(options_of(DataLoader(self.dataset, **options)))
         self._bind()
         # Hosts' hooks set this to None, as on a DataLoader, to restart persistent workers.
@@ -121,6 +126,10 @@ class PlannedLoader:
         self._open.append(own)
         try:
             for handover, data in fetcher.fetch(plan, *own.start[:2], endless):
+                if handover.damaged and not self.reserved:
+                    self.damaged.add(handover.damaged, warnings.warn)
+                    if self.damaged.are_too_many(self.dataset):
+                        raise InputError(self.damaged.refusal())
                 cursor.reach(own, handover.step.epoch, handover.step.step + 1)
                 Training.current = handover
                 yield handover, data
@@ -150,7 +159,7 @@ class PlannedLoader:
         return self.sampler.cursor.position()[:2]
 
     def state_dict(self) -> State:
-        """The seeds, the position and the fingerprint. They are the same on all ranks."""
+        """The seeds, the position and the fingerprint. Any rank's serves all ranks."""
         epoch, step = self.position
         return {
             'version': PLAN_VERSION,
@@ -158,6 +167,7 @@ class PlannedLoader:
             'epoch': epoch,
             'step': step,
             'world_size': self.sampler.world_size,
+            'damaged': dict(self.damaged.files),
             'fingerprint': {**self._fingerprint, **self.sampler.fingerprint()},
         }
 
@@ -172,6 +182,7 @@ class PlannedLoader:
             refuse_changes(self.changes_since(state), state['epoch'])
         self.sampler.set_seeds(state['seeds'])
         self.seek(state['epoch'], state['step'])
+        self.damaged.restore(state.get('damaged', {}))
 
     def changes_since(self, state: Mapping[str, Any]) -> str:
         """How the plan differs from that of ``state``, a line each. Empty if it doesn't."""

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, get_worker_info
 
 from mmbatch.errors import InputError
 from mmbatch.hosts.pipelines import bind_steps, pipeline_owners, pipeline_steps
-from mmbatch.loading.seeding import host_state_kept, own_generators, seed_sample
+from mmbatch.loading.seeding import OwnGenerators, host_state_kept, own_generators, seed_sample
 from mmbatch.plan.hashing import extend_keys, make_key
 from mmbatch.plan.partners import Partners
 from mmbatch.registry import DATASETS
@@ -64,9 +64,8 @@ class PlannedDataset(Dataset[object]):
         seeds = extend_keys(make_key(batch.step_key, 'sample'), np.asarray(batch.places))
         pipelines = own_generators(pipeline_steps(self.dataset))
         for index, seed in zip(batch, seeds.tolist(), strict=True):
-            seed_sample(seed, pipelines)
             context = SampleContext(batch.scale, batch.epoch, index, self, self.partners)
-            samples.append(self._load(context))
+            samples.append(self._load_seeded(context, seed, pipelines))
             scale_owed |= not (batch.scale is None or context.scale_taken or self.model_resizes)
         return samples, scale_owed
 
@@ -82,6 +81,10 @@ class PlannedDataset(Dataset[object]):
         else:
             for owner in pipeline_owners(self.dataset) if name == 'pipeline' else [self.dataset]:
                 setattr(owner, name, value)
+
+    def _load_seeded(self, context: SampleContext, key: int, own: list[OwnGenerators]) -> object:
+        seed_sample(key, own)
+        return self._load(context)
 
     def _load(self, context: SampleContext) -> object:
         token = current_sample.set(context)

@@ -85,6 +85,8 @@ def each_batch_at(
                     "Loading this batch twice gave other pixels, so these are not the run's. A "
                     'transform or a batch augment draws from a generator of its own.'
                 )
+            for path in run.loop.handover.damaged:
+                notes.append(f"{path} can't be decoded, so another sample takes its place.")
             read = [names for _, names in files.values()] or [[] for _ in batch]
             place = span.epoch + epochs + 1, within + 1
             yield RankBatch(one, batch, read, arguments, place, notes, dataset, run)

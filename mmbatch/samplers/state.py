@@ -9,6 +9,8 @@ from mmbatch.plan.batches import PLAN_VERSION
 Fingerprint = dict[str, object]
 #: A fingerprint's key, for plans whose global batches depend on the number of ranks.
 RANKS = 'number of ranks'
+#: A fingerprint's key for every sample's file name and labels. A stored one may lack it.
+SAMPLES = 'samples and labels'
 
 
 def check_version(state: object) -> None:
@@ -26,7 +28,7 @@ def plan_changes(stored: Fingerprint, present: Fingerprint) -> str:
     return '\n'.join(
         f'  {name}: was {stored.get(name)!r:.300}, is now {present.get(name)!r:.300}'
         for name in {**stored, **present}
-        if stored.get(name) != present.get(name)
+        if stored.get(name) != present.get(name) and (name != SAMPLES or name in stored)
     )
 
 

@@ -12,7 +12,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from mmbatch import compat
+from mmbatch.engine.loops.damaged_files import count_damaged_files, list_damaged_files
 from mmbatch.engine.loops.loader import can_be_planned, plan_evaluation, plan_training
+from mmbatch.engine.loops.loss_check import LossCheckHook
 from mmbatch.engine.loops.plan_log import PlanLogHook
 from mmbatch.engine.resume.preemption import Preemption
 from mmbatch.engine.resume.replay import hooks_to_replay, training_state_kept
@@ -85,6 +87,7 @@ class PlannedLoop(BaseLoop):
         super().__init__(runner, self.__dict__.pop('_built'), *args, **kwargs)
         runner.register_hook(self._state)
         runner.register_hook(PlanLogHook())
+        runner.register_hook(LossCheckHook())
         if (plan := self._loader.sampler).scales:
             epochs = -(-self.max_iters // plan.steps)
             set_nominal_batch_size(runner, plan.mean_batch_size(epochs or 1))
@@ -100,6 +103,7 @@ class PlannedLoop(BaseLoop):
         if hasattr(self, '_loader'):
             planned.sampler.set_seeds(self._loader.sampler.seeds)
             planned.seek(*self._loader.position)
+            planned.damaged = self._loader.damaged
         self._loader = planned
 
     def seek(self, epoch: int, step: int, iteration: int) -> None:
@@ -138,10 +142,12 @@ class PlannedLoop(BaseLoop):
         use_safe_checkpoint_hooks(runner)
         plan_evaluation(runner.val_loop)
         self._state.take_up(runner)
+        self._loader.state_dict()  # The first takes seconds, which a SIGTERM may not leave.
         with self._preemption.listening():
             try:
                 runner.call_hook('before_train')
                 yield
+                list_damaged_files(runner)
                 runner.call_hook('after_train')
             finally:
                 self._loader.stop_workers()
@@ -154,11 +160,14 @@ class PlannedLoop(BaseLoop):
 
     def _train_step(self, handover: Handover, *arguments: object) -> None:
         self._state.validated = False
-        self._preemption.begin_step()
+        self._preemption.begin_step(not self._loader.damaged.files.keys() >= set(handover.damaged))
         self.enter_step(handover)
         self.run_iter(*arguments)
         handover.settle()
-        if self._preemption.must_stop():
+        has_news, must_stop = self._preemption.end_step()
+        if has_news:
+            count_damaged_files(self.runner, handover.damaged)
+        if must_stop:
             path = save_now(self.runner)
             self.runner.logger.warning(f'Stopped by SIGTERM. Saved {path}; go on with --resume.')
             raise SystemExit(128 + signal.SIGTERM)

@@ -10,6 +10,7 @@ from types import FrameType
 import torch
 from mmengine import dist
 
+_NEWS = 2**32
 # The handlers that listeners have replaced.
 _replaced: list[Callable[[int, FrameType | None], object] | int] = []
 
@@ -32,7 +33,7 @@ class Preemption:
     """
 
     def __init__(self) -> None:
-        self._signalled = False
+        self._signalled = self._has_news = False
         self._vote: tuple[torch.Tensor, torch.distributed.Work] | None = None
         self._device = dist.get_comm_device() if dist.get_world_size() > 1 else None
 
@@ -47,17 +48,22 @@ class Preemption:
         finally:
             signal.signal(signal.SIGTERM, _replaced.pop())
 
-    def begin_step(self) -> None:
+    def begin_step(self, has_news: bool) -> None:
+        """``has_news`` asks all ranks to hear this one when the step ends."""
+        self._has_news = has_news
         if self._device is not None:
-            votes = torch.full((1,), float(self._signalled), device=self._device)
+            # A fill, as a copy from the host would wait for the device.
+            votes = torch.full((1,), self._signalled + _NEWS * has_news, device=self._device)
             self._vote = votes, torch.distributed.all_reduce(votes, async_op=True)
 
-    def must_stop(self) -> bool:
+    def end_step(self) -> tuple[bool, bool]:
+        """Whether any rank has news, and whether the run must stop."""
         if self._vote is None:
-            return self._signalled
+            return self._has_news, self._signalled
         votes, work = self._vote
         work.wait()
-        return bool(votes.item())
+        news, signals = divmod(int(votes.item()), _NEWS)
+        return bool(news), bool(signals)
 
     def _note(self, *_: object) -> None:
         self._signalled = True

@@ -56,6 +56,7 @@ class RunStateHook(Hook):
         if (state := self._loaded) is not None:
             check_version(state)
             runner.train_dataloader.sampler.set_seeds(state['seeds'])
+            runner.train_dataloader.damaged.restore(state.get('damaged', {}))
             self.position, self.validated = (state['epoch'], state['step']), state['validated']
 
     def restore(self, runner: Runner) -> bool:

@@ -1,0 +1,24 @@
+"""Counts a run's damaged files over all ranks."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+from mmengine import dist
+from mmengine.runner import Runner
+
+from mmbatch.engine.resume.saving import save_now
+from mmbatch.errors import InputError
+
+
+def count_damaged_files(runner: Runner, met: Sequence[str]) -> None:
+    """All ranks call this after a step. Past the limit, they save and stop."""
+    loader = runner.train_dataloader
+    loader.damaged.add(chain(*dist.all_gather_object(met)), runner.logger.warning)
+    if loader.damaged.are_too_many(loader.dataset):
+        path = save_now(runner)
+        raise InputError(f'{loader.damaged.refusal()} Saved {path}; go on with --resume.')
+
+
+def list_damaged_files(runner: Runner) -> None:
+    if (damaged := runner.train_dataloader.damaged).files:
+        runner.logger.warning(damaged.listed())

@@ -1,0 +1,65 @@
+"""Stops a run whose loss isn't finite, before it saves or removes a checkpoint."""
+
+import math
+import os
+import shlex
+
+from mmengine.hooks import Hook
+from mmengine.runner import Runner, find_latest_checkpoint
+
+from mmbatch.errors import InputError
+from mmbatch.hosts.runner import run_seed
+
+#: A loss scaler skips such steps. With this many in a row, the run has stopped learning.
+_MOST_SKIPPED = 100
+
+
+class LossCheckHook(Hook):
+    """Reads the number that MMEngine has logged, and so never waits for the device itself."""
+
+    priority = 'HIGH'
+
+    def __init__(self) -> None:
+        self._in_a_row = 0
+
+    def after_train_iter(self, runner: Runner, *_: object, **__: object) -> None:
+        logged = runner.message_hub.log_scalars.get('train/loss')
+        if logged is None or math.isfinite(loss := logged.current()):
+            self._in_a_row = 0
+            return
+        self._in_a_row += 1
+        if _skips_such_steps(runner) and self._in_a_row < _MOST_SKIPPED:
+            return
+        step = runner.iter + 2 - self._in_a_row
+        since = f', and at all {self._in_a_row - 1} since' * (self._in_a_row > 1)
+        raise InputError(
+            f'The loss is {loss} at step {step}{since}. The checkpoints before it are kept. The '
+            'cause is in that batch or the one before it, or else the learning rate is too high. '
+            f'To see the batch:\n  {_inspect_command(runner, step)}'
+        )
+
+
+def _skips_such_steps(runner: Runner) -> bool:
+    given = runner.optim_wrapper
+    for wrapper in given.values() if hasattr(given, 'values') else [given]:
+        scaler = getattr(wrapper, 'loss_scaler', None)
+        if not (
+            scaler.is_enabled() if scaler else hasattr(wrapper, 'opt_level')
+        ):  # That is Apex's.
+            return False
+    return True
+
+
+def _inspect_command(runner: Runner, step: int) -> str:
+    """For the config that the Runner has written into its work folder."""
+    name = os.path.basename(runner.cfg.filename or f'{runner.timestamp}.py')
+    words = ['mmbatch', 'inspect', os.path.join(runner.work_dir, name), '--step', str(step)]
+    if runner.world_size > 1:
+        words += ['--world-size', str(runner.world_size), '--rank', str(runner.rank)]
+    seed = run_seed(runner)
+    # A folder's pointer may be an earlier run's, so it serves only where the seed alone won't do.
+    if runner.train_dataloader.sampler.seed != seed and (
+        last := find_latest_checkpoint(runner.work_dir)
+    ):
+        return shlex.join([*words, '--checkpoint', last])
+    return shlex.join([*words, '--cfg-options', f'randomness.seed={seed}'])
