@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Collection
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Literal
 
 
 class InputError(ValueError):
@@ -35,7 +35,7 @@ class DamagedFileError(InputError):
         return cls(f"Can't read the {kind} {path}: it is damaged, {advice}")
 
 
-def check_int(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+def check_int(name: str, value: object, low: int = 1, high: float = math.inf) -> int:
     """Return ``value`` as an int if it is a whole number from ``low`` to ``high``."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise InputTypeError(f'{name} must be a whole number, but got {value!r}.')
@@ -43,7 +43,7 @@ def check_int(name: str, value: Any, low: int = 1, high: float = math.inf) -> in
     return int(value)
 
 
-def check_number(name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
+def check_number(name: str, value: object, low: float = 0, high: float = math.inf) -> float:
     """Return ``value`` as a float if it is a finite number from ``low`` to ``high``."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise InputTypeError(f'{name} must be a number, but got {value!r}.')
@@ -53,7 +53,9 @@ def check_number(name: str, value: Any, low: float = 0, high: float = math.inf) 
     return float(value)
 
 
-def check_sides(name: str, value: Any, high: int, order: str = 'width, height') -> tuple[int, int]:
+def check_sides(
+    name: str, value: object, high: int, order: str = 'width, height'
+) -> tuple[int, int]:
     """Return one side, or two in the given ``order``, as a pair of ints from 1 to ``high``."""
     if isinstance(value, (list, tuple)) and len(value) == 2:
         return check_int(name, value[0], 1, high), check_int(name, value[1], 1, high)
@@ -65,19 +67,19 @@ def check_sides(name: str, value: Any, high: int, order: str = 'width, height') 
     return side, side
 
 
-def check_seed(seed: Any) -> int:
+def check_seed(seed: object) -> int:
     """Return ``seed`` as an int if it fits 64 bits."""
     return check_int('seed', seed, 0, 2**64 - 1)
 
 
-def check_flag(name: str, value: Any) -> bool:
+def check_flag(name: str, value: object) -> bool:
     """Return ``value`` as a bool. A string such as ``'no'`` would otherwise count as true."""
     if value not in (True, False):
         raise InputTypeError(f'{name} must be True or False, but got {value!r}.')
     return bool(value)
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     """Return ``value`` if it is one of ``choices``."""
     if not isinstance(value, str) or value not in choices:
         listed = ', '.join(map(repr, choices))

@@ -1,6 +1,6 @@
 """Finds the aspect ratios of a dataset's samples without loading any."""
 
-from typing import Any
+from collections.abc import Sized
 
 import numpy as np
 from mmengine.fileio import load
@@ -11,7 +11,7 @@ from mmbatch.hosts.wrappers import data_info, per_sample
 from mmbatch.plan.ragged import Ragged
 
 
-def find_aspect_ratios(dataset: Any, given: Any) -> np.ndarray:
+def find_aspect_ratios(dataset: Sized | None, given: object) -> np.ndarray:
     """Width / height for each index, from ``given`` if it isn't None."""
     if given is None and dataset is None:
         raise InputError(
@@ -37,11 +37,12 @@ def find_aspect_ratios(dataset: Any, given: Any) -> np.ndarray:
     return ratios.astype(np.float64)
 
 
-def _read(dataset: Any) -> Ragged:
+def _read(dataset: Sized) -> Ragged:
     images = {}
+    ann_file = getattr(dataset, 'ann_file', None)
     if is_a(dataset, 'BaseCocoStyleDataset') and 'width' not in data_info(dataset, 0):
         # mmpose leaves the sizes out of its data list.
-        coco = load(dataset.ann_file, file_format='json')
+        coco = load(ann_file, file_format='json')
         images = {image['id']: image for image in coco['images']} if 'images' in coco else {}
     sizes = np.empty((len(dataset), 2))
     for index in range(len(sizes)):

@@ -2,17 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+from mmbatch.datasets.class_file import read_class_file
 from mmbatch.datasets.images import is_hidden, walk_images
-from mmbatch.datasets.label_list import (
-    NUMBER,
-    as_class_id,
-    loose_name,
-    normal_name,
-    read_lines,
-    unquoted,
-)
+from mmbatch.datasets.typed_text import NUMBER, as_class_id, loose_name, normal_name
 from mmbatch.errors import InputError
 from mmbatch.label_maps.files import Manifest
 
@@ -29,12 +23,21 @@ def class_folders(folder: str) -> list[str]:
     )
 
 
-def read_classes(given: Sequence[str] | str | os.PathLike[str]) -> list[str]:
-    """Names from a list, a text file, a folder of class folders or a label-map folder."""
+def read_classes(
+    given: Sequence[str] | str | os.PathLike[str], labels: Collection[str] = ()
+) -> list[str]:
+    """Names from a list, a text file, a folder of class folders or a label-map folder.
+
+    The data's ``labels`` help to tell a file's title from its first class.
+    """
+    if isinstance(given, (set, frozenset, Mapping)):
+        raise InputError(
+            f'classes must be a list of names in the order of their ids, but is {given!r:.80}.'
+        )
     if not isinstance(given, (str, os.PathLike)):
         names = [str(name) for name in given]
     elif not os.path.isdir(given):
-        names = [unquoted(line) or line for _, line in read_lines(os.fspath(given))]
+        names = read_class_file(os.fspath(given), labels)
     elif manifest := Manifest.read(given):
         names = manifest.classes or []
     else:
@@ -49,46 +52,52 @@ def read_classes(given: Sequence[str] | str | os.PathLike[str]) -> list[str]:
 
 
 def number_labels(
-    labels: Collection[str], classes: list[str] | None, source: str, *, may_be_ids: bool
+    labels: Mapping[str, str], classes: list[str] | None, *, may_be_ids: bool
 ) -> tuple[dict[str, int], list[str] | None]:
-    """The id of each distinct label, and the classes, which stay None if the labels are ids."""
+    """The id of each distinct label, and the classes, which stay None if the labels are ids.
+
+    ``labels`` says where each was found.
+    """
     numbers = {label: number for label in labels if (number := as_class_id(label)) is not None}
     all_named = classes is not None and set(labels) <= set(classes)
     if may_be_ids and len(numbers) == len(labels) and not all_named:
         limit = len(classes) if classes else MAX_CLASS_ID
-        if max(numbers.values()) >= limit:
+        if numbers[last := max(numbers, key=numbers.__getitem__)] >= limit:
             raise InputError(
-                f'{source} holds the label {max(numbers.values())}, but class ids run from 0 to '
+                f'{labels[last]} holds the label {numbers[last]}, but class ids run from 0 to '
                 f'{limit - 1}.'
             )
         return numbers, classes
     if classes is None:
         classes = sorted(labels)
         if may_be_ids:
-            _check_typed_names(classes, numbers, source)
+            _check_typed_names(classes, numbers, labels)
     places = {loose_name(name): place for place, name in enumerate(classes)}
     exact = {name: place for place, name in enumerate(classes)}
     ids = {label: exact.get(label, places.get(loose_name(label), -1)) for label in labels}
     if unknown := sorted(label for label, place in ids.items() if place < 0):
         raise InputError(
-            f'{source} has the class {unknown[0]!r}, which is not among the {len(classes)} given '
-            f'in classes ({", ".join(classes[:3])}, ...).'
+            f'{labels[unknown[0]]} has the class {unknown[0]!r}, which is not among the '
+            f'{len(classes)} given in classes ({", ".join(classes[:3])}, ...).'
         )
     return ids, classes
 
 
-def _check_typed_names(names: list[str], numbers: Collection[str], source: str) -> None:
+def _check_typed_names(
+    names: list[str], numbers: Collection[str], places: Mapping[str, str]
+) -> None:
     """A slip in a list would otherwise become a class, and shift the ids of the others."""
     strays = [name for name in names if name not in numbers]
     if any(map(NUMBER.fullmatch, names)):
+        odd = strays[0] if len(strays) <= len(numbers) or not numbers else min(numbers)
         raise InputError(
-            f'{source} has the label {strays[0]!r}, but labels must be all class ids from 0 or all '
+            f'{places[odd]} has the label {odd!r}, but labels must be all class ids from 0 or all '
             'names. Mend it or, if these are names, list them in classes.'
         )
     first: dict[str, str] = {}
     for name in names:
         if (other := first.setdefault(loose_name(name), name)) != name:
             raise InputError(
-                f'{source} has the labels {other!r} and {name!r}. Spell them alike, or list the '
-                'names in classes.'
+                f'{places[name]} has one of the labels {other!r} and {name!r}. Spell them alike, '
+                'or list the names in classes.'
             )

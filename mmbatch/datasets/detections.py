@@ -1,16 +1,16 @@
 """A detector's results in COCO's format, and which image each belongs to."""
 
 import json
+import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from mmbatch.datasets.images import IMAGE_SUFFIXES
-from mmbatch.datasets.label_list import normal_name
+from mmbatch.datasets.typed_text import loose_name
 from mmbatch.errors import InputError
 
 _FORMAT = 'a list of {"image_id": ..., "bbox": [x, y, width, height], "score": ...}'
@@ -25,36 +25,32 @@ class Detections:
         score_thr: The lowest score to keep.
     """
 
-    def __init__(self, path: str | os.PathLike[str], images: Any, score_thr: float) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], images: str | os.PathLike[str] | None, score_thr: float
+    ) -> None:
         self.path = os.fspath(path)
         self.by_name = images is not None
-        names = _read_names(images) if self.by_name else {}
+        names = _read_names(images) if images is not None else {}
         # An image whose boxes all score too low is still one that the detector saw.
         found: dict[str, list[list[float]]] = defaultdict(list, {n: [] for n in names.values()})
         for place, entry in enumerate(_read_list(self.path)):
-            try:
-                x, y, width, height = map(float, entry['bbox'])
-                score, image = float(entry.get('score', 1)), _key(entry['image_id'])
-            except (KeyError, TypeError, ValueError) as error:
-                raise InputError(
-                    f'{self.path} must hold {_FORMAT}, but entry {place} is {entry!s:.200}.'
-                ) from error
+            image, score, (x, y, width, height) = _read_entry(entry, place, self.path, score_thr)
             if self.by_name and image not in names:
                 raise InputError(
-                    f'{self.path} has the image_id {entry["image_id"]!r}, which {images} does not '
-                    'list. Give the annotation file on which the detector ran.'
+                    f'{self.path} has the image_id {image} in entry {place}, which {images} does '
+                    'not list. Give the annotation file on which the detector ran.'
                 )
             rows = found[names.get(image, image)]
             if score >= score_thr:
                 rows.append([-score, x, y, x + width, y + height])
         self.boxes = {key: np.reshape(sorted(rows), (-1, 5))[:, 1:] for key, rows in found.items()}
 
-    def of(self, sample: Mapping[str, Any]) -> np.ndarray:
+    def of(self, sample: Mapping[str, object]) -> np.ndarray:
         """The (N, 4) boxes of a sample with an ``img_id`` or an ``img_path``."""
         key = self._match(sample)
         return np.empty((0, 4)) if key is None else self.boxes[key]
 
-    def _match(self, sample: Mapping[str, Any]) -> str | None:
+    def _match(self, sample: Mapping[str, object]) -> str | None:
         if 'img_id' in sample and not self.by_name:
             keys = [_key(sample['img_id'])]
         else:
@@ -62,9 +58,9 @@ class Detections:
             keys = [_key('/'.join(folders[first:])) for first in range(len(folders))]
         return next((key for key in keys if key in self.boxes), None)
 
-    def check_matches(self, samples: Iterable[Mapping[str, Any]]) -> None:
+    def check_matches(self, samples: Iterable[Mapping[str, object]]) -> None:
         """An image without boxes is usual, so only the whole dataset shows that names differ."""
-        owners: dict[str, Any] = {}
+        owners: dict[str, object] = {}
         path = None
         for sample in samples:
             path = sample.get('img_path')
@@ -81,15 +77,41 @@ class Detections:
             )
 
 
-def _key(name: Any) -> str:
-    """An id or a path, without what tools write differently: the suffix, and leading zeros."""
-    text = normal_name(str(name)).replace('\\', '/').removeprefix('./')
+def _key(name: object) -> str:
+    """An id or a path, without what tools write differently: the suffix, case, 007 and 7.0."""
+    text = loose_name(str(name)).replace('\\', '/').removeprefix('./')
     stem, suffix = os.path.splitext(text)
-    text = stem if suffix.lower() in IMAGE_SUFFIXES else text
+    text = stem if suffix in IMAGE_SUFFIXES or (suffix == '.0' and stem.isdecimal()) else text
     return str(int(text)) if text.isdecimal() else text
 
 
-def _read_json(path: Any) -> Any:
+def _read_entry(
+    entry: object, place: int, path: str, score_thr: float
+) -> tuple[str, float, list[float]]:
+    """The image's key, the score and the box."""
+    fields = entry if isinstance(entry, dict) else {}
+    score = next((fields[name] for name in ('score', 'confidence', 'conf') if name in fields), 1)
+    try:
+        score, *box = numbers = [float(value) for value in (score, *fields['bbox'])]
+        sound = len(box) == 4 and isinstance(fields['bbox'], list)
+        sound = sound and type(fields['image_id']) in (int, float, str)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        sound = False
+    if not sound:
+        fault = f'must hold {_FORMAT}'
+    elif not all(map(math.isfinite, numbers)):
+        fault = 'must hold finite numbers'
+    # A little slack, as detectors overshoot the image.
+    elif score >= score_thr and 0 < max(box) < 1.5:
+        fault = 'must give boxes in pixels, not from 0 to 1'
+    elif 0 < score_thr < 1 and score > 1.5:
+        fault = f'must give scores from 0 to 1, to go with score_thr={score_thr}'
+    else:
+        return _key(fields['image_id']), score, box
+    raise InputError(f'{path} {fault}, but entry {place} is {entry!s:.200}.')
+
+
+def _read_json(path: str | os.PathLike[str]) -> object:
     try:
         return json.loads(Path(path).expanduser().read_bytes())
     except (OSError, ValueError) as error:
@@ -98,18 +120,24 @@ def _read_json(path: Any) -> Any:
         ) from error
 
 
-def _read_list(path: str) -> list[Any]:
+def _read_list(path: str) -> list[object]:
     entries = _read_json(path)
     if not isinstance(entries, list):
         raise InputError(f"{path} must hold a detector's results, {_FORMAT}, but holds no list.")
     return entries
 
 
-def _read_names(path: Any) -> dict[str, str]:
+def _read_names(path: str | os.PathLike[str]) -> dict[str, str]:
     content = _read_json(path)
+    fields = content if isinstance(content, dict) else {}
     try:
-        return {_key(image['id']): _key(image['file_name']) for image in content['images']}
+        listed = [(_key(image['id']), _key(image['file_name'])) for image in fields['images']]
     except (KeyError, TypeError) as error:
         raise InputError(
             f'{path} must be a COCO annotation file, whose "images" each have "id" and "file_name".'
         ) from error
+    names: dict[str, str] = {}
+    for key, name in listed:
+        if names.setdefault(key, name) != name:
+            raise InputError(f'{path} gives the id {key} to {names[key]!r} and to {name!r}.')
+    return names

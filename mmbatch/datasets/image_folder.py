@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from mmengine.dataset import BaseDataset
@@ -11,14 +10,14 @@ from mmengine.logging import print_log
 
 from mmbatch.datasets.class_names import number_labels, read_classes
 from mmbatch.datasets.images import UNSUPPORTED_SUFFIXES, read_image_scale, walk_images
-from mmbatch.datasets.label_list import normal_name, read_label_list
+from mmbatch.datasets.label_list import SPLITS, read_label_list
+from mmbatch.datasets.typed_text import normal_name
 from mmbatch.errors import InputError, check_flag
 from mmbatch.registry import DATASETS
 
 Indices = int | Sequence[int] | None
 # Serialising a longer list spares the workers' memory. It costs a full garbage collection.
 _FEW_SAMPLES = 10_000
-_SPLITS = {'train', 'val', 'valid', 'validation', 'test'}
 
 
 @DATASETS.register_module()
@@ -40,14 +39,14 @@ class ImageFolder(BaseDataset):
     def __init__(
         self,
         data_root: str | os.PathLike[str],
-        pipeline: Sequence[Any] = (),
+        pipeline: Sequence[object] = (),
         *,
         ann_file: str | os.PathLike[str] = '',
         data_prefix: str = '',
         classes: Sequence[str] | str | os.PathLike[str] | None = None,
         with_sizes: bool = False,
         indices: Indices = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         self.folder = os.path.normpath(os.path.join(os.path.expanduser(data_root), data_prefix))
         self.with_sizes = check_flag('with_sizes', with_sizes)
@@ -60,20 +59,13 @@ class ImageFolder(BaseDataset):
             **kwargs,
         )
 
-    def load_data_list(self) -> list[dict[str, Any]]:
+    def load_data_list(self) -> list[dict[str, object]]:
         if not os.path.isdir(self.folder):
             raise InputError(
                 f"The image folder {self.folder} does not exist. Set the dataset's data_root "
                 "(DATA_ROOT for mmbatch's configs) and data_prefix."
             )
-        entries = read_label_list(self.ann_file, self.folder) if self.ann_file else self._scan()
-        given = self._metainfo.get('classes') if self._classes is None else self._classes
-        ids, classes = number_labels(
-            {label for _, label in entries},
-            None if given is None else read_classes(given),
-            self.ann_file or self.folder,
-            may_be_ids=bool(self.ann_file),
-        )
+        entries, ids, classes = self._read()
         if classes is not None:
             self._metainfo['classes'] = tuple(classes)
         if self._chosen is not None:
@@ -89,7 +81,7 @@ class ImageFolder(BaseDataset):
             if hasattr(step, 'check_images'):
                 step.bind_to(self.pipeline, self)
                 step.check_images(self.folder, names, labels, named=classes is not None)
-        data_list = [
+        data_list: list[dict[str, object]] = [
             {'img_name': name, 'gt_label': label} for name, label in zip(names, labels, strict=True)
         ]
         if self.with_sizes:
@@ -98,7 +90,7 @@ class ImageFolder(BaseDataset):
         self.serialize_data &= len(data_list) > _FEW_SAMPLES
         return data_list
 
-    def get_data_info(self, idx: int) -> dict[str, Any]:
+    def get_data_info(self, idx: int) -> dict[str, object]:
         info = super().get_data_info(idx)
         info['img_path'] = os.path.join(self.folder, info['img_name'])
         if 'classes' in self._metainfo:
@@ -111,7 +103,7 @@ class ImageFolder(BaseDataset):
         return self._labels.copy()
 
     def get_cat_ids(self, idx: int) -> list[int]:
-        return [self.get_data_info(idx)['gt_label']]
+        return [super().get_data_info(idx)['gt_label']]
 
     def get_subset_(self, indices: Sequence[int] | int) -> None:
         labels = self.get_labels()
@@ -119,11 +111,27 @@ class ImageFolder(BaseDataset):
         self._labels = labels[_places(len(labels), indices)]
 
     def get_subset(self, indices: Sequence[int] | int) -> 'ImageFolder':
-        subset: Any = super().get_subset(indices)
+        subset: ImageFolder = super().get_subset(indices)
         subset._labels = self._labels[_places(len(self), indices)]
         return subset
 
-    def _scan(self) -> list[tuple[str, str]]:
+    def _read(self) -> tuple[list[tuple[str, str]], dict[str, int], list[str] | None]:
+        """Each (image, label), the id of each label, and the classes."""
+        given = self._metainfo.get('classes') if self._classes is None else self._classes
+        listed = read_label_list(self.ann_file, self.folder) if self.ann_file else None
+        if listed:
+            entries = listed.entries
+            places = {label: f'Line {n} of {self.ann_file}' for label, n in listed.lines.items()}
+        else:
+            entries = self._scan(classes_given=given is not None)
+            places = {label: self.folder for _, label in entries}
+        classes = None if given is None else read_classes(given, places)
+        if listed:
+            listed.refuse_slips(classes or ())
+        may_be_ids = listed is not None and not listed.are_texts
+        return entries, *number_labels(places, classes, may_be_ids=may_be_ids)
+
+    def _scan(self, *, classes_given: bool) -> list[tuple[str, str]]:
         names = list(walk_images(self.folder))
         entries = [(name, normal_name(name.partition('/')[0])) for name in names if '/' in name]
         if not entries:
@@ -132,10 +140,15 @@ class ImageFolder(BaseDataset):
                 '<class>/<image>, or give a label list as ann_file.'
             )
         found = {label.lower() for _, label in entries}
-        if 'train' in found and found <= _SPLITS:
+        if found & {'train', 'training'} and found <= SPLITS:
             raise InputError(
                 f'The folders of {self.folder} are {sorted(found)}, which are splits, not classes. '
                 "Choose one with data_prefix='train'."
+            )
+        if len(found) == 1 and not classes_given and all(n.count('/') > 1 for n, _ in entries):
+            raise InputError(
+                f'{self.folder} has only the folder {entries[0][1]!r}, which holds more folders. '
+                'If those are the classes, add it to data_prefix. If it is the class, give classes.'
             )
         if loose := [name for name in names if '/' not in name]:
             print_log(

@@ -4,7 +4,6 @@ import io
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import cv2
 import numpy as np
@@ -12,13 +11,16 @@ import torch
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
+from mmbatch.datasets.pixels import decode_as_shown, is_plain_png, orientation
 from mmbatch.errors import DamagedFileError, InputError, check_sides
 
 IMAGE_SUFFIXES = (
     '.jpg', '.jpeg', '.jpe', '.jfif', '.png', '.bmp', '.webp', '.tif', '.tiff', '.ppm', '.pgm',
+    '.pbm', '.pnm',
 )  # fmt: skip
 #: Images that not every build of OpenCV decodes. Passing over them would lose samples silently.
-UNSUPPORTED_SUFFIXES = ('.gif', '.heic', '.heif', '.avif', '.jxl')
+UNSUPPORTED_SUFFIXES = ('.gif', '.heic', '.heif', '.avif', '.jxl', '.jp2')
+ALL_SUFFIXES = IMAGE_SUFFIXES + UNSUPPORTED_SUFFIXES
 MAX_SIDE = 16_384
 _REDUCED = {
     8: cv2.IMREAD_REDUCED_COLOR_8,
@@ -28,11 +30,19 @@ _REDUCED = {
 _SMALL_FILE = 100_000  # Bytes. Below this, reading the header first costs more than it saves.
 #: How GIF, HEIC, AVIF and JPEG XL files begin, whatever their suffix.
 _OTHER_KIND = re.compile(rb'GIF8|....ftyp|....JXL |\xff\x0a', re.DOTALL)
+#: What macOS, Windows, Linux, file servers, notebooks and programs leave among a user's files.
+_LITTER = re.compile(
+    r'\..*|~\$.*|__MACOSX|__pycache__|_vti_cnf|lost\+found|found\.\d{3}'
+    r'|\$RECYCLE\.BIN|RECYCLER|System Volume Information|AlbumArt(Small|_\{.*)\.jpg'
+    r'|@(eaDir|tmp|Recycle|Recently-Snapshot|__thumb|Transcode|SynoResource)|#(recycle|snapshot)'
+    r'|~snapshot|Network Trash Folder|Temporary Items',
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a file or folder is one that an operating system or a notebook left behind."""
-    return name.startswith('.') or name == '__MACOSX'
+    """Whether a file or folder is one that a system or a program left behind."""
+    return _LITTER.fullmatch(name) is not None
 
 
 def walk_images(folder: str, _above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -40,20 +50,25 @@ def walk_images(folder: str, _above: tuple[str, ...] = ()) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in _above:  # A link that leads back up.
         return
-    with os.scandir(folder) as scan:
-        entries = sorted((entry.name, entry.is_dir()) for entry in scan)
+    try:
+        with os.scandir(folder) as scan:
+            entries = sorted((entry.name, entry.is_dir()) for entry in scan)
+    except OSError as error:
+        raise InputError(f"Can't list the folder {folder}: {error.strerror}.") from error
     for name, is_folder in entries:
         if is_hidden(name):
             continue
         if is_folder:
             inside = walk_images(os.path.join(folder, name), (*_above, real))
             yield from (f'{name}/{path}' for path in inside)
-        elif name.lower().endswith(IMAGE_SUFFIXES + UNSUPPORTED_SUFFIXES):
+        elif name.lower().endswith(ALL_SUFFIXES):
             yield name
 
 
 def read_image(path: str | os.PathLike[str], min_side: int | None = None) -> np.ndarray:
     """Decode a file to (height, width, 3) uint8 BGR, upright as its EXIF tag says.
+
+    What is transparent lies over white or, if white would hide all, over black.
 
     With ``min_side``, a large JPEG is decoded at a half, a quarter or an eighth of its size, which
     is far quicker, as long as its short side keeps that many pixels.
@@ -64,10 +79,13 @@ def read_image(path: str | os.PathLike[str], min_side: int | None = None) -> np.
     except OSError as error:
         raise InputError(f"Can't read the image {path}: {error.strerror}.") from error
     try:
-        img = _decode(data, min_side) if data else None
-    except (OSError, SyntaxError):  # Pillow's, for a JPEG that it can't follow.
+        img = _decode(data, min_side, os.fspath(path)) if data else None
+    except (OSError, SyntaxError):  # Pillow's, for bytes that it can't follow.
         img = None
-    except cv2.error as error:  # Too many pixels, or too little memory.
+    except (
+        cv2.error,
+        Image.DecompressionBombError,
+    ) as error:  # Too many pixels, or too little memory.
         raise InputError(f"Can't read the image {path}: {str(error).strip()}.") from error
     if img is not None:
         return img
@@ -83,8 +101,10 @@ def read_image(path: str | os.PathLike[str], min_side: int | None = None) -> np.
     )
 
 
-def _decode(data: bytes, min_side: int | None) -> np.ndarray | None:
+def _decode(data: bytes, min_side: int | None, path: str) -> np.ndarray | None:
     flags, is_jpeg = cv2.IMREAD_COLOR, data.startswith(b'\xff\xd8')
+    if not is_jpeg and not is_plain_png(data):
+        return decode_as_shown(data, path)
     if is_jpeg and min_side and len(data) > _SMALL_FILE:
         # Image.open would refuse the 200 megapixels of some phones.
         spare = min(JpegImageFile(io.BytesIO(data)).size) // min_side
@@ -112,10 +132,12 @@ def _is_of_another_kind(data: bytes) -> bool:
 def read_image_scale(path: str) -> tuple[int, int]:
     """The (width, height) that ``read_image`` gives, from the file's header."""
     try:
-        with Image.open(path) as img:
-            # Tag 274 is the orientation. From 5 up, it turns the image on its side.
-            return img.size[::-1] if img.getexif().get(274, 1) >= 5 else img.size
-    except (OSError, Image.DecompressionBombError) as error:
+        with open(path, 'rb') as file:
+            is_jpeg = file.peek(2).startswith(b'\xff\xd8')
+            img = JpegImageFile(file) if is_jpeg else Image.open(file)
+            # From 5 up, the orientation turns the image on its side.
+            return img.size[::-1] if orientation(img) >= 5 else img.size
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"Can't read the image {path}: {error}.") from error
 
 
@@ -128,6 +150,6 @@ def channels_first(img: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(planes)
 
 
-def check_scale(name: str, scale: Any) -> tuple[int, int]:
+def check_scale(name: str, scale: object) -> tuple[int, int]:
     """Return one side, or (width, height), as (width, height)."""
     return check_sides(name, scale, MAX_SIDE)

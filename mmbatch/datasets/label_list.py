@@ -1,135 +1,205 @@
-"""Lists of labelled images and of class names, as people save them."""
+"""Lists of labelled images, as people save them."""
 
-import os
+import csv
 import re
-import unicodedata
-from pathlib import Path
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from mmbatch.datasets.images import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES
+from mmbatch.datasets.images import ALL_SUFFIXES
+from mmbatch.datasets.list_header import Header, names_a_label_column, read_header
+from mmbatch.datasets.listed_files import ListedFiles
+from mmbatch.datasets.typed_text import (
+    as_class_id,
+    loose_name,
+    normal_name,
+    read_lines,
+    trimmed,
+    typed_name,
+    unquoted,
+)
 from mmbatch.errors import InputError
 
-_SUFFIX = '|'.join(map(re.escape, IMAGE_SUFFIXES + UNSUPPORTED_SUFFIXES))
+__all__ = ['SPLITS', 'LabelList', 'normal_name', 'read_label_list']
+
+SPLITS = {'train', 'training', 'val', 'valid', 'validation', 'dev', 'eval', 'test', 'testing'}
+_SUFFIX = '|'.join(map(re.escape, ALL_SUFFIXES))
 # A path may hold any separator, so it is the image's suffix that marks where it ends.
-_ENTRY = re.compile(rf"""(["']?)\s*(.+(?:{_SUFFIX}))\s*\1[\s,;|]+(.+)""", re.IGNORECASE)
+_ENTRY = re.compile(rf"""(["']?)\s*(.+(?:{_SUFFIX}))\s*?\1([\s,;|]+)(.+)""", re.IGNORECASE)
+_NAMES_AN_IMAGE = re.compile(rf"""\w.*(?:{_SUFFIX})\s*["']?([\s,;|]|$)""", re.IGNORECASE)
 _NAMES_A_FILE = re.compile(r"""\.[a-z]\w{1,3}["']?([\s,;|]|$)""", re.IGNORECASE)
-#: As spreadsheets and ``numpy.savetxt`` write them.
-NUMBER = re.compile(r'[-+]?\d+([.,]\d*)?([eE][-+]?\d{1,2})?')
-_SEVERAL_COLUMNS = re.compile(r'.*[\t,;|].*|[\d.]+(\s+[\d.]+)+')
+_SEVERAL_COLUMNS = re.compile(r'.*[\t;|].*|[\d.]+(\s+[\d.]+)+')
+#: What spreadsheets, pandas, R and databases write where a value is missing.
+_MISSING = re.compile(r'#(N/?[AV]|[A-Z/0]+[!?])|<NA>|N/?A|n/a|NaN|nan|NULL|null|None|\\N|\?+|-+')
 
 
-def normal_name(name: str) -> str:
-    """One spelling of accents: macOS stores a letter and its accent apart."""
-    return unicodedata.normalize('NFC', name)
+@dataclass(frozen=True)
+class LabelList:
+    """``entries`` are (image, label), with the image's path spelled as on the disk.
+
+    ``lines`` has the first line of each label. Labels that ``are_texts`` are what the images say,
+    so '7' is no class id, and 'The' is no slip for 'the'.
+    """
+
+    entries: list[tuple[str, str]]
+    lines: dict[str, int]
+    are_texts: bool
+    #: For each label that looks like a slip, the message that says so.
+    doubts: dict[str, str]
+
+    def refuse_slips(self, classes: Collection[str]) -> None:
+        """A label that is among the given ``classes`` is no slip, however it looks."""
+        known = {loose_name(name) for name in classes}
+        for label, message in self.doubts.items():
+            if loose_name(label) not in known:
+                raise InputError(message)
 
 
-def loose_name(name: str) -> str:
-    """What is left of a name when letter case and the spelling of accents don't count."""
-    return normal_name(name).casefold()
+class _Row(NamedTuple):
+    number: int
+    image: str
+    label: str
+    #: Whether only spaces set the label off, so that its words may be columns.
+    spaced: bool
 
 
-def as_class_id(label: str) -> int | None:
-    """The whole number that a label spells, or None."""
-    number = float(label.replace(',', '.')) if NUMBER.fullmatch(label) else -1.0
-    return int(number) if number >= 0 and number.is_integer() else None
-
-
-def unquoted(text: str) -> str | None:
-    """What stands between the quotes, if ``text`` is one quoted cell."""
-    cell = re.fullmatch(r"""(["'])((?:(?!\1).|\1\1)+)\1""", text)
-    return cell[2].replace(cell[1] * 2, cell[1]).strip() if cell else None
-
-
-def read_lines(path: str) -> list[tuple[int, str]]:
-    """A text file's lines with their numbers, without blank lines and comments."""
+def read_label_list(path: str, folder: str) -> LabelList:
+    """Read the list at ``path``, whose images are in ``folder``."""
+    lines = [(number, line) for number, line in read_lines(path) if trimmed(line)]
+    first = next((i for i, (_, line) in enumerate(lines) if _is_a_row(line)), len(lines))
+    above, header = lines[:first], None
+    files = ListedFiles(folder)
     try:
-        lines = Path(path).read_text('utf-8-sig').split('\n')
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}.") from error
-    except UnicodeError as error:
-        raise InputError(f'{path} is not UTF-8 text. Save it again as UTF-8.') from error
-    stripped = (line.strip().rstrip(',;| \t\x1a') for line in lines)
-    return [
-        (number, line)
-        for number, line in enumerate(stripped, 1)
-        if line.strip('",;') and not (line.startswith('#') and not _ENTRY.fullmatch(line))
-    ]
+        if above and first < len(lines):
+            number, line = above[-1]
+            if names_a_label_column(line) or not _names_an_image(line, files):
+                header = read_header(line, lines[first][1], f'Line {number} of {path}')
+        repeated = above.pop()[1] if header else None  # Joined lists have it several times.
+        rows = list(
+            _rows([each for each in lines[first:] if each[1] != repeated], header, files, path)
+        )
+    except csv.Error as error:
+        raise InputError(f"Can't read {path} as a table: {error}.") from error
+    first_lines = {row.label: row.number for row in reversed(rows)}
+    for number, line in above:
+        if not line.startswith('#') and _is_a_broken_row(line, first_lines, files):
+            raise _misshapen(number, line, path)
+    if not rows:
+        raise InputError(f"{path} lists no image. Each line must be like 'cats/001.jpg 3'.")
+    are_texts = header is not None and header.names[header.label] == 'text'
+    doubts = {} if are_texts else dict(_doubts(rows, path))
+    return LabelList([(row.image, row.label) for row in rows], first_lines, are_texts, doubts)
 
 
-def read_label_list(path: str, folder: str) -> list[tuple[str, str]]:
-    """Each line's (image, label). The image's path in ``folder`` is spelled as on the disk."""
-    files = _Files(folder)
-    entries: list[tuple[str, str]] = []
+def _is_a_row(line: str) -> bool:
+    if line.lstrip().startswith('#'):
+        return bool(_ENTRY.fullmatch(trimmed(line))) and not line.lstrip().startswith('# ')
+    return bool(_NAMES_AN_IMAGE.search(line))
+
+
+def _rows(
+    lines: list[tuple[int, str]], header: Header | None, files: ListedFiles, path: str
+) -> Iterator[_Row]:
     seen: dict[str, str] = {}
-    for number, line in read_lines(path):
-        entry = _ENTRY.fullmatch(line)
-        if entry is None and not entries and not _NAMES_A_FILE.search(line):
-            continue  # A title or a header.
-        label = _label(entry[3]) if entry else None
-        if entry is None or label is None:
-            raise InputError(
-                f"Line {number} of {path} must be an image's path and then one label, as in "
-                f"'cats/001.jpg 3', but is {line[:200]!r}. Quote a label that holds a comma."
-            )
-        name = files.find(entry[2])
-        if name is None and line.startswith('#'):
+    for number, line in lines:
+        cells = _pair(line) if header is None or header.is_plain else _chosen(line, header)
+        image = files.find(cells[0]) if cells else None
+        if image is None and line.lstrip().startswith('#') and not _MISSING.match(line):
             continue
-        if name is None:
+        if cells is None:
+            raise _misshapen(number, line, path, header)
+        if image is None:
             raise InputError(
-                f'Line {number} of {path} names {entry[2][:200]!r}, which is not in {folder}. '
+                f'Line {number} of {path} names {cells[0][:200]!r}, which is not in {files.root}. '
                 'Paths are relative to data_root joined with data_prefix.'
             )
-        if seen.setdefault(name, label) != label:
+        label = cells[1] if cells[1].isdecimal() else typed_name(cells[1])
+        if seen.setdefault(image, label) != label:
             raise InputError(
-                f'Line {number} of {path} labels {name} {label!r}, but an earlier line labels it '
-                f'{seen[name]!r}. Keep one.'
+                f'Line {number} of {path} labels {image} {label!r}, but an earlier line labels it '
+                f'{seen[image]!r}. Keep one.'
             )
-        entries.append((name, label))
-    if not entries:
-        raise InputError(f"{path} lists no image. Each line must be like 'cats/001.jpg 3'.")
-    return entries
+        yield _Row(number, image, label, cells[2] and header is None)
 
 
-def _label(text: str) -> str | None:
-    if text.isdecimal():
-        return text
-    text = text.removesuffix(',""')
-    if (inside := unquoted(text)) is not None:
-        return normal_name(inside) or None
-    return None if _SEVERAL_COLUMNS.fullmatch(text) else normal_name(text)
+def _pair(line: str) -> tuple[str, str, bool] | None:
+    """The path, the label, and whether only spaces set the label off."""
+    if (entry := _ENTRY.fullmatch(trimmed(line))) is None:
+        return None
+    _, image, gap, label = entry.groups()
+    separator = gap.strip() or gap.strip(' \xa0')
+    if len(separator) > 1:  # An empty cell.
+        return None
+    if label.isdecimal():
+        return image, label, False
+    if (inside := unquoted(label)) is not None:
+        return (image, inside, False) if inside else None
+    if _SEVERAL_COLUMNS.fullmatch(label) or (',' in label and separator in ('', ',')):
+        return None
+    return image, label, not separator
 
 
-class _Files:
-    """Finds listed paths with one look at each folder, rather than one at each file."""
+def _chosen(line: str, header: Header) -> tuple[str, str, bool] | None:
+    cells = header.cells(line)
+    if len(cells) <= max(header.file, header.label) or any(cells[len(header.names) :]):
+        return None
+    if header.separator == ' ' and len(cells) < len(header.names):  # Any cell may be the lost one.
+        return None
+    image, label = cells[header.file], cells[header.label]
+    return (image, label, False) if label and image.lower().endswith(ALL_SUFFIXES) else None
 
-    def __init__(self, root: str) -> None:
-        self.root = root
-        self.exact: dict[str, set[str]] = {}
-        self.loose: dict[str, dict[str, list[str]]] = {}
 
-    def find(self, listed: str) -> str | None:
-        folder, slash, name = listed.rpartition('/')
-        if name in self.exact.get(folder + slash, ()):
-            return listed
-        path = os.path.normpath(listed.replace('\\', '/'))
-        if os.path.isabs(path):
-            path = os.path.relpath(path, self.root)
-        found = ''
-        for part in path.split(os.sep):
-            spelled = part if part == '..' else self._spelling(found, part)
-            if spelled is None:
-                return None
-            found += f'{spelled}/'
-        return found[:-1]
+def _misshapen(number: int, line: str, path: str, header: Header | None = None) -> InputError:
+    wanted = (
+        "be an image's path, with its suffix, and then one label, as in 'cats/001.jpg 3'"
+        if header is None or header.is_plain
+        else "have the header's columns, with an image's path and one label"
+    )
+    advice = '' if header else " Other columns need a header that names 'file' and 'label'."
+    return InputError(
+        f'Line {number} of {path} must {wanted}, but is {line.strip()[:200]!r}. Quote a label that '
+        f'holds a comma, and begin a comment with #.{advice}'
+    )
 
-    def _spelling(self, folder: str, name: str) -> str | None:
-        if folder not in self.exact:
-            path = os.path.join(self.root, folder)
-            self.exact[folder] = set(os.listdir(path)) if os.path.isdir(path) else set()
-        if name in self.exact[folder]:
-            return name
-        if folder not in self.loose:
-            self.loose[folder] = {}
-            for present in self.exact[folder]:
-                self.loose[folder].setdefault(loose_name(present), []).append(present)
-        matches = self.loose[folder].get(loose_name(name), [])
-        return matches[0] if len(matches) == 1 else None
+
+def _names_an_image(line: str, files: ListedFiles) -> bool:
+    """Whether a line begins with an image's path, less its suffix."""
+    line = trimmed(line).replace('"', '')
+    stems = (line[: gap.start()] for gap in re.finditer(r'[\s,;|]+|$', line[:500]))
+    return any(files.find(stem + suffix) for stem in stems for suffix in ALL_SUFFIXES)
+
+
+def _is_a_broken_row(line: str, labels: Collection[str], files: ListedFiles) -> bool:
+    """Whether a line above the first image's is a row all the same, and no title."""
+    cells = re.split(r'[\s,;|]+', trimmed(line).replace('"', ''))
+    if _NAMES_A_FILE.search(line) or _names_an_image(line, files):
+        return True
+    # pandas numbers the columns that have no name.
+    if len(cells) != 2 or cells == ['0', '1']:
+        return False
+    number = as_class_id(cells[1])
+    return cells[1] in labels or (number is not None and number < 1000)
+
+
+def _doubts(rows: list[_Row], path: str) -> Iterator[tuple[str, str]]:
+    """Labels that would become a class by mistake. A class folder vouches for its name."""
+    firsts = {row.label: row for row in reversed(rows)}
+    lengths = {len(row.label.split()) if row.spaced else 1 for row in firsts.values()}
+    for row in sorted(firsts.values()):
+        folders = loose_name(row.image.replace('_', ' ')).split('/')[:-1]
+        if loose_name(row.label) in folders:
+            continue
+        words, parts = row.label.split(), re.split(r' ?[,;|] ?', row.label)
+        if _MISSING.fullmatch(row.label):
+            fault = 'stands for a missing value. Label the image or remove the line'
+        elif re.fullmatch(r'\[.*\]', row.label) or (len(parts) > 1 and set(parts) <= firsts.keys()):
+            fault = 'is several labels. Keep one'
+        elif row.spaced and len(words) > 1 and (len(lengths) == 1 or words[-1].lower() in SPLITS):
+            fault = "may be several columns. Add a header that names 'file', 'label' and the others"
+        else:
+            continue
+        message = (
+            f'Line {row.number} of {path} has the label {row.label[:200]!r}, which {fault}. If it '
+            "is a class's name, list the names in classes."
+        )
+        yield row.label, message

@@ -1,9 +1,8 @@
 """Finds the labels of a dataset's samples without loading any."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sized
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 from mmengine.dataset import BaseDataset
@@ -15,7 +14,7 @@ from mmbatch.plan.ragged import Ragged
 _SEVERAL = (list, tuple, set, frozenset, np.ndarray)
 
 
-def find_labels(dataset: Any, labels: Any) -> Ragged:
+def find_labels(dataset: Sized, labels: object) -> Ragged:
     """Each index's labels: the dataset's own, a field of its data list, or those given."""
     if labels is None:
         return per_sample(dataset, _read, 'Class balance')
@@ -24,7 +23,7 @@ def find_labels(dataset: Any, labels: Any) -> Ragged:
     return _as_rows(labels, len(dataset), 'labels=')
 
 
-def _read(dataset: Any) -> Ragged:
+def _read(dataset: Sized) -> Ragged:
     name = type(dataset).__name__
     for method in ('get_labels', 'get_gt_labels'):
         # mmpretrain's datasets all have get_gt_labels, which fails on multi-label or missing ones.
@@ -33,7 +32,7 @@ def _read(dataset: Any) -> Ragged:
                 found = getattr(dataset, method)()
                 break
     else:
-        found = getattr(dataset, 'targets', None)
+        found = _stored(dataset)
     if found is None:
         with suppress(KeyError):
             found = _read_each(dataset)
@@ -46,11 +45,26 @@ def _read(dataset: Any) -> Ragged:
     return rows
 
 
-def _read_each(dataset: Any) -> list[Any] | None:
-    if (
-        getattr(type(dataset), 'get_cat_ids', BaseDataset.get_cat_ids)
-        is not BaseDataset.get_cat_ids
-    ):
+def _stored(dataset: Sized) -> object:
+    """The labels where torchvision, timm or Hugging Face keeps them."""
+    reader = getattr(dataset, 'reader', None)
+    for holder in (dataset, reader):
+        if (targets := getattr(holder, 'targets', None)) is not None:
+            return targets
+    if (samples := getattr(reader, 'samples', None)) is not None:
+        return [sample[1] for sample in samples]
+    columns = getattr(dataset, 'column_names', None) or ()
+    return next((_column(dataset, name) for name in ('label', 'labels') if name in columns), None)
+
+
+def _column(table: Sized, name: str) -> object:
+    """A column of a Hugging Face dataset. Without its format, no transform runs."""
+    return table.with_format(None)[name][:] if hasattr(table, 'with_format') else None
+
+
+def _read_each(dataset: Sized) -> list[object] | None:
+    inherited = getattr(type(dataset), 'get_cat_ids', None) is BaseDataset.get_cat_ids
+    if hasattr(dataset, 'get_cat_ids') and not inherited:
         return [dataset.get_cat_ids(index) for index in range(len(dataset))]
     if hasattr(dataset, 'get_data_info'):
         infos = (data_info(dataset, index) for index in range(len(dataset)))
@@ -58,17 +72,20 @@ def _read_each(dataset: Any) -> list[Any] | None:
     return None
 
 
-def _read_field(field: str, dataset: Any) -> Ragged:
+def _read_field(field: str, dataset: Sized) -> Ragged:
+    columns = getattr(dataset, 'column_names', None) or ()
+    if field in columns:
+        return _as_rows(_column(dataset, field), len(dataset), f'The column {field!r}')
     found = [data_info(dataset, index).get(field) for index in range(len(dataset))]
     if all(label is None for label in found):
         raise InputError(
             f'labels={field!r} must name a field of the data list, but those of '
-            f'{type(dataset).__name__} are {sorted(data_info(dataset, 0))}.'
+            f'{type(dataset).__name__} are {sorted(columns or data_info(dataset, 0))}.'
         )
     return _as_rows(found, len(dataset), f'The field {field!r}')
 
 
-def _as_rows(labels: Any, size: int, origin: str) -> Ragged:
+def _as_rows(labels: object, size: int, origin: str) -> Ragged:
     if isinstance(labels, (str, dict, set)) or not isinstance(labels, Collection):
         raise InputTypeError(
             f'{origin} must give a list with the labels of each sample, but gave {labels!r:.80}.'
@@ -78,23 +95,33 @@ def _as_rows(labels: Any, size: int, origin: str) -> Ragged:
             f'{origin} gives labels for {len(labels):,} samples, but the dataset has {size:,}.'
         )
     lengths = None
-    if hasattr(labels, '__array__') and (array := np.asarray(labels)).dtype != object:
-        values = array.reshape(-1)
+    if hasattr(labels, '__array__'):
+        array = np.asarray(labels)
         if array.ndim > 1 and array.size != size:
             raise InputError(
                 f'{origin} gives an array of shape {array.shape}, which could hold class ids or '
                 'one-hot rows. Give one label, or a list of class ids, for each sample.'
             )
-    elif set(map(type, labels)) <= {int, str}:
-        values = np.asarray(labels)
+        # pandas gives names as Python objects, and NumPy 2 may as strings of any length.
+        if array.dtype.kind not in 'OT':
+            return Ragged(_checked(array.reshape(-1), origin))
+        listed = array.reshape(-1).tolist()
     else:
-        rows = [_as_row(label) for label in labels]
+        listed = list(labels)
+    if set(map(type, listed)) <= {int, str}:
+        values = np.asarray(listed)
+    else:
+        rows = [_as_row(label) for label in listed]
         lengths = np.fromiter(map(len, rows), np.int64, size)
-        values = np.asarray([label for row in rows for label in row])
+        flat = [label for row in rows for label in row]
+        values = np.asarray(flat)
+        # Among names, NumPy would spell a missing value as the class 'nan'.
+        if values.dtype.kind == 'U' and any(isinstance(label, float) for label in flat):
+            values = np.asarray(flat, object)
     return Ragged(_checked(values, origin), lengths)
 
 
-def _as_row(label: Any) -> Collection[Any]:
+def _as_row(label: object) -> Collection[object]:
     if hasattr(label, 'tolist'):
         label = label.tolist()
     if label is None:
@@ -108,7 +135,13 @@ def _checked(values: np.ndarray, origin: str) -> np.ndarray:
         return values
     whole = kind in 'biu' or (kind == 'f' and np.isfinite(values).all() and not (values % 1).any())
     if values.ndim != 1 or not whole:
+        odd = [each for each in values.tolist() if not _is_a_label(each)] or values.tolist()
         raise InputTypeError(
-            f'Labels must be whole numbers or strings, but {origin} gives {values[:5].tolist()}.'
+            f'Labels must be whole numbers or strings, but {origin} gives {odd[:5]}. A sample '
+            'without a label has None.'
         )
     return values.astype(np.int64, copy=False)
+
+
+def _is_a_label(value: object) -> bool:
+    return isinstance(value, (int, str)) or (isinstance(value, float) and value.is_integer())

@@ -104,3 +104,88 @@ def test_the_walk_follows_links_and_passes_over_litter(tmp_path):
     (tmp_path / 'a').symlink_to(tmp_path / 'b' / 'deep')
     (tmp_path / 'b' / 'up').symlink_to(tmp_path)
     assert list(walk_images(str(tmp_path))) == ['a/1.jpg', 'b/2.PNG', 'b/deep/1.jpg']
+
+
+def ink(colour, alpha=255):
+    """A stroke on a transparent ground of the same colour."""
+    img = Image.new('RGBA', (48, 32), (*colour, 0))
+    img.paste((*colour, alpha), (0, 0, 16, 8))
+    return img
+
+
+def laid_over(ground, img):
+    under = Image.new('RGBA', img.size, ground)
+    return np.asarray(Image.alpha_composite(under, img.convert('RGBA')), int)[..., 2::-1]
+
+
+@pytest.mark.parametrize(
+    ('mode', 'kind'),
+    [
+        ('RGBA', 'PNG'),
+        ('LA', 'PNG'),
+        ('P', 'PNG'),
+        ('RGBA', 'WEBP'),
+        ('RGBA', 'TIFF'),
+        ('LA', 'TIFF'),
+    ],
+)
+@pytest.mark.parametrize(
+    ('drawn', 'ground'),
+    [(ink((0, 0, 0)), 'white'), (ink((200, 90, 0), 128), 'white'), (ink((255,) * 3), 'black')],
+)
+def test_transparency_lies_over_white_unless_white_hides_all(tmp_path, mode, kind, drawn, ground):
+    drawn.convert(mode).save(path := tmp_path / 'a.png', kind, lossless=True)
+    expected = laid_over(ground, drawn.convert(mode))
+    assert np.ptp(expected) > 50
+    assert np.abs(read_image(path) - expected).max() <= 1
+
+
+@pytest.mark.parametrize(('mode', 'key'), [('L', 0), ('RGB', (0, 0, 0))])
+def test_a_transparent_colour_lies_over_white(tmp_path, mode, key):
+    img = Image.new(mode, (4, 4))
+    img.paste('#010101', (0, 0, 2, 4))
+    img.save(path := tmp_path / 'a.png', transparency=key)
+    assert read_image(path)[0, :, 0].tolist() == [1, 1, 255, 255]
+
+
+@pytest.mark.parametrize('alpha', [0, 255])
+def test_an_unused_alpha_channel_changes_nothing(tmp_path, alpha):
+    write_image(tmp_path / 'a.png', np.dstack([NOISE, np.full((60, 90), alpha, np.uint8)]))
+    assert (read_image(tmp_path / 'a.png') == NOISE).all()
+
+
+@pytest.mark.parametrize('kind', ['.png', '.tif', '.pgm'])
+@pytest.mark.parametrize(('low', 'high'), [(0, 255), (0, 4095), (0, 16383), (30000, 30900)])
+def test_an_unclear_range_is_refused_by_name(tmp_path, kind, low, high):
+    write_image(path := tmp_path / f'scan{kind}', np.array([[low, high]], np.uint16), kind)
+    with pytest.raises(InputError, match=f'scan{kind}.* {low} to {high}') as caught:
+        read_image(path)
+    assert type(caught.value) is InputError
+
+
+@pytest.mark.parametrize('values', [[0, 0], [0, 9 * 257], [300, 65535]])
+def test_a_clear_sixteen_bit_range_keeps_its_high_byte(tmp_path, values):
+    write_image(path := tmp_path / 'a.png', np.array([values], np.uint16))
+    assert read_image(path)[0, :, 0].tolist() == [value // 256 for value in values]
+
+
+@pytest.mark.parametrize(
+    'data', [b'P5\n# scan 7\n2 1\n4095\n\0\0\x0f\xff', b'P5 2 1 15\n\0\x0f', b'P2 2 1 15\n0 15\n']
+)
+def test_a_pgm_is_scaled_by_the_white_that_it_declares(tmp_path, data):
+    (tmp_path / 'a.pgm').write_bytes(data)
+    assert read_image(tmp_path / 'a.pgm')[0, :, 0].tolist() == [0, 255]
+
+
+@pytest.mark.parametrize('orientation', range(1, 9))
+@pytest.mark.parametrize('mode', ['RGB', 'RGBA', 'L'])
+@pytest.mark.parametrize('kind', ['TIFF', 'PNG', 'WEBP'])
+def test_every_format_is_turned_upright_and_measured_so(tmp_path, kind, mode, orientation):
+    path, exif = tmp_path / 'a.tif', Image.Exif()
+    exif[274] = orientation
+    img = halves().convert(mode)
+    img.save(path, kind, exif=exif, lossless=True)
+    img.getexif()[274] = orientation
+    upright = ImageOps.exif_transpose(img).convert('RGB')
+    assert read_image_scale(path) == upright.size
+    assert (read_image(path)[..., ::-1] == np.asarray(upright)).all()

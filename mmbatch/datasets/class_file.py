@@ -1,0 +1,88 @@
+"""Text files with a class's name on each line."""
+
+import re
+from collections.abc import Collection
+
+from mmbatch.datasets.typed_text import (
+    as_class_id,
+    loose_name,
+    read_lines,
+    trimmed,
+    typed_name,
+    unquoted,
+)
+from mmbatch.errors import InputError
+
+_WORD = 'class(es)?|labels?|names?|category|categories'
+_HEADER = re.compile(rf'(\W*({_WORD}|id|idx|index|no|display)_?)+\W*|sep=.')
+_MAY_BE_A_TITLE = re.compile(r'.*:|x|.*\b(classes|labels|names|categories|list of|exported)\b.*')
+_NUMBER_FIRST = re.compile(r'"?(?P<id>\d+)"?(\s*[,;:|]\s*|\s+)(?P<name>.+)')
+_NUMBER_LAST = re.compile(r'(?P<name>.+?)\s*[,;:|\t]\s*"?(?P<id>\d+)"?')
+
+Lines = list[tuple[int, str]]
+
+
+def read_class_file(path: str, labels: Collection[str]) -> list[str]:
+    """The names in the order of their ids. ``labels`` are the data's, where they are known.
+
+    A line that is taken for a class by mistake, or passed over by mistake, shifts every later id.
+    """
+    lines = read_lines(path)
+    if all(len(line) == 1 for _, line in lines):  # An alphabet, in which # and , are classes.
+        return [line for _, line in lines]
+    if lines and re.match(r'\s*[\[{]\s*(["\']|\d+:|$)', lines[0][1]):
+        raise InputError(f'{path} holds JSON or Python, but must have one class name on each line.')
+    used = {loose_name(label) for label in labels}
+    lines = [(number, text) for number, line in lines if (text := trimmed(line))]
+    lines = [(n, text) for n, text in lines if text[0] != '#' or loose_name(text) in used]
+    ids = [as_class_id(label) for label in labels]
+    # How many classes the labels call for, if they are ids.
+    count = max(filter(None, ids), default=0) + 1 if ids and None not in ids else None
+    while len(lines) > 1 and _is_a_title(lines, used, count, path):
+        lines = lines[1:]
+    names = [_name(text) for _, text in lines]
+    if used & {loose_name(name) for name in names}:
+        return names
+    return _numbered(lines, bool(used) and count is None, path) or names
+
+
+def _name(text: str) -> str:
+    return typed_name(unquoted(text) or text)
+
+
+def _is_a_title(lines: Lines, used: set[str], count: int | None, path: str) -> bool:
+    number, name = lines[0][0], loose_name(_name(lines[0][1]))
+    rest = [text for _, text in lines[1:]]
+    # pandas calls a column that has no name 0.
+    header = _HEADER.fullmatch(name) or (name == '0' and not any(map(str.isdecimal, rest)))
+    set_off = lines[1][0] > number + 1 and len(rest) > 1 and lines[-1][0] - lines[1][0] < len(rest)
+    above_a_header = _HEADER.fullmatch(loose_name(rest[0])) and loose_name(rest[0]) not in used
+    if not (header or set_off or above_a_header or _MAY_BE_A_TITLE.fullmatch(name)):
+        return False
+    if (count is None and name in used) or (count == len(lines) and '0' in used):
+        return False
+    # One word, such as 'label', can be a class as well.
+    if header and (count == len(rest) or (used and count is None) or not name.isalnum()):
+        return True
+    raise InputError(
+        f'Line {number} of {path}, {lines[0][1][:200]!r}, may be a title or a class, and the '
+        'other ids depend on it. Delete the line or, if it is a class, give the names as a list.'
+    )
+
+
+def _numbered(lines: Lines, labels_are_names: bool, path: str) -> list[str] | None:
+    """The names, if each line also gives its class's id."""
+    for form in (_NUMBER_FIRST, _NUMBER_LAST):
+        rows = [row for _, text in lines if (row := form.fullmatch(text))]
+        names = {int(row['id']): _name(row['name']) for row in rows}
+        if len(lines) < 2 or len(names) < len(lines):
+            continue
+        ids = sorted(names)
+        if ids[-1] == len(ids) - 1 or labels_are_names:
+            return [names[each] for each in ids]
+        raise InputError(
+            f'{path} numbers its {len(ids)} classes from {ids[0]} to {ids[-1]}, but class ids run '
+            f'from 0 to {len(ids) - 1}. Number the classes and the labels so or, if the numbers '
+            'are part of the names, give the names as a list.'
+        )
+    return None

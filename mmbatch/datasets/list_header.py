@@ -1,0 +1,88 @@
+"""The header of a label list, and the columns that its names choose."""
+
+import csv
+import re
+from dataclasses import dataclass
+
+from mmbatch.datasets.images import ALL_SUFFIXES
+from mmbatch.datasets.typed_text import unquoted
+from mmbatch.errors import InputError
+
+# Each in the order of preference, for a name's small letters and digits.
+_FILE_NAMES = (
+    'file',
+    '(image|img|photo|picture)?(file|path|filename|filepath)s?|(image|img)name|fname|relpath',
+    '(image|img|photo|picture)s?',
+)
+_LABEL_NAMES = (
+    'label',
+    '(gt|true)?(label|class|classe|category|categorie|target)s?(id|idx|index|name)?',
+    'text',
+)
+_NO_LABEL = re.compile('split|fold|set|subset|width|height|id|index')
+
+
+@dataclass(frozen=True)
+class Header:
+    """``file`` and ``label`` are places in ``names``."""
+
+    separator: str
+    names: list[str]
+    file: int
+    label: int
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether rows are a path and a label, which can be told apart without quotes."""
+        return len(self.names) == 2 and self.file == 0
+
+    def cells(self, row: str) -> list[str]:
+        return _cells(row, self.separator)
+
+
+def read_header(line: str, row: str, where: str) -> Header | None:
+    """The header that ``line`` is for the first ``row``, or None if it is a title or a row."""
+    comment, line = line.startswith('#'), line.removeprefix('# ')
+    separator = next((each for each in '\t;,|' if each in line and each in row), ' ')
+    names, cells = _names(line, separator), _cells(row, separator)
+    while names and not names[-1]:
+        names.pop()
+    files, labels = _places(names, _FILE_NAMES), _places(names, _LABEL_NAMES)
+    if len(names) < 2 or (separator == ' ' and not (files and len(names) <= len(cells))):
+        return None
+    if separator != ' ' and not files:
+        files = [place for place, cell in enumerate(cells) if cell.lower().endswith(ALL_SUFFIXES)]
+        if not labels and len(names) == 2 and files != [1] and not _NO_LABEL.fullmatch(names[1]):
+            return None
+    others = [place for place, name in enumerate(names) if name and place not in files]
+    if comment and not (files and labels):
+        return None
+    if not labels and len(others) == 1 and not _NO_LABEL.fullmatch(names[others[0]]):
+        labels = others
+    for places, name, role in ((files, 'file', 'paths'), (labels, 'label', 'labels')):
+        if len(places) != 1:
+            raise InputError(
+                f"{where} has the columns {line.strip()[:200]!r}, which don't tell where the "
+                f'{role} are. Name that one column {name!r}.'
+            )
+    return Header(separator, names, files[0], labels[0])
+
+
+def names_a_label_column(line: str) -> bool:
+    return bool(_places(_names(re.sub('[\t;,|]', ' ', line), ' '), _LABEL_NAMES))
+
+
+def _names(line: str, separator: str) -> list[str]:
+    return [re.sub(r'[\W_]', '', cell.casefold()) for cell in _cells(line, separator)]
+
+
+def _places(names: list[str], patterns: tuple[str, ...]) -> list[int]:
+    found = ([i for i, name in enumerate(names) if re.fullmatch(each, name)] for each in patterns)
+    return next(filter(None, found), [])
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    if separator == ' ':
+        line = line.strip().replace('\t', ' ')
+    (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
+    return [unquoted(cell) or cell for cell in map(str.strip, cells)]
