@@ -1,5 +1,6 @@
 """Text files with a class's name on each line."""
 
+import csv
 import re
 from collections.abc import Collection
 
@@ -14,10 +15,13 @@ from mmbatch.datasets.typed_text import (
 from mmbatch.errors import InputError
 
 _WORD = 'class(es)?|labels?|names?|category|categories'
-_HEADER = re.compile(rf'(\W*({_WORD}|id|idx|index|no|display)_?)+\W*|sep=.')
+_HEADER = re.compile(rf'(\W*({_WORD}|id|idx|index|no|display)_?)+\W*|sep=.?')
 _MAY_BE_A_TITLE = re.compile(r'.*:|x|.*\b(classes|labels|names|categories|list of|exported)\b.*')
-_NUMBER_FIRST = re.compile(r'"?(?P<id>\d+)"?(\s*[,;:|]\s*|\s+)(?P<name>.+)')
-_NUMBER_LAST = re.compile(r'(?P<name>.+?)\s*[,;:|\t]\s*"?(?P<id>\d+)"?')
+# Each in the order of preference.
+_NAME_COLUMNS = ('(class|label|category|display)?name', 'class|label|category')
+_ID_COLUMNS = ('(class|label|category)?(id|idx|index)', 'class|label|category')
+_NUMBER_FIRST = re.compile(r'"?(?P<id>\d+)(\.0?)?"?(\s*[,;:|]\s*|\s+)(?P<name>.+)')
+_NUMBER_LAST = re.compile(r'(?P<name>.+?)\s*[,;:|\t]\s*"?(?P<id>\d+)(\.0)?"?')
 
 Lines = list[tuple[int, str]]
 
@@ -38,8 +42,11 @@ def read_class_file(path: str, labels: Collection[str]) -> list[str]:
     ids = [as_class_id(label) for label in labels]
     # How many classes the labels call for, if they are ids.
     count = max(filter(None, ids), default=0) + 1 if ids and None not in ids else None
-    while len(lines) > 1 and _is_a_title(lines, used, count, path):
+    while not (column := _column(lines, path)) and len(lines) > 1:
+        if not _is_a_title(lines, used, count, path):
+            break
         lines = lines[1:]
+    lines = column or lines
     names = [_name(text) for _, text in lines]
     if used & {loose_name(name) for name in names}:
         return names
@@ -48,6 +55,43 @@ def read_class_file(path: str, labels: Collection[str]) -> list[str]:
 
 def _name(text: str) -> str:
     return typed_name(unquoted(text) or text)
+
+
+def _column(lines: Lines, path: str) -> Lines | None:
+    """Of a table whose header has a column of names: each name, after its id if there are ids."""
+    separator = next((each for each in '\t;,|' if lines and each in lines[0][1]), None)
+    if separator is None:
+        return None
+    header, *rows = (next(csv.reader([text[:10_000]], delimiter=separator)) for _, text in lines)
+    titles = [re.sub(r'[\W_]', '', cell.casefold()) for cell in header]
+    names, ids = (
+        [
+            place
+            for each in patterns
+            for place, title in enumerate(titles)
+            if re.fullmatch(each, title)
+        ]
+        for patterns in (_NAME_COLUMNS, _ID_COLUMNS)
+    )
+    names = [
+        place
+        for place in names
+        if not all(''.join(row[place : place + 1]).strip().isdecimal() for row in rows)
+    ]
+    if not names:
+        return None
+    places = [*(place for place in ids if place != names[0]), names[0]]
+    column = []
+    for (number, text), row in zip(lines[1:], rows, strict=True):
+        cells = [row[place].strip() if place < len(row) else '' for place in places]
+        if not cells[-1] or len(row) > len(header):
+            raise InputError(
+                f"Line {number} of {path} must have the header's columns, with a name, but is "
+                f'{text[:200]!r}.'
+            )
+        id_ = next((each for each in map(as_class_id, cells[:-1]) if each is not None), None)
+        column.append((number, cells[-1] if id_ is None else f'{id_},{cells[-1]}'))
+    return column
 
 
 def _is_a_title(lines: Lines, used: set[str], count: int | None, path: str) -> bool:

@@ -51,7 +51,7 @@ def decode_as_shown(data: bytes, path: str) -> np.ndarray | None:
         img = cv2.cvtColor(img, cv2.COLOR_GRAY2BGR)
     elif img.shape[2] == 4:
         img = _over_a_ground(img)
-    if png_or_webp and (b'eXIf' if data.startswith(_PNG) else b'EXIF') in data:
+    if png_or_webp and _has_exif(data):
         turn = orientation(Image.open(io.BytesIO(data)))
         img = cv2.transpose(img) if turn >= 5 else img
         img = cv2.flip(img, _FLIPS[turn]) if turn in _FLIPS else img
@@ -60,6 +60,15 @@ def decode_as_shown(data: bytes, path: str) -> np.ndarray | None:
 
 def _has_colour_key(data: bytes) -> bool:
     return data.startswith(_PNG) and data.find(b'tRNS', 0, data.find(b'IDAT')) >= 0
+
+
+def _has_exif(data: bytes) -> bool:
+    if not data.startswith(_PNG):
+        return b'EXIF' in data
+    place = 8  # From chunk to chunk, which is quicker than a search.
+    while (kind := data[place + 4 : place + 8]) not in (b'eXIf', b'IEND', b''):
+        place += 12 + int.from_bytes(data[place : place + 4], 'big')
+    return kind == b'eXIf'
 
 
 def _with_pillows_alpha(img: np.ndarray, data: bytes) -> np.ndarray:
@@ -100,11 +109,11 @@ def _eight_bits(img: np.ndarray, white: int | None, path: str) -> np.ndarray:
 
 def _over_a_ground(img: np.ndarray) -> np.ndarray:
     """Lay BGRA over white or, if white would hide all of it, over black."""
-    colours, alpha = cv2.cvtColor(img, cv2.COLOR_BGRA2BGR), cv2.extractChannel(img, 3)
-    # Some programs leave a channel that they don't use at 0.
-    if alpha.min() == 255 or alpha.max() == 0:
+    colours, pixels = cv2.cvtColor(img, cv2.COLOR_BGRA2BGR), img.view('<u4')
+    # Alpha is a pixel's high byte. Some programs leave it at 0 when they don't use it.
+    if pixels.min() >> 24 == 255 or pixels.max() >> 24 == 0:
         return colours
-    alpha = cv2.cvtColor(alpha, cv2.COLOR_GRAY2BGR)
+    alpha = cv2.cvtColor(cv2.extractChannel(img, 3), cv2.COLOR_GRAY2BGR)
     over_black = cv2.multiply(colours, alpha, scale=1 / 255)
     over_white = cv2.add(over_black, 255 - alpha)
     hidden = over_white.min() >= _NEAR_WHITE and np.ptp(over_black) > np.ptp(over_white)

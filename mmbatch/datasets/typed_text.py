@@ -8,8 +8,8 @@ from mmbatch.errors import InputError
 
 #: As spreadsheets and ``numpy.savetxt`` write them.
 NUMBER = re.compile(r'[-+]?\d+([.,]\d*)?([eE][-+]?\d{1,2})?')
-#: Soft hyphens, zero-width spaces, direction marks, and the byte order marks of joined files.
-_UNSEEN = re.compile('[\xad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff\x1a]')
+#: Soft hyphens, zero-width spaces, direction marks, joined files' byte order marks, and padding.
+_UNSEEN = re.compile('[\xad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff\x1a\0]')
 
 
 def normal_name(name: str) -> str:
@@ -55,4 +55,6 @@ def read_lines(path: str) -> list[tuple[int, str]]:
 def trimmed(line: str) -> str:
     """A line without the empty cells at its end."""
     line = line.strip().rstrip(',;| \t')
+    if not line.endswith('"'):
+        return line
     return re.sub(r'([,;|\t]"")+$', '', line) if line.strip('",;|\t') else ''
