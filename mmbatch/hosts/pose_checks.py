@@ -2,25 +2,65 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Protocol, cast
 
 import numpy as np
 from mmengine.logging import print_log
 
 from mmbatch.errors import InputError
+from mmbatch.hosts.coco_checks import check_coco_file
 from mmbatch.hosts.records import is_a
 from mmbatch.hosts.wrappers import data_info, every_dataset, layers, parts, spread_infos
 
 _KNOWN = ('mmpose.', 'mmdet.', 'mmbatch.')
 
 
-def check_pose_training(dataset: Any, model: Any) -> None:
-    """Check each source's keypoints and categories against the skeleton and the model's head."""
-    head: Any = getattr(model, 'head', None)
+class _Pipeline(Protocol):
+    transforms: Sequence[object]
+
+
+class _Source(Protocol):
+    """mmpose's ``BaseCocoStyleDataset``."""
+
+    ann_file: str
+    data_mode: str
+    pipeline: _Pipeline
+    metainfo: Mapping[str, Sequence[Mapping[str, Sequence[str]]]]
+
+    def __len__(self) -> int: ...
+
+
+class _Converter(Protocol):
+    num_keypoints: int
+    mapping: Sequence[tuple[int | Sequence[int], int]]
+
+
+class _Head(Protocol):
+    num_classes: int
+    num_keypoints: int
+
+
+class _Coco(Protocol):
+    anno_file: Sequence[str]
+    imgs: Mapping[object, Mapping[str, str]]
+    anns: Mapping[object, Mapping[str, int]]
+
+
+class _Metric(Protocol):
+    coco: _Coco
+    format_only: bool
+    use_area: bool
+
+
+def check_pose_training(dataset: object, model: object, hooks: Iterable[object] = ()) -> None:
+    """Check each source's file, and its keypoints and categories against the model's head."""
+    head = cast(_Head, getattr(model, 'head', None))
     whole = layers(dataset)[-1]
     names = getattr(whole, '_metainfo', {}).get('keypoint_id2name', {})
-    for source in _sources(dataset):
+    sources = list(_sources(dataset))
+    for source in sources:
+        _check_file(source)
         count = _keypoints_given(source, whole, names)
         # Other heads may learn another skeleton than the data's, and have no categories.
         if is_a(head, 'YOLOXPoseHead'):
@@ -31,17 +71,26 @@ def check_pose_training(dataset: Any, model: Any) -> None:
                     f'{head.num_keypoints}. Set model.head.num_keypoints, or give the source a '
                     f'KeypointConverter with num_keypoints={head.num_keypoints}.'
                 )
+    if parts(whole):
+        _check_converters(
+            sources, whole.pipeline.transforms if is_a(whole, 'CombinedDataset') else (), hooks
+        )
 
 
-def check_pose_evaluation(dataset: Any, metrics: Iterable[Any]) -> None:
-    """Check that ``CocoMetric`` can score the dataset's images."""
-    if not is_a(dataset := layers(dataset)[-1], 'BaseCocoStyleDataset'):
+def check_pose_evaluation(whole: object, metrics: Iterable[object]) -> None:
+    """Check the dataset's files, and that ``CocoMetric`` can score its images."""
+    for source in _sources(whole):
+        _check_file(source, scored=True)
+    dataset: _Source = layers(whole)[-1]
+    if not is_a(dataset, 'BaseCocoStyleDataset'):
         return
-    for metric in metrics:
+    for metric in cast(Iterable[_Metric], metrics):
         # mmdet's metric of that name has no such attribute.
         if not is_a(metric, 'CocoMetric') or not getattr(metric, 'coco', 0) or metric.format_only:
             continue
         (file,), labels = metric.coco.anno_file, metric.coco.anns.values()
+        if file != dataset.ann_file:
+            check_coco_file(file, scored=True)
         for info in spread_infos(dataset):
             listed = metric.coco.imgs.get(info['img_id'], {}).get('file_name')
             if listed is None or not str(np.ravel(info['img_path'])[0]).endswith(listed):
@@ -62,24 +111,63 @@ def check_pose_evaluation(dataset: Any, metrics: Iterable[Any]) -> None:
             )
 
 
-def _sources(dataset: Any) -> Iterator[Any]:
+def _check_file(source: _Source, *, scored: bool = False) -> None:
+    # Some datasets read the file their own way, and some make boxes from other fields.
+    stock_reader, stock_parser = (
+        getattr(source, name).__qualname__.startswith('BaseCocoStyleDataset.')
+        for name in ('_load_annotations', 'parse_data_info')
+    )
+    if stock_reader:
+        check_coco_file(source.ann_file, needs_boxes=stock_parser, scored=scored)
+
+
+def _check_converters(
+    sources: Sequence[_Source], outer: Sequence[object], hooks: Iterable[object]
+) -> None:
+    """Check where the sources of a ``CombinedDataset``, whose steps are ``outer``, convert."""
+    if any(is_a(step, 'KeypointConverter') for step in outer):
+        for hook in hooks:
+            later = getattr(hook, 'new_train_pipeline', None)
+            if (
+                later
+                and 'KeypointConverter' not in str(later)
+                and not getattr(hook, 'new_train_dataset', None)
+            ):
+                raise InputError(
+                    f"{type(hook).__name__} replaces CombinedDataset's pipeline, and so drops its "
+                    "KeypointConverter. Move that step to each source's own pipeline."
+                )
+    bare = [source for source in sources if not source.pipeline.transforms]
+    steps = (step for source in sources for step in source.pipeline.transforms)
+    wrapped = (getattr(step, 'transform', None) for step in outer)
+    mixes = any(is_a(step, 'MixImageTransform') for step in (*outer, *wrapped))
+    if bare and mixes and any(is_a(step, 'KeypointConverter') for step in steps):
+        raise InputError(
+            f"{bare[0].ann_file} has no KeypointConverter, so Mosaic can't join its keypoints with "
+            'those of the sources that have one. Give it one that maps each keypoint to itself.'
+        )
+
+
+def _sources(dataset: object) -> Iterator[_Source]:
     return (p for p in every_dataset(dataset) if is_a(p, 'BaseCocoStyleDataset') and len(p))
 
 
-def _keypoints_given(source: Any, whole: Any, names: Mapping[int, str]) -> int | None:
+def _keypoints_given(source: _Source, whole: object, names: Mapping[int, str]) -> int | None:
     """How many keypoints leave the pipelines. None if a step of the user's may change that."""
     count = np.shape(data_info(source, 0).get('keypoints', [[]]))[1]
     outer = getattr(whole, 'pipeline', None) if parts(whole) else None
     for step in (*source.pipeline.transforms, *getattr(outer, 'transforms', ())):
         if is_a(step, 'KeypointConverter') and count:
-            _check_mapping(source, count, step, names)
-            count = step.num_keypoints
+            _check_mapping(source, count, converter := cast(_Converter, step), names)
+            count = converter.num_keypoints
         elif not type(step).__module__.startswith(_KNOWN) or is_a(step, 'SingleHandConverter'):
             return None
     return count or None
 
 
-def _check_mapping(source: Any, count: int, converter: Any, names: Mapping[int, str]) -> None:
+def _check_mapping(
+    source: _Source, count: int, converter: _Converter, names: Mapping[int, str]
+) -> None:
     categories = source.metainfo.get('CLASSES') or ()
     own = next((c['keypoints'] for c in categories if len(c.get('keypoints', ())) == count), None)
     for start, end in converter.mapping:
@@ -99,13 +187,13 @@ def _check_mapping(source: Any, count: int, converter: Any, names: Mapping[int, 
             )
 
 
-def _other_side(name: Any, other: str) -> bool:
+def _other_side(name: object, other: str) -> bool:
     """Whether the two name one body part, on the left and on the right."""
     words = [set(re.findall('[a-z]+', str(each).lower())) for each in (name, other)]
     return words[0] ^ words[1] == {'left', 'right'}
 
 
-def _check_categories(source: Any, num_classes: int) -> None:
+def _check_categories(source: _Source, num_classes: int) -> None:
     allowed = range(1, num_classes + 1)
     # Tools declare categories that no annotation has. Only then are all samples read.
     declared = [category['id'] for category in source.metainfo.get('CLASSES') or ()]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -77,6 +78,13 @@ def edit(file, part, **values):
     Path(file).write_text(json.dumps(coco))
 
 
+def edit_one(file, part, **values):
+    """Change the second entry of a part."""
+    coco = json.loads(Path(file).read_text())
+    coco[part][1].update(values)
+    Path(file).write_text(json.dumps(coco))
+
+
 FIELD, VAL = 'data/field/train.json', 'data/lab/val.json'
 SECOND = 'train_dataloader.dataset.datasets.1'
 
@@ -97,6 +105,18 @@ SECOND = 'train_dataloader.dataset.datasets.1'
         ),
         (None, f'{SECOND}.pipeline.0.mapping=[(1,2),(2,1)]', [FIELD, '(2, 1)', 'from 0']),
         (None, f'{SECOND}.pipeline=[]', [FIELD, '2 keypoints', 'KeypointConverter']),
+        (lambda: edit_one(FIELD, 'annotations', area=None), None, [FIELD, 'annotation 2', 'null']),
+        (lambda: edit_one(VAL, 'annotations', area=float('nan')), None, [VAL, 'annotation 2']),
+        (lambda: edit_one(FIELD, 'annotations', bbox=None), None, [FIELD, 'annotation 2']),
+        (lambda: edit_one(FIELD, 'annotations', image_id='1'), None, [FIELD, 'annotation 2']),
+        (lambda: edit_one(FIELD, 'images', id='7'), None, [FIELD, 'image 7', 'whole']),
+        (lambda: edit_one(VAL, 'images', id=7.0), None, [VAL, 'image 7.0', 'whole']),
+        (
+            lambda: shutil.copy(VAL, 'val.JSON'),
+            'val_evaluator.ann_file=val.JSON',
+            ['Rename val.JSON'],
+        ),
+        (None, 'train_dataloader.dataset.datasets.0.pipeline=[]', ['lab/train.json', 'to itself']),
     ],
 )
 def test_a_mistake_in_the_data_is_named_before_the_first_step(capsys, change, option, words):
@@ -113,3 +133,10 @@ def test_a_mapping_that_swaps_left_and_right_is_pointed_out(capsys):
     edit(VAL, 'annotations', area=None)  # Ends the run before a step.
     main(['train', 'mice.py', '--cfg-options', *SMALL])
     assert "takes the file's 'Left-Ear' as the skeleton's 'right_ear'" in capsys.readouterr().out
+
+
+def test_a_converter_that_the_mode_switch_would_drop_is_refused(capsys):
+    with open('mice.py', 'a') as file:
+        file.write("train_dataloader['dataset']['pipeline'] = sources[0]['pipeline']\n")
+    assert main(['train', 'mice.py', '--cfg-options', *SMALL]) == 1
+    assert 'drops its KeypointConverter' in capsys.readouterr().err

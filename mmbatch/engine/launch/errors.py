@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from types import FrameType
-from typing import Any
 
 from mmengine.config.utils import MODULE2PACKAGE
+from mmengine.registry import Registry
 
 import mmbatch
 from mmbatch.engine.launch.config import require_package
 from mmbatch.errors import InputError
+from mmbatch.hosts.coco_checks import check_coco_file
 
 
 @contextmanager
@@ -82,6 +83,13 @@ def _bad_annotations(error: Exception, frames: list[FrameType]) -> InputError | 
     steps = {(f.f_globals.get('__name__', '').partition('.')[0], f.f_code.co_name) for f in frames}
     if isinstance(error, (json.JSONDecodeError, UnicodeDecodeError)):
         return InputError(f"Can't read {file}: {error}. Mend it, or save it again as UTF-8.")
+    if isinstance(error, TypeError) and str(error).lower() == 'unsupported format: json':
+        return InputError(f'MMEngine knows a format by its suffix. Rename {file} to end in .json.')
+    if any(package == 'mmpose' for package, _ in steps):
+        try:
+            check_coco_file(str(file))
+        except InputError as fault:
+            return fault
     if isinstance(error, KeyError) and ('mmpose', '_load_annotations') in steps:
         return InputError(f"An entry of {file} lacks {error}, which COCO's format needs.")
     if ('mmengine', '_serialize_data') in steps and 'at least one array' in str(error):
@@ -122,7 +130,7 @@ def _bad_checkpoint(filename: str, error: Exception) -> InputError:
     )
 
 
-def _unknown_type(name: str, registry: Any) -> InputError:
+def _unknown_type(name: str, registry: Registry) -> InputError:
     package = name.partition('.')[0]
     if package in MODULE2PACKAGE:
         require_package(package, f'type={name!r}')

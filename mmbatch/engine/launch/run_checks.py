@@ -1,9 +1,11 @@
 """Checks that a run's built parts agree, where a mismatch would give a wrong figure silently."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from mmengine.config import Config
 from mmengine.hooks import Hook
+from mmengine.runner import Runner
+from torch import nn
 
 from mmbatch.errors import InputError
 from mmbatch.hosts.pose_checks import check_pose_evaluation, check_pose_training
@@ -20,10 +22,11 @@ class TrainChecks(Hook):
 
     priority = 'HIGHEST'
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         dataset = _dataset(runner.train_loop)
-        check_pose_training(dataset, bare_model(runner))
+        check_pose_training(dataset, bare_model(runner), runner.hooks)
         numberings = _numberings(dataset)
+        _check_head(bare_model(runner), numberings)
         if runner.cfg.get('val_cfg') is not None:
             _check_evaluation(runner.val_loop, numberings)
         else:
@@ -40,19 +43,22 @@ class EvaluationChecks(Hook):
         self._trained_on: Numberings = {}
         self._versions: dict[str, int] = {}
 
-    def after_load_checkpoint(self, runner: Any, checkpoint: Mapping[str, Any]) -> None:
+    def after_load_checkpoint(
+        self, runner: Runner, checkpoint: Mapping[str, Mapping[str, Numberings]]
+    ) -> None:
         known = (checkpoint.get('meta') or {}).get('dataset_meta') or {}
         self._trained_on = {'the checkpoint': known.get('classes') or ()}
         # This runs before the weights are copied. Hosts rename and resize them on the way, so
         # only a weight's count of writes tells whether it was loaded.
         self._versions = _weight_versions(bare_model(runner))
 
-    def before_test(self, runner: Any) -> None:
+    def before_test(self, runner: Runner) -> None:
         if not self.allow_missing_weights:
             self._check_weights(bare_model(runner), runner.cfg)
+        _check_head(bare_model(runner), _numberings(_dataset(runner.test_loop)))
         _check_evaluation(runner.test_loop, self._trained_on)
 
-    def _check_weights(self, model: Any, cfg: Any) -> None:
+    def _check_weights(self, model: nn.Module, cfg: Config) -> None:
         now = _weight_versions(model)
         if unset := [name for name, version in self._versions.items() if now.get(name) == version]:
             raise InputError(
@@ -62,7 +68,8 @@ class EvaluationChecks(Hook):
                 'evaluate it as it is, --allow-missing-weights.'
             )
         if is_a(model, 'TokenLabelClassifier') and not cfg.get('load_from'):
-            published = getattr(model.backbone.net, 'pretrained_cfg', {}).get('num_classes')
+            net = getattr(model.backbone, 'net', None)
+            published = getattr(net, 'pretrained_cfg', {}).get('num_classes')
             if published not in (None, model.num_classes):
                 raise InputError(
                     f"timm's weights are for {published:,} classes, so this model's head for "
@@ -70,16 +77,16 @@ class EvaluationChecks(Hook):
                 )
 
 
-def _dataset(loop: Any) -> Any:
+def _dataset(loop: object) -> object:
     return getattr(getattr(loop, 'dataloader', None), 'dataset', None)
 
 
-def _weight_versions(model: Any) -> dict[str, int]:
+def _weight_versions(model: nn.Module) -> dict[str, int]:
     # Frozen parts, which come from elsewhere, are often left out of a checkpoint.
     return {name: part._version for name, part in model.named_parameters() if part.requires_grad}
 
 
-def _numberings(dataset: Any) -> Numberings:
+def _numberings(dataset: object) -> Numberings:
     folders = (part for part in every_dataset(dataset) if is_a(part, 'ImageFolder'))
     return {
         part.ann_file or part.folder: part.metainfo.get('classes', ())
@@ -88,7 +95,19 @@ def _numberings(dataset: Any) -> Numberings:
     }
 
 
-def _check_evaluation(loop: Any, trained_on: Numberings) -> None:
+def _check_head(model: nn.Module, numberings: Numberings) -> None:
+    """A name too many is often a class file's title, which shifts every id."""
+    count = getattr(getattr(model, 'head', model), 'num_classes', None)
+    for source, classes in numberings.items():
+        if isinstance(count, int) and len(classes) == count + 1 and count > 1:
+            raise InputError(
+                f'The model has {count} classes, but {source} has {len(classes)}, from '
+                f'{classes[0]!r} to {classes[-1]!r}. If one is no class, such as the title of a '
+                f"class file, remove it. Otherwise set the model's num_classes={len(classes)}."
+            )
+
+
+def _check_evaluation(loop: object, trained_on: Numberings) -> None:
     dataset = _dataset(loop)
     check_pose_evaluation(dataset, getattr(getattr(loop, 'evaluator', None), 'metrics', ()))
     _check_class_ids(trained_on, _numberings(dataset))
