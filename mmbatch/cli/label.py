@@ -143,7 +143,7 @@ def _load_teacher(args: argparse.Namespace) -> 'Teacher':
 
 
 def _folders(images: list[str]) -> list[str]:
-    from mmbatch.datasets.label_list import normal_name
+    from mmbatch.datasets.typed_text import normal_name
 
     return sorted({normal_name(name.partition('/')[0]) for name in images if '/' in name})
 

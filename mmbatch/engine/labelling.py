@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from mmbatch.datasets.images import channels_first, read_image, walk_images
-from mmbatch.datasets.label_list import normal_name
+from mmbatch.datasets.typed_text import normal_name
 from mmbatch.engine.teacher import Teacher
 from mmbatch.errors import InputError
 from mmbatch.label_maps.files import Manifest, encode_maps, map_name, map_names, write_map

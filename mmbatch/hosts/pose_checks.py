@@ -57,7 +57,7 @@ def check_pose_training(dataset: object, model: object, hooks: Iterable[object] 
     """Check each source's file, and its keypoints and categories against the model's head."""
     head = cast(_Head, getattr(model, 'head', None))
     whole = layers(dataset)[-1]
-    names = getattr(whole, '_metainfo', {}).get('keypoint_id2name', {})
+    names = getattr(whole, 'metainfo', {}).get('keypoint_id2name', {})
     sources = list(_sources(dataset))
     for source in sources:
         _check_file(source)

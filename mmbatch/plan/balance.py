@@ -44,7 +44,7 @@ class BalancedSource:
 
     def items(self, epoch: int, numbers: np.ndarray) -> np.ndarray:
         """The item at each of the source's draw ``numbers``, which all lie in ``epoch``."""
-        if self._order is None or epoch != self._one_epoch:
+        if self._order is None or epoch != self._ready_epoch:
             self._order = self._open(epoch)
         pools, turns = self._order.locate(numbers - self._first)
         if self._shares.balance.at(epoch) == REPEAT_FACTOR:
@@ -55,15 +55,15 @@ class BalancedSource:
         return self._classes.members.take(places)
 
     def _rewind(self) -> None:
-        self._one_epoch = self._first = 0
+        self._ready_epoch = self._first = 0
         self._kinds: Counter[tuple[int, int]] = Counter()
         self._given = np.zeros_like(self._classes.sizes)
         self._order = None
 
     def _open(self, epoch: int) -> '_Rounds | _Scattered | _Spread':
-        if epoch < self._one_epoch:
+        if epoch < self._ready_epoch:
             self._rewind()
-        epochs = np.arange(self._one_epoch, epoch + 2)
+        epochs = np.arange(self._ready_epoch, epoch + 2)
         drawn = self._drawn_before(epochs)
         stages = self._shares.balance.stages(epochs[:-1])
         *past, kind = zip(stages.tolist(), np.diff(drawn).tolist(), strict=True)
@@ -72,7 +72,7 @@ class BalancedSource:
             if self._shares.balance.values[past_kind[0]] != REPEAT_FACTOR:
                 self._given += np.diff(self._rounding(*past_kind).totals(turns), axis=0)[0]
             self._kinds[past_kind] += count
-        self._one_epoch, self._first = epoch, int(drawn[-2])
+        self._ready_epoch, self._first = epoch, int(drawn[-2])
         quotas = self._rounding(*kind).counts(np.array([self._kinds[kind]]))[0]
         key = make_key(self._key, 'order', epoch) if self._shares.shuffle else None
         return _order_of(self._shares.balance.at(epoch), quotas, key)

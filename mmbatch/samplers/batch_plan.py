@@ -1,7 +1,7 @@
 """The protocol by which loaders, loops and reports read any plan."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -48,7 +48,7 @@ class BatchPlan(Sampler[Any], ABC):
         aspect_ratios: Each sample's width / height, if it groups by them.
     """
 
-    dataset: object
+    dataset: Sized | None
     cursor: Cursor
     shares: Shares | None = None
     scales: Sequence[Scale] = ()

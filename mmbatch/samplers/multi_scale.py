@@ -211,7 +211,7 @@ class MultiScaleSampler(BatchPlan):
                 f"Evaluation on several ranks needs the dataset's length, and "
                 f'{type(self.sampler).__name__} has no dataset attribute. Use DefaultSampler.'
             )
-        return len(self.dataset if isinstance(self.dataset, Sized) else self.sampler)
+        return len(self.sampler if self.dataset is None else self.dataset)
 
     def _table(self) -> str:
         head = f'MultiScaleSampler plans {self.steps} steps an epoch, with these batch sizes:'

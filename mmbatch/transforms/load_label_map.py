@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from mmbatch.datasets.label_list import normal_name
+from mmbatch.datasets.typed_text import normal_name
 from mmbatch.errors import InputError
 from mmbatch.hosts.callers import calling_pipeline
 from mmbatch.hosts.elements import Results
