@@ -83,7 +83,7 @@ def test_inspect_points_out_the_traps_of_a_yolox_config(tmp_path):
     pipeline[:] = [step.get('transform', step) for step in pipeline]
     cfg.model.data_preprocessor.batch_augments[0].type = 'BatchSyncRandomResize'
     told = ' '.join(finding['text'] for finding in summarise(cfg)['findings'])
-    assert 'MixUp and Mosaic will fetch partner images' in told
+    assert 'Images that are mixed in have the same shares' in told
     assert "The host's BatchSyncRandomResize" in told
     cfg.custom_hooks[0].num_last_epochs = 15
     assert 'switches before the first step' in str(summarise(cfg)['findings'])
