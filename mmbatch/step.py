@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING
 from mmbatch.errors import InputError
 
 if TYPE_CHECKING:
+    from mmbatch.datasets.image_cache import ImageCache
     from mmbatch.plan.partners import Partners
+    from mmbatch.samplers.recent import RecentDraws
 
 #: (width, height)
 Scale = tuple[int, int]
@@ -66,6 +68,7 @@ class SampleContext:
     Attributes:
         index: Its index in ``dataset``, which is the loader's.
         partners: Draws further samples by the plan's shares.
+        recent: The rank's draws of the last few steps, where the pipeline takes partners from them.
     """
 
     scale: Scale | None
@@ -73,6 +76,8 @@ class SampleContext:
     index: int = 0
     dataset: object = None
     partners: 'Partners | None' = None
+    recent: 'RecentDraws | None' = None
+    cache: 'ImageCache | None' = None
     scale_taken: bool = False
 
 

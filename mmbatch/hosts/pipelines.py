@@ -50,8 +50,10 @@ def has_a_memory(step: object) -> bool:
 
 
 def transforms_with_a_memory(dataset: object) -> list[str]:
+    """The names of those that a resume can't replay."""
     steps = with_nested(pipeline_steps(dataset))
-    return sorted({type(step).__name__ for step in steps if has_a_memory(step)})
+    replays = getattr(dataset, 'replays', lambda step: False)
+    return sorted({type(s).__name__ for s in steps if has_a_memory(s) and not replays(s)})
 
 
 def _inside(container: object) -> list[Any]:

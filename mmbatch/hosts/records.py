@@ -12,6 +12,9 @@ Role = Literal[
     'wrappers', 'joiners', 'mixing_wrappers', 'mixing_steps', 'containers', 'switches', 'sharders'
 ]
 
+#: ``traced`` steps run their own code on pictures, and ``blind`` ones don't look at the image.
+Way = Literal['loading', 'traced', 'blind', 'colour', 'cached', 'packing', 'container']
+
 
 @dataclass(frozen=True)
 class Host:
@@ -32,6 +35,7 @@ class Host:
             ``classes`` have a value that the loss ignores, and ``heatmaps`` may be blended.
             ``encoded`` targets hold array positions or grid offsets for one input size, and
             ``cropped`` ones lie in a frame that is not the image's.
+        steps: Its exact classes that can run on pictures, by the way in which they do.
         labels: The fields of a data list that hold a sample's labels.
         classifier: The base of the models that fill in ``preprocessor`` where a config names none.
         collate_fn: The collate function that its tools give a loader which names none.
@@ -48,6 +52,7 @@ class Host:
     switches: str = ''
     sharders: str = ''
     fields: Mapping[str, str] = field(default_factory=dict)
+    steps: Mapping[Way, str] = field(default_factory=dict)
     labels: str = ''
     classifier: str = ''
     preprocessor: str = ''
@@ -59,15 +64,26 @@ HOSTS = (
         'mmbatch',
         wrappers='PlannedDataset',
         fields={'boxes': 'boxes', 'masks': 'mask'},
+        steps={'blind': 'KeepVisibilityWeights'},
         classifier='TokenLabelClassifier',
         preprocessor='ClsDataPreprocessor',
     ),
     Host('torch', wrappers='Subset', joiners='ConcatDataset'),
-    Host('mmengine', wrappers='RepeatDataset ClassBalancedDataset', containers='Compose'),
+    Host(
+        'mmengine',
+        wrappers='RepeatDataset ClassBalancedDataset',
+        containers='Compose',
+        steps={'container': 'Compose'},
+    ),
     Host(
         'mmcv',
         containers='Compose RandomApply RandomChoice',
         still_steps='Normalize RandomGrayscale',
+        steps={
+            'loading': 'LoadImageFromFile',
+            'traced': 'Resize RandomResize RandomChoiceResize RandomFlip Pad',
+            'container': 'Compose RandomApply RandomChoice',
+        },
     ),
     Host(
         'mmpose',
@@ -76,6 +92,15 @@ HOSTS = (
         mixing_steps='MixImageTransform',
         still_steps='PhotometricDistortion YOLOXHSVRandomAug',
         switches='YOLOXPoseModeSwitchHook',
+        steps={
+            'loading': 'LoadImage',
+            'traced': 'RandomFlip RandomBBoxTransform TopdownAffine Mosaic BottomupRandomAffine '
+            'YOLOXMixUp',
+            'blind': 'GetBBoxCenterScale RandomHalfBody KeypointConverter FilterAnnotations '
+            'GenerateTarget BottomupGetHeatmapMask',
+            'colour': 'YOLOXHSVRandomAug',
+            'packing': 'PackPoseInputs',
+        },
         fields={
             'boxes': 'bbox bboxes',
             'points': 'keypoints bbox_center bbox_scale',
@@ -97,6 +122,13 @@ HOSTS = (
         'PhotoMetricDistortion Posterize RandomErasing Sharpness Solarize SolarizeAdd '
         'YOLOXHSVRandomAug',
         switches='YOLOXModeSwitchHook PipelineSwitchHook',
+        steps={
+            'traced': 'LoadAnnotations Resize RandomCrop RandomFlip Pad Mosaic RandomAffine MixUp',
+            'blind': 'FilterAnnotations',
+            'colour': 'YOLOXHSVRandomAug',
+            'cached': 'CachedMosaic CachedMixUp',
+            'packing': 'PackDetInputs',
+        },
         fields={
             'boxes': 'gt_bboxes bboxes proposals',
             'points': 'gt_keypoints',
@@ -117,6 +149,7 @@ HOSTS = (
         'mmpretrain',
         still_steps='AutoContrast Brightness ColorJitter ColorTransform Contrast Cutout Equalize '
         'GaussianBlur Invert Lighting Posterize RandomErasing Sharpness Solarize SolarizeAdd',
+        steps={'traced': 'RandomResizedCrop', 'packing': 'PackInputs'},
         labels='gt_label',
         classifier='BaseClassifier',
         preprocessor='ClsDataPreprocessor',
@@ -137,6 +170,13 @@ _BY_PACKAGE = {host.package: host for host in HOSTS}
 def host_named(module: str | None) -> Host | None:
     """The host of a scope, or of the package that a module belongs to."""
     return _BY_PACKAGE.get(str(module).partition('.')[0])
+
+
+def listed_as(kind: type) -> Way | None:
+    """The way of this very class. A subclass or a namesake has none."""
+    host = host_named(kind.__module__)
+    listed = host.steps.items() if host else ()
+    return next((way for way, names in listed if kind.__name__ in names.split()), None)
 
 
 def is_a(thing: object, *names: str) -> bool:

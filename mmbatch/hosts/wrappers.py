@@ -28,6 +28,11 @@ def layers(dataset: Any) -> list[Any]:
     return found
 
 
+def is_same(dataset: object, other: object) -> bool:
+    """Whether the two are one dataset, or twins that share their attributes."""
+    return getattr(dataset, '__dict__', dataset) is getattr(other, '__dict__', other)
+
+
 def every_dataset(dataset: object) -> Iterator[Any]:
     """``dataset`` and all the datasets inside it."""
     found = layers(dataset)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 import torch
@@ -18,8 +18,11 @@ from mmbatch.loading.workers import shield_workers
 from mmbatch.plan.hashing import make_key
 from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.planned_batch import PlannedBatch
+from mmbatch.samplers.recent import recent_steps
 from mmbatch.step import Handover, Step
 
+#: A batch, and the indices of the steps before it if the pipeline takes partners from them.
+Request = tuple[PlannedBatch, list[int] | None]
 NO_BATCH = (
     'The train loader yields no batch. Check that the dataset is not empty, and with '
     'drop_last=True that it holds a whole batch.'
@@ -30,7 +33,8 @@ class Fetcher:
     """One set of workers, for one pass at a time. It is the batch sampler of its ``DataLoader``."""
 
     def __init__(self, dataset: FetchedDataset, collate_fn: Callable[..., object], **options: Any):
-        self._source = _Source()
+        self._dataset = dataset
+        self._source: Any = _Source()
         # With none, each pass would draw from torch's global generator.
         self._generator = torch.Generator()
         options['generator'] = options.get('generator') or self._generator
@@ -45,7 +49,9 @@ class Fetcher:
     ) -> Iterator[tuple[Handover, Any]]:
         """The batches from a step to the end of its epoch, or on through all later epochs."""
         sent: deque[Handover] = deque()
-        self._source.batches = _requests(plan, epoch, start, endless, sent)
+        self._source.batches = _requests(
+            plan, epoch, start, endless, sent, self._dataset.reads_recent
+        )
         self._generator.manual_seed(make_key(plan.seed, 'workers', plan.rank, epoch))
         loaded = iter(self._loader)
         while True:
@@ -59,26 +65,34 @@ class Fetcher:
 class _Source:
     """A loader with workers calls ``iter()`` twice, and must get the same batches."""
 
-    batches: Iterator[PlannedBatch]
+    batches: Iterator[Request]
 
-    def __iter__(self) -> Iterator[PlannedBatch]:
+    def __iter__(self) -> Iterator[Request]:
         return self.batches
 
 
 def _requests(
-    plan: BatchPlan, first: int, start: int, endless: bool, sent: deque[Handover]
-) -> Iterator[PlannedBatch]:
+    plan: BatchPlan,
+    first: int,
+    start: int,
+    endless: bool,
+    sent: deque[Handover],
+    reads_recent: bool,
+) -> Iterator[Request]:
     seed, rank, steps = plan.seed, plan.rank, plan.steps
+    recent: deque[PlannedBatch] = deque(maxlen=reads_recent and recent_steps(plan.batch_size))
     for epoch in count(first) if endless else [first]:
-        step = None
-        for step, batch in enumerate(plan.batches(epoch, start), start):
-            sent.append(
-                Handover(Step(seed, epoch, step, epoch * steps + step, rank, batch.scale), batch)
-            )
-            yield batch
+        step, earliest = None, max(start - (recent.maxlen or 0), 0)
+        for step, batch in enumerate(plan.batches(epoch, earliest), earliest):
+            if step >= start:
+                own = Step(seed, epoch, step, epoch * steps + step, rank, batch.scale)
+                sent.append(Handover(own, batch))
+                yield batch, list(chain(*recent)) if reads_recent else None
+            recent.append(batch)
         if step is None and not start:
             raise InputError(NO_BATCH)
         start = 0
+        recent.clear()
 
 
 def _collate(collate_fn: Callable[..., object], loaded: tuple[Report, PlannedBatch]) -> object:

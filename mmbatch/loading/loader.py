@@ -10,16 +10,15 @@ from mmengine.dist import get_world_size
 from torch.utils.data import DataLoader
 
 from mmbatch.errors import InputError, InputTypeError
-from mmbatch.hosts.pipelines import bind_steps
 from mmbatch.loading.damage import DamagedFiles
 from mmbatch.loading.fetched_dataset import FetchedDataset
 from mmbatch.loading.fetching import Fetcher
 from mmbatch.loading.fingerprint import dataset_fingerprint
 from mmbatch.loading.planned_dataset import PlannedDataset
+from mmbatch.loading.speedups import Speedups
 from mmbatch.plan.batches import PLAN_VERSION
 from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.cursor import Pass, Position
-from mmbatch.samplers.partners import follow_shares
 from mmbatch.samplers.state import RANKS, Fingerprint, check_version, plan_changes, refuse_changes
 from mmbatch.step import Handover, Training
 
@@ -37,7 +36,8 @@ def options_of(loader: object) -> dict[str, Any]:
 class PlannedLoader:
     """Loads a sampler's batches for this rank, with each sample seeded and given its scale.
 
-    It is no ``DataLoader``, so that no trainer shards it again. It takes that class's options.
+    It is no ``DataLoader``, so that no trainer shards it again. It takes that class's options,
+    and those of ``Speedups``.
 
     Args:
         dataset: A plain dataset.
@@ -53,6 +53,7 @@ class PlannedLoader:
     collate_fn: Callable[..., object]
     num_workers: int
     persistent_workers: bool
+    prefetch_factor: int | None
     reserved = False
 
     def __init__(
@@ -85,10 +86,9 @@ class PlannedLoader:
         self.sampler = plan
         self.batch_sampler: object = plan
         planned = dataset if isinstance(dataset, PlannedDataset) else PlannedDataset(dataset)
-        self.dataset = FetchedDataset(planned, skips=plan.is_training)
+        self.dataset = FetchedDataset(planned, plan.is_training, Speedups.taken_from(options))
         self.damaged = DamagedFiles()
         vars(self).update(options_of(DataLoader(self.dataset, **options)))
-        self._bind()
         # Hosts' hooks set this to None, as on a DataLoader, to restart persistent workers.
         self._iterator: Fetcher | None = None
         self._open: list[Pass] = []
@@ -200,15 +200,10 @@ class PlannedLoader:
     def _fingerprint(self) -> Fingerprint:
         return dataset_fingerprint(self.dataset)
 
-    def _bind(self) -> None:
-        bind_steps(self.dataset)
-        if self.sampler.shares is not None:
-            follow_shares(self.dataset, self.sampler.shares)
-
     def _fetcher(self, shared: bool) -> Fetcher:
         if shared and self._iterator is not None:
             return self._iterator
-        self._bind()  # A hook may have swapped the pipeline.
+        self.dataset.prepare(self.sampler, self.num_workers * (self.prefetch_factor or 0))
         persistent = shared and self.persistent_workers
         fetcher = Fetcher(self.dataset, **{**options_of(self), 'persistent_workers': persistent})
         if persistent:

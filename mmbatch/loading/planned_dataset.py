@@ -86,10 +86,14 @@ class PlannedDataset(Dataset[object]):
         seed_sample(key, own)
         return self._load(context)
 
+    @property
+    def _source(self) -> Any:
+        return self.dataset
+
     def _load(self, context: SampleContext) -> object:
         token = current_sample.set(context)
         try:
-            sample = self.dataset[context.index]
+            sample = self._source[context.index]
         finally:
             current_sample.reset(token)
         if context.scale and isinstance(sample, Mapping):

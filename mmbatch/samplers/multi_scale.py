@@ -1,7 +1,7 @@
 """Resolution by schedule: batches that carry their scale."""
 
 import copy
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mmengine.dataset import InfiniteSampler

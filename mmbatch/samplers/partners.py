@@ -11,7 +11,7 @@ from mmengine.registry import TRANSFORMS as ALL_TRANSFORMS
 from mmbatch.errors import InputError, InputTypeError
 from mmbatch.hosts.pipelines import has_a_memory, own_steps, with_nested
 from mmbatch.hosts.records import PARTNER_METHODS, is_a, is_among
-from mmbatch.hosts.wrappers import every_dataset, inner_index, layers, parts
+from mmbatch.hosts.wrappers import every_dataset, inner_index, is_same, layers, parts
 from mmbatch.plan.partners import Partners
 from mmbatch.plan.shares import Shares
 from mmbatch.registry import TRANSFORMS
@@ -52,19 +52,22 @@ class PlannedPartners:
         return f'PlannedPartners({self.transform!r})'
 
 
-def follow_shares(dataset: Any, shares: Shares) -> bool:
+def follow_shares(dataset: Any, shares: Shares | None, takes_recent: bool = False) -> bool:
     """Bind the steps that mix across ``dataset`` to ``shares``. Returns whether there are any.
 
-    A source that mixes within itself can't change the shares, and is left alone.
+    A source that mixes within itself can't change the shares. It is left alone, unless every step
+    ``takes_recent`` draws as its partners.
     """
-    context = SampleContext(None, dataset=dataset, partners=Partners(shares))
-    if is_a(dataset, 'PlannedDataset'):
+    context = SampleContext(None, dataset=dataset, partners=Partners(shares) if shares else None)
+    if shares and is_a(dataset, 'PlannedDataset'):
         dataset.partners = context.partners
         if hasattr(core := layers(dataset)[-1], '_rand_another'):
             core._rand_another = _Refetch(core)
-    found = False
-    for step in with_nested([step for layer in layers(dataset) for step in own_steps(layer)]):
-        if (name := _fetching_method(step)) and not shares.is_natural:
+    found, owners = False, every_dataset(dataset) if takes_recent else layers(dataset)
+    for step in with_nested([step for owner in owners for step in own_steps(owner)]):
+        if (name := _fetching_method(step)) and (
+            takes_recent or (shares and not shares.is_natural)
+        ):
             # The step itself stays, as hooks look for it by its class and change its options.
             vars(step).setdefault(name, _ByPlan(step, name))
         for method in mixes_by_plan(step):
@@ -100,8 +103,9 @@ class _ByPlan:
         self.step, self.name = step, name
         self.context: SampleContext | None = None
 
-    def __call__(self, given: Any) -> object:
-        method = getattr(self.step, self.name)
+    def __call__(self, given: Any, method: Any = None) -> object:
+        """``method`` takes the place of the step's own."""
+        method = method or getattr(self.step, self.name)
         if method is self:
             method = getattr_static(type(self.step), self.name).__get__(self.step, type(self.step))
         asks = self.name in PARTNER_METHODS
@@ -111,7 +115,7 @@ class _ByPlan:
             raise InputError(
                 "PlannedPartners can't see the plan. Give the loader one of mmbatch's samplers."
             )
-        if context is None or not _governs(context, dataset):
+        if context is None or not (_governs(context, dataset) or _takes_recent(context)):
             return method(given)
         source = _PartnerSource(dataset, context)
         if asks:
@@ -134,7 +138,7 @@ class _PartnerSource:
 
     def __getitem__(self, index: int) -> object:
         # mmdet's MixUp looks at candidates until one has boxes, and then names it by its index.
-        self._looked_at[index] = _draw(self._context, self._dataset)
+        self._looked_at[index] = self._draw()
         return self._dataset[self._looked_at[index]]
 
     def get_data_info(self, index: int) -> object:
@@ -142,7 +146,12 @@ class _PartnerSource:
 
     def planned(self, index: int) -> int:
         looked_at = self._looked_at.get(index)
-        return _draw(self._context, self._dataset) if looked_at is None else looked_at
+        return self._draw() if looked_at is None else looked_at
+
+    def _draw(self) -> int:
+        if _takes_recent(self._context):
+            return recent_index(self._dataset)
+        return _draw(self._context, self._dataset)
 
 
 class _Refetch:
@@ -159,7 +168,26 @@ class _Refetch:
 
 
 def _governs(context: SampleContext, dataset: object) -> bool:
-    return context.partners is not None and any(one is dataset for one in layers(context.dataset))
+    outer = layers(context.dataset)
+    return context.partners is not None and any(is_same(one, dataset) for one in outer)
+
+
+def _takes_recent(context: SampleContext) -> bool:
+    return context.recent is not None and context.recent.serves_all
+
+
+def recent_index(dataset: BaseDataset) -> int:
+    """One of the rank's recent draws or, while there are too few, any draw by the shares."""
+    context = current_sample.get()
+    if (
+        context
+        and context.recent
+        and (index := context.recent.draw(dataset, context.index)) is not None
+    ):
+        return index
+    if context and _governs(context, dataset):
+        return _draw(context, dataset)
+    return np.random.randint(len(dataset))
 
 
 def _draw(context: SampleContext, dataset: object, same_source: bool = False) -> int:
@@ -170,7 +198,7 @@ def _draw(context: SampleContext, dataset: object, same_source: bool = False) ->
         source = int(partners.shares.layout.source_of(np.array([context.index]))[0])
     index = partners.draw(context.epoch, np.random.random, source)
     for layer in layers(context.dataset):
-        if layer is dataset:
+        if is_same(layer, dataset):
             break
         index = inner_index(layer, index)
     return index

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from mmbatch.errors import InputError
 from mmbatch.hosts.pipelines import bind_steps
 from mmbatch.loading.loader import PlannedLoader, options_of
+from mmbatch.loading.speedups import Speedups
 from mmbatch.loading.workers import shield_workers
 from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.foreign import ForeignPlan, keeps_order
@@ -19,12 +20,16 @@ def can_be_planned(loader: object) -> bool:
     return is_indexed and getattr(loader, 'batch_sampler', None) is not None
 
 
-def plan_training(loader: DataLoader | PlannedLoader, seed: int) -> PlannedLoader:
+def plan_training(
+    loader: DataLoader | PlannedLoader, seed: int, options: Speedups | None = None
+) -> PlannedLoader:
     """A loader with the same dataset, samplers and options. ``seed`` is for a sampler with none."""
     if isinstance(loader, PlannedLoader):
         planned = loader
     elif can_be_planned(loader):
-        planned = _with_plan(loader, _find_plan(loader.batch_sampler, seed))
+        planned = _with_plan(
+            loader, _find_plan(loader.batch_sampler, seed), **vars(options or Speedups())
+        )
     else:
         raise InputError(
             "A hook gave the train loop a loader that doesn't batch a dataset's indices. Only a "
@@ -55,8 +60,8 @@ def plan_evaluation(loop: BaseLoop | None) -> None:
         loop.dataloader = _with_plan(loader, plan)
 
 
-def _with_plan(loader: DataLoader, plan: BatchPlan) -> PlannedLoader:
-    planned = PlannedLoader(loader.dataset, plan, **options_of(loader))  # type: ignore[arg-type]
+def _with_plan(loader: DataLoader, plan: BatchPlan, **options: object) -> PlannedLoader:
+    planned = PlannedLoader(loader.dataset, plan, **options_of(loader), **options)  # type: ignore[arg-type]
     planned.batch_sampler = loader.batch_sampler  # Hooks may look for their own.
     return planned
 

@@ -24,6 +24,7 @@ from mmbatch.errors import InputError, check_choice
 from mmbatch.hosts.runner import run_seed, seeds_differ_by_rank, set_nominal_batch_size
 from mmbatch.loading.loader import PlannedLoader
 from mmbatch.loading.seeding import seed_process
+from mmbatch.loading.speedups import Speedups
 from mmbatch.plan.hashing import make_key
 from mmbatch.registry import LOOPS
 from mmbatch.step import Handover
@@ -33,6 +34,8 @@ Loader = DataLoader | PlannedLoader
 
 class PlannedLoop(BaseLoop):
     """Goes before one of MMEngine's train loops among a class's bases.
+
+    It takes the options of ``Speedups`` too.
 
     Args:
         on_plan_change: What a resume does if the dataset, the ratio or the global batch size has
@@ -70,6 +73,7 @@ class PlannedLoop(BaseLoop):
             'trains on it. A resume is not exact.'
         )
         kwargs.pop('on_plan_change', None)
+        Speedups.taken_from(kwargs)
         return own(runner, dataloader, *args, **kwargs)
 
     def __init__(
@@ -84,6 +88,7 @@ class PlannedLoop(BaseLoop):
         self._state = RunStateHook(allow_changes=choice != 'error')
         self._preemption = Preemption()
         self._epochs_begun = 0
+        self._speedups = Speedups.taken_from(kwargs)
         super().__init__(runner, self.__dict__.pop('_built'), *args, **kwargs)
         runner.register_hook(self._state)
         runner.register_hook(PlanLogHook())
@@ -99,7 +104,7 @@ class PlannedLoop(BaseLoop):
 
     @dataloader.setter
     def dataloader(self, loader: Loader) -> None:
-        planned = plan_training(loader, run_seed(self.runner))
+        planned = plan_training(loader, run_seed(self.runner), self._speedups)
         if hasattr(self, '_loader'):
             planned.sampler.set_seeds(self._loader.sampler.seeds)
             planned.seek(*self._loader.position)

@@ -1,0 +1,171 @@
+"""A cache of decoded images, which a rank's workers share. A miss just decodes.
+
+It lies in an anonymous file in memory, which needs no ``/dev/shm`` and goes with its last process.
+Its lock is the system's, so a process that is killed lets go of it. An entry's key is written last.
+"""
+
+import hashlib
+import mmap
+import os
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing import context, reduction
+from typing import Any
+
+import numpy as np
+
+from mmbatch.step import current_sample
+
+Decode = Callable[[], np.ndarray | None]
+#: Bytes and images ever offered, bytes kept, bytes ever put in the ring, and the ring's length.
+_HEAD = struct.Struct('5Q')
+#: A key, where its pixels lie, whether that is in the ring, and their height and width.
+_ENTRY = struct.Struct('16sQ?II')
+_NO_KEY = bytes(16)
+_PROBES, _MOST_SLOTS = 8, 2**22
+# Samples often share a file, and even a third of the data is worth keeping.
+_OVERSIZE = 3
+# The ring's length is set at its first image, which may be a thumbnail.
+_USUAL_BYTES = 2**20
+
+
+def cached_image(path: str, how: object, decode: Decode | None) -> Any:
+    """``decode()``, from the cache of the loader that asks. The result is not to be written.
+
+    Args:
+        how: All that the pixels depend on but the file.
+        decode: With None, a miss gives None.
+    """
+    sample = current_sample.get()
+    if sample is None or sample.cache is None:
+        return decode() if decode else None
+    return sample.cache.get(path, how, decode)
+
+
+class ImageCache:
+    """Keeps images for good while the data may fit, and else only the latest, in a ring.
+
+    Args:
+        cap: Its greatest size, in bytes.
+        samples: The dataset's, by which it judges whether the data fits.
+        recent: How many of the latest images are likely to be read again.
+    """
+
+    def __init__(self, cap: int, samples: int, recent: int, file: int | None = None) -> None:
+        self.cap, self.samples, self.recent = cap, samples, recent
+        self._slots = min(4 * (samples + recent), _MOST_SLOTS, cap // (16 * _ENTRY.size)) + 1
+        self._start = _HEAD.size + self._slots * _ENTRY.size
+        self._file = os.memfd_create('mmbatch-images') if file is None else file
+        os.ftruncate(self._file, max(cap, self._start))
+        self._memory = mmap.mmap(self._file, 0, access=mmap.ACCESS_READ)
+        self._latest: tuple[bytes, np.ndarray] | None = None
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if hasattr(self, '_file'):
+            close(self._file)
+
+    def __reduce__(self) -> tuple[Callable[..., 'ImageCache'], tuple[object, ...]]:
+        shared = reduction.DupFd(self._file) if context.get_spawning_popen() else None
+        return _rebuild, (self.cap, self.samples, self.recent, shared)
+
+    @property
+    def used(self) -> int:
+        """The bytes of memory that it takes."""
+        return os.fstat(self._file).st_blocks * 512
+
+    def get(self, path: str, how: object, decode: Decode | None) -> np.ndarray | None:
+        if (key := _key(path, how)) is None:
+            return decode() if decode else None
+        if self._latest is not None and self._latest[0] == key:  # mmdet's MixUp reads twice.
+            return self._latest[1]
+        if (pixels := self._find(key)) is None:
+            decoded = decode() if decode else None
+            if decoded is None or decoded.dtype != np.uint8 or decoded.shape[2:] != (3,):
+                return decoded
+            pixels = np.ascontiguousarray(decoded)
+            pixels.flags.writeable = False
+            if key == _key(path, how):  # Else the file changed as it was read.
+                self._put(key, pixels)
+        self._latest = key, pixels
+        return pixels
+
+    def _find(self, key: bytes) -> np.ndarray | None:
+        with self._locked(shared=True):
+            *_, written, ring = _HEAD.unpack_from(self._memory)
+            for place in self._places(key):
+                found, at, in_ring, height, width = _ENTRY.unpack_from(self._memory, place)
+                if found == key and not (in_ring and written > at + ring):
+                    start = self.cap - ring + at % ring if in_ring else at
+                    pixels = np.ndarray((height, width, 3), np.uint8, self._memory, start)
+                    return pixels.copy() if in_ring else pixels
+        return None
+
+    def _put(self, key: bytes, pixels: np.ndarray) -> None:
+        size = pixels.nbytes + -pixels.nbytes % 64
+        with self._locked(shared=False):
+            offered, count, kept, written, ring = _HEAD.unpack_from(self._memory)
+            offered, count, room = offered + size, count + 1, self.cap - self._start
+            free, at = self._free_place(key, written - ring), None
+            fits = offered / count * self.samples <= _OVERSIZE * room
+            in_ring = not (fits and kept + size <= room - (ring or room // 2 * (self.recent > 0)))
+            if free and not in_ring:
+                at, kept = self._start + kept, kept + size
+            elif free and size <= (
+                length := ring
+                or min(room - kept, self.recent * max(offered // count, _USUAL_BYTES))
+            ):
+                ring = length
+                at = written + (-written % ring if written % ring + size > ring else 0)
+                written = at + size
+            # The head goes first, as it withdraws the entries that are about to be overwritten.
+            os.pwrite(self._file, _HEAD.pack(offered, count, kept, written, ring), 0)
+            if at is None or not free:
+                return
+            if (
+                os.pwrite(self._file, pixels.data, self.cap - ring + at % ring if in_ring else at)
+                == pixels.nbytes
+            ):
+                os.pwrite(self._file, _ENTRY.pack(_NO_KEY, at, in_ring, *pixels.shape[:2]), free)
+                os.pwrite(self._file, key, free)
+
+    def _free_place(self, key: bytes, oldest: int) -> int | None:
+        """None if the key has an entry already, or if all its places are taken."""
+        free = None
+        for place in self._places(key):
+            found, at, in_ring, *_ = _ENTRY.unpack_from(self._memory, place)
+            if found == _NO_KEY or (in_ring and at < oldest):
+                free = free or place
+            elif found == key:
+                return None
+        return free
+
+    def _places(self, key: bytes) -> list[int]:
+        first = int.from_bytes(key[:8], 'little')
+        return [
+            _HEAD.size + (first + probe) % self._slots * _ENTRY.size for probe in range(_PROBES)
+        ]
+
+    @contextmanager
+    def _locked(self, shared: bool) -> Iterator[None]:
+        import fcntl
+
+        fcntl.lockf(self._file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.lockf(self._file, fcntl.LOCK_UN)
+
+
+def _rebuild(cap: int, samples: int, recent: int, shared: Any) -> ImageCache:
+    return ImageCache(cap, samples, recent, shared and shared.detach())
+
+
+def _key(path: str, how: object) -> bytes | None:
+    """It changes when the file does. None for what is no local file."""
+    try:
+        file = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    known = file.st_dev, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns, path, how
+    return hashlib.blake2b(repr(known).encode(), digest_size=16).digest()

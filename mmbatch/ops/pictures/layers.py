@@ -1,0 +1,262 @@
+"""What an image is made of. Each layer renders any window of itself, and no pixel outside it.
+
+Pixels are (height, width, 3) uint8. What ``render`` returns may be shared: never write to it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import cv2
+import numpy as np
+
+from mmbatch.ops.memory import empty_array
+
+Colour = tuple[int, int, int]
+UINT8 = np.dtype(np.uint8)
+# A warp costs several times a resize for each pixel, so it pays only for a small window.
+_WARPED_PART = 0.4
+# Several passes over this many pixels stay in the cache.
+_BAND_PIXELS = 2**15
+_TO_HSV = (cv2.COLOR_BGR2HSV, cv2.COLOR_HSV2BGR), (cv2.COLOR_RGB2HSV, cv2.COLOR_HSV2RGB)
+#: The greatest gain for which a hue stays in a byte.
+MOST_HUE_GAIN = 255 - 180
+
+
+class Window(NamedTuple):
+    """x1, y1, x2, y2, in whole pixels."""
+
+    x1: int
+    y1: int
+    x2: int
+    y2: int
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """(width, height)"""
+        return self.x2 - self.x1, self.y2 - self.y1
+
+    @property
+    def is_empty(self) -> bool:
+        return self.x2 <= self.x1 or self.y2 <= self.y1
+
+    def moved(self, x: int, y: int) -> 'Window':
+        return Window(self.x1 + x, self.y1 + y, self.x2 + x, self.y2 + y)
+
+    def within(self, other: 'Window') -> 'Window':
+        return Window(*map(max, self[:2], other[:2]), *map(min, self[2:], other[2:]))
+
+    def of(self, pixels: np.ndarray) -> np.ndarray:
+        return pixels[self.y1 : self.y2, self.x1 : self.x2]
+
+
+class Layer(Protocol):
+    @property
+    def size(self) -> tuple[int, int]:
+        """(width, height)"""
+
+    def render(self, window: Window) -> np.ndarray: ...
+
+
+def whole(layer: Layer) -> Window:
+    return Window(0, 0, *layer.size)
+
+
+def new_pixels(size: tuple[int, int]) -> np.ndarray:
+    return empty_array((size[1], size[0], 3), UINT8)
+
+
+@dataclass
+class Pixels:
+    array: np.ndarray
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.array.shape[1], self.array.shape[0]
+
+    def render(self, window: Window) -> np.ndarray:
+        return window.of(self.array)
+
+
+@dataclass
+class Deferred:
+    """An image that is decoded only if it comes into sight."""
+
+    size: tuple[int, int]
+    decode: Callable[[], np.ndarray]
+
+    def render(self, window: Window) -> np.ndarray:
+        return window.of(self.decode())
+
+
+@dataclass
+class Canvas:
+    """Layers at their top left corners, over a colour. A crop is a canvas that is too small."""
+
+    size: tuple[int, int]
+    colour: Colour
+    pasted: Sequence[tuple[Layer, int, int]] = ()
+
+    def render(self, window: Window) -> np.ndarray:
+        shown = [
+            (layer, x, y, whole(layer).moved(x, y).within(window)) for layer, x, y in self.pasted
+        ]
+        shown = [entry for entry in shown if not entry[3].is_empty]
+        if shown and shown[-1][3] == window:
+            layer, x, y, _ = shown[-1]
+            return layer.render(window.moved(-x, -y))
+        pixels = filled(window.size, self.colour)
+        for layer, x, y, part in shown:
+            part.moved(-window.x1, -window.y1).of(pixels)[...] = layer.render(part.moved(-x, -y))
+        return pixels
+
+
+def filled(size: tuple[int, int], colour: Colour) -> np.ndarray:
+    pixels = new_pixels(size)
+    if colour[0] == colour[1] == colour[2]:
+        pixels.fill(colour[0])
+    else:
+        pixels[:1] = colour
+        pixels[1:] = pixels[0]
+    return pixels
+
+
+@dataclass
+class Mirrored:
+    layer: Layer
+    across: bool
+    down: bool
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.layer.size
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """From the layer's pixel centres to these."""
+        (width, height), across, down = self.size, self.across, self.down
+        rows = [1 - 2 * across, 0, (width - 1) * across], [0, 1 - 2 * down, (height - 1) * down]
+        return np.array([*rows, [0, 0, 1]], np.float64)
+
+    def render(self, window: Window) -> np.ndarray:
+        (x1, y1, x2, y2), (width, height) = window, self.size
+        if self.across:
+            x1, x2 = width - x2, width - x1
+        if self.down:
+            y1, y2 = height - y2, height - y1
+        code = -1 if self.across and self.down else int(self.across)
+        return cv2.flip(self.layer.render(Window(x1, y1, x2, y2)), code, new_pixels(window.size))
+
+
+@dataclass
+class Resized:
+    """As ``cv2.resize`` with one of its interpolations."""
+
+    layer: Layer
+    size: tuple[int, int]
+    interpolation: int
+
+    def render(self, window: Window) -> np.ndarray:
+        is_small = math.prod(window.size) < _WARPED_PART * math.prod(self.size)
+        if is_small and self.interpolation == cv2.INTER_LINEAR:
+            x, y = (new / old for new, old in zip(self.size, self.layer.size, strict=True))
+            matrix = np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]])
+            return Warped(self.layer, self.size, matrix, None).render(window)
+        pixels, resized = self.layer.render(whole(self.layer)), new_pixels(self.size)
+        return window.of(cv2.resize(pixels, self.size, resized, interpolation=self.interpolation))
+
+
+@dataclass
+class Warped:
+    """As a bilinear ``cv2.warpAffine``.
+
+    Attributes:
+        matrix: 3×3, from the layer's pixel centres to these.
+        colour: What lies outside the layer. None repeats its edge.
+    """
+
+    layer: Layer
+    size: tuple[int, int]
+    matrix: np.ndarray
+    colour: Colour | None
+
+    def render(self, window: Window) -> np.ndarray:
+        layer, matrix = self.layer, self.matrix
+        while isinstance(layer, Mirrored):
+            layer, matrix = layer.layer, matrix @ layer.matrix
+        source = _bounds(cv2.invertAffineTransform(matrix[:2]), window).within(whole(layer))
+        reached = _bounds(matrix, Window(-1, -1, *whole(layer).moved(1, 1)[2:])).within(window)
+        if self.colour is None or reached == window and not source.is_empty:
+            pixels, reached = new_pixels(window.size), window
+        else:
+            pixels = filled(window.size, self.colour)
+        if not (source.is_empty or reached.is_empty):
+            shifted = matrix[:2].copy()
+            shifted[:, 2] += matrix[:2, :2] @ source[:2] - reached[:2]
+            cv2.warpAffine(
+                layer.render(source),
+                shifted,
+                reached.size,
+                reached.moved(-window.x1, -window.y1).of(pixels),
+                cv2.INTER_LINEAR,
+                cv2.BORDER_REPLICATE if self.colour is None else cv2.BORDER_CONSTANT,
+                self.colour or 0,
+            )
+        return pixels
+
+
+def _bounds(matrix: np.ndarray, window: Window) -> Window:
+    """The window that holds where ``window`` goes, with the neighbours that blending needs."""
+    (a, b, c), (d, e, f) = matrix[:2].tolist()
+    corners = [(x, y) for x in window[::2] for y in window[1::2]]
+    xs, ys = [a * x + b * y + c for x, y in corners], [d * x + e * y + f for x, y in corners]
+    return Window(
+        math.floor(min(xs)) - 1, math.floor(min(ys)) - 1, int(max(xs)) + 3, int(max(ys)) + 3
+    )
+
+
+@dataclass
+class Blended:
+    """A weighted sum of two layers of one size, rounded down."""
+
+    first: Layer
+    first_weight: float
+    second: Layer
+    second_weight: float
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.first.size
+
+    def render(self, window: Window) -> np.ndarray:
+        first, second = self.first.render(window), self.second.render(window)
+        blend = new_pixels(window.size)
+        return cv2.addWeighted(first, self.first_weight, second, self.second_weight, -0.49, blend)
+
+
+@dataclass
+class Recoloured:
+    """Adds ``gains`` to the hue, which wraps round at 180, the saturation and the value of BGR."""
+
+    layer: Layer
+    gains: tuple[int, int, int]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.layer.size
+
+    def render(self, window: Window) -> np.ndarray:
+        hue, *others = self.gains
+        # Read as RGB, the hue runs the other way. OpenCV wraps a hue past 180 by itself.
+        there, back = _TO_HSV[hue < 0]
+        source, result = self.layer.render(window), new_pixels(window.size)
+        band = window.size[0], max(_BAND_PIXELS // window.size[0], 1)
+        up = filled(band, (abs(hue), *(min(max(gain, 0), 255) for gain in others)))  # type: ignore[arg-type]
+        down = filled(band, (0, *(min(max(-gain, 0), 255) for gain in others)))  # type: ignore[arg-type]
+        for top in range(0, len(result), len(up)):
+            rows = result[top : top + len(up)]
+            cv2.cvtColor(source[top : top + len(up)], there, rows)
+            cv2.subtract(cv2.add(rows, up[: len(rows)], rows), down[: len(rows)], rows)
+            cv2.cvtColor(rows, back, rows)
+        return result

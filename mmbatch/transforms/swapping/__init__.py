@@ -1,0 +1,1 @@
+"""Runs the steps of a host's pipeline on pictures, without changing them."""

@@ -1,0 +1,100 @@
+"""A twin of a dataset, whose pipelines run on pictures."""
+
+from functools import partial
+from typing import Any
+
+from mmengine.dataset import BaseDataset
+
+from mmbatch.hosts.pipelines import own_steps, with_nested
+from mmbatch.hosts.records import host_named, is_among
+from mmbatch.hosts.wrappers import every_dataset, layers, parts
+from mmbatch.samplers.partners import PlannedPartners
+from mmbatch.transforms.swapping.in_flight import with_pixels
+from mmbatch.transforms.swapping.steps import Swapper, way_of
+from mmbatch.transforms.swapping.twins import seen_as, traced_methods, twin_of
+
+
+def swapped_dataset(dataset: Any, gives_pictures: bool = False, hides_images: bool = False) -> Any:
+    """It shares all attributes with ``dataset``, so it follows a hook that changes the pipeline.
+
+    Args:
+        gives_pictures: Whether the reader of its samples takes pictures.
+        hides_images: Whether that reader may leave a whole image out of sight.
+    """
+    if not any(way_of(step) for inner in every_dataset(dataset) for step in own_steps(inner)):
+        return dataset
+    kind, mixes = type(dataset), is_among(dataset, 'mixing_wrappers')
+    is_stock = _is_hosts(kind, '__getitem__') and _is_hosts(kind, 'prepare_data')
+    gives_pictures &= is_stock
+    hides_images |= any('Mosaic' in name for name in swap_table(dataset))
+    own: dict[str, object] = {}
+    if len(layers(dataset)) > 1:
+        inner = swapped_dataset(
+            dataset.dataset, gives_pictures or (mixes and is_stock), hides_images
+        )
+        own['dataset'] = seen_as('dataset', lambda _: inner)
+    elif joined := parts(dataset):
+        # One that has a pipeline of its own takes its parts' samples through that.
+        passes_on = gives_pictures and not hasattr(dataset, 'pipeline')
+        twins = [swapped_dataset(part, passes_on, hides_images) for part in joined]
+        own['datasets'] = seen_as('datasets', lambda _: twins)
+    if mixes and is_stock:
+        own |= traced_methods(kind, '__getitem__')
+        own['pipeline'] = seen_as('pipeline', lambda steps: [asking(step) for step in steps])
+        if not gives_pictures:
+            read: Any = own['__getitem__']
+            own['__getitem__'] = lambda self, index: with_pixels(read(self, index))
+    elif isinstance(dataset, BaseDataset):
+        if kind.get_data_info.__module__.startswith('mmpose.datasets.'):  # It copies the skeleton.
+            own |= traced_methods(kind, 'get_data_info')
+        own['pipeline'] = seen_as(
+            'pipeline', lambda steps: _swapped(swapper, steps, gives_pictures)
+        )
+    twin = twin_of(dataset, own)
+    swapper = Swapper(twin, hides_images)
+    asking = partial(_Asking, swapper)
+    return twin
+
+
+def swap_table(dataset: object) -> dict[str, bool]:
+    """The names of the dataset's steps, and whether each runs on pictures."""
+    table: dict[str, bool] = {}
+    for inner in every_dataset(dataset):
+        for step in with_nested(own_steps(inner)):
+            name = type(step.transform if isinstance(step, PlannedPartners) else step).__name__
+            if name != 'Compose':
+                table[name] = table.get(name, True) and way_of(step) is not None
+    return table
+
+
+def _is_hosts(kind: type, name: str) -> bool:
+    return not hasattr(kind, name) or host_named(getattr(kind, name).__module__) is not None
+
+
+def _swapped(swapper: Swapper, pipeline: object, gives_pictures: bool) -> object:
+    if way_of(pipeline) != 'container':
+        return pipeline
+    return _Pipeline(swapper, pipeline, gives_pictures)
+
+
+class _Pipeline:
+    def __init__(self, swapper: Swapper, compose: Any, gives_pictures: bool) -> None:
+        self._swapper, self.transforms = swapper, compose.transforms
+        self._gives_pictures = gives_pictures
+
+    def __call__(self, results: object) -> object:
+        results = self._swapper.run(self.transforms, results)
+        return results if self._gives_pictures else with_pixels(results)
+
+
+class _Asking:
+    """A step as a mixing wrapper needs it: with the method by which it asks for partners."""
+
+    def __init__(self, swapper: Swapper, step: object) -> None:
+        self._step, self._swapped = step, swapper.swapped(step)
+
+    def __call__(self, results: Any) -> object:
+        return self._swapped(results)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._step, name)

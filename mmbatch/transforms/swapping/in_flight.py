@@ -1,0 +1,40 @@
+"""Turns a sample's image, masks and boxes into their forms in flight, and back."""
+
+from typing import Any
+
+from mmbatch.ops.pictures.layers import Pixels
+from mmbatch.ops.pictures.picture import Picture
+from mmbatch.transforms.swapping.boxes import QuickBoxes, as_the_hosts, quicken
+from mmbatch.transforms.swapping.masks import StencilMasks
+
+Results = dict[str, Any]
+
+
+def make_picture(results: Results) -> bool:
+    """Whether the sample's image is a picture, now that it has been made one if it could be."""
+    if Picture.fits(results.get('img')):
+        results['img'] = Picture(Pixels(results['img']))
+        if type(results.get('gt_masks')).__name__ == 'BitmapMasks':
+            masks = results['gt_masks']
+            results['gt_masks'] = StencilMasks.of(
+                type(masks), masks.masks, masks.height, masks.width
+            )
+    for sample in (results, *results.get('mix_results', ())):
+        quicken(sample.get('gt_bboxes'))
+    return type(results.get('img')) is Picture
+
+
+def with_pixels(results: Any) -> Any:
+    """The sample as a host's step would have left it, with arrays of its own."""
+    if isinstance(results, dict):
+        for key, value in results.items():
+            results[key] = list(map(with_pixels, value)) if key == 'mix_results' else as_real(value)
+    return results
+
+
+def as_real(value: object) -> object:
+    if type(value) is Picture:
+        return value.pixels()
+    if type(value) is StencilMasks:
+        return value.real()
+    return as_the_hosts(value) if isinstance(value, QuickBoxes) else value

@@ -1,0 +1,63 @@
+"""A host's step that loads the image, through the cache and only if the image comes into sight."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL.JpegImagePlugin import JpegImageFile
+
+from mmbatch.datasets.image_cache import cached_image
+from mmbatch.errors import InputError
+from mmbatch.ops.pictures.layers import Deferred, Pixels
+from mmbatch.ops.pictures.picture import Picture
+from mmbatch.transforms.swapping.in_flight import Results, with_pixels
+
+_USUAL = {
+    'to_float32': False,
+    'color_type': 'color',
+    'imdecode_backend': 'cv2',
+    'ignore_empty': False,
+}
+_ORIENTATION = 274
+
+
+class Loading:
+    """The step itself decodes, so the pixels and the errors are its own."""
+
+    def __init__(self, step: Any, defers: bool) -> None:
+        self._step, self._options = step, repr(vars(step))
+        is_local = (step.backend_args or step.file_client_args) is None
+        self._defers = defers and is_local and _USUAL.items() <= vars(step).items()
+
+    def __call__(self, results: Results) -> Results | None:
+        path = results.get('img_path')
+        if 'img' in results or not isinstance(path, str):
+            return self._step(with_pixels(results))
+        image: Any = cached_image(path, self._options, None) if self._defers else None
+        if image is None and self._defers and (size := _upright_jpeg_size(path)):
+            image = Picture(Deferred(size, partial(self._pixels_of_size, path, size)))
+        elif image is None and (image := self._pixels(path)) is None:
+            return None
+        results['img'] = Picture(Pixels(image)) if Picture.fits(image) else image
+        results['img_shape'] = results['ori_shape'] = image.shape[:2]
+        return results
+
+    def _pixels(self, path: str) -> np.ndarray | None:
+        return cached_image(
+            path, self._options, lambda: (self._step({'img_path': path}) or {}).get('img')
+        )
+
+    def _pixels_of_size(self, path: str, size: tuple[int, int]) -> np.ndarray:
+        pixels = self._pixels(path)
+        if pixels is None or pixels.shape[1::-1] != size:
+            raise InputError(f"{path} changed as it was read, or its header's size is not its own.")
+        return pixels
+
+
+def _upright_jpeg_size(path: str) -> tuple[int, int] | None:
+    """(width, height), from the header. Any other file is left to the decoder."""
+    with suppress(Exception), JpegImageFile(path) as image:  # Damaged bytes fail in many ways.
+        if 'exif' not in image.info or image.getexif().get(_ORIENTATION, 1) == 1:
+            return image.size
+    return None

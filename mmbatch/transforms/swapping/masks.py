@@ -1,0 +1,102 @@
+"""Takes the place of mmdet's ``BitmapMasks`` while a sample is in flight."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmbatch.ops.pictures.stencils import Stencil, nearest, shifted
+
+
+class StencilMasks:
+    """Notes the moves that keep rows and columns apart. All else is asked of the real masks.
+
+    Args:
+        kind: mmdet's class.
+    """
+
+    def __init__(self, kind: type, stencils: Sequence[Stencil], height: int, width: int) -> None:
+        self.kind, self.stencils, self.height, self.width = kind, stencils, int(height), int(width)
+
+    @classmethod
+    def of(cls, kind: type, masks: Sequence[np.ndarray], height: int, width: int) -> object:
+        """As ``kind(masks, height, width)``."""
+        if all(mask.dtype == np.uint8 and mask.shape == (height, width) for mask in masks):
+            return cls(kind, [Stencil.of(mask) for mask in masks], height, width)
+        return kind(masks, height, width)
+
+    def real(self) -> Any:
+        masks = self.kind([], self.height, self.width)  # Given masks, it would copy them.
+        masks.masks = np.zeros((len(self), self.height, self.width), np.uint8)
+        for stencil, blank in zip(self.stencils, masks.masks, strict=True):
+            stencil.draw(blank)
+        return masks
+
+    def __len__(self) -> int:
+        return len(self.stencils)
+
+    def __getitem__(self, index: Any) -> 'StencilMasks':
+        chosen = [self.stencils[place] for place in np.ravel(np.arange(len(self))[index])]
+        return StencilMasks(self.kind, chosen, self.height, self.width)
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith('__') or name == 'stencils':
+            raise AttributeError(name)
+        return getattr(self.real(), name)
+
+    def cat(self, parts: Sequence[Any]) -> object:
+        shapes = {(part.height, part.width) for part in parts}
+        if len(shapes) == 1 and all(isinstance(part, StencilMasks) for part in parts):
+            return StencilMasks(
+                self.kind, [s for part in parts for s in part.stencils], *shapes.pop()
+            )
+        real = [part.real() if isinstance(part, StencilMasks) else part for part in parts]
+        return real[0].cat(real)
+
+    def resize(self, out_shape: tuple[int, int], interpolation: str = 'nearest') -> object:
+        if interpolation != 'nearest':
+            return self.real().resize(out_shape, interpolation)
+        return self._moved(nearest, out_shape)
+
+    def rescale(self, scale: object, interpolation: str = 'nearest') -> object:
+        empty = self.kind([], self.height, self.width).rescale(scale)
+        return self.resize((empty.height, empty.width), interpolation)
+
+    def pad(self, out_shape: tuple[int, int], pad_val: int = 0) -> object:
+        if pad_val or out_shape[0] < self.height or out_shape[1] < self.width:
+            return self.real().pad(out_shape, pad_val)
+        return self._moved(shifted, out_shape)
+
+    def flip(self, flip_direction: str = 'horizontal') -> 'StencilMasks':
+        rows = np.arange(self.height)[:: 1 if flip_direction == 'horizontal' else -1]
+        return self._taken(
+            rows, np.arange(self.width)[:: 1 if flip_direction == 'vertical' else -1]
+        )
+
+    def crop(self, bbox: np.ndarray) -> object:
+        x1, y1, x2, y2 = np.clip(bbox, 0, (self.width, self.height) * 2)
+        if x2 <= x1 or y2 <= y1:
+            return self.real().crop(bbox)
+        return self._taken(np.arange(y1, y2), np.arange(x1, x2))
+
+    def translate(
+        self,
+        out_shape: tuple[int, int],
+        offset: float,
+        direction: str = 'horizontal',
+        **options: object,
+    ) -> object:
+        if options or offset != int(offset):
+            return self.real().translate(out_shape, offset, direction, **options)
+        down, across = (0, int(offset)) if direction == 'horizontal' else (int(offset), 0)
+        rows = shifted(self.height, out_shape[0], down)
+        return self._taken(rows, shifted(self.width, out_shape[1], across))
+
+    def _moved(
+        self, places: Callable[[int, int], np.ndarray], shape: tuple[int, int]
+    ) -> 'StencilMasks':
+        return self._taken(places(self.height, shape[0]), places(self.width, shape[1]))
+
+    def _taken(self, rows: np.ndarray, columns: np.ndarray) -> 'StencilMasks':
+        moved = [stencil.moved(rows, columns) for stencil in self.stencils]
+        return StencilMasks(self.kind, moved, len(rows), len(columns))

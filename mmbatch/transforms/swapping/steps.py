@@ -1,0 +1,191 @@
+"""Runs a pipeline's steps on a sample whose image is a picture for as long as they allow."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from mmbatch.datasets.images import channels_first
+from mmbatch.hosts.records import PARTNER_METHODS, Way, listed_as
+from mmbatch.ops.pictures.layers import MOST_HUE_GAIN, Recoloured
+from mmbatch.ops.pictures.picture import Picture
+from mmbatch.samplers.partners import PlannedPartners, mixes_by_plan, recent_index
+from mmbatch.transforms.swapping.in_flight import Results, as_real, make_picture, with_pixels
+from mmbatch.transforms.swapping.loading import Loading
+from mmbatch.transforms.swapping.stand_ins import quick_copy
+from mmbatch.transforms.swapping.twins import seen_as, stand_in, traced_methods, twin_of
+
+Step = Callable[[Results], Any]
+_MOST_REJECTED = 1000
+
+
+def way_of(step: object) -> Way | None:
+    """How a step is run on pictures. None leaves it alone, and gives it pixels."""
+    if isinstance(step, PlannedPartners):
+        return 'traced' if way_of(step.transform) == 'traced' else None
+    kind = type(step)
+    methods = [getattr(kind, name, None) for name in ('transform', '__call__')]
+    patched = [
+        value for value in getattr(step, '__dict__', {}).values() if isinstance(value, FunctionType)
+    ]
+    if patched or any(method and not method.__module__.startswith('mm') for method in methods):
+        return None
+    # A random resize holds the step that resizes.
+    return None if hasattr(step, 'resize') and not way_of(step.resize) else listed_as(kind)
+
+
+class Swapper:
+    """Gives each step of one dataset its equivalent on pictures.
+
+    Args:
+        hides_images: Whether a whole image may end up out of sight, as in a mosaic.
+    """
+
+    def __init__(self, dataset: Any, hides_images: bool) -> None:
+        self._dataset, self._hides_images = dataset, hides_images
+        self._swapped: dict[int, tuple[object, Step]] = {}
+
+    def run(self, steps: Sequence[object], results: Any) -> Any:
+        """As a ``Compose`` of ``steps`` does. The result may hold pictures."""
+        for place, step in enumerate(steps):
+            swapped = self.swapped(step)
+            if isinstance(swapped, _Remembering):
+                results = swapped(results, partial(self._earlier_sample, steps[:place]))
+            else:
+                results = swapped(results)
+            if results is None:
+                break
+        return results
+
+    def swapped(self, step: Any) -> Step:
+        if id(step) not in self._swapped:
+            self._swapped[id(step)] = step, self._swap(step)
+        return self._swapped[id(step)][1]
+
+    def _swap(self, step: Any) -> Any:
+        way = way_of(step)
+        if way == 'container' and type(step).__name__ == 'Compose':
+            return lambda results: self.run(step.transforms, results)
+        if way == 'container':
+            return twin_of(step, {'transforms': seen_as('transforms', self._nested)})
+        if way in ('traced', 'cached'):
+            return (_Traced if way == 'traced' else _Remembering)(step, self._twin)
+        if way == 'blind':
+            return step
+        if way is None:
+            return lambda results: step(with_pixels(results))
+        if way == 'loading':
+            return Loading(step, self._hides_images)
+        return partial(_recolour if way == 'colour' else _pack, step)
+
+    def _nested(self, steps: object) -> object:
+        if isinstance(steps, list):
+            return [self._nested(step) for step in steps]
+        if steps is None or way_of(steps) != 'traced':
+            return steps and self.swapped(steps)
+        return self.swapped(steps).twin  # type: ignore[attr-defined]
+
+    def _twin(self, step: object, **more: object) -> Any:
+        views = {name: seen_as(name, self._nested) for name in ('pre_transform', 'resize')}
+        partials = [name for name, value in vars(step).items() if isinstance(value, partial)]
+        views |= {name: seen_as(name, stand_in) for name in partials}
+        return twin_of(step, {**traced_methods(type(step)), **views, **more})
+
+    def _earlier_sample(self, steps: Sequence[object]) -> Results:
+        """A recent draw, taken through ``steps``."""
+        for _ in range(_MOST_REJECTED):
+            info = self._dataset.get_data_info(recent_index(self._dataset))
+            if (results := self.run(steps, info)) is not None:
+                make_picture(results)
+                return results
+        raise RuntimeError(f'The pipeline rejected {_MOST_REJECTED} partners in a row.')
+
+
+class _Traced:
+    """A host's step, by its own code."""
+
+    def __init__(self, step: Any, make_twin: Callable[..., Any], **more: object) -> None:
+        self.step = step
+        self.twin = make_twin(step.transform if isinstance(step, PlannedPartners) else step, **more)
+        self._transform = partial(type(self.twin).transform, self.twin)
+
+    def __call__(self, results: Results) -> Any:
+        if 'img' in results and not make_picture(results):
+            return self.step(with_pixels(results))
+        for by_plan in mixes_by_plan(self.step):
+            if by_plan.name not in PARTNER_METHODS:
+                return by_plan(results, self._transform)
+        return self._transform(results)
+
+
+class _Remembering(_Traced):
+    """A step that mixes in the samples that it has seen, which are the plan's recent draws here."""
+
+    def __init__(self, step: Any, make_twin: Callable[..., Any]) -> None:
+        self._recent = _RecentSamples(max(step.max_cached_images, 5))
+        super().__init__(step, make_twin, results_cache=property(lambda _: self._recent))
+
+    def __call__(self, results: Results, earlier: Callable[[], Results] | None = None) -> Any:
+        if earlier is None or not make_picture(results):
+            return self.step(with_pixels(results))
+        self._recent.draw = earlier
+        try:
+            return self._transform(results)
+        finally:
+            self._recent.drawn.clear()
+
+
+class _RecentSamples:
+    """A full cache, each of whose entries is made when it is first read."""
+
+    draw: Callable[[], Results]
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.drawn: dict[int, Results] = {}
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, place: int) -> Results:
+        if place not in self.drawn:
+            self.drawn[place] = self.draw()
+        return self.drawn[place]
+
+    def append(self, entry: object) -> None:
+        pass
+
+    pop = append
+
+
+def _recolour(step: Any, results: Results) -> Any:
+    if step.hue_delta > MOST_HUE_GAIN or not make_picture(results):
+        return step(with_pixels(results))
+    if any(gains := step._get_hsv_gains().tolist()):
+        results['img'] = Picture(Recoloured(results['img'].layer, tuple(gains)))
+    return results
+
+
+def _pack(step: Any, results: Results) -> Any:
+    picture = results.get('img')
+    if type(picture) is not Picture or 'img' in (
+        *step.meta_keys,
+        *getattr(step, 'algorithm_keys', ()),
+    ):
+        return step(with_pixels(results))
+    if getattr(step, 'input_key', 'img') != 'img':
+        return step(with_pixels(results))
+    # The host's own way transposes slowly, and copies all the metainfo deeply.
+    bare = object.__new__(type(step))
+    vars(bare).update(vars(step), meta_keys=())
+    packed = bare({**results, 'img': np.empty((1, 1, 3), np.uint8)})
+    packed['inputs'], sample = channels_first(picture.view()), packed['data_samples']
+    for key in step.meta_keys:
+        if key in results:
+            sample.set_field(quick_copy(results[key], 1), key, field_type='metainfo')
+    for part in sample.values():
+        fields = getattr(part, '__dict__', {})
+        fields.update({name: as_real(fields[name]) for name in fields.keys() & {'bboxes', 'masks'}})
+    return packed
