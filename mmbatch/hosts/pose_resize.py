@@ -1,10 +1,12 @@
 """What mmpose's bottom-up pipelines need from a resize to a planned scale."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from mmbatch.errors import InputError
 from mmbatch.hosts.elements import Results
-from mmbatch.hosts.records import KINDS
+from mmbatch.hosts.records import KINDS, is_a
 from mmbatch.hosts.wrappers import layers, parts
 from mmbatch.ops.resizing.targets import Stretch
 from mmbatch.step import current_sample
@@ -41,23 +43,28 @@ def record_input(
     results['input_center'] = (corner + window / 2).astype(np.float32)
 
 
-def check_pipeline(step: object, results: Results, full: tuple[int, int]) -> None:
-    """Refuse the steps around ``step`` that would misplace targets without a word."""
+def fit_pipeline(step: object, results: Results, full: tuple[int, int], training: bool) -> None:
+    """Serve the steps around ``step``, and refuse those that would misplace targets."""
     if fixed := _FIXED_TARGETS & results.keys():
         raise InputError(
             f'ResizeToPlan cannot rescale {min(fixed)}, which was made for one input size. '
             'Top-down models, and codecs with a fixed input_size, need a fixed scale.'
         )
     context = current_sample.get()
-    for later in _steps_after(step, context.dataset if context else None) or ():
-        name = type(later).__name__
-        if not type(later).__module__.startswith('mmpose.'):
-            continue
-        # The flip reads input_size as (h, w); the mask is drawn on the original image's canvas.
-        if name == 'BottomupGetHeatmapMask' or (name == 'RandomFlip' and full[0] != full[1]):
+    steps = _steps_after(step, context.dataset) if context else None
+    # mmpose's flip alone reads input_size as (h, w). Without the key it reads img_shape, and only
+    # predictions need the key. Steps that can't be seen may hold a flip.
+    unseen = steps is None and (context is None or context.dataset is not None)
+    flips = full[0] != full[1] and any(is_a(later, 'RandomFlip') for later in steps or ())
+    if training and (flips or (unseen and full[0] != full[1])):
+        del results['input_size']
+    for later in steps or ():
+        if is_a(later, 'BottomupGetHeatmapMask') or (
+            flips and not training and is_a(later, 'RandomFlip')
+        ):
             raise InputError(
-                f"mmpose's {name} would misplace the targets of an image resized to "
-                f'{full[::-1]}. Move ResizeToPlan after it.'
+                f"mmpose's {type(later).__name__} would misplace the targets of an image resized "
+                f'to {full[::-1]}. Move ResizeToPlan after it.'
             )
         size = getattr(codec := getattr(later, 'encoder', None), 'input_size', None)
         if size is not None and tuple(size) != full[::-1]:
@@ -72,10 +79,7 @@ def _steps_after(step: object, dataset: object) -> list[object] | None:
     """The transforms that run after ``step``, or None if it is in no pipeline of ``dataset``."""
     outer: list[object] = []
     for layer in layers(dataset):
-        pipeline = getattr(layer, 'pipeline', ())
-        steps = list(
-            getattr(pipeline, 'transforms', pipeline if isinstance(pipeline, list) else ())
-        )
+        steps = list(_unwrapped(getattr(layer, 'pipeline', [])))
         if step in steps:
             return steps[steps.index(step) + 1 :] + outer
         outer = steps + outer
@@ -83,3 +87,16 @@ def _steps_after(step: object, dataset: object) -> list[object] | None:
         if (inner := _steps_after(step, part)) is not None:
             return inner + outer
     return None
+
+
+def _unwrapped(step: object) -> Iterator[object]:
+    """A step or a list of steps, with all the steps inside them, in order."""
+    if isinstance(step, list):
+        for inner in step:
+            yield from _unwrapped(inner)
+        return
+    yield step
+    held = getattr(step, '__dict__', {})
+    for name in ('transforms', 'transform', 'step'):
+        if name in held:
+            yield from _unwrapped(held[name])

@@ -9,8 +9,9 @@ from functools import cache
 from typing import Literal
 
 Role = Literal[
-    'wrappers', 'joiners', 'mixing_wrappers', 'mixing_steps', 'containers', 'switches', 'sharders'
-]
+    'wrappers', 'joiners', 'mixing_wrappers', 'mixing_steps', 'containers', 'switches', 'sharders',
+    'batch_resizers', 'smoothing_losses',
+]  # fmt: skip
 
 #: ``traced`` steps run their own code on pictures, and ``blind`` ones don't look at the image.
 Way = Literal['loading', 'traced', 'blind', 'colour', 'cached', 'packing', 'container']
@@ -30,11 +31,14 @@ class Host:
         containers: Steps that only choose which of their ``transforms`` run.
         still_steps: Steps that change only colours, or paint over pixels where they lie.
         switches: Hooks that change the data at the start of an epoch.
+        batch_resizers: Batch augments that choose a size of their own.
+        smoothing_losses: Losses that smooth the labels they get, by ``label_smooth_val``.
         sharders: What deals a sampler's output to the ranks, in a loader that it takes over.
         fields: The fields of a sample that follow the image's geometry, by their kind. Maps of
             ``classes`` have a value that the loss ignores, and ``heatmaps`` may be blended.
             ``encoded`` targets hold array positions or grid offsets for one input size, and
-            ``cropped`` ones lie in a frame that is not the image's.
+            ``cropped`` ones lie in a frame that is not the image's. ``unread`` ones are in the
+            file's pixels until a later step loads them.
         steps: Its exact classes that can run on pictures, by the way in which they do.
         labels: The fields of a data list that hold a sample's labels.
         classifier: The base of the models that fill in ``preprocessor`` where a config names none.
@@ -50,6 +54,8 @@ class Host:
     containers: str = ''
     still_steps: str = ''
     switches: str = ''
+    batch_resizers: str = ''
+    smoothing_losses: str = ''
     sharders: str = ''
     fields: Mapping[str, str] = field(default_factory=dict)
     steps: Mapping[Way, str] = field(default_factory=dict)
@@ -63,10 +69,10 @@ HOSTS = (
     Host(
         'mmbatch',
         wrappers='PlannedDataset',
-        fields={'boxes': 'boxes', 'masks': 'mask'},
         steps={'blind': 'KeepVisibilityWeights'},
         classifier='TokenLabelClassifier',
         preprocessor='ClsDataPreprocessor',
+        fields={'boxes': 'boxes', 'points': 'points', 'masks': 'mask'},
     ),
     Host('torch', wrappers='Subset', joiners='ConcatDataset'),
     Host(
@@ -101,15 +107,17 @@ HOSTS = (
             'colour': 'YOLOXHSVRandomAug',
             'packing': 'PackPoseInputs',
         },
+        batch_resizers='BatchSyncRandomResize',
         fields={
             'boxes': 'bbox bboxes',
             'points': 'keypoints bbox_center bbox_scale',
             'areas': 'area areas',
-            'masks': 'heatmap_mask',
+            'masks': 'heatmap_mask img_mask',
             'heatmaps': 'heatmaps',
             'encoded': 'displacements instance_coords keypoint_indices keypoint_x_labels '
             'keypoint_y_labels',
             'cropped': 'transformed_keypoints keypoint_labels',
+            'unread': 'segmentation invalid_segs',
         },
     ),
     Host(
@@ -129,12 +137,14 @@ HOSTS = (
             'cached': 'CachedMosaic CachedMixUp',
             'packing': 'PackDetInputs',
         },
+        batch_resizers='BatchSyncRandomResize BatchResize',
         fields={
             'boxes': 'gt_bboxes bboxes proposals',
             'points': 'gt_keypoints',
             'polygons': 'gt_polygons polygons',
             'masks': 'gt_masks masks',
             'classes': 'gt_seg_map',
+            'unread': 'instances seg_map_path',
         },
     ),
     Host(
@@ -143,7 +153,11 @@ HOSTS = (
         mixing_wrappers='MultiImageMixDataset',
         partner_method='get_indices',
         still_steps='PhotoMetricDistortion',
-        fields={'classes': 'gt_seg_map gt_edge_map', 'masks': 'gt_depth_map'},
+        fields={
+            'classes': 'gt_seg_map gt_edge_map',
+            'masks': 'gt_depth_map',
+            'unread': 'seg_map_path depth_map_path',
+        },
     ),
     Host(
         'mmpretrain',
@@ -151,6 +165,7 @@ HOSTS = (
         'GaussianBlur Invert Lighting Posterize RandomErasing Sharpness Solarize SolarizeAdd',
         steps={'traced': 'RandomResizedCrop', 'packing': 'PackInputs'},
         labels='gt_label',
+        smoothing_losses='LabelSmoothLoss',
         classifier='BaseClassifier',
         preprocessor='ClsDataPreprocessor',
         collate_fn='default_collate',

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 
-from mmengine.structures import BaseDataElement, InstanceData, PixelData
+from mmengine.structures import BaseDataElement, PixelData
 from torch import Tensor
 
 from mmbatch.errors import InputError, InputTypeError
 from mmbatch.hosts.elements import copy_element, data_names
 from mmbatch.hosts.records import KINDS
 from mmbatch.hosts.targets import keep_square, resize_fields, resize_maps
+from mmbatch.hosts.unknown_fields import refuse_unknown_geometry
 from mmbatch.ops.resizing.targets import Stretch
 
 _ENCODED = {name for name, kind in KINDS.items() if kind == 'encoded'}
@@ -28,7 +29,7 @@ def resize_samples(samples: object, old: tuple[int, int], new: tuple[int, int]) 
         return samples
     # Also when the size stays, so that the first step fails and not a later one.
     for sample in samples:
-        _check_sample(sample)
+        _check_sample(sample, old)
     if old == new:
         return samples
     return [
@@ -44,32 +45,59 @@ def _unknown_targets(targets: object) -> InputTypeError:
     )
 
 
-def _check_sample(sample: object) -> None:
+def _check_sample(sample: object, shape: tuple[int, int]) -> None:
     if not isinstance(sample, BaseDataElement):
         if isinstance(sample, (Mapping, list, tuple)) or getattr(sample, 'ndim', 0) > 1:
             raise _unknown_targets(sample)
         return
-    for name, part in vars(sample).items():
-        if isinstance(part, BaseDataElement) and (encoded := _ENCODED & data_names(part)):
+    parts, others = _split(sample)
+    refuse_unknown_geometry('BatchSyncRandomResize', vars(sample), others, shape)
+    for name, part in parts.items():
+        if encoded := _ENCODED & data_names(part):
             raise InputError(
                 f'BatchSyncRandomResize cannot rescale {name.lstrip("_")}.{min(encoded)}, which '
                 'was encoded for one input size. Remove BatchSyncRandomResize from batch_augments, '
                 'and change the size in the pipeline, before the targets are generated.'
             )
+        if not _holds_maps(name, part):
+            _check_sample(part, shape)
+
+
+def _split(element: BaseDataElement) -> tuple[dict[str, BaseDataElement], list[str]]:
+    """The elements inside it that follow a resize, and the names of its other data."""
+    fields = vars(element)
+    parts, others = {}, []
+    for name in fields.keys() & data_names(element):
+        if isinstance(fields[name], BaseDataElement):
+            parts[name] = fields[name]
+        else:
+            others.append(name)
+    # mmpose trains on gt_instance_labels, and keeps gt_instances in the original image's pixels.
+    if parts and (hasattr(type(element), 'gt_instance_labels') or 'gt_instance_labels' in parts):
+        parts = {name: part for name, part in parts.items() if name.lstrip('_') != 'gt_instances'}
+    return parts, others
+
+
+def _holds_maps(name: str, part: BaseDataElement) -> bool:
+    return isinstance(part, PixelData) or name.lstrip('_') == 'gt_fields'
+
+
+def _resize_element(element: BaseDataElement, stretch: Stretch) -> BaseDataElement:
+    resized = copy_element(element)
+    fields = vars(resized)
+    parts, others = _split(element)
+    resize_fields(fields, others, stretch)
+    for name, part in parts.items():
+        if _holds_maps(name, part):
+            fields[name] = _resize_maps(name.lstrip('_'), part, stretch)
+        else:
+            fields[name] = _resize_element(part, stretch)
+    return resized
 
 
 def _resize_sample(sample: BaseDataElement, stretch: Stretch, new: tuple[int, int]) -> object:
-    resized = copy_element(sample)
+    resized = _resize_element(sample, stretch)
     fields = vars(resized)
-    # mmpose trains on gt_instance_labels, and keeps gt_instances in the original image's pixels.
-    is_pose = hasattr(type(sample), 'gt_instance_labels') or 'gt_instance_labels' in sample
-    for name, part in vars(sample).items():
-        if isinstance(part, InstanceData):
-            if not (is_pose and name.lstrip('_') == 'gt_instances'):
-                fields[name] = copy_element(part)
-                resize_fields(vars(fields[name]), data_names(part), stretch)
-        elif isinstance(part, PixelData) or name.lstrip('_') == 'gt_fields':
-            fields[name] = _resize_maps(part, stretch)
     for name in ('img_shape', 'pad_shape'):
         if name in fields:
             fields[name] = (*stretch.shape(fields[name]), *fields[name][2:])
@@ -83,11 +111,11 @@ def _resize_sample(sample: BaseDataElement, stretch: Stretch, new: tuple[int, in
     return resized
 
 
-def _resize_maps(maps: BaseDataElement, stretch: Stretch) -> BaseDataElement:
+def _resize_maps(title: str, maps: BaseDataElement, stretch: Stretch) -> BaseDataElement:
     resized = maps.__class__()
     resized.set_metainfo(maps.metainfo)
     for name, value in maps.items():
-        is_discrete = any(word in name for word in ('mask', 'weight', 'seg'))
+        is_discrete = any(word in title + name for word in ('mask', 'weight', 'seg', 'depth'))
         resized.set_field(resize_maps(name, value, stretch, not is_discrete), name)
     if maps.keys() == ['heatmap_mask']:
         mask = keep_square(maps.get('heatmap_mask'), resized.get('heatmap_mask'))

@@ -7,9 +7,10 @@ from typing import Protocol, cast
 import numpy as np
 from torch import Tensor
 
-from mmbatch.errors import InputTypeError
+from mmbatch.errors import InputError, InputTypeError
 from mmbatch.hosts.elements import Results
 from mmbatch.hosts.records import KINDS
+from mmbatch.ops.checks import describe
 from mmbatch.ops.resizing.targets import Array, Polygons, Stretch, pad_maps
 
 
@@ -40,7 +41,8 @@ def resize_fields(fields: Results, names: Iterable[str], stretch: Stretch, fill:
         if (target := fields[name]) is None:
             continue
         if (kind := KINDS[name]) == 'boxes':
-            is_object = hasattr(target, 'box_dim')
+            if not (is_object := hasattr(target, 'box_dim')):
+                _check_columns(name, target, stretch)
             fields[name] = _resize_boxes(target, stretch) if is_object else stretch.boxes(target)
         elif kind in _SCALED:
             fields[name] = _SCALED[kind](stretch, target)
@@ -49,6 +51,23 @@ def resize_fields(fields: Results, names: Iterable[str], stretch: Stretch, fill:
             fields[name] = resize_maps(name, target, stretch, kind == 'heatmaps', value)
             if name == 'heatmap_mask' and 'heatmaps' not in fields:
                 fields[name] = keep_square(target, fields[name])
+
+
+def _check_columns(name: str, boxes: Array, stretch: Stretch) -> None:
+    """Refuse further columns that show a rotated box or a quadrilateral, and not a score."""
+    if (columns := np.shape(boxes)[-1]) <= 4:
+        return
+    if columns != 8:
+        # Under an even stretch, a centre, sides and an angle scale as corners and a score do.
+        if stretch.x == stretch.y or getattr(boxes, 'is_meta', False):
+            return
+        rows = boxes if isinstance(boxes, Tensor) else np.asarray(boxes)
+        if not (rows[..., :2] > rows[..., 2:4]).any():
+            return
+    raise InputError(
+        f'{name!r} has {columns} columns that are not x1, y1, x2, y2 and a score or label. Give '
+        "rotated boxes as box objects, such as mmrotate's, and corners as (N, 4, 2)."
+    )
 
 
 def _resize_boxes(boxes: Boxes, stretch: Stretch) -> Boxes:
@@ -62,15 +81,15 @@ def _resize_boxes(boxes: Boxes, stretch: Stretch) -> Boxes:
 
 def resize_maps(name: str, maps: Maps, stretch: Stretch, smooth: bool, fill: int = 0) -> Maps:
     """Resize and pad (..., H, W), mask objects or a list of levels, each keeping its stride."""
-    if isinstance(maps, (Tensor, np.ndarray)):
+    if isinstance(maps, (Tensor, np.ndarray)) and maps.ndim > 1:
         resized = stretch.field(maps) if smooth else stretch.masks(maps)
         return pad_maps(resized, stretch.padded(maps.shape[-2:]), fill)
     if isinstance(maps, (list, tuple)):
         return [resize_maps(name, level, stretch, smooth, fill) for level in maps]
-    if not hasattr(maps, 'masks'):
+    if isinstance(maps, (Tensor, np.ndarray)) or not hasattr(maps, 'masks'):
         raise InputTypeError(
             f"A resize takes '{name}' as a (..., H, W) array or tensor, or as mmdet's masks, but "
-            f'got {type(maps).__name__}. Convert it with numpy.array first.'
+            f'got {describe(maps)}. Convert it with numpy.array first.'
         )
     masks, given = copy.copy(maps), maps.masks
     masks.height, masks.width = stretch.shape(shape := (maps.height, maps.width))

@@ -35,6 +35,19 @@ class FastCollateTokenLabelMixup(Mixer):
     def _finish_init(self) -> None:
         self.rank = dist.get_rank()  # A spawned worker has no process group to ask.
         self.calls = 0
+        if get_worker_info() is None:
+            self._enabled.share_memory_()
+
+    @property
+    def mixup_enabled(self) -> bool:
+        """It lies in shared memory, as workers that persist would never see a change otherwise."""
+        return bool(self._enabled)
+
+    @mixup_enabled.setter
+    def mixup_enabled(self, enabled: bool) -> None:
+        if not hasattr(self, '_enabled'):
+            self._enabled = torch.empty((), dtype=torch.bool, device='cpu')
+        self._enabled.fill_(bool(enabled))
 
     def __call__(self, samples: Sequence[object]) -> Any:
         """Collate and mix ``samples``, which are not changed.

@@ -12,6 +12,7 @@ from mmbatch.errors import InputError, InputTypeError, check_choice, check_int
 from mmbatch.hosts.fallback import StepReader
 from mmbatch.hosts.resize_samples import resize_samples
 from mmbatch.ops.checks import check_span, describe
+from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.resizing.batches import MAX_SIDE, MODES, resize_images
 from mmbatch.ops.resizing.image import Shape
 from mmbatch.plan.hashing import below, extend_keys, make_key
@@ -74,6 +75,7 @@ class BatchSyncRandomResize(nn.Module):
         """Set the epoch that ``progressive`` reads where no loader or Runner gives one."""
         self._steps.epoch = check_int('epoch', epoch, 0)
 
+    @uncompiled
     def forward(self, inputs: Tensor, data_samples: object = None) -> tuple[Tensor, object]:
         """Resize ``inputs`` (B, C, H, W) and their targets. In eval mode, change nothing."""
         if not self.training:
@@ -138,7 +140,9 @@ def take_first_resize(
 
     The caller resizes the pixels to the (height, width) that comes back, in the mode that does.
     """
-    if augments and type(first := augments[0]) is BatchSyncRandomResize and first.training:
+    first = augments[0] if augments else None
+    is_hooked = first is not None and (first._forward_hooks or first._forward_pre_hooks)
+    if type(first) is BatchSyncRandomResize and first.training and not is_hooked:
         del augments[0]
         return first.step(shape, samples)
     return shape, 'bilinear', samples

@@ -12,6 +12,7 @@ from mmbatch.errors import InputError, InputTypeError, check_flag, check_number
 from mmbatch.hosts.preprocessors import Augments, build_augments, stacker_of
 from mmbatch.models.batch_resize import take_first_resize
 from mmbatch.models.token_label_mixup import TokenLabelMixup
+from mmbatch.ops.eager import uncompiled
 from mmbatch.registry import MODELS
 
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
@@ -67,6 +68,7 @@ class ClsDataPreprocessor(BaseDataPreprocessor):
     def mixups(self) -> list[TokenLabelMixup]:
         return [part for part in self.batch_augments if isinstance(part, TokenLabelMixup)]
 
+    @uncompiled
     def forward(self, data: Mapping[str, Any], training: bool = False) -> dict[str, Any]:
         """Return the model's arguments: ``inputs``, ``data_samples`` and maybe two more.
 

@@ -12,6 +12,7 @@ from mmbatch.hosts.preprocessors import Augments, build_augments, stacker_of
 from mmbatch.hosts.targets import pad_masks
 from mmbatch.models.batch_resize import take_first_resize
 from mmbatch.models.move_samples import move_samples
+from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.resizing.stack import Stacker
 from mmbatch.ops.resizing.targets import pad_maps
 from mmbatch.registry import MODELS
@@ -52,6 +53,7 @@ class PoseDataPreprocessor(ImgDataPreprocessor):
             raise InputTypeError(f'batch_augments must be a list, but got {batch_augments!r}.')
         self.batch_augments = None if batch_augments is None else build_augments(batch_augments)
 
+    @uncompiled
     def forward(self, data: dict[str, Any], training: bool = False) -> dict[str, Any]:
         """Turn ``inputs``, (C, H, W) tensors of any sizes, into a (B, C, H, W) float32 batch."""
         stacker = stacker_of(self, self.pad_value)

@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 from torch import Tensor, nn
 
 from mmbatch.models.backbones import Backbone, Grid
+from mmbatch.ops.eager import fix_shape, uncompiled
 
 #: x1, y1, x2, y2, in tokens.
 Box = tuple[int, int, int, int]
@@ -37,7 +38,7 @@ def find_token_layout(backbone: Backbone, images: Tensor) -> TokenLayout:
 def mixed_features(backbone: Backbone, images: Tensor, layout: TokenLayout, box: Box) -> Tensor:
     """The backbone's features, with ``box`` swapped between samples i and B - 1 - i."""
     if layout.embedded:
-        with _after_embedding(backbone, lambda tokens: swap_tokens(tokens, layout.grid, box)):
+        with _after_embedding(backbone, lambda x: fix_shape(swap_tokens(x, layout.grid, box))):
             return backbone(images)
     # A CNN has no tokens before its last stage, so the pixels of their cells are swapped.
     (rows, cols), (height, width) = layout.grid, images.shape[2:]
@@ -46,6 +47,7 @@ def mixed_features(backbone: Backbone, images: Tensor, layout: TokenLayout, box:
     return backbone(swap_tokens(images, (height, width), cells))
 
 
+@uncompiled
 def swap_tokens(tokens: Tensor, grid: Grid, box: Box) -> Tensor:
     """A copy of ``tokens``, in any usual layout, with ``box`` swapped between partners."""
     x1, y1, x2, y2 = box
@@ -66,6 +68,7 @@ def _on_grid(tokens: Tensor, grid: Sequence[int]) -> Tensor | None:
 
 @contextmanager
 def _after_embedding(backbone: Backbone, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    @uncompiled
     def hook(module: nn.Module, arguments: object, output: Tensor | tuple[Tensor, ...]) -> object:
         # mmpretrain's embedding returns its grid beside the tokens.
         return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)

@@ -5,9 +5,13 @@ from functools import cache
 from logging import Logger
 
 import torch
+from mmengine import DefaultScope
 from torch import Tensor, nn
 
 from mmbatch.context import calling_runner
+from mmbatch.errors import InputError
+from mmbatch.hosts.records import host_named
+from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.roi.align import check_pooling, choose_backend, roi_align
 from mmbatch.registry import MODELS
 
@@ -21,16 +25,23 @@ class RoIAlign(nn.Module):
         output_size: int | Sequence[int],
         spatial_scale: float = 1.0,
         sampling_ratio: int = -1,
-        aligned: bool = False,
+        aligned: bool | None = None,
         *,
         backend: str | None = None,
     ) -> None:
         super().__init__()
-        how = check_pooling(output_size, spatial_scale, sampling_ratio, aligned, backend)
+        scope = getattr(DefaultScope.get_current_instance(), 'scope_name', None)
+        if aligned is None and scope != 'mmbatch' and getattr(host_named(scope), 'fields', None):
+            raise InputError(
+                f'In a config of {scope}, give mmbatch.RoIAlign aligned=True, the default of '
+                "mmcv's layer, or aligned=False, torchvision's. They lie half a cell apart."
+            )
+        how = check_pooling(output_size, spatial_scale, sampling_ratio, aligned or False, backend)
         self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned = how
         self.backend = backend
         self._logged_device: torch.device | None = None
 
+    @uncompiled
     def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
         """Pool (B, C, H, W) maps over (R, 5) rois of image index, x1, y1, x2, y2."""
         settings = (self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)

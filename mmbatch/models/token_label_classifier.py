@@ -10,11 +10,18 @@ from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
 
 from mmbatch.errors import InputError, check_choice, check_flag, check_int, check_number
-from mmbatch.models.backbones import Backbone, build_backbone
+from mmbatch.models.backbones import Backbone, Grid, build_backbone
 from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
-from mmbatch.models.mix_token import TokenLayout, find_token_layout, mixed_features, swap_tokens
+from mmbatch.models.mix_token import (
+    Box,
+    TokenLayout,
+    find_token_layout,
+    mixed_features,
+    swap_tokens,
+)
 from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
+from mmbatch.ops.eager import fix_shape, uncompiled
 from mmbatch.ops.mixing.draw import draw_patches
 from mmbatch.ops.tokens.targets import TokenTargets
 from mmbatch.registry import MODELS
@@ -125,9 +132,7 @@ class TokenLabelClassifier(BaseModel):
         box = None
         if self.mix_token and self.training:
             layout = self.layout(inputs)
-            # From the host's generator, which mmbatch's loops seed for each step.
-            key = int(torch.randint(2**62, (), device='cpu'))
-            box = draw_patches(key, layout.grid, alpha=1.0)
+            box = _draw_box(layout.grid)
             features = mixed_features(self.backbone, inputs, layout, box)
         else:
             features = self._features(inputs)
@@ -141,6 +146,13 @@ class TokenLabelClassifier(BaseModel):
             targets = self.unmixed(inputs, data_samples, label_size=grid)[1]
         elif callable(targets):
             targets = targets(label_size=grid)
+        elif (
+            isinstance(targets, TokenTargets) and token_logits is not None and targets.grid != grid
+        ):
+            raise InputError(
+                f'The model has a grid of {grid} tokens, but the targets have {targets.grid}. Give '
+                'the collate_fn that label_size, or patch_size if the image size changes.'
+            )
         outputs = (self.backbone.classify(features), token_logits, box)
         return self.loss_module.parts(outputs, targets)
 
@@ -158,11 +170,14 @@ class TokenLabelClassifier(BaseModel):
                 sample.gt_label = torch.as_tensor(sample.gt_label).reshape(-1)
         return samples
 
+    @uncompiled
     def layout(self, inputs: Tensor) -> TokenLayout:
         """The backbone's token grid for images of this shape."""
         shape = tuple(inputs.shape[2:])
         if shape not in self._layouts:
             self._layouts[shape] = find_token_layout(self.backbone, inputs)
+        if self._layouts[shape].embedded:
+            fix_shape(inputs)  # torch can't compile a position embedding's resize to any size.
         return self._layouts[shape]
 
     def _features(self, inputs: Tensor) -> Tensor:
@@ -180,6 +195,12 @@ class TokenLabelClassifier(BaseModel):
                     )
         smoothing = 0.1 if smoothing is None else check_number('label_smoothing', smoothing, 0, 1)
         return TokenLabelMixup(0.0, label_smoothing=smoothing, num_classes=self.num_classes)
+
+
+@uncompiled
+def _draw_box(grid: Grid) -> Box:
+    # From the host's generator, which mmbatch's loops seed for each step.
+    return draw_patches(int(torch.randint(2**62, (), device='cpu')), grid, alpha=1.0)
 
 
 def _build_preprocessor(given: Config | nn.Module | None, backbone: Backbone) -> nn.Module:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mmbatch.errors import InputError, check_flag, check_number
 from mmbatch.ops.checks import describe
 from mmbatch.ops.devices import at_least_float32, move
+from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.tokens.soft_cross_entropy import (
     correct_by_label,
     cross_entropy,
@@ -51,6 +52,7 @@ class TokenLabelCrossEntropy(nn.Module):
         first, *others = self.parts(outputs, targets).values()
         return sum(others, first)
 
+    @uncompiled
     def parts(self, outputs: Outputs, targets: Tensor | TokenTargets) -> dict[str, Tensor]:
         """The weighted ``loss_cls`` and, if there are token logits, ``loss_token``."""
         logits, tokens, box = _read_outputs(outputs)

@@ -6,9 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from mmbatch.errors import InputError
+from mmbatch.hosts.callers import calling_runner
 from mmbatch.hosts.elements import class_target
 from mmbatch.hosts.fallback import StepReader
+from mmbatch.hosts.smoothing import smooth_once
 from mmbatch.ops.checks import Size, describe
+from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.mixing.draw import MixDraw
 from mmbatch.ops.mixing.images import mix_batch
 from mmbatch.ops.mixing.mixer import Mixer
@@ -41,7 +44,9 @@ class TokenLabelMixup(Mixer, nn.Module):
                 "Use 'batch', 'pair' or 'elem'."
             )
         self._steps = StepReader(self.seed)
+        self._is_new = True
 
+    @uncompiled
     def forward(self, inputs: Any, targets: object = None, label_size: Size | None = None) -> Any:
         """Mix ``inputs`` in place, and return them with their targets.
 
@@ -61,6 +66,7 @@ class TokenLabelMixup(Mixer, nn.Module):
         mix_batch(inputs, mix.blends)
         return inputs, targets
 
+    @uncompiled
     def mix_images(self, inputs: Tensor) -> MixDraw:
         """Mix ``inputs`` in place. Give the result to ``build_targets`` once the grid is known."""
         mix = self._draw_next(inputs)
@@ -75,6 +81,10 @@ class TokenLabelMixup(Mixer, nn.Module):
             )
         key = None
         if self.training:
+            # MMEngine's own loops tell it nothing, nor does a hook that switches it in mid-run.
+            if self._is_new and (runner := calling_runner()) is not None:
+                smooth_once(runner.model, self)
+            self._is_new = False
             step = self._steps.read()
             key = make_key(step.seed, 'mix', step.rank, step.iteration)
         return self.draw(key, len(inputs), inputs)

@@ -11,16 +11,21 @@ import cv2
 import numpy as np
 import torch
 from mmengine.structures import BaseDataElement
+from PIL.JpegImagePlugin import JpegImageFile
 
 from mmbatch.datasets.images import channels_first, check_scale, read_image
 from mmbatch.errors import check_choice, check_int, check_number
 from mmbatch.hosts.elements import Results
+from mmbatch.hosts.records import KINDS
+from mmbatch.hosts.targets import resize_fields
+from mmbatch.hosts.unknown_fields import may_be_geometry
 from mmbatch.ops.checks import check_span
 from mmbatch.ops.resizing.image import INTERPOLATIONS, resize_image
+from mmbatch.ops.resizing.targets import Stretch
 from mmbatch.ops.tokens.label_maps import LabelMaps
 from mmbatch.registry import TRANSFORMS
 from mmbatch.step import take_planned_scale
-from mmbatch.transforms.geometry import LABEL_MAP, MOVES, ImageStep, record_move
+from mmbatch.transforms.geometry import LABEL_MAP, MOVES, REDUCTION, ImageStep, record_move
 from mmbatch.transforms.map_view import view_map
 
 _ATTEMPTS, _TINY = 10, 1e-9
@@ -32,17 +37,36 @@ class LoadImage(ImageStep):
     """Decodes ``img_path`` into ``img``, as ``mmbatch label`` does.
 
     Args:
-        min_side: Decode a large JPEG at a fraction of its size that keeps this short side. Not
-            for samples that have boxes, which stay in the file's pixels.
+        min_side: Decode a large JPEG at a fraction of its size that keeps this short side. Boxes
+            follow. A sample with other targets in the file's pixels is decoded whole.
     """
 
     def __init__(self, min_side: int | None = None) -> None:
         self.min_side = None if min_side is None else check_int('min_side', min_side)
 
     def __call__(self, results: Results) -> Results:
-        results['img'] = img = read_image(results['img_path'], self.min_side)
+        path = results['img_path']
+        reduces = self.min_side and all(
+            KINDS.get(name, 'boxes') == 'boxes' and not may_be_geometry(name, value, ())
+            for name, value in results.items()
+            if value is not None
+        )
+        results['img'] = img = read_image(path, self.min_side if reduces else None)
         results['img_shape'] = results['ori_shape'] = img.shape[:2]
+        results[MOVES] = []
+        if reduces and self.min_side and min(img.shape[:2]) >= self.min_side:
+            results[REDUCTION] = factor = _reduction(path, img)
+            if factor > 1:
+                resize_fields(results, results, Stretch((factor, factor), (1, 1)))
         return results
+
+
+def _reduction(path: str, img: np.ndarray) -> int:
+    try:
+        with JpegImageFile(path) as file:
+            return round(max(file.size) / max(img.shape[:2]))
+    except SyntaxError:  # Only a JPEG is reduced.
+        return 1
 
 
 class _Crop(ImageStep):

@@ -12,11 +12,14 @@ import numpy as np
 from mmbatch.errors import InputError
 from mmbatch.hosts.elements import Results
 from mmbatch.hosts.records import host_named, names_in
+from mmbatch.transforms.orientation import find_turn
 
 #: The key of a sample's list of moves.
 MOVES = 'moves'
 #: The key of a sample's (2, k, H, W) label map, which covers the original image.
 LABEL_MAP = 'label_map'
+#: The key of the number of the file's pixels to one of ``LoadImage``'s, along a side.
+REDUCTION = 'decode_reduction'
 #: mmdet's key for the 3×3 matrix from the original image to the present one.
 HOMOGRAPHY = 'homography_matrix'
 
@@ -55,6 +58,16 @@ def record_move(results: Results, img: np.ndarray, matrix: np.ndarray | list[lis
     results['img_shape'] = img.shape[:2]
 
 
+def begin_record(results: Results) -> None:
+    """Record the turn from the upright image, on which maps lie, to the one that was loaded."""
+    if MOVES in results or 'img' not in results:
+        return
+    results[MOVES] = []
+    img, path = np.asarray(results['img']), results.get('img_path')
+    if path and (turn := find_turn(img, path)) is not None:
+        results[MOVES].append(Move(turn, img.shape[:2] if turn[0, 0] else img.shape[1::-1]))
+
+
 def guard_steps(pipeline: Any) -> None:
     """Put a watch on each step of a ``Compose`` that isn't known to keep the record."""
     steps = pipeline.transforms
@@ -83,7 +96,9 @@ class _Watched:
 
     def __call__(self, results: Results) -> Results | None:
         if 'img' not in results:
-            return self.step(results)
+            if (loaded := self.step(results)) is not None:
+                begin_record(loaded)
+            return loaded
         img, moves = np.array(results['img']), results.get(MOVES, [])
         before = np.array(results.get(HOMOGRAPHY, np.eye(3)))
         had_map = LABEL_MAP in results

@@ -18,7 +18,7 @@ from mmbatch.label_maps.files import (
     read_map,
 )
 from mmbatch.registry import TRANSFORMS
-from mmbatch.transforms.geometry import LABEL_MAP, guard_steps
+from mmbatch.transforms.geometry import LABEL_MAP, begin_record, guard_steps
 
 
 @TRANSFORMS.register_module()
@@ -47,6 +47,7 @@ class LoadLabelMap:
     def __call__(self, results: Results) -> Results:
         if not self._bound and (caller := calling_pipeline())[0] is not None:
             self.bind_to(*caller)
+        begin_record(results)
         name = results.get('img_name') or '/'.join(PurePath(results['img_path']).parts[-2:])
         results[LABEL_MAP] = read_map(os.path.join(self.root, map_name(name)), self.manifest)
         if self.manifest:

@@ -9,9 +9,11 @@ from mmbatch.datasets.detections import Detections
 from mmbatch.errors import InputError, check_choice, check_flag, check_int, check_number
 from mmbatch.hosts.callers import calling_pipeline
 from mmbatch.hosts.elements import Results
+from mmbatch.hosts.records import KINDS
 from mmbatch.ops.resizing.image import INTERPOLATIONS
 from mmbatch.ops.resizing.views import make_views
 from mmbatch.registry import TRANSFORMS
+from mmbatch.transforms.geometry import MOVES, REDUCTION
 
 MAX_ASPECT = 200
 _BOX_KEYS = ('bboxes', 'gt_bboxes', 'bbox')
@@ -100,10 +102,19 @@ class MultiCropViews:
         if self.detections is not None:
             if not self._bound:
                 self.bind_to(*calling_pipeline())
-            boxes, origin = self.detections.of(results), self.detections.path
+            boxes, origin = (
+                self.detections.of(results) / results.get(REDUCTION, 1),
+                self.detections.path,
+            )
         else:
             boxes, origin = self._own_boxes(results, width, height), 'box_order and normalized'
         boxes = boxes[: self.max_boxes]
+        is_resized = tuple(results.get('ori_shape', (height, width))[:2]) != (height, width)
+        if len(boxes) and (is_resized or results.get(MOVES) or results.get('flip')):
+            raise InputError(
+                f'{_name(results)} was resized, cropped or flipped, so its boxes may no longer fit '
+                'it. Put MultiCropViews straight after the step that loads the image.'
+            )
         corners, sides = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]
         touches = (corners <= (width, height)) & (boxes[:, 2:] >= 0)
         usable = (touches & (sides >= 0) & (sides <= 3 * max(width, height))).all(1)
@@ -126,12 +137,15 @@ class MultiCropViews:
         if boxes.ndim != 2 or boxes.shape[1] < 4 or boxes.dtype.kind not in 'iuf':
             raise InputError(f"{_name(results)}: '{key}' must be (N, 4) numbers: {given!s:.200}.")
         boxes = boxes[:, [0, 1, 2, 3] if self.box_order == 'xyxy' else [1, 0, 3, 2]].astype(float)
+        reduction = results.get(REDUCTION, 1)
+        if key in KINDS:  # LoadImage has reduced these, not knowing their units.
+            boxes *= reduction
         if not self.normalized and boxes.max() <= 1 < min(width, height):
             raise InputError(
                 f'The boxes of {_name(results)} all lie within one pixel: {boxes[0].tolist()}. If '
                 'they run from 0 to 1, set normalized=True.'
             )
-        return boxes * (width, height, width, height) if self.normalized else boxes
+        return boxes * (width, height, width, height) if self.normalized else boxes / reduction
 
 
 def _name(results: Results) -> str:

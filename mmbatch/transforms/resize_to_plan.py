@@ -18,7 +18,9 @@ from mmbatch.errors import (
 )
 from mmbatch.hosts import pose_resize as pose
 from mmbatch.hosts.elements import Results
-from mmbatch.hosts.targets import resize_fields
+from mmbatch.hosts.records import KINDS
+from mmbatch.hosts.targets import resize_fields, resize_maps
+from mmbatch.hosts.unknown_fields import refuse_unknown_geometry
 from mmbatch.ops.resizing.image import INTERPOLATIONS, Shape, fit_array, fit_tensor
 from mmbatch.ops.resizing.targets import Stretch
 from mmbatch.registry import TRANSFORMS
@@ -43,7 +45,7 @@ class ResizeToPlan(ImageStep):
         interpolation: ``'bilinear'`` or ``'bicubic'``.
         antialias: None means as the kind's own library does: off for arrays (MMCV), and on for
             PIL images and tensors (torchvision).
-        seg_pad_val: The padding of ``gt_seg_map`` where the sample has no ``ignore_index``.
+        seg_pad_val: The padding of segmentation maps where the sample has no ``ignore_index``.
         resize_targets: None means yes, except in an mmpose dataset with ``test_mode``.
         default_scale: One side or (width, height), for a loader that plans no scale.
     """
@@ -92,11 +94,11 @@ class ResizeToPlan(ImageStep):
         stretch = Stretch(old, filled, full)
         resize_targets = self.resize_targets
         if pose.is_pose(results):
-            pose.check_pipeline(self, results, full)
             pose.record_input(results, stretch, old, full)
             resize_targets = pose.is_training() if resize_targets is None else resize_targets
+            pose.fit_pipeline(self, results, full, resize_targets)
         if resize_targets is not False:
-            resize_fields(results, results, stretch, results.get('ignore_index', self.seg_pad_val))
+            self._resize_targets(results, stretch, old)
 
         image = self._resize_image(results['img'], filled, full)
         if isinstance(image, np.ndarray):
@@ -108,6 +110,14 @@ class ResizeToPlan(ImageStep):
         results['valid_ratio'] = results.get('valid_ratio', 1.0) * filled[1] / full[1]
         results.update(scale=full[::-1], keep_ratio=self.keep_ratio, pad_shape=full)
         return results
+
+    def _resize_targets(self, results: Results, stretch: Stretch, old: Shape) -> None:
+        fill = results.get('ignore_index', self.seg_pad_val)
+        listed = {name for name in results.get('seg_fields', ()) if name not in KINDS}
+        refuse_unknown_geometry('ResizeToPlan', results, results.keys() - listed, old)
+        resize_fields(results, results, stretch, fill)
+        for name in listed & results.keys():
+            results[name] = resize_maps(name, results[name], stretch, False, fill)
 
     def _resize_image(self, image: Picture, filled: Shape, full: Shape) -> Picture:
         mode, pad_val = self.interpolation, self.pad_val

@@ -136,3 +136,12 @@ def test_mmpretrain_gets_the_mixed_labels():
 def test_samples_that_cannot_be_mixed_are_refused(samples, message):
     with pytest.raises(InputError, match=message):
         FastCollateTokenLabelMixup()(samples)
+
+
+def test_workers_that_persist_stop_mixing_when_told():
+    collate = FastCollateTokenLabelMixup(num_classes=2, label_smoothing=0, seed=0)
+    options = dict(collate_fn=collate, num_workers=1, persistent_workers=True)
+    loader = torch.utils.data.DataLoader(flat_samples(2), 2, **options)
+    assert [targets.max() < 1 for _, targets in loader] == [True]
+    collate.mixup_enabled = False
+    assert [targets.tolist() for _, targets in loader] == [[[1, 0], [0, 1]]]

@@ -365,7 +365,9 @@ def test_wrong_arguments_are_refused_when_it_is_built(arguments, message):
 def full_batch(device, dtype):
     sample = BaseDataElement(
         gt_instances=InstanceData(
-            bboxes=torch.rand(2, 5), keypoints=torch.rand(2, 3, 3), masks=torch.rand(2, 8, 12) > 0.5
+            bboxes=torch.rand(2, 5).cumsum(1),
+            keypoints=torch.rand(2, 3, 3),
+            masks=torch.rand(2, 8, 12) > 0.5,
         ),
         gt_fields=PixelData(heatmaps=torch.rand(2, 4, 6).to(dtype)),
         metainfo=dict(planned_scale=(20, 14)),

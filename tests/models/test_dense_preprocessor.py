@@ -201,3 +201,11 @@ def test_on_cuda_it_gives_the_cpus_result():
 def test_bad_input_is_named(options, inputs, message):
     with pytest.raises(InputError, match=message):
         PoseDataPreprocessor(**options)(dict(inputs=inputs))
+
+
+def test_a_resizes_forward_hook_fires():
+    resize = dict(type='mmbatch.BatchSyncRandomResize', random_sizes=[32])
+    preprocessor, shapes = PoseDataPreprocessor(batch_augments=[resize]), []
+    preprocessor.batch_augments[0].register_forward_hook(lambda *a: shapes.append(a[2][0].shape))
+    preprocessor(dict(inputs=[torch.zeros(3, 8, 8)]), True)
+    assert shapes == [(1, 3, 32, 32)]

@@ -233,3 +233,14 @@ def test_a_dataset_of_other_classes_is_refused(mode):
     samples = [BaseDataElement(gt_label=0, metainfo={'num_classes': 5})]
     with pytest.raises(InputError, match='num_classes=5'):
         build('small')(torch.zeros(1, 3, 32, 32), samples, mode)
+
+
+@pytest.mark.parametrize('label_size', [1, (4, 2)])
+def test_maps_that_were_collated_for_another_grid_are_refused(label_size):
+    maps = mmbatch.LabelMaps(torch.rand(3, 4, 4), None, torch.tensor([0.0, 0, 1, 1]), 0)
+    image = torch.zeros(3, 16, 32, dtype=torch.uint8)
+    samples = [dict(inputs=image, data_samples=BaseDataElement(label_maps=maps))] * 2
+    model = colour_model(8)
+    batch = mmbatch.token_label_collate(samples, num_classes=3, label_size=label_size)
+    with pytest.raises(InputError, match=r'\(2, 4\) tokens.*label_size'):
+        model(**model.data_preprocessor(batch, True), mode='loss')

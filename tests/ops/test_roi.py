@@ -6,6 +6,7 @@ import torch
 import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
+from mmengine import DefaultScope
 from mmengine.model import BaseModel
 from mmengine.registry import MODELS
 from mmengine.runner import Runner
@@ -197,3 +198,10 @@ def test_wrong_arguments_are_refused(arguments, message):
     right = dict(input=torch.zeros(2, 1, 4, 4), rois=torch.zeros(1, 5), output_size=2)
     with pytest.raises(InputError, match=message):
         roi_align(**right | arguments)
+
+
+def test_in_a_hosts_config_the_layer_must_be_told_whose_alignment_to_use():
+    with DefaultScope.overwrite_default_scope('mmdet'):
+        assert RoIAlign(7, aligned=True).aligned
+        with pytest.raises(InputError, match='aligned=True'):
+            RoIAlign(7)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from mmengine.dataset import BaseDataset, Compose, pseudo_collate
+from PIL import Image
 from torch.nn import functional
 from torchvision.ops import roi_align
 
@@ -278,3 +279,25 @@ def test_a_list_whose_ids_are_not_the_teachers_is_refused(painted, tmp_path, lab
     (tmp_path / 'list.txt').write_text(f'0red/0.png {label}\n')
     with pytest.raises(InputError, match=message):
         dataset_of(painted, ann_file=tmp_path / 'list.txt')
+
+
+@pytest.mark.parametrize('orientation', range(1, 9))
+@pytest.mark.parametrize('colour', ['color', 'color_ignore_orientation', 'unchanged'])
+def test_tokens_name_their_colour_whether_or_not_the_loader_reads_exif(
+    tmp_path, colour, orientation
+):
+    loader = pytest.importorskip('mmcv.transforms').LoadImageFromFile(color_type=colour)
+    blocks = 255 * np.eye(3, dtype=np.uint8)[[[0, 1, 1, 2], [2, 0, 1, 1], [2, 2, 0, 0]]]
+    tags = Image.Exif()
+    tags[274] = orientation
+    path = tmp_path / 'images' / '0red' / 'turned.jpg'
+    path.parent.mkdir(parents=True)
+    Image.fromarray(blocks.repeat(32, 0).repeat(32, 1)).save(path, exif=tags, quality=100)
+    label_folder(colour_teacher(), tmp_path / 'images', tmp_path / 'maps')
+    load_map = mmbatch.LoadLabelMap(tmp_path / 'maps')
+    for first in ([loader, load_map], [load_map, loader]):
+        pipeline = Compose([*first, CenterCrop(64, 0.9), mmbatch.PackClsInputs()])
+        load_map.bind_to(pipeline, None)
+        batch = pseudo_collate([pipeline(dict(img_path=str(path), gt_label=0))])
+        images = torch.stack(batch['inputs']).float()
+        assert_tokens_name_their_colour(images.flip(1), token_targets(batch, (8, 8)))

@@ -14,10 +14,12 @@ from PIL import Image
 
 from benchmarks.plain_views import plain_views
 from mmbatch import (
+    CenterCrop,
     ImageFolder,
     LoadImage,
     MultiCropViews,
     PackClsInputs,
+    RandomFlip,
     TokenLabelClassifier,
     compat,
 )
@@ -291,3 +293,53 @@ def test_the_test_command_averages_an_mmpretrain_classifiers_views(folder):
     assert len(predictions) == 3
     wanted = sum(view.pred_score for view in wanted) / 12
     torch.testing.assert_close(predictions[0]['pred_score'], wanted, atol=1e-5, rtol=0)
+
+
+@pytest.fixture(scope='module')
+def large_photo(tmp_path_factory):
+    """4000×3000 and dark, with a white square at ``SQUARE``."""
+    img = np.tile(noise(300, 400) // 8, (10, 10, 1))
+    img[600:1000, 1200:1600] = 255
+    path = tmp_path_factory.mktemp('photo') / 'large.jpg'
+    Image.fromarray(img).save(path)
+    return str(path)
+
+
+SQUARE = [1200, 600, 1600, 1000]
+
+
+@pytest.mark.parametrize(
+    ('sample', 'options'),
+    [
+        (dict(bboxes=np.array([SQUARE])), {}),
+        (dict(bbox=[600, 1200, 1000, 1600]), dict(box_order='yxyx')),
+        (dict(bboxes=[[0.3, 0.2, 0.4, 1 / 3]]), dict(normalized=True)),
+        (dict(place=[SQUARE]), dict(box_key='place')),
+        ({}, None),
+    ],
+)
+def test_a_boxs_view_shows_its_object_after_a_reduced_decode(
+    large_photo, tmp_path, sample, options
+):
+    if options is None:
+        found = [detection('large', bbox=(1200, 600, 400, 400))]
+        options = dict(detections=save(tmp_path / 'found.json', found))
+    loaded = LoadImage(min_side=448)(dict(sample, img_path=large_photo))
+    assert loaded['img'].shape == (750, 1000, 3)
+    rows, columns = np.nonzero(MultiCropViews(48, **options)(loaded)['img'][1, ..., 0] > 127)
+    assert (rows.min(), rows.max(), columns.min(), columns.max()) == (4, 43, 4, 43)
+
+
+def test_boxes_follow_a_reduced_decode_and_other_targets_prevent_it(large_photo):
+    load = LoadImage(min_side=448)
+    loaded = load(dict(img_path=large_photo, gt_bboxes=np.array([SQUARE])))
+    assert loaded['gt_bboxes'].tolist() == [[300, 150, 400, 250]]
+    for other in (dict(keypoints=np.ones((1, 2))), dict(instances=[{}]), dict(landmarks=[[1, 2]])):
+        assert load(dict(other, img_path=large_photo))['img'].shape == (3000, 4000, 3)
+
+
+@pytest.mark.parametrize('step', [CenterCrop(16), RandomFlip(1.0)])
+def test_boxes_on_an_image_that_was_moved_are_refused(folder, step):
+    loaded = LoadImage()(dict(img_path=str(folder / NAMES[0]), bboxes=[[2, 2, 9, 9]]))
+    with pytest.raises(InputError, match='straight after'):
+        MultiCropViews(16)(step(loaded))

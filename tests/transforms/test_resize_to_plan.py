@@ -164,19 +164,53 @@ def test_mmpose_maps_a_prediction_back_onto_the_untouched_truth(keep_ratio, lett
 
 
 @pytest.mark.parametrize('later', ['RandomFlip', 'BottomupGetHeatmapMask', 'GenerateTarget'])
-def test_a_later_mmpose_step_that_would_misplace_targets_is_refused(later):
+@pytest.mark.parametrize('wrapper', ['Compose', 'RandomApply', 'KeyMapper'])
+def test_a_later_mmpose_step_that_would_misplace_targets_is_refused(later, wrapper):
     transforms = pytest.importorskip('mmpose.datasets.transforms')
     codec = dict(type='SPR', input_size=(64, 64), heatmap_size=(16, 16), sigma=2)
     later = getattr(transforms, later)(*[codec] * (later == 'GenerateTarget'))
-    step = ResizeToPlan()
+    step = ResizeToPlan(resize_targets=type(later).__name__ != 'RandomFlip')
     source = torch.utils.data.TensorDataset(torch.zeros(1))
     source.pipeline = Compose([step])
     joined = torch.utils.data.ConcatDataset([source])
-    joined.pipeline = Compose([later])
+    joined.pipeline = Compose([getattr(pytest.importorskip('mmcv.transforms'), wrapper)([later])])
     with plan((96, 64), joined), pytest.raises(InputError, match=type(later).__name__):
         step(pose_results())
     with plan((96, 64), SimpleNamespace(pipeline=Compose([later, step]))):
         assert step(pose_results())['img'].shape == (64, 96, 3)
+
+
+@pytest.mark.parametrize('seen', [True, False], ids=['in a dataset', 'alone'])
+@pytest.mark.parametrize('wrapper', ['bare', 'RandomApply', 'RandomChoice'])
+@pytest.mark.parametrize('direction', ['horizontal', 'vertical'])
+@pytest.mark.parametrize('scale', [(256, 128), (128, 128)])
+def test_keypoints_stay_on_their_pixels_through_a_later_mmpose_flip(
+    scale, direction, wrapper, seen
+):
+    steps = pytest.importorskip('mmpose.datasets.transforms')
+    from mmcv.transforms import RandomApply, RandomChoice
+
+    flip = steps.RandomFlip(1.0, direction)
+    flip = dict(bare=flip, RandomApply=RandomApply([flip], 1.0), RandomChoice=RandomChoice([flip]))
+    step = ResizeToPlan(resize_targets=True, default_scale=scale)
+    pipeline = Compose([step, flip[wrapper], steps.PackPoseInputs()])
+    with plan(scale, SimpleNamespace(pipeline=pipeline)) if seen else contextlib.nullcontext():
+        packed = pipeline(pose_results())
+    truth, wanted = packed['data_samples'].gt_instances, extent(packed['inputs'][0] > 127)
+    assert np.sort(truth.keypoints[0], 0).ravel() == pytest.approx(wanted, abs=1.5)
+    assert truth.bboxes[0] == pytest.approx(wanted, abs=1.5)
+
+
+def test_every_map_that_mmseg_lists_follows_and_is_padded():
+    steps = pytest.importorskip('mmseg.datasets.transforms')
+    classes = painted()[..., 0] // 255 * 5
+    maps = dict(gt_seg_map=classes, gt_edge_map=classes, parts=classes, gt_depth_map=classes * 1.0)
+    results = dict(maps, img=painted(), seg_fields=list(maps))
+    results = resized(results, (150, 120), keep_ratio=True)
+    for name in maps:
+        assert extent(results[name] == 5) == [30, 15, 90, 45]
+        assert np.unique(results[name][60:]) == [0 if name == 'gt_depth_map' else 255]
+    assert steps.PackSegInputs()(results)['data_samples'].gt_depth_map.shape == (120, 150)
 
 
 @pytest.mark.parametrize('interpolation', ['bilinear', 'bicubic'])

@@ -10,6 +10,7 @@ from torch import Tensor
 from mmbatch.errors import InputError, check_int, check_number, check_seed
 from mmbatch.ops.checks import Size, check_grid, describe
 from mmbatch.ops.devices import at_least_float32, move, softmax
+from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.mixing.draw import UNMIXED, MixDraw, MixRule, common
 from mmbatch.ops.mixing.images import partner_shares
 from mmbatch.ops.tokens.label_maps import LabelMaps, as_tensor, boxes_in_cells, stack_targets
@@ -31,7 +32,8 @@ class Mixer:
         switch_prob: The chance of CutMix when both are on.
         mode: One draw for the 'batch', for each 'pair', or for each sample ('elem').
         correct_lam: Take λ from the patch that is left after clipping at the border.
-        label_smoothing: The probability that is spread over all classes.
+        label_smoothing: The probability that is spread over all classes. None means 0.1, or 0
+            beside a host's loss that smooths.
         num_classes: C.
         label_size: The token grid, an int or (rows, columns).
         patch_size: Pixels to a token, an int or (height, width). The grid then follows the images.
@@ -50,7 +52,7 @@ class Mixer:
         switch_prob: float = 0.5,
         mode: str = 'batch',
         correct_lam: bool = True,
-        label_smoothing: float = 0.1,
+        label_smoothing: float | None = None,
         num_classes: int = 1000,
         label_size: Size = 1,
         *,
@@ -61,7 +63,9 @@ class Mixer:
         self.rule = MixRule(
             mixup_alpha, cutmix_alpha, cutmix_minmax, prob, switch_prob, mode, correct_lam
         )
-        self.label_smoothing = check_number('label_smoothing', label_smoothing, 0, 1)
+        self.given_smoothing = label_smoothing
+        smoothing = 0.1 if label_smoothing is None else label_smoothing
+        self.label_smoothing = check_number('label_smoothing', smoothing, 0, 1)
         self.num_classes = check_int('num_classes', num_classes, 1, 2**24)
         self.label_size = label_size
         self.patch_size = None if patch_size is None else check_grid('patch_size', patch_size)
@@ -83,6 +87,7 @@ class Mixer:
             return MixDraw((UNMIXED,) * count, shape, images.device)
         return MixDraw(self.rule.draw(key, count, shape), shape, images.device)
 
+    @uncompiled
     def build_targets(
         self, targets: object, mix: MixDraw, label_size: Size | None = None
     ) -> Tensor | TokenTargets:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.roi.matrix import box_weights, pool
 from mmbatch.ops.roi.sparse import Pooling, SparsePool
 
@@ -48,6 +49,7 @@ class _Ascend(torch.autograd.Function):
         )
 
     @staticmethod
+    @uncompiled
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         import torch_npu

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mmbatch.ops.devices import blocks
+from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.memory import empty
 
 # Adaptive samples are over half a cell apart, and a cell feels those within one cell of it.
@@ -98,6 +99,7 @@ class _Pool(torch.autograd.Function):
         return result
 
     @staticmethod
+    @uncompiled
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         down, across, owners = ctx.saved_tensors

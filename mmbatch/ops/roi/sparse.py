@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mmbatch.ops.devices import blocks
+from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.memory import CPU, empty
 
 # Costs, in the time that torchvision takes for one sample of one channel.
@@ -61,6 +62,7 @@ class SparsePool(torch.autograd.Function):
         return result
 
     @staticmethod
+    @uncompiled
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         count, channels, height, width = ctx.shape

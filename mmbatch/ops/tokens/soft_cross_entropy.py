@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mmbatch.ops.devices import blocks, softmax
+from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.memory import empty
 from mmbatch.ops.tokens.targets import TokenTargets
 
@@ -53,6 +54,7 @@ class _TokenLoss(torch.autograd.Function):
         return torch.stack(sums).sum() / -math.prod(logits.shape[:2])
 
     @staticmethod
+    @uncompiled
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         logits, values, classes, floor = ctx.saved_tensors

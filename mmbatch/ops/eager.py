@@ -1,0 +1,29 @@
+"""Keeps ``torch.compile`` out of code that draws, runs NumPy or OpenCV, or reuses memory."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+import torch
+
+Arguments = ParamSpec('Arguments')
+Result = TypeVar('Result')
+
+
+def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """As ``torch.compiler.disable``, which would import the compiler and take seconds."""
+    disabled = torch._disable_dynamo(function)
+
+    @wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return (disabled if 'torch._dynamo' in sys.modules else function)(*args, **kwargs)
+
+    return call
+
+
+def fix_shape(tensor: torch.Tensor) -> torch.Tensor:
+    """Have what takes ``tensor`` compiled for each of its sizes. Call it from uncompiled code."""
+    if (compiler := sys.modules.get('torch._dynamo')) is not None:
+        compiler.mark_static(tensor, list(range(1, tensor.ndim)))
+    return tensor
