@@ -18,7 +18,7 @@ _GEOMETRY = re.compile(
 )
 _STILL = re.compile(
     r'^(img|label_map)$|^(ori|raw|num)_|'
-    r'(^|_)(label|score|weight|visible|id|flag|logit|feat|feature|embedding|mat|matrix)s?$'
+    r'(^|_)(label|score|weight|visible|id|flag|logit|feat|feature|embedding|mat|matrix|shape)s?$'
 )
 
 
@@ -27,7 +27,7 @@ def refuse_unknown_geometry(
 ) -> None:
     """Raise for a field that a resize of an image of ``shape`` might leave behind."""
     for name in names:
-        if may_be_geometry(name, fields[name], shape):
+        if _judge_name(name) is not False and may_be_geometry(name, fields[name], shape):
             raise InputError(
                 f"{by} can't tell whether {name!r} lies in the image's pixels, or how to resize "
                 'it. If it does, name it bboxes, points, polygons, masks or heatmaps. If it must '

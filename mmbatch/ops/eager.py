@@ -9,6 +9,11 @@ import torch
 
 Arguments = ParamSpec('Arguments')
 Result = TypeVar('Result')
+_is_compiling = getattr(torch.compiler, 'is_compiling', bool)
+# Optimisers import the compiler too, so older torch takes the slower way more often than it must.
+_is_watched = getattr(
+    torch._C._dynamo.eval_frame, 'get_eval_frame_callback', lambda: 'torch._dynamo' in sys.modules
+)
 
 
 def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -17,7 +22,7 @@ def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
 
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return (disabled if 'torch._dynamo' in sys.modules else function)(*args, **kwargs)
+        return (disabled if _is_compiling() or _is_watched() else function)(*args, **kwargs)
 
     return call
 

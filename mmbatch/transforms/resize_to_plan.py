@@ -113,10 +113,10 @@ class ResizeToPlan(ImageStep):
 
     def _resize_targets(self, results: Results, stretch: Stretch, old: Shape) -> None:
         fill = results.get('ignore_index', self.seg_pad_val)
-        listed = {name for name in results.get('seg_fields', ()) if name not in KINDS}
+        listed = results['seg_fields'] - KINDS.keys() if 'seg_fields' in results else ()
         refuse_unknown_geometry('ResizeToPlan', results, results.keys() - listed, old)
         resize_fields(results, results, stretch, fill)
-        for name in listed & results.keys():
+        for name in listed:
             results[name] = resize_maps(name, results[name], stretch, False, fill)
 
     def _resize_image(self, image: Picture, filled: Shape, full: Shape) -> Picture:
