@@ -85,16 +85,18 @@ class _MissingOperators(ModuleType):
 def allow_mmengine_checkpoints() -> None:
     """torch 2.6 and later, MMEngine up to 0.10.7: safe loading refuses MMEngine's checkpoints.
 
-    They hold the log's history and NumPy arrays. This allows those alone, so ``weights_only``
-    stays on.
+    They hold the log's history, NumPy arrays, a config's dicts and a one-cycle schedule's curve.
+    This allows those alone, so ``weights_only`` stays on.
     """
     import numpy as np
     import torch
+    from mmengine.config import ConfigDict
     from mmengine.logging import HistoryBuffer
 
     if torch.__version__ < '2.6.0a0':
         return
-    allowed: list[Any] = [HistoryBuffer, (_history_statistic, 'builtins.getattr')]
+    allowed: list[Any] = [HistoryBuffer, ConfigDict, (_stored_function, 'builtins.getattr')]
+    allowed.append((_OneCycle, 'mmengine.optim.scheduler.param_scheduler.OneCycleParamScheduler'))
     allowed += [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in '?bBhHiIlLqQefdSU'}]
     constructors = {'_reconstruct': np.empty(0), 'scalar': np.float64()}
     for package in ('numpy.core', 'numpy._core'):  # as NumPy 1 and NumPy 2 name it
@@ -103,10 +105,18 @@ def allow_mmengine_checkpoints() -> None:
     torch.serialization.add_safe_globals(allowed)
 
 
-def _history_statistic(owner: object, name: str) -> object:
+class _OneCycle:
+    """Takes the scheduler's name in a checkpoint, which has no need to build one."""
+
+
+def _stored_function(owner: object, name: str) -> object:
     """``getattr`` for checkpoints. The real one would reach any code from any allowed class."""
     from mmengine.logging import HistoryBuffer
 
+    if owner is _OneCycle and name in ('_annealing_cos', '_annealing_linear'):
+        from mmengine.optim import OneCycleParamScheduler
+
+        return getattr(OneCycleParamScheduler, name)
     if owner is not HistoryBuffer or name not in ('min', 'max', 'mean', 'current'):
         raise pickle.UnpicklingError(f'Unsupported attribute: {name!r} of {owner!r}')
     return getattr(HistoryBuffer, name)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from mmengine.logging import HistoryBuffer
+from mmengine.optim import OneCycleParamScheduler
 
 from mmbatch import compat
 from tests.harness.processes import environment
@@ -74,6 +75,7 @@ class Call:
         Call(print, 'ran'),
         Call(getattr, HistoryBuffer, '__init__'),
         Call(getattr, np.ndarray, 'mean'),
+        Call(getattr, OneCycleParamScheduler, 'build_iter_from_epoch'),
         np.array([{}], dtype=object),
     ],
 )
