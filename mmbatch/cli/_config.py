@@ -45,8 +45,11 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 def read_config(args: argparse.Namespace) -> 'Config':
     """The config that the command line names, with its ``--cfg-options``."""
     from mmbatch.engine.launch.config import load_config
+    from mmbatch.engine.launch.numbers import check_numbers
 
-    return load_config(args.config, dict(map(_parse_option, args.cfg_options)))
+    cfg = load_config(args.config, dict(map(_parse_option, args.cfg_options)))
+    check_numbers(cfg)
+    return cfg
 
 
 @contextmanager

@@ -7,6 +7,8 @@ one is imported.
 
 import argparse
 import ast
+import errno
+import logging
 import os
 import re
 import sys
@@ -16,6 +18,7 @@ from pathlib import Path
 
 import mmbatch
 from mmbatch.errors import InputError
+from mmbatch.patching import replaced
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,7 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.add_arguments(subparser)
     args = parser.parse_args(argv or ['--help'])
     try:
-        return command.run(args)
+        # On a full disk, each line of the log would print a traceback.
+        with replaced(logging, 'raiseExceptions', False):
+            return command.run(args)
     except KeyboardInterrupt:
         return 130
     except Exception as error:
@@ -53,10 +58,12 @@ def _commands() -> dict[str, str]:
 
 
 def _mistake(error: BaseException) -> str | None:
-    """The message of the InputError that ``error`` is or wraps, if there is one."""
+    """The message of the InputError or the full disk that ``error`` is or wraps, if any."""
     if isinstance(error, InputError):
         # torch raises a worker's error again, with the worker's traceback as its message.
         return re.split(r'^mmbatch\.[\w.]+Error: ', str(error), flags=re.MULTILINE)[-1].strip()
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"Can't write {error.filename or 'a file'}: {error.strerror}. Make room for it."
     inner = error.__cause__ or error.__context__
     if inner is not None and (error.__cause__ or str(inner) in str(error)):
         return _mistake(inner)

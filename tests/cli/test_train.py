@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import subprocess
@@ -129,6 +130,53 @@ def test_a_mistake_ends_the_command_with_a_few_lines(capsys, args, options, word
     assert train(*args, options=options) == 1
     message = refusal(capsys)
     assert all(word in message for word in words), message
+
+
+@pytest.mark.parametrize('command', ['train', 'test', 'inspect'])
+@pytest.mark.parametrize(
+    ('option', 'words'),
+    [
+        ('optim_wrapper.optimizer.lr=nan', 'finite'),
+        ('optim_wrapper.optimizer.lr=-1', 'at least 0'),
+        ('optim_wrapper.optimizer.lr=fast', 'a number'),
+        ('optim_wrapper.optimizer.betas=0.9,nan', 'a number'),
+        ('optim_wrapper.clip_grad.max_norm=nan', 'a number'),
+        ('optim_wrapper.accumulative_counts=0', 'at least 1'),
+        ('param_scheduler.end=0', 'past its begin'),
+        ('param_scheduler.step_size=0', 'above 0'),
+        ('train_dataloader.num_workers=-1', 'from 0 to 1,024'),
+        ('train_dataloader.batch_size=-4', 'from 1 to'),
+        ('test_dataloader.batch_size=2.5', 'whole number'),
+        (f'train_cfg.max_epochs={10**18}', 'from 1 to'),
+        ('train_cfg.max_epochs=1.5', 'whole number'),
+        ('train_cfg.max_iters=-1', 'from 1 to'),
+        ('train_cfg.val_interval=0', 'at least 1'),
+        ('train_cfg.dynamic_intervals=[(1,0)]', 'at least 1'),
+        ('default_hooks.checkpoint.interval=0.5', 'whole number'),
+        ('default_hooks.logger.interval=0', 'at least 1'),
+        ('randomness.seed=-1', 'from 0 to'),
+    ],
+)
+def test_an_impossible_number_is_named_before_anything_is_built(capsys, command, option, words):
+    assert main([command, TOY, '--cfg-options', option]) == 1
+    message = refusal(capsys)
+    assert option.partition('=')[0] in message and words in message and not os.listdir()
+
+
+def test_numbers_that_mmengine_takes_still_train():
+    options = ['train_cfg.max_epochs=2e0', 'train_cfg.val_interval=inf']
+    options += ['optim_wrapper.clip_grad.max_norm=1', 'optim_wrapper.clip_grad.norm_type=inf']
+    assert train(options=options) == 0
+    assert len(records('run')) == 8
+
+
+def test_a_disk_that_fills_outside_a_save_is_told_in_a_line(capsys, monkeypatch):
+    def fill(*args, **kwargs):
+        raise OSError(errno.ENOSPC, 'No space left on device', 'scalars.json')
+
+    monkeypatch.setattr('mmengine.visualization.LocalVisBackend.add_scalars', fill)
+    assert train() == 1
+    assert "Can't write scalars.json: No space left on device" in refusal(capsys)
 
 
 def test_a_mistake_in_a_worker_is_told_without_the_workers_traceback(capsys):

@@ -1,0 +1,98 @@
+"""Checks the numbers in a config, which MMEngine would trip over later or never."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+
+from mmengine.config import Config
+
+from mmbatch.engine.launch.config import nested_dicts
+from mmbatch.errors import InputError, check_int, check_number
+
+_LOADER = {'batch_size': (1, 2**24), 'num_workers': (0, 1024), 'prefetch_factor': (1, 2**16)}
+#: The range of each whole number, by the part of the config that holds it.
+_COUNTS: dict[str, Mapping[str, tuple[int, float]]] = {
+    'train_dataloader': _LOADER,
+    'val_dataloader': _LOADER,
+    'test_dataloader': _LOADER,
+    'randomness': {'seed': (0, 2**32 - 1)},
+    'auto_scale_lr': {'base_batch_size': (1, math.inf)},
+    'log_processor': {'window_size': (1, math.inf)},
+}
+#: MMEngine's loops take 9e4 for 90000.
+_LENGTHS = {'max_epochs': 10**6, 'max_iters': 10**10}
+_NOT_NEGATIVE = (
+    'lr', 'momentum', 'weight_decay', 'lr_mult', 'decay_mult',
+    'begin', 'T_max', 'gamma', 'eta_min', 'eta_max', 'start_factor', 'end_factor',
+)  # fmt: skip
+
+
+def check_numbers(cfg: Config) -> None:
+    for part, ranges in _COUNTS.items():
+        for key, value in _settings(cfg.get(part)).items():
+            if key in ranges:
+                check_int(f'{part}.{key}', value, *ranges[key])
+    _check_loop(_settings(cfg.get('train_cfg')))
+    for part in ('optim_wrapper', 'param_scheduler'):
+        for where, node in nested_dicts(cfg.get(part), part):
+            _check_optimisation(where, _settings(node))
+    for part in ('default_hooks', 'custom_hooks'):
+        for where, node in nested_dicts(cfg.get(part), part):
+            _check_hook(where, _settings(node))
+
+
+def _check_loop(loop: Mapping[str, object]) -> None:
+    for key, limit in _LENGTHS.items():
+        if key in loop:
+            check_int(f'train_cfg.{key}', _whole(loop[key]), 1, limit)
+    if 'val_begin' in loop:
+        _check_interval('train_cfg.val_begin', loop['val_begin'], -math.inf)
+    _check_interval('train_cfg.val_interval', loop.get('val_interval', 1))
+    pairs = loop.get('dynamic_intervals', [])
+    for pair in pairs if isinstance(pairs, (list, tuple)) else [pairs]:
+        if not isinstance(pair, (list, tuple)) or len(pair) != 2:
+            raise InputError(
+                f'train_cfg.dynamic_intervals must list (start, interval) pairs, but got {pairs!r}.'
+            )
+        _check_interval('An interval in train_cfg.dynamic_intervals', pair[1])
+
+
+def _check_optimisation(where: str, node: Mapping[str, object]) -> None:
+    for key, value in node.items():
+        for item in value if isinstance(value, (list, tuple)) else [value]:
+            if key in _NOT_NEGATIVE and isinstance(item, (Real, str)):
+                check_number(f'{where}.{key}', item)
+            elif isinstance(item, float) and math.isnan(item):
+                raise InputError(f'{where}.{key} must be a number, but got {value!r}.')
+    if 'accumulative_counts' in node:
+        check_int(f'{where}.accumulative_counts', _whole(node['accumulative_counts']))
+    if node.get('step_size') == 0:
+        raise InputError(f'{where}.step_size must be above 0, but got 0.')
+    begin, end = node.get('begin', 0), node.get('end')
+    if isinstance(begin, (int, float)) and isinstance(end, (int, float)) and end <= begin:
+        raise InputError(f'{where}.end must be past its begin, {begin}, but got {end}.')
+
+
+def _check_hook(where: str, hook: Mapping[str, object]) -> None:
+    kind = hook.get('type')
+    name = str(getattr(kind, '__name__', kind)).rpartition('.')[2]
+    if name == 'CheckpointHook' or where == 'default_hooks.checkpoint':
+        # Below 1, these two mean never and no limit.
+        _check_interval(f'{where}.interval', hook.get('interval', -1), -math.inf)
+        check_int(f'{where}.max_keep_ckpts', hook.get('max_keep_ckpts', -1), -(2**63), 2**31)
+        _check_interval(f'{where}.save_begin', hook.get('save_begin', 0), 0)
+    elif name in ('LoggerHook', 'EMAHook') or where == 'default_hooks.logger':
+        check_int(f'{where}.interval', hook.get('interval', 1))
+
+
+def _check_interval(name: str, value: object, low: float = 1) -> None:
+    if value != math.inf:
+        check_int(name, _whole(value), low)  # type: ignore[arg-type]
+
+
+def _whole(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _settings(node: object) -> Mapping[str, object]:
+    return {k: v for k, v in node.items() if v is not None} if isinstance(node, Mapping) else {}
