@@ -13,6 +13,7 @@ from mmbatch.engine.launch.checks import check_data, check_host
 from mmbatch.engine.launch.config import load_config
 from mmbatch.engine.launch.cpu_runner import CpuRunner
 from mmbatch.engine.launch.errors import explaining_mistakes
+from mmbatch.engine.launch.numbers import check_numbers
 from mmbatch.engine.launch.ranks import join_ranks
 from mmbatch.errors import InputError
 from mmbatch.hosts.records import host_named
@@ -23,6 +24,7 @@ __all__ = ['build_runner', 'evaluate', 'load_config', 'train', 'use_planned_loop
 def train(cfg: Config) -> Runner:
     """Train as ``cfg`` says, and return the finished Runner."""
     from mmbatch.engine.launch.run_checks import TrainChecks
+    from mmbatch.engine.resume.saving import use_safe_checkpoint_hooks
 
     _require(cfg, 'train', 'model', 'train_dataloader', 'train_cfg', 'optim_wrapper')
     check_host(cfg)
@@ -30,6 +32,8 @@ def train(cfg: Config) -> Runner:
     with explaining_mistakes():
         runner = build_runner(cfg)
         runner.register_hook(TrainChecks())
+        if isinstance(runner, Runner):
+            use_safe_checkpoint_hooks(runner)  # Also for a loop that is not ours.
         runner.train()
     return runner
 
@@ -51,6 +55,7 @@ def evaluate(cfg: Config, allow_missing_weights: bool = False) -> dict[str, Any]
 
 def build_runner(cfg: Config, trains: bool = True) -> Runner:
     """Build the Runner for ``cfg``. If it ``trains``, our loop takes a stock one's place."""
+    check_numbers(cfg)
     compat.apply()
     cfg.work_dir = str(work_dir_of(cfg))
     for key in ('train_dataloader', 'val_dataloader', 'test_dataloader'):
