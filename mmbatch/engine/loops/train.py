@@ -93,6 +93,7 @@ class PlannedLoop(BaseLoop):
         runner.register_hook(self._state)
         runner.register_hook(PlanLogHook())
         runner.register_hook(LossCheckHook())
+        use_safe_checkpoint_hooks(runner)
         if (plan := self._loader.sampler).scales:
             epochs = -(-self.max_iters // plan.steps)
             set_nominal_batch_size(runner, plan.mean_batch_size(epochs or 1))
