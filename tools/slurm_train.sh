@@ -13,11 +13,30 @@ GPUS_PER_NODE=${GPUS_PER_NODE:-$((GPUS < 8 ? GPUS : 8))}
 GRES=${GRES-gpu}
 read -ra extra <<<"${SRUN_ARGS:-}"
 
-exec srun --partition="$1" --job-name="$2" \
+# relay SIGNAL PID: waits for that child, and sends it SIGNAL at each SIGTERM or SIGUSR1.
+relay() {
+    trap "kill -$1 $2 2>/dev/null || true" TERM USR1
+    trap "kill -INT $2 2>/dev/null || true" INT
+    trap "kill -HUP $2 2>/dev/null || true" HUP
+    # A signal ends a wait early.
+    while kill -0 "$2" 2>/dev/null; do wait "$2" || true; done
+    wait "$2"
+}
+
+# srun answers SIGTERM by killing its tasks, but passes SIGUSR1 on. So the signal travels as that,
+# and each task turns it back. Slurm signals the loader's workers too, which inherit the empty trap.
+task="$(declare -f relay)"'; trap "" USR1; "$@" & relay TERM $!'
+
+set -m # srun gets a process group of its own, out of reach of a signal to this one.
+srun --partition="$1" --job-name="$2" \
     ${GRES:+"--gres=$GRES:$GPUS_PER_NODE"} \
     --ntasks="$GPUS" \
     --ntasks-per-node="$GPUS_PER_NODE" \
     --cpus-per-task="${CPUS_PER_TASK:-5}" \
     --kill-on-bad-exit=1 \
     ${extra[@]+"${extra[@]}"} \
-    "${PYTHON:-python}" -u "$(dirname "$0")/train.py" "$3" --work-dir "$4" --launcher slurm "${@:5}"
+    bash -c "$task" task \
+    "${PYTHON:-python}" -u "$(dirname "$0")/train.py" "$3" --work-dir "$4" --launcher slurm "${@:5}" \
+    </dev/null &
+set +m
+relay USR1 $!
