@@ -44,7 +44,8 @@ def check_numbers(cfg: Config) -> None:
 def _check_loop(loop: Mapping[str, object]) -> None:
     for key, limit in _LENGTHS.items():
         if key in loop:
-            check_int(f'train_cfg.{key}', _whole(loop[key]), 1, limit)
+            name = f'train_cfg.{key}, which sets the number of steps,'
+            check_int(name, _whole(loop[key]), 1, limit)
     if 'val_begin' in loop:
         _check_interval('train_cfg.val_begin', loop['val_begin'], -math.inf)
     _check_interval('train_cfg.val_interval', loop.get('val_interval', 1))
