@@ -43,6 +43,9 @@ class Host:
         labels: The fields of a data list that hold a sample's labels.
         classifier: The base of the models that fill in ``preprocessor`` where a config names none.
         collate_fn: The collate function that its tools give a loader which names none.
+        remembers: For each hook or module that counts or remembers outside any ``state_dict``, the
+            attributes in which it does.
+        scratch: Attributes of its modules that each step fills anew with objects.
     """
 
     package: str
@@ -63,6 +66,8 @@ class Host:
     classifier: str = ''
     preprocessor: str = ''
     collate_fn: str = ''
+    remembers: Mapping[str, str] = field(default_factory=dict)
+    scratch: str = ''
 
 
 HOSTS = (
@@ -80,6 +85,10 @@ HOSTS = (
         wrappers='RepeatDataset ClassBalancedDataset',
         containers='Compose',
         steps={'container': 'Compose'},
+        remembers={
+            'EarlyStoppingHook': 'wait_count best_score',
+            'SyncBuffersHook': 'called_in_train',
+        },
     ),
     Host(
         'mmcv',
@@ -93,6 +102,7 @@ HOSTS = (
     ),
     Host(
         'mmpose',
+        remembers={'BatchSyncRandomResize': '_input_size', 'SemiSupervisionLoss': 'num_iterations'},
         joiners='CombinedDataset',
         labels='bbox category_id keypoints keypoints_visible',
         mixing_steps='MixImageTransform',
@@ -122,6 +132,12 @@ HOSTS = (
     ),
     Host(
         'mmdet',
+        remembers={
+            'BatchSyncRandomResize': '_input_size',
+            'DropBlock': 'iter_cnt',
+            'DynamicRoIHead': 'iou_history beta_history',
+        },
+        scratch='_raw_positive_infos',
         wrappers='MultiImageMixDataset',
         mixing_wrappers='MultiImageMixDataset',
         partner_method='get_indexes',
@@ -161,6 +177,7 @@ HOSTS = (
     ),
     Host(
         'mmpretrain',
+        remembers={'SwAVHook': 'queue requires_grad', 'SwAVLoss': 'queue use_queue'},
         still_steps='AutoContrast Brightness ColorJitter ColorTransform Contrast Cutout Equalize '
         'GaussianBlur Invert Lighting Posterize RandomErasing Sharpness Solarize SolarizeAdd',
         steps={'traced': 'RandomResizedCrop', 'packing': 'PackInputs'},
