@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from mmbatch.errors import InputError
 from mmbatch.hosts.fallback import Seed
+from mmbatch.hosts.live_samplers import Rewinder
 from mmbatch.plan.blocks import Block
 from mmbatch.plan.hashing import make_key
 from mmbatch.samplers.batch_plan import BatchPlan, Totals
@@ -44,6 +45,7 @@ class ForeignPlan(BatchPlan):
         own = getattr(sampler, 'seed', None)
         self._seed = Seed(seed if own is None else own)
         self._left_at = 0
+        self._rewinder = Rewinder()
 
     def __getattr__(self, name: str) -> object:
         if name.startswith('_'):
@@ -129,7 +131,8 @@ class ForeignPlan(BatchPlan):
     def order(self, epoch: int, count: int) -> np.ndarray:
         """Up to ``count`` of the sampler's indices."""
         self._leave_at(epoch)
-        order = np.fromiter(islice(self.sampler, count), np.int64)
+        sampler = self._rewinder.at_epoch(self.sampler, epoch)
+        order = np.fromiter(islice(sampler, count), np.int64)
         # Any later call of its set_epoch, even for this epoch again, now shows as a change.
         self._leave_at(epoch + 1)
         if not len(order):
@@ -141,7 +144,11 @@ class ForeignPlan(BatchPlan):
     def batches(self, epoch: int, start: int = 0) -> Iterator[PlannedBatch]:
         self._leave_at(epoch)
         seed, (rank, world_size) = self.seed, self.ranks
-        for step, indices in islice(enumerate(self.batch_sampler), start, None):
+        batch_sampler = self.batch_sampler
+        if (sampler := self._rewinder.at_epoch(self.sampler, epoch)) is not self.sampler:
+            batch_sampler = copy.copy(batch_sampler)
+            batch_sampler.sampler = sampler
+        for step, indices in islice(enumerate(batch_sampler), start, None):
             batch = PlannedBatch(indices)
             batch.scale, batch.epoch = None, epoch
             batch.step_key = make_key(seed, 'step', epoch, step)
