@@ -8,6 +8,7 @@ from mmengine.model import is_model_wrapper
 from torch import nn
 
 if TYPE_CHECKING:
+    from mmengine.optim import OptimWrapper
     from mmengine.runner import Runner
 
 
@@ -24,6 +25,16 @@ def pretend_rank(runner: Runner, rank: int) -> None:
     """Give ``runner`` the rank and the seed that another process's has."""
     runner._seed = run_seed(runner) + rank * seeds_differ_by_rank(runner)
     runner._rank = rank
+
+
+def is_resuming(runner: Runner) -> bool:
+    """Whether a checkpoint that it loads gives more than its weights."""
+    return bool(runner._resume)
+
+
+def backward_passes(wrapper: OptimWrapper) -> int:
+    """The count by which it accumulates gradients."""
+    return int(wrapper._inner_count)
 
 
 def has_train_loop(runner: Runner) -> bool:

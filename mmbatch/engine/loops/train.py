@@ -85,7 +85,7 @@ class PlannedLoop(BaseLoop):
         **kwargs: Any,
     ) -> None:
         choice = check_choice('on_plan_change', on_plan_change, ('error', 'next_epoch'))
-        self._state = RunStateHook(allow_changes=choice != 'error')
+        self._state = RunStateHook(runner, allow_changes=choice != 'error')
         self._preemption = Preemption()
         self._epochs_begun = 0
         self._speedups = Speedups.taken_from(kwargs)
@@ -123,7 +123,8 @@ class PlannedLoop(BaseLoop):
         if self._epochs_begun <= self._epoch:
             position = self._loader.position
             self._enter_epoch()
-            self.runner.call_hook('before_train_epoch')
+            with self._state.memory.switching(self.runner):
+                self.runner.call_hook('before_train_epoch')
             self._loader.seek(*position)  # One of them sets the sampler's epoch to the Runner's.
 
     def enter_step(self, handover: Handover) -> None:
@@ -151,7 +152,8 @@ class PlannedLoop(BaseLoop):
         self._loader.state_dict()  # The first takes seconds, which a SIGTERM may not leave.
         with self._preemption.listening():
             try:
-                runner.call_hook('before_train')
+                with self._state.memory.starting(runner):
+                    runner.call_hook('before_train')
                 yield
                 list_damaged_files(runner)
                 runner.call_hook('after_train')
@@ -160,7 +162,7 @@ class PlannedLoop(BaseLoop):
 
     def _resume(self, epoch: int, step: int) -> bool:
         """Returns whether the plan has changed."""
-        with training_state_kept(self.runner):
+        with training_state_kept(self.runner), self._state.memory.switching(self.runner):
             self.seek(epoch, step, self._iter)
         return self._state.restore(self.runner)
 
@@ -202,8 +204,11 @@ class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
                 stored_epoch, step = self._state.position or (self._epoch, 0)
                 step *= stored_epoch == self._epoch
                 if self._resume(self._epoch, step) and step:
-                    # An epoch with no steps left still ends, for schedulers and validation.
-                    self._loader.seek(self._epoch, len(self._loader))
+                    # The new plan gives the part of this epoch that the old one had left.
+                    steps = len(self._loader)
+                    part = step * steps // (self._state.epoch_length or steps)
+                    self._loader.seek(self._epoch, min(part, steps))
+                self._recount_iters()
                 if not step:
                     self._validate_if_due(self._epoch, self._max_epochs)
             while self._epoch < self._max_epochs and not self.stop_training:
@@ -235,13 +240,15 @@ class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
             self.begin_epoch()
 
     def _recount_iters(self) -> None:
-        """Keep the total true when a switch or a new plan changes the length of an epoch."""
-        left = (self._max_epochs - self._epoch) * len(self._loader) - self._loader.position[1]
+        """Keep the total and the schedules true when the length of an epoch changes."""
+        steps, step = len(self._loader), self._loader.position[1]
+        left = max((self._max_epochs - self._epoch) * steps - step, 0)
         if self._iter + left != self._max_iters:
             self._max_iters = self._iter + left
             runner = self.runner
             runner.message_hub.update_info('max_iters', self._max_iters)
             runner.optim_wrapper.initialize_count_status(runner.model, self._iter, self._max_iters)
+        self._state.schedules.follow(self.runner, self._epoch * steps + step)
 
 
 @LOOPS.register_module()
@@ -257,6 +264,7 @@ class IterBasedTrainLoop(PlannedLoop, stock.IterBasedTrainLoop):
                 epoch, step = self._state.position or divmod(self._iter, len(self._loader) or 1)
                 if self._resume(epoch, step):
                     self._loader.seek(epoch + 1, 0)
+                self._state.schedules.follow(self.runner)
                 self._validate_if_due(self._iter, self._max_iters)
             self.begin_epoch()
             self._run_steps()

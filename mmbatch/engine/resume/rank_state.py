@@ -56,6 +56,14 @@ def restore_rank_state(runner: Runner, states: Sequence[RankState]) -> None:
                 buffer.copy_(states[runner.rank][name])
 
 
+def weigh_gradients(wrapper: OptimWrapper, weight: float) -> None:
+    """Scale what has been accumulated but not yet applied."""
+    for group in wrapper.optimizer.param_groups:
+        for parameter in group['params']:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad * weight if weight else None
+
+
 def _is_accumulating(optim_wrapper: OptimWrapper) -> bool:
     wrappers = optim_wrapper.values() if hasattr(optim_wrapper, 'values') else [optim_wrapper]
     return not all(wrapper.should_update() for wrapper in wrappers)

@@ -153,7 +153,10 @@ def test_a_changed_plan_is_named_and_the_advice_works(
         train(toy_config(tmp_path, by_epoch, **change), saved_at_7[by_epoch])
     config = toy_config(tmp_path, by_epoch, **change, **{'train_cfg.on_plan_change': 'next_epoch'})
     resumed = train(config, saved_at_7[by_epoch])
-    expected = [list(batch) for batch in resumed.train_dataloader.sampler.batches(2)][:8]
+    plan = resumed.train_dataloader.sampler
+    # By epoch, the three fifths that were left of the second epoch come first.
+    rest = list(plan.batches(1, 2 * plan.steps // 5)) if by_epoch else []
+    expected = rest + list(plan.batches(2))[:8]
     dataset = resumed.train_dataloader.dataset
     ids = [[dataset.get_data_info(index)['id'] for index in batch] for batch in expected]
     assert [step['ids'] for step in resumed.model.seen][: len(ids)] == ids
