@@ -137,7 +137,7 @@ HOSTS = (
             'DropBlock': 'iter_cnt',
             'DynamicRoIHead': 'iou_history beta_history',
         },
-        scratch='_raw_positive_infos',
+        scratch='_raw_positive_infos cache_dict',
         wrappers='MultiImageMixDataset',
         mixing_wrappers='MultiImageMixDataset',
         partner_method='get_indexes',
