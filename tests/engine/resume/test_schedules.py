@@ -1,5 +1,6 @@
 """A resume under other settings, against a run that had those settings from its start."""
 
+import copy
 import re
 
 import pytest
@@ -39,6 +40,7 @@ class Options(Hook):
 
 def run(folder, options, step=None, by_epoch=True, source=None):
     """With a ``step``, it resumes that checkpoint of ``source`` or of the folder's first run."""
+    options = copy.deepcopy(options)  # Merging takes _delete_ out of them.
     config = toy_config(folder if step is None else folder / 'again', by_epoch, **options)
     config.custom_hooks.append(dict(type='Options'))
     return train(config, step and (source or folder) / f'iter_{step}.pth')
