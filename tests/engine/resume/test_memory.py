@@ -203,7 +203,7 @@ def test_a_checkpoint_without_memories_names_the_hooks_that_may_have_had_some(tm
 @MODELS.register_module()
 class Counting(TinyNet):
     def __init__(self):
-        super().__init__()
+        super().__init__(dropout=0)  # Its draws differ between versions of torch.
         self.calls, self.draws = 0, random.Random(1)
         self.register_buffer('mean', torch.zeros(()), persistent=False)
 
