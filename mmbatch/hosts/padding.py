@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from mmbatch.errors import InputError
 from mmbatch.hosts.records import is_a, is_among
-from mmbatch.step import Scale
+from mmbatch.step import Scale, Training
 
 
 def fit_preprocessor(model: nn.Module, scales: Iterable[Sequence[int]]) -> None:
@@ -17,7 +17,7 @@ def fit_preprocessor(model: nn.Module, scales: Iterable[Sequence[int]]) -> None:
 
     Args:
         model: The model, bare or wrapped.
-        scales: Every (width, height) that the plan can give. With none, nothing is done.
+        scales: The plan's (width, height) pairs, before any grouping. With none, nothing is done.
     """
     planned = {(int(width), int(height)) for width, height in scales}
     owner = next((part for part in model.modules() if hasattr(part, 'data_preprocessor')), None)
@@ -71,7 +71,8 @@ def _check_batch(
     inputs = output.get('inputs') if isinstance(output, Mapping) else None
     if training and isinstance(inputs, Tensor) and inputs.ndim == 4:
         scale = (int(inputs.shape[3]), int(inputs.shape[2]))
-        if scale not in vars(preprocessor)['planned_scales']:
+        own = Training.current and Training.current.step.scale
+        if scale not in ([own] if own else vars(preprocessor)['planned_scales']):
             raise InputError(
                 f'The model got a batch of {scale[0]}×{scale[1]} (w×h), which MultiScaleSampler '
                 'did not plan. Remove the Pad, crop or resize that follows the resize to the '

@@ -74,7 +74,11 @@ HOSTS = (
     Host(
         'mmbatch',
         wrappers='PlannedDataset',
-        steps={'blind': 'KeepVisibilityWeights'},
+        steps={
+            'loading': 'LoadImage',
+            'blind': 'LoadLabelMap RandomResizedCrop CenterCrop RandomFlip RandomErasing '
+            'PackClsInputs KeepVisibilityWeights',
+        },
         classifier='TokenLabelClassifier',
         preprocessor='ClsDataPreprocessor',
         fields={'boxes': 'boxes', 'points': 'points', 'masks': 'mask'},

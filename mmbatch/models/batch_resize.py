@@ -41,6 +41,9 @@ class BatchSyncRandomResize(nn.Module):
         seed: None means rank 0's Runner seed, else fresh entropy that all ranks share.
     """
 
+    #: Tells it from the hosts' classes of this name.
+    takes_planned_scale = True
+
     def __init__(
         self,
         random_size_range: Sequence[int] | None = None,

@@ -8,8 +8,8 @@ import torch
 from mmengine import DefaultScope
 from torch import Tensor, nn
 
-from mmbatch.context import calling_runner
 from mmbatch.errors import InputError
+from mmbatch.hosts.callers import calling_runner
 from mmbatch.hosts.records import host_named
 from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.roi.align import check_pooling, choose_backend, roi_align

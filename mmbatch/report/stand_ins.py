@@ -37,9 +37,10 @@ class NoModel(Anything):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.data_preprocessor: nn.Module = MODELS.build(_preprocessor_config(config))
+        self._holder = nn.ModuleDict({'data_preprocessor': self.data_preprocessor})
 
     def modules(self) -> Iterator[nn.Module]:
-        return self.data_preprocessor.modules()
+        return self._holder.modules()
 
 
 def _preprocessor_config(model: Mapping[str, Any]) -> dict[str, object]:

@@ -4,8 +4,10 @@ Random draws come from the ``random`` module, which ``PlannedDataset`` seeds for
 """
 
 import math
+import os
 import random
 from collections.abc import Sequence
+from functools import partial
 
 import cv2
 import numpy as np
@@ -13,6 +15,7 @@ import torch
 from mmengine.structures import BaseDataElement
 from PIL.JpegImagePlugin import JpegImageFile
 
+from mmbatch.datasets.image_cache import cached_image
 from mmbatch.datasets.images import channels_first, check_scale, read_image
 from mmbatch.errors import check_choice, check_int, check_number
 from mmbatch.hosts.elements import Results
@@ -45,13 +48,19 @@ class LoadImage(ImageStep):
         self.min_side = None if min_side is None else check_int('min_side', min_side)
 
     def __call__(self, results: Results) -> Results:
+        results['img'] = np.require(self.shared(results)['img'], requirements='W')
+        return results
+
+    def shared(self, results: Results) -> Results:
+        """As a call, but the image may be the cache's own, which can't be written."""
         path = results['img_path']
         reduces = self.min_side and all(
             KINDS.get(name, 'boxes') == 'boxes' and not may_be_geometry(name, value, ())
             for name, value in results.items()
             if value is not None
         )
-        results['img'] = img = read_image(path, self.min_side if reduces else None)
+        side = self.min_side if reduces else None
+        results['img'] = img = cached_image(os.fspath(path), side, partial(read_image, path, side))
         results['img_shape'] = results['ori_shape'] = img.shape[:2]
         results[MOVES] = []
         if reduces and self.min_side and min(img.shape[:2]) >= self.min_side:

@@ -12,6 +12,7 @@ import numpy as np
 from mmbatch.errors import InputError
 from mmbatch.hosts.elements import Results
 from mmbatch.hosts.records import host_named, names_in
+from mmbatch.ops.pictures.picture import Picture
 from mmbatch.transforms.orientation import find_turn
 
 #: The key of a sample's list of moves.
@@ -35,7 +36,8 @@ class ImageStep:
                 f"{type(self).__name__} found no 'img' among {sorted(map(str, results))}. Put it "
                 'after a step that loads the image, such as mmbatch.LoadImage, and before packing.'
             )
-        return results['img']
+        image = results['img']
+        return image.view() if isinstance(image, Picture) else image
 
     def __repr__(self) -> str:
         options = ', '.join(f'{name}={value!r}' for name, value in vars(self).items())

@@ -21,7 +21,9 @@ from mmbatch.engine.resume.replay import hooks_to_replay, training_state_kept
 from mmbatch.engine.resume.run_state import RunStateHook
 from mmbatch.engine.resume.saving import save_now, use_safe_checkpoint_hooks
 from mmbatch.errors import InputError, check_choice
+from mmbatch.hosts.padding import fit_preprocessor
 from mmbatch.hosts.runner import run_seed, seeds_differ_by_rank, set_nominal_batch_size
+from mmbatch.hosts.smoothing import smooth_once
 from mmbatch.loading.loader import PlannedLoader
 from mmbatch.loading.seeding import seed_process
 from mmbatch.loading.speedups import Speedups
@@ -110,6 +112,8 @@ class PlannedLoop(BaseLoop):
             planned.sampler.set_seeds(self._loader.sampler.seeds)
             planned.seek(*self._loader.position)
             planned.damaged = self._loader.damaged
+        fit_preprocessor(self.runner.model, planned.sampler.scales)
+        smooth_once(self.runner.model, planned.collate_fn)
         self._loader = planned
 
     def seek(self, epoch: int, step: int, iteration: int) -> None:
@@ -160,7 +164,7 @@ class PlannedLoop(BaseLoop):
             finally:
                 self._loader.stop_workers()
 
-    def _resume(self, epoch: int, step: int) -> bool:
+    def _go_on_from(self, epoch: int, step: int) -> bool:
         """Returns whether the plan has changed."""
         with training_state_kept(self.runner), self._state.memory.switching(self.runner):
             self.seek(epoch, step, self._iter)
@@ -203,7 +207,7 @@ class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
             if self._iter:
                 stored_epoch, step = self._state.position or (self._epoch, 0)
                 step *= stored_epoch == self._epoch
-                if self._resume(self._epoch, step) and step:
+                if self._go_on_from(self._epoch, step) and step:
                     # The new plan gives the part of this epoch that the old one had left.
                     steps = len(self._loader)
                     part = step * steps // (self._state.epoch_length or steps)
@@ -262,7 +266,7 @@ class IterBasedTrainLoop(PlannedLoop, stock.IterBasedTrainLoop):
         with self._running():
             if self._iter:
                 epoch, step = self._state.position or divmod(self._iter, len(self._loader) or 1)
-                if self._resume(epoch, step):
+                if self._go_on_from(epoch, step):
                     self._loader.seek(epoch + 1, 0)
                 self._state.schedules.follow(self.runner)
                 self._validate_if_due(self._iter, self._max_iters)

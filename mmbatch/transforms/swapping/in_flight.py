@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from mmbatch.ops.pictures.layers import Pixels
 from mmbatch.ops.pictures.picture import Picture
 from mmbatch.transforms.swapping.boxes import QuickBoxes, as_the_hosts, quicken
@@ -37,4 +39,6 @@ def as_real(value: object) -> object:
         return value.pixels()
     if type(value) is StencilMasks:
         return value.real()
+    if type(value) is np.ndarray and not value.flags.writeable:
+        return value.copy()
     return as_the_hosts(value) if isinstance(value, QuickBoxes) else value

@@ -77,7 +77,7 @@ class Swapper:
         if way is None:
             return lambda results: step(with_pixels(results))
         if way == 'loading':
-            return Loading(step, self._hides_images)
+            return getattr(step, 'shared', None) or Loading(step, self._hides_images)
         return partial(_recolour if way == 'colour' else _pack, step)
 
     def _nested(self, steps: object) -> object:
