@@ -5,23 +5,14 @@ _base_ = [
     '../_base_/pose_sources.py',
 ]
 
-# Mosaic and MixUp would otherwise fetch their partner images without regard to the ratio.
-train_pipeline_stage1 = [
-    dict(type='mmbatch.PlannedPartners', transform=step)
-    if step['type'] in ('Mosaic', 'YOLOXMixUp')
-    else step
-    for step in _base_.train_pipeline_stage1
-]
 # CrowdPose and AI Challenger annotate no faces, which must not be learnt as hidden faces.
+train_pipeline_stage1 = _base_.train_pipeline_stage1
 train_pipeline_stage1.insert(-1, dict(type='mmbatch.KeepVisibilityWeights'))
 
+train_cfg = dict(recent_partners=True)
 train_dataloader = dict(
-    batch_size=32,
-    collate_fn=dict(type='mmbatch.fast_collate'),
     # 16, 4 and 12 images of each batch. An epoch is about one pass over COCO.
-    sampler=dict(
-        type='mmbatch.MultiSourceSampler', batch_size=32, source_ratio=[4, 1, 3], epoch_size=128_000
-    ),
+    sampler=dict(type='mmbatch.MultiSourceSampler', source_ratio=[4, 1, 3], epoch_size=128_000),
     dataset=dict(
         _delete_=True,
         type='CombinedDataset',
@@ -30,16 +21,7 @@ train_dataloader = dict(
         pipeline=train_pipeline_stage1,
     ),
 )
-
-model = dict(
-    data_preprocessor=dict(
-        type='mmbatch.PoseDataPreprocessor',
-        non_blocking=True,
-        batch_augments=[
-            dict(type='mmbatch.BatchSyncRandomResize', random_size_range=(480, 800), interval=1)
-        ],
-    )
-)
+model = dict(data_preprocessor=dict(non_blocking=True))
 
 # As in mmpose's own mixed RTMO configs, the mode switch keeps only the first source.
 custom_hooks = _base_.custom_hooks

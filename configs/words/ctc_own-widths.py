@@ -26,7 +26,7 @@ train_dataloader = dict(
     num_workers=2,
     persistent_workers=True,
     dataset=dict(words, data_root='data/words'),
-    sampler=dict(type='mmbatch.MultiSourceSampler', batch_size=32),
+    sampler=dict(type='mmbatch.MultiSourceSampler'),
     # Batches of 32, 21 and 16 words.
     batch_sampler=dict(
         type='mmbatch.MultiScaleSampler',

@@ -48,6 +48,8 @@ def read_config(args: argparse.Namespace) -> 'Config':
     from mmbatch.engine.launch.numbers import check_numbers
 
     cfg = load_config(args.config, dict(map(_parse_option, args.cfg_options)))
+    if args.no_swap and cfg.get('train_cfg'):
+        cfg.train_cfg.swap = False
     check_numbers(cfg)
     return cfg
 

@@ -37,12 +37,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar='PNG',
         help='where to save the figure (default: inspect.png or step_N.png in the work folder)',
     )
+    parser.add_argument(
+        '--profile',
+        type=float,
+        nargs='?',
+        const=100,
+        metavar='MS',
+        help='time the pipeline, and count the workers that a step of MS ms needs (default: 100)',
+    )
     parser.add_argument('--json', action='store_true', help='print JSON alone, in place of tables')
 
 
 def run(args: argparse.Namespace) -> int:
     if args.rank is not None and args.step is None:
         raise InputError("--rank chooses a part of one step's batch. Give --step as well.")
+    if args.profile is not None and args.step is not None:
+        raise InputError('--profile times the first batches of the run. Leave --step out.')
     if args.output is not None and args.output.suffix.lower() != '.png':
         raise InputError(f'--output must name a .png file, but got {args.output}.')
     # Configs, datasets and hooks print as they like.
@@ -54,6 +64,11 @@ def run(args: argparse.Namespace) -> int:
         is_unicode = (sys.stdout.encoding or 'utf').lower().startswith('utf')
         print(json.dumps({**report, 'figures': figures}, ensure_ascii=not is_unicode))
         return 0
+    if args.profile is not None:
+        from mmbatch.report.display.profile import print_profile
+
+        print_profile(report)
+        return 0
     from mmbatch.report.display.tables import print_step, print_summary
 
     (print_summary if args.step is None else print_step)(report)
@@ -64,6 +79,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _report(args: argparse.Namespace) -> tuple[dict[str, object], list[str]]:
     cfg = read_config(args)
+    if args.profile is not None:
+        from mmbatch.report.profile import profile
+
+        return profile(cfg, args.profile, args.world_size)
     from mmbatch.engine.launcher import work_dir_of
     from mmbatch.report.display.figure import draw_summary
     from mmbatch.report.display.picture import draw_step

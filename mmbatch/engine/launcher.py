@@ -15,10 +15,11 @@ from mmbatch.engine.launch.cpu_runner import CpuRunner
 from mmbatch.engine.launch.errors import explaining_mistakes
 from mmbatch.engine.launch.numbers import check_numbers
 from mmbatch.engine.launch.ranks import join_ranks
+from mmbatch.engine.launch.swaps import swap_parts, swaps_table
 from mmbatch.errors import InputError
 from mmbatch.hosts.records import host_named
 
-__all__ = ['build_runner', 'evaluate', 'load_config', 'train', 'use_planned_loop', 'work_dir_of']
+__all__ = ['build_runner', 'evaluate', 'load_config', 'train', 'work_dir_of']
 
 
 def train(cfg: Config) -> Runner:
@@ -54,7 +55,7 @@ def evaluate(cfg: Config, allow_missing_weights: bool = False) -> dict[str, Any]
 
 
 def build_runner(cfg: Config, trains: bool = True) -> Runner:
-    """Build the Runner for ``cfg``. If it ``trains``, our loop takes a stock one's place."""
+    """Build the Runner with our parts for stock ones: the loop too, if it ``trains``."""
     check_numbers(cfg)
     compat.apply()
     cfg.work_dir = str(work_dir_of(cfg))
@@ -62,7 +63,7 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
         if loader := cfg.get(key):
             _complete_loader(loader, cfg.get('default_scope'))
     flexible = 'FlexibleRunner' in str(cfg.get('runner_type'))
-    replaced = use_planned_loop(cfg) if trains and not flexible else None
+    swaps = [] if flexible else swap_parts(cfg, trains)
     join_ranks(cfg)
     if 'runner_type' in cfg:
         runner = RUNNERS.build(cfg)
@@ -70,31 +71,9 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
         runner = (CpuRunner if get_device() == 'cpu' else Runner).from_cfg(cfg)
     if flexible and trains:
         runner.logger.info("FlexibleRunner keeps MMEngine's loop, so a resume is not exact.")
-    if replaced:
-        runner.logger.info(f"mmbatch.{replaced} takes the place of MMEngine's {replaced}.")
+    if swaps:
+        runner.logger.info(swaps_table(swaps))
     return runner
-
-
-def use_planned_loop(cfg: Config) -> str | None:
-    """Replace a stock loop in ``cfg.train_cfg`` with mmbatch's, and return its name if so."""
-    loop = cfg.get('train_cfg')
-    if not loop:
-        return None
-    if 'type' in loop:
-        given = loop['type']
-        name = given if isinstance(given, str) else f'{given.__module__}.{given.__name__}'
-        name = name.removeprefix('mmengine.').removeprefix('runner.').removeprefix('loops.')
-    elif 'by_epoch' in loop:
-        name = 'EpochBasedTrainLoop' if loop['by_epoch'] else 'IterBasedTrainLoop'
-    else:
-        raise InputError(f'train_cfg needs by_epoch=True or False, or a type, but is {dict(loop)}.')
-    # Many base configs say by_epoch, which MMEngine refuses beside a type.
-    if name.removeprefix('mmbatch.') in ('EpochBasedTrainLoop', 'IterBasedTrainLoop'):
-        loop.pop('by_epoch', None)
-    if name not in ('EpochBasedTrainLoop', 'IterBasedTrainLoop'):
-        return None
-    loop['type'] = f'mmbatch.{name}'
-    return name
 
 
 def work_dir_of(cfg: Config) -> Path:

@@ -40,6 +40,7 @@ class Host:
             ``cropped`` ones lie in a frame that is not the image's. ``unread`` ones are in the
             file's pixels until a later step loads them.
         steps: Its exact classes that can run on pictures, by the way in which they do.
+        equivalents: Its modules for which mmbatch has one of the same name, options and results.
         labels: The fields of a data list that hold a sample's labels.
         classifier: The base of the models that fill in ``preprocessor`` where a config names none.
         collate_fn: The collate function that its tools give a loader which names none.
@@ -62,6 +63,7 @@ class Host:
     sharders: str = ''
     fields: Mapping[str, str] = field(default_factory=dict)
     steps: Mapping[Way, str] = field(default_factory=dict)
+    equivalents: str = ''
     labels: str = ''
     classifier: str = ''
     preprocessor: str = ''
@@ -108,6 +110,7 @@ HOSTS = (
         'mmpose',
         remembers={'BatchSyncRandomResize': '_input_size', 'SemiSupervisionLoss': 'num_iterations'},
         joiners='CombinedDataset',
+        equivalents='PoseDataPreprocessor BatchSyncRandomResize',
         labels='bbox category_id keypoints keypoints_visible',
         mixing_steps='MixImageTransform',
         still_steps='PhotometricDistortion YOLOXHSVRandomAug',
@@ -146,6 +149,7 @@ HOSTS = (
         mixing_wrappers='MultiImageMixDataset',
         partner_method='get_indexes',
         labels='instances',
+        equivalents='DetDataPreprocessor BatchSyncRandomResize',
         still_steps='AutoContrast Brightness Color ColorTransform Contrast CutOut Equalize Invert '
         'PhotoMetricDistortion Posterize RandomErasing Sharpness Solarize SolarizeAdd '
         'YOLOXHSVRandomAug',

@@ -34,7 +34,7 @@ class Fetcher:
 
     def __init__(self, dataset: FetchedDataset, collate_fn: Callable[..., object], **options: Any):
         self._dataset = dataset
-        self._source: Any = _Source()
+        self._source = _Source()
         # With none, each pass would draw from torch's global generator.
         self._generator = torch.Generator()
         options['generator'] = options.get('generator') or self._generator
@@ -67,7 +67,7 @@ class _Source:
 
     batches: Iterator[Request]
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[Any]:
         return self.batches
 
 

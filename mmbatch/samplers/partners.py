@@ -52,6 +52,10 @@ class PlannedPartners:
         return f'PlannedPartners({self.transform!r})'
 
 
+def unwrapped(step: object) -> object:
+    return step.transform if isinstance(step, PlannedPartners) else step
+
+
 def follow_shares(dataset: Any, shares: Shares | None, takes_recent: bool = False) -> bool:
     """Bind the steps that mix across ``dataset`` to ``shares``. Returns whether there are any.
 

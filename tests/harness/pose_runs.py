@@ -39,7 +39,6 @@ _NARROW = {
     'model.test_cfg.score_thr': 0.0,
     'model.test_cfg.nms_pre': 5,
     'train_dataloader.batch_size': 4,
-    'train_dataloader.sampler.batch_size': 4,
     'train_dataloader.sampler.source_ratio': [2, 1, 1],
     'train_dataloader.sampler.epoch_size': 8,
     'train_dataloader.num_workers': 2,

@@ -1,6 +1,7 @@
 """The hosts' own mixing steps, with no wrapper in the config."""
 
 import pickle
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -111,3 +112,39 @@ def test_natural_shares_leave_the_hosts_draws_alone():
     step = WithAnUnusedCache(False)
     MultiSourceSampler(Items(9, pipeline=[step]), 3)
     assert 'get_indexes' not in vars(step)
+
+
+def recent_loader(monkeypatch, build, workers=0, **options):
+    dataset = build(monkeypatch, lambda step: step)
+    sampler = MultiSourceSampler(dataset, 10, seed=0, epoch_size=400, **options)
+    return PlannedLoader(
+        dataset, sampler, collate_fn=list, num_workers=workers, recent_partners=True
+    )
+
+
+def ids_of(loader):
+    return np.array([[sample['ids'] for sample in batch] for batch in loader])
+
+
+@HOSTS
+def test_recent_partners_are_draws_of_the_last_steps_for_any_workers_and_any_start(
+    monkeypatch, build
+):
+    ids = ids_of(recent_loader(monkeypatch, build, source_ratio=[1, 9]))
+    assert (ids >= 1000).mean() == pytest.approx(0.9, abs=0.03)
+    for step in range(1, 40):
+        assert np.isin(ids[step, :, 1:], ids[max(step - 25, 0) : step, :, 0]).all()
+    resumed = recent_loader(monkeypatch, build, 2, source_ratio=[1, 9])
+    resumed.seek(0, 31)
+    assert np.array_equal(ids_of(resumed), ids[31:])
+
+
+def test_recent_partners_keep_to_a_single_source_and_to_a_share_that_fell_to_0(monkeypatch):
+    second = (
+        ids_of(recent_loader(monkeypatch, pose_mosaic, source_ratio=[1, 1], single_source=True))
+        >= 1000
+    )
+    assert (second == second[:, :1, :1]).all() and second.mean() == 0.5
+    loader = recent_loader(monkeypatch, pose_mosaic, source_ratio={0: [1, 1], 1: [1, 0]})
+    ids = [[sample['ids'] for sample in data] for _, data in islice(loader.take(endless=True), 80)]
+    assert np.max(ids[:40]) >= 1000 > np.max(ids[40:])

@@ -8,6 +8,7 @@ from mmbatch.hosts.pipelines import transforms_with_a_memory
 from mmbatch.hosts.wrappers import source_name
 from mmbatch.loading.loader import PlannedLoader
 from mmbatch.plan.shares import Shares
+from mmbatch.transforms.swapping.datasets import swap_table
 
 _SHARE = 'train/share_'
 
@@ -23,6 +24,7 @@ class PlanLogHook(Hook):
         self._shares: Shares | None = None
         self._indices: list[int] = []
         self._interval, self._steps = 1, 0
+        self._swapped: dict[str, bool] | None = None
         self._warned = False
 
     def before_train(self, runner: Runner) -> None:
@@ -33,6 +35,8 @@ class PlanLogHook(Hook):
         loader, batch = runner.train_dataloader, runner.train_loop.handover
         if loader is not self._loader:
             self._introduce(runner, loader, batch.step.epoch)
+        if loader.dataset.options.swap and not (batch.step.step and self._swapped is not None):
+            self._list_swaps(runner, swap_table(loader.dataset))
         if self._shares is not None:
             self._indices += batch.indices
         # Each scalar's whole history is copied at an update, so update only for a line of the log.
@@ -48,6 +52,18 @@ class PlanLogHook(Hook):
             runner.message_hub.update_scalars(
                 {'train/scale_w': scale[0], 'train/scale_h': scale[1]}
             )
+
+    def _list_swaps(self, runner: Runner, table: dict[str, bool]) -> None:
+        """At each epoch, as a hook may have changed the pipeline."""
+        if table != self._swapped and any(table.values()):
+            rows = [
+                f'  {name:<42} {"swapped" if swapped else "left alone"}'
+                for name, swapped in table.items()
+            ]
+            runner.logger.info(
+                '\n'.join(["The pipeline's steps (--no-swap leaves all alone):", *rows])
+            )
+        self._swapped = table
 
     def _introduce(self, runner: Runner, loader: PlannedLoader, epoch: int) -> None:
         shares = loader.sampler.shares

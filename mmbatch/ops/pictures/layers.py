@@ -15,11 +15,10 @@ from mmbatch.ops.memory import empty_array
 
 Colour = tuple[int, int, int]
 UINT8 = np.dtype(np.uint8)
-# A warp costs several times a resize for each pixel, so it pays only for a small window.
-_WARPED_PART = 0.4
+# Before OpenCV 5 a warp costs four times a resize for each pixel, and pays only for a small window.
+_WARPED_PART = 0.25 if cv2.getVersionMajor() < 5 else 0.9
 # Several passes over this many pixels stay in the cache.
 _BAND_PIXELS = 2**15
-_TO_HSV = (cv2.COLOR_BGR2HSV, cv2.COLOR_HSV2BGR), (cv2.COLOR_RGB2HSV, cv2.COLOR_HSV2RGB)
 #: The greatest gain for which a hue stays in a byte.
 MOST_HUE_GAIN = 255 - 180
 
@@ -184,7 +183,8 @@ class Warped:
     def render(self, window: Window) -> np.ndarray:
         layer, matrix = self.layer, self.matrix
         while isinstance(layer, Mirrored):
-            layer, matrix = layer.layer, matrix @ layer.matrix
+            matrix = matrix @ layer.matrix
+            layer = layer.layer
         source = _bounds(cv2.invertAffineTransform(matrix[:2]), window).within(whole(layer))
         reached = _bounds(matrix, Window(-1, -1, *whole(layer).moved(1, 1)[2:])).within(window)
         if self.colour is None or reached == window and not source.is_empty:
@@ -247,16 +247,18 @@ class Recoloured:
         return self.layer.size
 
     def render(self, window: Window) -> np.ndarray:
-        hue, *others = self.gains
-        # Read as RGB, the hue runs the other way. OpenCV wraps a hue past 180 by itself.
-        there, back = _TO_HSV[hue < 0]
         source, result = self.layer.render(window), new_pixels(window.size)
         band = window.size[0], max(_BAND_PIXELS // window.size[0], 1)
-        up = filled(band, (abs(hue), *(min(max(gain, 0), 255) for gain in others)))  # type: ignore[arg-type]
-        down = filled(band, (0, *(min(max(-gain, 0), 255) for gain in others)))  # type: ignore[arg-type]
+        gains = np.clip(self.gains, -255, 255)
+        up, down = (filled(band, tuple(np.maximum(part, 0).tolist())) for part in (gains, -gains))
+        turn = filled(band, (180, 0, 0)) if gains[0] < 0 else None
         for top in range(0, len(result), len(up)):
             rows = result[top : top + len(up)]
-            cv2.cvtColor(source[top : top + len(up)], there, rows)
-            cv2.subtract(cv2.add(rows, up[: len(rows)], rows), down[: len(rows)], rows)
-            cv2.cvtColor(rows, back, rows)
+            count = len(cv2.cvtColor(source[top : top + len(up)], cv2.COLOR_BGR2HSV, rows))
+            # OpenCV wraps a hue past 180 by itself, so only one below 0 needs a turn added.
+            if turn is not None:
+                below = cv2.compare(rows, down[:count], cv2.CMP_LT)
+                cv2.add(rows, cv2.bitwise_and(below, turn[:count], below), rows)
+            cv2.subtract(cv2.add(rows, up[:count], rows), down[:count], rows)
+            cv2.cvtColor(rows, cv2.COLOR_HSV2BGR, rows)
         return result

@@ -73,9 +73,9 @@ class Picture:
             return Picture(replace(layer, layer=Mirrored(layer.layer, across, down)), self.weight)
         return Picture(Mirrored(layer, across, down), self.weight)
 
-    def __getitem__(self, key: object) -> 'Picture | np.ndarray':
+    def __getitem__(self, key: Any) -> 'Picture | np.ndarray':
         if (cut := self._cut(key)) is None:
-            return self.pixels()[key]  # type: ignore[index]
+            return self.pixels()[key]
         window, *mirror = cut
         layer = self.layer
         if window != whole(layer):

@@ -51,7 +51,7 @@ def quicken(boxes: Any) -> None:
         'mmdet.'
     )
     if is_usual and boxes.tensor.dtype == torch.float32 and boxes.tensor.ndim == 2:
-        boxes.__class__ = _quick_kind(type(boxes))
+        boxes.__class__ = _quick_kind(boxes.__class__)
 
 
 def as_the_hosts(boxes: QuickBoxes) -> object:

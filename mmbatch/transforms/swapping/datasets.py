@@ -8,7 +8,7 @@ from mmengine.dataset import BaseDataset
 from mmbatch.hosts.pipelines import own_steps, with_nested
 from mmbatch.hosts.records import host_named, is_among
 from mmbatch.hosts.wrappers import every_dataset, layers, parts
-from mmbatch.samplers.partners import PlannedPartners
+from mmbatch.samplers.partners import unwrapped
 from mmbatch.transforms.swapping.in_flight import with_pixels
 from mmbatch.transforms.swapping.steps import Swapper, way_of
 from mmbatch.transforms.swapping.twins import seen_as, traced_methods, twin_of
@@ -61,8 +61,8 @@ def swap_table(dataset: object) -> dict[str, bool]:
     table: dict[str, bool] = {}
     for inner in every_dataset(dataset):
         for step in with_nested(own_steps(inner)):
-            name = type(step.transform if isinstance(step, PlannedPartners) else step).__name__
-            if name != 'Compose':
+            name = type(unwrapped(step)).__name__
+            if name != 'Compose' and not type(step).__module__.startswith('mmbatch.transforms.'):
                 table[name] = table.get(name, True) and way_of(step) is not None
     return table
 
@@ -91,10 +91,10 @@ class _Asking:
     """A step as a mixing wrapper needs it: with the method by which it asks for partners."""
 
     def __init__(self, swapper: Swapper, step: object) -> None:
-        self._step, self._swapped = step, swapper.swapped(step)
+        self._step, self._swapper = step, swapper
 
     def __call__(self, results: Any) -> object:
-        return self._swapped(results)
+        return self._swapper.apply(self._step, results)
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._step, name)

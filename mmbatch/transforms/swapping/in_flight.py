@@ -22,7 +22,8 @@ def make_picture(results: Results) -> bool:
                 type(masks), masks.masks, masks.height, masks.width
             )
     for sample in (results, *results.get('mix_results', ())):
-        quicken(sample.get('gt_bboxes'))
+        if 'gt_masks' not in sample:  # Masks make boxes by their registered class.
+            quicken(sample.get('gt_bboxes'))
     return type(results.get('img')) is Picture
 
 

@@ -11,7 +11,7 @@ from mmbatch.datasets.images import channels_first
 from mmbatch.hosts.records import PARTNER_METHODS, Way, listed_as
 from mmbatch.ops.pictures.layers import MOST_HUE_GAIN, Recoloured
 from mmbatch.ops.pictures.picture import Picture
-from mmbatch.samplers.partners import PlannedPartners, mixes_by_plan, recent_index
+from mmbatch.samplers.partners import PlannedPartners, mixes_by_plan, recent_index, unwrapped
 from mmbatch.transforms.swapping.in_flight import Results, as_real, make_picture, with_pixels
 from mmbatch.transforms.swapping.loading import Loading
 from mmbatch.transforms.swapping.stand_ins import quick_copy
@@ -50,14 +50,17 @@ class Swapper:
     def run(self, steps: Sequence[object], results: Any) -> Any:
         """As a ``Compose`` of ``steps`` does. The result may hold pictures."""
         for place, step in enumerate(steps):
-            swapped = self.swapped(step)
-            if isinstance(swapped, _Remembering):
-                results = swapped(results, partial(self._earlier_sample, steps[:place]))
-            else:
-                results = swapped(results)
+            results = self.apply(step, results, steps[:place])
             if results is None:
                 break
         return results
+
+    def apply(self, step: object, results: Results, before: Sequence[object] | None = None) -> Any:
+        """Run one step. ``before`` are the steps that the sample has been through."""
+        swapped = self.swapped(step)
+        if before is not None and isinstance(swapped, _Remembering):
+            return swapped(results, partial(self._earlier_sample, before))
+        return swapped(results)
 
     def swapped(self, step: Any) -> Step:
         if id(step) not in self._swapped:
@@ -108,7 +111,7 @@ class _Traced:
 
     def __init__(self, step: Any, make_twin: Callable[..., Any], **more: object) -> None:
         self.step = step
-        self.twin = make_twin(step.transform if isinstance(step, PlannedPartners) else step, **more)
+        self.twin = make_twin(unwrapped(step), **more)
         self._transform = partial(type(self.twin).transform, self.twin)
 
     def __call__(self, results: Results) -> Any:

@@ -6,7 +6,8 @@ from mmengine.config import Config
 from mmengine.runner import IterBasedTrainLoop
 
 from mmbatch.engine.launch.checks import check_data
-from mmbatch.engine.launcher import evaluate, load_config, use_planned_loop
+from mmbatch.engine.launch.swaps import swap_parts
+from mmbatch.engine.launcher import evaluate, load_config
 from mmbatch.errors import InputError
 from tests.harness.configs import toy_config
 
@@ -86,7 +87,7 @@ def test_custom_imports_are_found_in_the_current_folder(write, monkeypatch):
 )
 def test_only_stock_loops_are_replaced(given, expected):
     cfg = Config({'train_cfg': {**given, 'val_interval': 5}})
-    use_planned_loop(cfg)
+    swap_parts(cfg)
     assert cfg.train_cfg == {'type': expected, 'val_interval': 5}
 
 

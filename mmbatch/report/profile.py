@@ -1,0 +1,111 @@
+"""How long a config's pipeline takes for a sample, step by step, stock and swapped."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from mmengine.config import Config
+
+from mmbatch.errors import check_number
+from mmbatch.hosts.pipelines import own_steps
+from mmbatch.hosts.wrappers import every_dataset
+from mmbatch.loading.loader import PlannedLoader
+from mmbatch.patching import replaced
+from mmbatch.report.rehearsal import rehearse
+from mmbatch.report.summary import VERSION
+from mmbatch.samplers.partners import unwrapped
+from mmbatch.transforms.swapping.datasets import swap_table
+from mmbatch.transforms.swapping.steps import Swapper
+
+_SAMPLES = 96
+_REST = 'Annotations, copies and collating'
+#: The three runs, and their settings.
+_RUNS: dict[str, dict[str, Any]] = {
+    'stock': {'swap': False, 'image_cache_gb': 0},
+    'swapped': {'swap': True, 'image_cache_gb': 0},
+    'cached': {'swap': True},
+}
+
+
+def profile(cfg: Config, step_ms: float, world_size: int | None = None) -> dict[str, Any]:
+    """CPU ms for a sample of the first epoch, and the workers that a step of ``step_ms`` needs."""
+    check_number("--profile's step time", step_ms, 0.001)
+    with rehearse(cfg, world_size) as run:
+        next(run.spans())
+        loader = run.loop.dataloader
+        batches = min(-(-_SAMPLES // loader.batch_size), len(loader))
+        times = {name: _time(loader, batches, options) for name, options in _RUNS.items()}
+        swapped = swap_table(loader.dataset)
+    totals = {name: sum(spent.values()) for name, spent in times.items()}
+    return {
+        'version': VERSION,
+        'config': cfg.filename,
+        'batch_size': loader.batch_size,
+        'step_ms': step_ms,
+        'steps': [
+            {'name': step, 'is_swapped': swapped.get(step)}
+            | {n: t.get(step, 0) for n, t in times.items()}
+            for step in times['stock']
+        ],
+        'sample_ms': totals,
+        'samples_per_second': {name: 1000 / total for name, total in totals.items()},
+        'workers': {n: math.ceil(t * loader.batch_size / step_ms) for n, t in totals.items()},
+    }
+
+
+class _Clock:
+    """Adds up the time of the steps that no other step runs."""
+
+    def __init__(self) -> None:
+        self.spent: dict[str, float] = defaultdict(float)
+        self._is_running = False
+
+    def call(self, step: object, function: Callable[..., object], *args: object) -> object:
+        if self._is_running:
+            return function(*args)
+        self._is_running, start = True, time.process_time()
+        try:
+            return function(*args)
+        finally:
+            self.spent[type(unwrapped(step)).__name__] += time.process_time() - start
+            self._is_running = False
+
+
+class _Timed:
+    def __init__(self, step: Any, clock: _Clock) -> None:
+        self._step, self._clock = step, clock
+
+    def __call__(self, results: object) -> object:
+        return self._clock.call(self._step, self._step, results)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._step, name)
+
+
+def _time(given: PlannedLoader, batches: int, options: dict[str, Any]) -> dict[str, float]:
+    """The second pass over the same batches, so that files and any cache are warm."""
+    settings = vars(replace(given.dataset.options, **options))
+    loader = PlannedLoader(given.dataset, given.sampler, collate_fn=given.collate_fn, **settings)
+    clock, apply = _Clock(), Swapper.apply
+    with ExitStack() as stack:
+        stack.enter_context(
+            replaced(Swapper, 'apply', lambda *args: clock.call(args[1], apply, *args))
+        )
+        for dataset in () if settings['swap'] else every_dataset(loader.dataset):
+            if steps := [_Timed(step, clock) for step in own_steps(dataset)]:
+                is_listed = isinstance(dataset.pipeline, list)
+                place = (dataset, 'pipeline') if is_listed else (dataset.pipeline, 'transforms')
+                stack.enter_context(replaced(*place, steps))
+        for _ in range(2):
+            loader.seek(0, 0)
+            clock.spent.clear()
+            start = time.process_time()
+            samples = sum(len(handover.indices) for handover, _ in islice(loader.take(), batches))
+            total = time.process_time() - start
+    clock.spent[_REST] = total - sum(clock.spent.values())
+    return {name: seconds * 1000 / samples for name, seconds in clock.spent.items()}
