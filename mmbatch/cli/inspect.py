@@ -82,7 +82,7 @@ def _report(args: argparse.Namespace) -> tuple[dict[str, object], list[str]]:
     if args.profile is not None:
         from mmbatch.report.profile import profile
 
-        return profile(cfg, args.profile, args.world_size)
+        return profile(cfg, args.profile, args.world_size), []
     from mmbatch.engine.launcher import work_dir_of
     from mmbatch.report.display.figure import draw_summary
     from mmbatch.report.display.picture import draw_step

@@ -7,7 +7,7 @@ from typing import Any
 
 from mmbatch.datasets.image_cache import ImageCache
 from mmbatch.errors import InputError
-from mmbatch.hosts.pipelines import bind_steps, pipeline_steps
+from mmbatch.hosts.pipelines import bind_steps
 from mmbatch.hosts.wrappers import holders
 from mmbatch.loading.damage import damaged_file, stand_ins
 from mmbatch.loading.planned_dataset import PlannedDataset
@@ -19,8 +19,7 @@ from mmbatch.samplers.partners import follow_shares
 from mmbatch.samplers.planned_batch import PlannedBatch
 from mmbatch.samplers.recent import RecentDraws, recent_steps
 from mmbatch.step import SampleContext
-from mmbatch.transforms.swapping.datasets import swapped_dataset
-from mmbatch.transforms.swapping.steps import way_of
+from mmbatch.transforms.swapping.datasets import replayed_steps, swapped_dataset
 
 #: What a worker tells of a batch, as the fields of its ``Handover``.
 Report = dict[str, Any]
@@ -67,11 +66,11 @@ class FetchedDataset(PlannedDataset):
 
     @property
     def reads_recent(self) -> bool:
-        return self.options.recent_partners or any(map(self.replays, pipeline_steps(self)))
+        return self.options.recent_partners or (self.options.swap and bool(replayed_steps(self)))
 
     def replays(self, step: object) -> bool:
         """Whether a step with a memory gets the plan's recent draws in place of that."""
-        return self.options.swap and way_of(step) == 'cached'
+        return self.options.swap and step in replayed_steps(self)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), '_twin': None, '_recent': None}

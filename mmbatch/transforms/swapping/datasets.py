@@ -59,12 +59,21 @@ def swapped_dataset(dataset: Any, gives_pictures: bool = False, hides_images: bo
 def swap_table(dataset: object) -> dict[str, bool]:
     """The names of the dataset's steps, and whether each runs on pictures."""
     table: dict[str, bool] = {}
+    replayed = replayed_steps(dataset)
     for inner in every_dataset(dataset):
         for step in with_nested(own_steps(inner)):
             name = type(unwrapped(step)).__name__
             if name != 'Compose' and not type(step).__module__.startswith('mmbatch.transforms.'):
-                table[name] = table.get(name, True) and way_of(step) is not None
+                table[name] = table.get(name, True) and (
+                    step in replayed or way_of(step) not in (None, 'cached')
+                )
     return table
+
+
+def replayed_steps(dataset: object) -> list[object]:
+    """The steps with a memory that take the plan's recent draws in its place."""
+    owners = (inner for inner in every_dataset(dataset) if isinstance(inner, BaseDataset))
+    return [step for inner in owners for step in own_steps(inner) if way_of(step) == 'cached']
 
 
 def _is_hosts(kind: type, name: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmbatch.datasets.images import channels_first
-from mmbatch.hosts.records import PARTNER_METHODS, Way, listed_as
+from mmbatch.hosts.records import PARTNER_METHODS, Way, host_named, listed_as
 from mmbatch.ops.pictures.layers import MOST_HUE_GAIN, Recoloured
 from mmbatch.ops.pictures.picture import Picture
 from mmbatch.samplers.partners import PlannedPartners, mixes_by_plan, recent_index, unwrapped
@@ -26,14 +26,14 @@ def way_of(step: object) -> Way | None:
     if isinstance(step, PlannedPartners):
         return 'traced' if way_of(step.transform) == 'traced' else None
     kind = type(step)
-    methods = [getattr(kind, name, None) for name in ('transform', '__call__')]
-    patched = [
-        value for value in getattr(step, '__dict__', {}).values() if isinstance(value, FunctionType)
-    ]
-    if patched or any(method and not method.__module__.startswith('mm') for method in methods):
+    if (way := listed_as(kind)) is None:
+        return None
+    own = getattr(kind, 'transform', kind.__call__)
+    is_patched = any(isinstance(value, FunctionType) for value in vars(step).values())
+    if is_patched or not host_named(own.__module__):
         return None
     # A random resize holds the step that resizes.
-    return None if hasattr(step, 'resize') and not way_of(step.resize) else listed_as(kind)
+    return None if hasattr(step, 'resize') and not way_of(step.resize) else way
 
 
 class Swapper:
@@ -47,10 +47,10 @@ class Swapper:
         self._dataset, self._hides_images = dataset, hides_images
         self._swapped: dict[int, tuple[object, Step]] = {}
 
-    def run(self, steps: Sequence[object], results: Any) -> Any:
+    def run(self, steps: Sequence[object], results: Any, is_nested: bool = False) -> Any:
         """As a ``Compose`` of ``steps`` does. The result may hold pictures."""
         for place, step in enumerate(steps):
-            results = self.apply(step, results, steps[:place])
+            results = self.apply(step, results, None if is_nested else steps[:place])
             if results is None:
                 break
         return results
@@ -70,7 +70,7 @@ class Swapper:
     def _swap(self, step: Any) -> Any:
         way = way_of(step)
         if way == 'container' and type(step).__name__ == 'Compose':
-            return lambda results: self.run(step.transforms, results)
+            return lambda results: self.run(step.transforms, results, is_nested=True)
         if way == 'container':
             return twin_of(step, {'transforms': seen_as('transforms', self._nested)})
         if way in ('traced', 'cached'):
