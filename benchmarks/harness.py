@@ -21,7 +21,8 @@ DATA = Path(os.environ['MMBATCH_DATA']) if os.environ.get('MMBATCH_DATA') else N
 class Case:
     """The same work done twice. ``check`` gets both results and raises if they disagree.
 
-    If given, ``fresh`` makes the one argument of each call, outside the timing.
+    If given, ``fresh`` makes the one argument of each call, outside the timing. The time of a call
+    is divided by ``count``.
     """
 
     work: str
@@ -33,6 +34,7 @@ class Case:
     fresh: Callable[[], Any] | None = None
     threaded: bool = True
     repeats: int = 5
+    count: int = 1
     wait: Callable[[], None] | None = None  # Waits for an accelerator.
 
 
@@ -53,7 +55,7 @@ def time_case(case: Case) -> tuple[float, float]:
     case.check(_call(case, case.peer)[0], _call(case, case.ours)[0])
     times = [(_call(case, case.peer)[1], _call(case, case.ours)[1]) for _ in range(case.repeats)]
     peer, ours = zip(*times, strict=True)
-    return statistics.median(peer), statistics.median(ours)
+    return statistics.median(peer) / case.count, statistics.median(ours) / case.count
 
 
 def peak_growth(prepare: Callable[[], Callable[[], Any]]) -> float:

@@ -2,6 +2,9 @@
 
 import json
 import os
+import tempfile
+from contextlib import contextmanager
+from itertools import chain, repeat
 from pathlib import Path
 
 from mmengine.registry import DATASETS, DefaultScope
@@ -21,10 +24,11 @@ CONFIGS = {
 }
 
 
-def lay_out(folder, data, copies=1):
+def lay_out(folder, data, copies=1, photos=None, crowd=1):
     """Put the sample data under ``folder/data``, each training image under ``copies`` names.
 
-    The names are links, which the cache takes for different files.
+    The names are links, which the cache takes for different files. They lead to the folder
+    ``photos`` if it is given. Each person is annotated ``crowd`` times.
     """
     coco, own = data / 'coco-pose-mini', Path(folder, 'data', 'coco')
     (own / 'annotations').mkdir(parents=True)
@@ -36,12 +40,12 @@ def lay_out(folder, data, copies=1):
         shift = copy * 10**13
         for image in content['images']:
             name = f'{copy}_{image["file_name"]}'
-            os.symlink(coco / 'train2017' / image['file_name'], own / 'train2017' / name)
-            images.append({**image, 'id': image['id'] + shift, 'file_name': name})
-        for label in content['annotations']:
-            labels.append(
-                {**label, 'id': label['id'] + shift, 'image_id': label['image_id'] + shift}
+            os.symlink(
+                (photos or coco / 'train2017') / image['file_name'], own / 'train2017' / name
             )
+            images.append({**image, 'id': image['id'] + shift, 'file_name': name})
+        for label in content['annotations'] * crowd:
+            labels.append({**label, 'id': len(labels) + 1, 'image_id': label['image_id'] + shift})
     train = own / 'annotations/person_keypoints_train2017.json'
     train.write_text(json.dumps({**content, 'images': images, 'annotations': labels}))
     val = coco / 'annotations/person_keypoints_val2017.json'
@@ -66,3 +70,20 @@ def stock_dataset(name):
     cfg = stock_config(name)
     with DefaultScope.overwrite_default_scope(cfg.default_scope):
         return DATASETS.build(cfg.train_dataloader.dataset)
+
+
+@contextmanager
+def laid_out(data, *options, **more):
+    """Work in a folder with that layout."""
+    before = os.getcwd()
+    with tempfile.TemporaryDirectory() as folder:
+        lay_out(folder, data.resolve(), *options, **more)
+        os.chdir(folder)
+        try:
+            yield
+        finally:
+            os.chdir(before)
+
+
+def endless(loader):
+    return chain.from_iterable(repeat(loader))

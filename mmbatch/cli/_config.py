@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add CONFIG and ``--cfg-options``, which ``read_config`` reads."""
+    """Add CONFIG and its options, which ``read_config`` reads."""
     parser.add_argument('config', help="a config file, or an installed one as 'package::path'")
     parser.add_argument(
         '--cfg-options',
@@ -23,6 +23,11 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar='KEY=VALUE',
         help="values that replace the config's, such as train_dataloader.sampler.source_ratio=3,1",
+    )
+    parser.add_argument(
+        '--no-swap',
+        action='store_true',
+        help="keep the config's stock pipeline steps, collate function and preprocessor",
     )
 
 

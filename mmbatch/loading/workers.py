@@ -6,9 +6,10 @@ Clusters and torchrun signal every process, and a dead worker would end the run 
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
-from multiprocessing import resource_tracker
+from multiprocessing import queues, resource_tracker
 
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -50,6 +51,8 @@ class _ObeyOwner:
     def __call__(self, worker_id: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         threading.Thread(target=self._wait_for_owner, daemon=True).start()
+        # Else a batch that can't be sent is dropped, and the training process waits for ever.
+        queues.Queue._on_queue_feeder_error = staticmethod(_end_worker)  # type: ignore[attr-defined]
         if self._then is not None:
             self._then(worker_id)
 
@@ -57,3 +60,8 @@ class _ObeyOwner:
         while signal.sigwaitinfo({signal.SIGTERM}).si_pid != self._owner:
             pass
         os._exit(0)
+
+
+def _end_worker(error: Exception, batch: object) -> None:
+    print(f"A loader worker can't send its batch: {error}", file=sys.stderr, flush=True)
+    os._exit(1)

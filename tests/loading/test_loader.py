@@ -283,3 +283,11 @@ def test_a_spawned_worker_has_the_workarounds_and_outlives_a_sigterm_as_it_start
     dataset = SignalledWhileStarting()
     options = dict(num_workers=1, multiprocessing_context='spawn', collate_fn=all)
     assert list(PlannedLoader(dataset, MultiSourceSampler(dataset, 2), **options)) == [True]
+
+
+def test_a_batch_that_a_worker_cannot_send_ends_the_pass():
+    dataset = [(lambda: 0) for _ in range(4)]
+    sampler = MultiSourceSampler(dataset, 2, seed=0)
+    loader = PlannedLoader(dataset, sampler, collate_fn=list, num_workers=1, timeout=60)
+    with pytest.raises(RuntimeError, match='exited unexpectedly'):
+        list(loader)

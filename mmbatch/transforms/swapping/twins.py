@@ -7,6 +7,7 @@ options. The object itself, its class and its module are never changed.
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from operator import itemgetter
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ def twin_of(original: T, methods: Mapping[str, object]) -> T:
     kind = type(original)
     # Whatever the original has opened stays open when the twin goes.
     own = {**methods, '__module__': kind.__module__, '__del__': lambda self: None}
+    own['__reduce_ex__'] = lambda self, _: (itemgetter(0), ([original],))  # A sample may hold it.
     twin: T = object.__new__(type(kind)(kind.__name__, (kind,), own))  # type: ignore[misc]
     twin.__dict__ = vars(original)
     return twin
