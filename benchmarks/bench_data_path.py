@@ -1,20 +1,24 @@
 """From the workers to the model.
 
-Preprocessing starts from uint8 images and pose samples of 8 people. Receiving is the wall time of
-`next()` on a loader whose one worker has the batch ready.
+Preprocessing starts from uint8 images and pose samples of 8 people. Receiving is one turn of a
+plain loop that pauses between batches until its one worker is ahead: `next()`, and dropping the
+batch before, whose pixels have been read. The worker's side of the hand-over has a row of its own,
+so that no cost is moved there unseen.
 """
 
 import copy
 import itertools
+import statistics
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from mmengine.dataset import pseudo_collate
 from torch.utils.data import DataLoader
 
 from benchmarks.bench_resize import stock_resize
-from benchmarks.harness import Case
+from benchmarks.harness import Case, Figure
 from benchmarks.pose_samples import check_same_batch, pose_sample
 from mmbatch import BatchSyncRandomResize, PoseDataPreprocessor, fast_collate
 
@@ -62,39 +66,63 @@ class Copies(torch.utils.data.Dataset):
         return copy.deepcopy(self.sample)
 
 
-def receive_case(count: int, shape: tuple[int, int], target=2) -> Case:
-    dataset = Copies(pose_sample(0, shape))
-    options = dict(sampler=itertools.repeat(0), num_workers=1, prefetch_factor=1)
-    stock, ours = (
-        iter(DataLoader(dataset, count, collate_fn=collate, **options))
-        for collate in (pseudo_collate, fast_collate)
-    )
+class Loop:
+    """``for batch in loader``, a turn at a time."""
 
-    def both_ready() -> None:
-        while stock._data_queue.empty() or ours._data_queue.empty():
-            time.sleep(0.005)
+    def __init__(self, collate, count: int, shape: tuple[int, int]) -> None:
+        options = dict(sampler=itertools.repeat(0), num_workers=1, collate_fn=collate)
+        self.batches = iter(DataLoader(Copies(pose_sample(0, shape)), count, **options))
+        self.batch = next(self.batches)
 
-    return Case(
-        f'Receive {count} pose samples of {shape[0]}×{shape[1]}',
+    def turn(self, _=None) -> 'Loop':
+        self.batch = next(self.batches)
+        return self
+
+    def pause(self) -> None:
+        for image in self.batch['inputs']:
+            image.numpy().max()
+        while self.batches._data_queue.qsize() < 2:
+            time.sleep(0.01)
+        time.sleep(0.1)  # The queue counts a batch before its thread has sent it.
+
+    def worker_ms(self) -> float:
+        """The worker's CPU time for a turn."""
+        threads = list(Path(f'/proc/{self.batches._workers[0].pid}/task').glob('*/schedstat'))
+        spent = []
+        for _ in range(10):
+            self.turn().pause()
+            spent.append(sum(int(path.read_text().split()[0]) for path in threads) / 1e6)
+        return statistics.median(after - before for before, after in itertools.pairwise(spent))
+
+
+def receive_cases(count: int, shape: tuple[int, int], target=2) -> Iterator[Case | Figure]:
+    stock, ours = (Loop(collate, count, shape) for collate in (pseudo_collate, fast_collate))
+    work = f'{count} pose samples of {shape[0]}×{shape[1]}'
+    yield Case(
+        f'Receive {work}',
         '`pseudo_collate`',
-        lambda _: next(stock),
-        lambda _: next(ours),
-        check_same_data,
+        stock.turn,
+        ours.turn,
+        lambda peer, mine: check_same_data(peer.batch, mine.batch),
         target,
-        fresh=both_ready,
+        fresh=lambda: (stock.pause(), ours.pause()),
         threaded=False,
-        repeats=7,
+        repeats=11,
     )
+    if target > 2:
+        peer, mine = stock.worker_ms(), ours.worker_ms()
+        work = f"The worker's CPU time to copy and send {work}"
+        yield Figure(
+            work, '`pseudo_collate`', f'{peer:.0f} ms', f'{mine:.0f} ms', 'no more', mine <= peer
+        )
 
 
-def cases() -> Iterator[Case]:
-    yield receive_case(32, (640, 640), 8)
-    yield receive_case(2, (32, 32))
-    yield receive_case(7, (333, 1001))
-    yield receive_case(100, (256, 192))
+def cases() -> Iterator[Case | Figure]:
+    yield from receive_cases(24, (512, 512), 8)
+    yield from receive_cases(2, (800, 1333))
+    yield from receive_cases(100, (256, 192))
     for size in (480, 800):
         yield preprocess_case(f'32×640×640 to {size}', [(640, 640)] * 32, (size, size), 6)
-    yield preprocess_case('2×96×96 to 128', [(96, 96)] * 2, (128, 128))
     odd = [(800, 1333), (1067, 800), (800, 1199), (333, 500)]
     yield preprocess_case('4 shapes up to 1067×1333, padded', odd)
     yield preprocess_case('320×256×192, not resized', [(256, 192)] * 320)

@@ -16,14 +16,12 @@ from mmengine.dataset import pseudo_collate
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from mmbatch.ops.memory import empty_shared
+from mmbatch.loading.shared_blocks import open_block, take_block
 from mmbatch.registry import FUNCTIONS
 
 # An image of this many bytes arrives as a view of the block. All else is copied out, because a
 # label that a metric keeps would otherwise keep the whole block, and its open file, alive.
 _VIEWED_BYTES = 2**14
-# A batch smaller than this crosses the queue's pipe sooner than a block's handle does.
-_SHARED_BYTES = 2**16
 _ALIGNMENT = 64
 
 
@@ -48,16 +46,12 @@ class _Parcel:
         stream, images = _serialise(batch)
         self.length = sum(len(chunk) for chunk in stream)
         self.spans: list[tuple[int, int]] = []
-        self.block: bytes | Tensor
-        if not images and self.length < _SHARED_BYTES:
-            self.block = b''.join(stream)
-            return
         end = self.length
         for image in images:
             start = end + -end % _ALIGNMENT
             end = start + len(image)
             self.spans.append((start, end))
-        self.block = empty_shared((end,))
+        self.block = take_block(end)
         memory = self.block.numpy()
         np.concatenate([np.frombuffer(c, np.uint8) for c in stream], out=memory[: self.length])
         for (start, end), image in zip(self.spans, images, strict=True):
@@ -119,9 +113,7 @@ def _rebuild_tensor(buffer: memoryview, dtype: torch.dtype, shape: tuple[int, ..
     return torch.frombuffer(buffer, dtype=dtype).view(shape)
 
 
-def _unpack(block: bytes | Tensor, length: int, spans: list[tuple[int, int]]) -> object:
+def _unpack(block: Tensor, length: int, spans: list[tuple[int, int]]) -> object:
     """Only ever reads what a worker of this same run wrote."""
-    if isinstance(block, bytes):
-        return pickle.loads(block)
-    memory = block.numpy()
+    memory = open_block(block)
     return pickle.loads(memory[:length].data, buffers=[memory[a:b] for a, b in spans])

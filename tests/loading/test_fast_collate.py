@@ -1,6 +1,7 @@
 import collections
 import contextlib
 import gc
+import multiprocessing
 import os
 import sys
 
@@ -160,6 +161,60 @@ def test_large_batches_pass_under_a_limit_of_256_open_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
         batches = list(through_a_worker(samples, 300, num_workers=2))
     assert_same(batches[-1], pseudo_collate(samples[:300]))
+
+
+def numbered(count):
+    return [torch.full((3, 96, 96), i, dtype=torch.uint8) for i in range(count)]
+
+
+def file_behind(tensor):
+    with open('/proc/self/maps') as maps:
+        for span, _, _, _, inode, *name in map(str.split, maps):
+            start, end = (int(edge, 16) for edge in span.split('-'))
+            if start <= tensor.data_ptr() < end:
+                return inode, *name
+
+
+@on_linux
+def test_the_blocks_of_dropped_batches_are_filled_again():
+    blocks = {file_behind(batch[0]) for batch in through_a_worker(numbered(60), 1)}
+    assert len(blocks) < 20
+
+
+@pytest.mark.parametrize('keep', [lambda image: image[1, 2:], torch.Tensor.numpy])
+def test_a_block_is_not_filled_again_while_any_view_of_it_is_kept(keep):
+    batches = enumerate(through_a_worker(numbered(120), 2))
+    kept = {2 * step + 1: keep(batch[1]) for step, batch in batches if step % 3 == 0}
+    assert len(kept) == 20 and all((view == number).all() for number, view in kept.items())
+
+
+def test_batches_of_changing_sizes_arrive_whole_in_used_blocks():
+    sides = np.random.default_rng(0).integers(60, 200, 80).tolist()
+    samples = [sample(i, side) for i, side in enumerate(sides)]
+    for step, batch in enumerate(through_a_worker(samples, 2)):
+        assert_same(batch, pseudo_collate(samples[2 * step : 2 * step + 2]))
+
+
+@on_linux
+@pytest.mark.parametrize('child_keeps', [False, True])
+def test_a_batch_lasts_in_one_process_of_a_fork_when_the_other_drops_it(child_keeps):
+    context, batches = multiprocessing.get_context('fork'), iter(through_a_worker(numbered(20), 1))
+    batch, finished = next(batches), context.Event()
+
+    def in_child():
+        if child_keeps:
+            assert finished.wait(60) and not batch[0].numpy().any()
+        batch.clear()
+
+    (child := context.Process(target=in_child)).start()
+    if child_keeps:
+        batch.clear()
+    else:
+        child.join()
+    assert [later[0].max().item() for later in batches] == list(range(1, 20))
+    finished.set()
+    child.join()
+    assert child.exitcode == 0 and (child_keeps or not batch[0].any())
 
 
 def test_it_works_with_the_file_system_strategy():
