@@ -89,7 +89,7 @@ def token_label_collate(samples: Sequence[object], **options: Any) -> Any:
 def _read_samples(samples: Sequence[object]) -> tuple[list[np.ndarray], list[object]]:
     if not len(samples):
         raise InputError('There are no samples to collate.')
-    pairs = [s if type(s) is tuple and len(s) == 2 else _read_sample(s) for s in samples]
+    pairs = [_read_sample(sample) for sample in samples]
     images = [np.asarray(image) for image, _ in pairs]
     kinds = {(image.shape, image.dtype): image for image in images}
     for image in kinds.values():

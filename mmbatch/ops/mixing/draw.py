@@ -40,8 +40,6 @@ class MixDraw:
 
     def shares(self) -> np.ndarray:
         """Each sample's ``share``, (B,) float32."""
-        if (blend := common(self.blends)) is not None:
-            return np.full(len(self.blends), blend.share, np.float32)
         return np.array([one.share for one in self.blends], np.float32)
 
 

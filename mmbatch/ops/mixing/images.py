@@ -1,15 +1,14 @@
 """Applies a draw to images."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from mmbatch.ops.devices import at_least_float32, blocks, move
-from mmbatch.ops.mixing.draw import UNMIXED, Blend, Patch, common
+from mmbatch.ops.mixing.draw import UNMIXED, Blend, common
 
 # Up to this share, recovering an image from its blend costs float32 about one digit.
 _RECOVERABLE_SHARE = 0.9
@@ -20,20 +19,8 @@ def mix_batch(images: Tensor, blends: Sequence[Blend]) -> None:
 
     Partners are mixed together, while both are in the cache, so a large batch is never copied.
     """
-    count, pairs = len(blends), len(blends) // 2
-    if count % 2:
-        # Any blend leaves the middle image as it is, and one blend for all is quickest.
-        blends = [*blends[:pairs], blends[0], *blends[pairs + 1 :]]
-    blend = common(blends)
-    if not pairs or blend == UNMIXED:
-        return
-    parts = list(blocks(pairs, images.numel() // count, images.device))
-    only_patches = blend.patch if blend else all(patch or not share for share, patch in blends)
-    if only_patches and _is_plain_array(images):
-        return _swap_patches(images, blends, parts if blend else range(pairs))
-    if len(parts) == 1 and count > 2:
-        return _take(images, _offer(images, blends), blends)
-    for part in parts:
+    count = len(blends)
+    for part in blocks(count // 2, images.numel() // count, images.device):
         opposite = slice(count - part.stop, count - part.start)
         _mix_partners(images[part], images[opposite], blends[part], blends[opposite])
 
@@ -57,8 +44,6 @@ def partner_shares(
 ) -> Tensor:
     """The partner's share of each cell, (B, rows, columns), of a grid laid over the images."""
     height, width = shape
-    if (blend := common(blends)) is not None and blend.patch is None:
-        return torch.full((len(blends), *grid), blend.share, dtype=torch.float32, device=device)
     rows = [(*patch, 1) if patch else (0, 0, width, height, share) for share, patch in blends]
     x1, y1, x2, y2, share = np.array(rows, np.float32).T[:, :, None]
 
@@ -82,34 +67,8 @@ def _mix_partners(
         second.lerp_(first.lerp_(second, share), second_share / (1 - share))
         return
     for_second = _offer(first, second_blends)
-    _take(first, _offer(second, first_blends, keep=False), first_blends)
+    _take(first, _offer(second, first_blends), first_blends)
     _take(second, for_second, second_blends)
-
-
-def _is_plain_array(images: Tensor) -> bool:
-    has_array = images.is_cpu and not images.requires_grad and images.dtype != torch.bfloat16
-    return has_array and images.stride(3) == 1
-
-
-def _swap_patches(images: Tensor, blends: Sequence[Blend], parts: Iterable[slice | int]) -> None:
-    """CutMix on the host. The images of a part have one blend, and so have their partners."""
-    own = images.numpy()
-    others = own[::-1]
-    for part in parts:
-        place = part if isinstance(part, int) else part.start
-        first, second = blends[place].patch, blends[-1 - place].patch
-        kept = _lines(own, part, second).copy()
-        _lines(own, part, first)[...] = _lines(others, part, first)
-        _lines(others, part, second)[...] = kept
-    # As after any write in place, autograd must refuse a gradient that needs the old pixels.
-    increment_version(images)
-
-
-def _lines(images: np.ndarray, part: slice | int, patch: Patch | None) -> np.ndarray:
-    """A patch with each of its rows as one item, which NumPy copies twice as fast."""
-    x1, y1, x2, y2 = patch or (0, 0, 0, 0)
-    region = images[part, :, y1:y2, x1:x2]
-    return region.view(f'V{(x2 - x1) * images.itemsize}') if x1 < x2 else region
 
 
 def _region(images: Tensor, blend: Blend | None) -> Tensor:
@@ -119,13 +78,10 @@ def _region(images: Tensor, blend: Blend | None) -> Tensor:
     return images[..., y1:y2, x1:x2]
 
 
-def _offer(images: Tensor, blends: Sequence[Blend], keep: bool = True) -> Tensor | None:
-    """The pixels that partners need, in their order. With ``keep``, they outlast a write."""
+def _offer(images: Tensor, blends: Sequence[Blend]) -> Tensor | None:
+    """A copy of the pixels that partners need, in their order."""
     blend = common(blends)
-    if blend == UNMIXED:
-        return None
-    region = _region(images, blend)
-    return region.flip(0) if keep or len(blends) > 1 else region
+    return None if blend == UNMIXED else _region(images, blend).flip(0)
 
 
 def _take(images: Tensor, offered: Tensor | None, blends: Sequence[Blend]) -> None:
