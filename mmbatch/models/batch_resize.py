@@ -71,7 +71,6 @@ class BatchSyncRandomResize(nn.Module):
         self.in_use = heights_in_use(progressive, self.heights)
         self._steps = StepReader(seed)
         self.seed = self._steps.seed
-        self._drawn: tuple[tuple[int, ...], int] = (), 0
         self._warned = False
 
     def set_epoch(self, epoch: int) -> None:
@@ -116,10 +115,7 @@ class BatchSyncRandomResize(nn.Module):
                 'random_size_range=(low, high) or random_sizes=[...], or give the loader '
                 "batch_sampler=dict(type='mmbatch.MultiScaleSampler', scales=...)."
             )
-        seed, epoch, iteration = step.seed, step.epoch, step.iteration
-        if self._drawn[0] != (turn := (seed, epoch, iteration // self.interval)):
-            self._drawn = turn, int(self.drawn_heights(seed, epoch, np.array([iteration]))[0])
-        height = self._drawn[1]
+        height = int(self.drawn_heights(step.seed, step.epoch, np.array([step.iteration]))[0])
         multiples = int(height * shape[1] / (shape[0] * self.size_divisor) + 0.5)
         return height, max(1, multiples) * self.size_divisor
 

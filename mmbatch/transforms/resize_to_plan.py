@@ -27,8 +27,6 @@ from mmbatch.registry import TRANSFORMS
 from mmbatch.step import Scale, take_planned_scale
 from mmbatch.transforms.geometry import ImageStep, record_move
 
-# Up to this side, converting a PIL image to an array and back costs more than it saves.
-_SMALL_SIDE = 80
 Picture = np.ndarray | torch.Tensor | Image.Image
 
 
@@ -131,8 +129,6 @@ class ResizeToPlan(ImageStep):
                 f'ResizeToPlan takes PIL images of mode RGB or L, but got {image.mode}. Call '
                 "image.convert('RGB') first."
             )
-        if antialias and filled == full and max(*image.size, *full) <= _SMALL_SIDE:
-            return image.resize(full[::-1], Image.Resampling[mode.upper()])
         return Image.fromarray(fit_array(np.array(image), filled, full, mode, antialias, pad_val))
 
 

@@ -1,6 +1,5 @@
 """Resizing of pixels: batches of images, and maps that lie over an image."""
 
-import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,7 +20,6 @@ OPENCV_MODES = {'bilinear': cv2.INTER_LINEAR, 'bicubic': cv2.INTER_CUBIC}
 MAX_SIDE = 32_768
 # Below this many values, starting threads costs more than they save.
 _THREADED_VALUES = 2**20
-_TRANSPOSED_PIXELS = 2**14
 
 
 def resize_images(images: Tensor, shape: tuple[int, int], mode: str = 'bilinear') -> Tensor:
@@ -55,7 +53,7 @@ def resize_nearest(maps: Array, shape: tuple[int, int]) -> Array:
         np.arange(old, 2 * new * old, 2 * old) // (2 * new)
         for old, new in zip(maps.shape[-2:], shape, strict=True)
     )
-    if maps.itemsize > 1 or math.prod(shape) < _TRANSPOSED_PIXELS:
+    if maps.itemsize > 1:
         return maps.take(columns, -1).take(rows, -2)
     # Columns are picked a byte at a time, and rows whole. Two transposes cost less than that.
     result = empty_array((*maps.shape[:-2], *shape), maps.dtype)
@@ -87,20 +85,16 @@ def _resize_with_opencv(images: Tensor, shape: tuple[int, int], flag: int) -> Te
         result = empty((count, channels, *shape), images.dtype)
         sources, targets = images, result
 
-    def resize_float32(chosen: range) -> None:
-        source_planes, target_planes = sources.numpy(), targets.numpy()
+    def work(chosen: range) -> None:
+        is_float32 = images.dtype == torch.float32
+        scratch = torch.empty_like(targets[0], dtype=torch.float32)
         for i in chosen:
-            for source, target in zip(source_planes[i], target_planes[i], strict=True):
-                cv2.resize(source, shape[::-1], target, interpolation=flag)
-
-    def resize_other(chosen: range) -> None:
-        floats = torch.empty(targets.shape[1:], dtype=torch.float32)
-        for i in chosen:
+            floats = targets[i] if is_float32 else scratch
             for source, target in zip(sources[i].float().numpy(), floats.numpy(), strict=True):
                 cv2.resize(source, shape[::-1], target, interpolation=flag)
-            targets.data[i] = cast_pixels(floats, images.dtype)
+            if not is_float32:
+                targets.data[i] = cast_pixels(floats, images.dtype)
 
-    work = resize_float32 if images.dtype == torch.float32 else resize_other
     for_each_image(work, count, result.numel())
     return result.permute(0, 3, 1, 2) if interleaved else result
 

@@ -40,11 +40,8 @@ def fit_array(
     if filled != full:
         padding = _padding(pad_val, pixels.shape[2], image.dtype == np.uint8)
         margin = result[height:] if height < full[0] else result[:, width:]
-        if len(set(padding)) == 1:
-            margin.fill(padding[0])
-        else:  # Whole rows are copied many times faster than single pixels.
-            margin[0] = padding
-            margin[1:] = margin[0]
+        margin[0] = padding
+        margin[1:] = margin[0]  # Whole rows are copied many times faster than single pixels.
     return result if image.ndim == 3 else result[..., 0]
 
 

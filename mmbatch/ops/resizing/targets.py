@@ -73,8 +73,6 @@ class Stretch:
     def _scale_columns(self, given: Array, columns: int) -> Array:
         values = _floats(given)
         width = values.shape[-1]
-        if self.x == self.y and width == columns:
-            return values * self.x
         is_tensor = isinstance(values, Tensor)
         key = (width, columns, is_tensor and values.device, values.dtype)
         factors: Any = self._factors.get(key)

@@ -52,8 +52,6 @@ def _square_around(image: np.ndarray, box: np.ndarray) -> np.ndarray:
     side = max(1, round(max(x2 - x1, y2 - y1) * (1 + 2 * MARGIN)))
     left, top = round((x1 + x2 - side) / 2), round((y1 + y2 - side) / 2)
     inside = image[max(top, 0) : max(top + side, 0), max(left, 0) : max(left + side, 0)]
-    if inside.shape[:2] == (side, side):
-        return inside
     square = np.zeros((side, side, image.shape[2]), image.dtype)
     square[max(-top, 0) :, max(-left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
     return square
