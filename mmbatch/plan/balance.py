@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from mmbatch.plan.classes import REPEAT_FACTOR, Balance
+from mmbatch.plan.classes import REPEAT_FACTOR
 from mmbatch.plan.hashing import extend_keys, make_key
 from mmbatch.plan.permutation import Permutations, shuffled_rows
-from mmbatch.plan.ragged import runs, starts_of
+from mmbatch.plan.ragged import runs
 from mmbatch.plan.rounding import Rounding
 from mmbatch.plan.shares import Shares
 
@@ -39,7 +40,7 @@ class BalancedSource:
         self._drawn_before = drawn_before
         self._classes = shares.classes[source]
         self._pools = Permutations(self._classes.sizes)
-        self._order: _Rounds | _Scattered | _Spread | None
+        self._order: _Rounds | _Slots | None
         self._rewind()
 
     def items(self, epoch: int, numbers: np.ndarray) -> np.ndarray:
@@ -60,7 +61,7 @@ class BalancedSource:
         self._given = np.zeros_like(self._classes.sizes)
         self._order = None
 
-    def _open(self, epoch: int) -> '_Rounds | _Scattered | _Spread':
+    def _open(self, epoch: int) -> '_Rounds | _Slots':
         if epoch < self._ready_epoch:
             self._rewind()
         epochs = np.arange(self._ready_epoch, epoch + 2)
@@ -75,20 +76,11 @@ class BalancedSource:
         self._ready_epoch, self._first = epoch, int(drawn[-2])
         quotas = self._rounding(*kind).counts(np.array([self._kinds[kind]]))[0]
         key = make_key(self._key, 'order', epoch) if self._shares.shuffle else None
-        return _order_of(self._shares.balance.at(epoch), quotas, key)
+        return (_Rounds if self._shares.balance.at(epoch) == 1 else _Slots)(quotas, key)
 
     def _rounding(self, stage: int, total: int) -> Rounding:
         weights = self._shares.pool_weights(self._source, self._shares.balance.values[stage])
         return Rounding(weights, total, make_key(self._key, 'quotas', stage, total))
-
-
-def _order_of(
-    balance: Balance, quotas: np.ndarray, key: int | None
-) -> '_Rounds | _Scattered | _Spread':
-    """An order of an epoch's draws. Its ``locate`` gives each draw's pool and turn in that pool."""
-    if balance == 1:
-        return _Rounds(quotas, key)
-    return _Spread(quotas) if key is None else _Scattered(quotas, key)
 
 
 class _Rounds:
@@ -103,6 +95,7 @@ class _Rounds:
             self._last = self._last[Permutations([len(order)]).apply(order, key)]
 
     def locate(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each of the epoch's draws as a pool, and its turn in that pool."""
         rounds = draws // self._count
         places = draws - rounds * self._count
         if self._key is None:
@@ -118,36 +111,26 @@ class _Rounds:
         return pools, rounds
 
 
-class _Scattered:
-    """A shuffle of all the epoch's draws."""
+class _Slots:
+    """All the epoch's draws, shuffled. Without a key, each pool's are in order, evenly spaced."""
 
-    def __init__(self, quotas: np.ndarray, key: int) -> None:
-        self._key = key
+    def __init__(self, quotas: np.ndarray, key: int | None) -> None:
         self._edges = np.cumsum(np.append(0, quotas))
         total = int(self._edges[-1])
-        self._shuffle = Permutations([total])
+        self._slots_of: Callable[[np.ndarray], np.ndarray]
+        if key is None:
+            times = (runs(np.zeros_like(quotas), quotas) + 0.5) / np.repeat(quotas, quotas)
+            self._slots_of = np.argsort(times, kind='stable').take
+        else:
+            self._slots_of = partial(Permutations([total]).apply, keys=key)
         # A table of about 16 buckets a pool spares nearly all draws a binary search.
         self._shift = (total // (16 * len(quotas))).bit_length()
         self._guide = np.repeat(np.arange(len(quotas)), np.diff(-(-self._edges >> self._shift)))
 
     def locate(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        slots = self._shuffle.apply(draws, self._key)
+        """As ``_Rounds.locate``."""
+        slots = self._slots_of(draws)
         pools = self._guide.take(slots >> self._shift)
         late = np.flatnonzero(slots >= self._edges[1:].take(pools))
         pools[late] = np.searchsorted(self._edges, slots[late], side='right') - 1
         return pools, slots - self._edges.take(pools)
-
-
-class _Spread:
-    """Without shuffling: each pool's draws in order, evenly spaced over the epoch."""
-
-    def __init__(self, quotas: np.ndarray) -> None:
-        pools = np.repeat(np.arange(len(quotas)), quotas)
-        turns = runs(np.zeros_like(quotas), quotas)
-        self._slots = np.argsort((turns + 0.5) / quotas[pools], kind='stable')
-        self._pools, self._starts = pools, starts_of(quotas)
-
-    def locate(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        slots = self._slots[draws]
-        pools = self._pools[slots]
-        return pools, slots - self._starts[pools]

@@ -137,8 +137,6 @@ class Planner:
         numbers = numbers.take(cells) + offsets
         if not self._balanced:
             items = self._pools.draw(sources, numbers, self._pool_key)
-        elif num_sources == 1:
-            items = self._balanced[0].items(epoch, numbers)
         else:
             items = np.empty_like(numbers)
             for source, balanced in self._balanced.items():

@@ -28,7 +28,6 @@ class Permutations:
         self._column_bits = column_bits.astype(_U32)
         rows = (last >> column_bits) + 1
         self._rows = rows.astype(_U32 if rows.max() < 2**16 else np.uint64)
-        self._any_small = bool((self.sizes <= _SMALL).any())
 
     def apply(
         self, positions: np.ndarray, keys: int | np.ndarray, pools: np.ndarray | None = None
@@ -73,12 +72,10 @@ class Permutations:
         key, stride = keys.astype(_U32), (keys >> np.uint64(32)).astype(_U32) | _U32(1)
         state = [row, column, key, stride, _U32(32) - bits, rows]
         _rounds(_ROUNDS, *state)
-        if self._any_small:
-            small = np.flatnonzero(np.broadcast_to(sizes <= _SMALL, row.shape))
-            if len(small):
-                state = [_select(part, small) for part in state]
-                _rounds(_MORE_ROUNDS, *state)
-                row[small], column[small] = state[:2]
+        if len(small := np.flatnonzero(np.broadcast_to(sizes <= _SMALL, row.shape))):
+            state = [_select(part, small) for part in state]
+            _rounds(_MORE_ROUNDS, *state)
+            row[small], column[small] = state[:2]
         result = row.astype(np.int64)
         result <<= wide_bits
         result |= column

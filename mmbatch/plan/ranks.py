@@ -32,8 +32,6 @@ def stretch_places(
     """
     edges = np.zeros((len(counts), counts.shape[1] + 1), np.int64)
     np.cumsum(counts, axis=1, out=edges[:, 1:])
-    if world_size == 1:
-        return edges[:, :-1].ravel(), counts.ravel()
     deals = edges // world_size
     rest, lanes = edges - deals * world_size, lanes[:, None]
     to_earlier_lanes = np.diff(deals * lanes + np.minimum(rest, lanes))
