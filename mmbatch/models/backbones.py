@@ -1,7 +1,6 @@
 """One face for timm's models and registered backbones: class logits and a grid of tokens."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -66,15 +65,20 @@ class Backbone(nn.Module):
     @torch.no_grad()
     def probe(self, shape: Sequence[int], like: Tensor) -> Tensor:
         """The features of one blank image. It leaves no trace in statistics or generators."""
+        # Not eval() and train(): frozen stages must get back the modes that they had.
+        modes = {part: part.training for part in self.modules()}
+        for part in modes:
+            part.training = False
         try:
-            with _evaluating(self):
-                return self(like.new_zeros(1, like.shape[1], *shape))
+            return self(like.new_zeros(1, like.shape[1], *shape))
         except (AssertionError, RuntimeError) as error:
             raise InputError(
                 f"{type(self.net).__name__} can't take images {shape[0]} high and {shape[1]} wide: "
                 f'{error} Use a size that it takes, such as a multiple of its patch size.'
             ) from error
         finally:
+            for part, mode in modes.items():
+                part.training = mode
             # Autocast would reuse the weights that it cast here, which carry no gradient.
             torch.clear_autocast_cache()
 
@@ -163,16 +167,3 @@ def build_backbone(
         raise InputError('A backbone that is not from timm has no head, so give num_classes.')
     net = backbone if isinstance(backbone, nn.Module) else MODELS.build(dict(backbone))
     return RegisteredBackbone(net, num_classes)
-
-
-@contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    # Not train(): frozen stages must get back the modes that they had.
-    modes = [(part, part.training) for part in module.modules()]
-    for part, _ in modes:
-        part.training = False
-    try:
-        yield
-    finally:
-        for part, mode in modes:
-            part.training = mode
