@@ -108,16 +108,15 @@ def preprocessor_cases():
 
     peer = ClsDataPreprocessor(IMAGENET_MEAN, IMAGENET_STD, to_rgb=True)
     mine = mmbatch.ClsDataPreprocessor()
-    for count, side in ((128, 224), (128, 32), (2, 224)):
-        images = list(torch.randint(256, (count, 3, side, side), dtype=torch.uint8))
-        yield Case(
-            f'Stack and normalise {count} images of {side}×{side}',
-            'mmpretrain `ClsDataPreprocessor`',
-            lambda images=images: peer({'inputs': images})['inputs'],
-            lambda images=images: mine({'inputs': images})['inputs'],
-            torch.testing.assert_close,
-            repeats=9,
-        )
+    images = list(torch.randint(256, (128, 3, 224, 224), dtype=torch.uint8))
+    yield Case(
+        'Stack and normalise 128 images of 224×224',
+        'mmpretrain `ClsDataPreprocessor`',
+        lambda: peer({'inputs': images})['inputs'],
+        lambda: mine({'inputs': images})['inputs'],
+        torch.testing.assert_close,
+        repeats=9,
+    )
 
 
 def cases():

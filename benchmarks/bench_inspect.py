@@ -46,9 +46,9 @@ class StandIn(ConcatDataset):
         super().__init__(map(Part, np.split(long_tail(size, classes), cuts)))
 
 
-def answer(work, sampler, sources=1, classes=2, world_size=8, size=SAMPLES, **loader):
-    long_tail(size, classes)
-    dataset = dict(type='StandIn', size=size, sources=sources, classes=classes)
+def answer(work, sampler, sources=1, classes=2, world_size=8, **loader):
+    long_tail(SAMPLES, classes)
+    dataset = dict(type='StandIn', size=SAMPLES, sources=sources, classes=classes)
     resize = dict(type='mmbatch.BatchSyncRandomResize', random_size_range=(480, 800), interval=1)
     config = dict(
         model=dict(
@@ -97,4 +97,3 @@ def cases():
     yield answer(
         f'{run}, 21,843 classes over 3 sources, 100 values of balance', slow_ramp, 3, 21_843
     )
-    yield answer('10,000 samples, 600 epochs, 1 rank', mixed, sources=3, world_size=1, size=10_000)

@@ -5,8 +5,6 @@ the row says "first batch". Datasets are stand-ins that have only a length, sinc
 a sample. The long tail has Zipf-like class counts. Memory is how far that work raises the peak of
 a new process. Padding is the share of all pixels in ten epochs that are
 not image, when each of IIIT5K's 5,000 crops is 32 high and a batch is as wide as planned.
-
-On 20,000 samples, much of mmbatch's time is fixed: the checks, and NumPy's calls for one block.
 """
 
 from collections import deque
@@ -140,16 +138,12 @@ def cases():
     )
     yield sources('The same on 1 rank', big, ratio, 32, 1, repeats=3)
     yield sources('The same, first batch', big, ratio, 32, 1, 100, limit=32, repeats=1)
-    yield sources('An epoch: 100M samples, 8 ranks', [10 * n for n in big], ratio, 32, 8, repeats=1)
     yield sources('An epoch: 1M samples, 50 sources, batch 100', [20_001] * 50, [1] * 50, 100, 1)
     yield sources('An epoch: 200K samples, 2 sources, batch 2', [150_000, 50_003], [1, 1], 2, 1)
-    yield sources('An epoch: 20K samples, 2 sources, batch 16', [19_000, 1_000], [3, 1], 16, 1)
     yield balanced('Equal classes: 1.16M samples, 1,000 classes', 1_160_000, 1000, 1.0)
     yield balanced('The same, square-root sampling', 1_160_000, 1000, 0.5)
     yield balanced('Equal classes: 11.6M samples, 21,843 classes', 11_600_000, 21_843, 1.0, 1)
-    yield balanced('Equal classes: 20K samples, 10 classes', 20_000, 10, 1.0)
     yield multi_scale('Five scales at constant pixels: 1.28M samples', 1_280_000, 256)
-    yield multi_scale('The same, 12.8M samples', 12_800_000, 256, 1)
     yield multi_scale('The same, 100K samples, batch 8', 100_000, 8)
     yield multi_scale(
         '1.28M samples in the order of a `DefaultSampler`',

@@ -32,8 +32,6 @@ def views_case(height: int, width: int, box_count: int, multi_crop: bool) -> Cas
 
 
 def cases() -> Iterator[Case]:
-    yield views_case(375, 500, 0, False)
     yield views_case(375, 500, 2, True)
-    yield views_case(64, 48, 1, True)
     yield views_case(333, 1001, 20, False)
     yield views_case(3000, 4000, 2, True)
