@@ -1,9 +1,9 @@
 """RoIAlign as one small matrix for each axis. It runs on any device, and reads nothing back."""
 
 import math
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -20,46 +20,45 @@ _ALL_SAMPLES = 32
 
 
 def axis_weights(
-    start: Any,
-    end: Any,
+    start: Tensor,
+    end: Tensor,
     size: int,
     bins: int,
     sampling_ratio: int = 0,
     aligned: bool = True,
     inside: bool = False,
-) -> Any:
+) -> Tensor:
     """Each of ``size`` cells' weight in each bin of R boxes along one axis: (R, bins, size).
 
     Args:
-        start, end: (R,) tensors or arrays, in cells.
+        start, end: (R,), in cells.
         inside: No box leaves the map, which bounds the number of samples.
     """
-    xp: Any = torch if isinstance(start, Tensor) else np
-    like = {'dtype': start.dtype} | ({'device': start.device} if xp is torch else {})
+    count_to = partial(torch.arange, dtype=start.dtype, device=start.device)
     offset = 0.5 if aligned else 0
     start = start[:, None, None] - offset
     length = end[:, None, None] - offset - start
     length = length if aligned else length.clip(1)
     # Devices divide by a number through its reciprocal, which can tip the ceiling below.
-    width = length / xp.full_like(length, bins)
-    count = xp.full_like(width, sampling_ratio) if sampling_ratio > 0 else xp.ceil(width)
+    width = length / torch.full_like(length, bins)
+    count = torch.full_like(width, sampling_ratio) if sampling_ratio > 0 else torch.ceil(width)
     divisor = count.clip(1)
-    origin = start + xp.arange(bins, **like)[:, None] * width
-    cells = xp.arange(size, **like)
+    origin = start + count_to(bins)[:, None] * width
+    cells = count_to(size)
 
     samples = sampling_ratio if sampling_ratio > 0 else math.ceil(size / bins)
-    first = 0
+    first: Tensor | int = 0
     if sampling_ratio <= 0 and not (inside and samples <= _ALL_SAMPLES):
         samples = _NEAR_SAMPLES
-        nearest = xp.floor((cells - 1 - origin) / (width / divisor).clip(0.5) - 0.5)
-        first = xp.minimum(nearest.clip(0), divisor - 1)
-    index = first + xp.arange(samples, **like)[:, None, None, None]
+        nearest = torch.floor((cells - 1 - origin) / (width / divisor).clip(0.5) - 0.5)
+        first = torch.minimum(nearest.clip(0), divisor - 1)
+    index = first + count_to(samples)[:, None, None, None]
     place = origin + (index + 0.5) * width / divisor
     counted = index < count
     if not inside:
         counted = counted & (place >= -1) & (place <= size)
     # A sample that doesn't count is put out of every cell's reach.
-    place = xp.where(counted, place.clip(0, size - 1), -1)
+    place = torch.where(counted, place.clip(0, size - 1), -1)
     return (1 - abs(place - cells)).clip(0).sum(0) / divisor
 
 
@@ -67,11 +66,9 @@ def box_weights(
     boxes: Tensor, shape: tuple[int, ...], grid: tuple[int, int], **options: Any
 ) -> tuple[Tensor, Tensor]:
     """``axis_weights`` down and across, for (R, 4) boxes on maps whose shape ends in H, W."""
-    # These are many small steps, which NumPy takes several times as fast as torch.
-    x1, y1, x2, y2 = boxes.numpy().T if boxes.is_cpu else boxes.unbind(1)
+    x1, y1, x2, y2 = boxes.unbind(1)
     down = axis_weights(y1, y2, shape[-2], grid[0], **options)
-    across = axis_weights(x1, x2, shape[-1], grid[1], **options)
-    return torch.as_tensor(down, device=boxes.device), torch.as_tensor(across, device=boxes.device)
+    return down, axis_weights(x1, x2, shape[-1], grid[1], **options)
 
 
 def pool(maps: Tensor, down: Tensor, across: Tensor, owners: Tensor | None = None) -> Tensor:

@@ -36,8 +36,6 @@ def is_worthwhile(maps: Tensor, rois: Tensor, how: Pooling) -> bool:
     """Whether the job repays listing the samples and putting the maps' channels last."""
     spared_channels = maps.shape[1] - _SAMPLE_COST
     saving = math.prod(how.grid) * spared_channels * (_WITH_GRADIENT if maps.requires_grad else 1)
-    if saving * len(rois) < _BOX_SIZE_COST / 4:  # Too small even to be worth counting.
-        return False
     counts = _bins(rois, how)[2]
     sizes = 1 if how.samples else min(len(rois), counts.max() ** 2)
     samples = counts[:, 0] @ counts[:, 1] + len(rois) * _BIN_COST
