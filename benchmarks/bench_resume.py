@@ -69,7 +69,7 @@ class Stamps(Hook):
 
 
 def toy_run(folder, prefix, steps, batch_size=32, checkpoint=None, save=False):
-    """Returns the seconds to the first step's end, and the ms of a later step."""
+    """Returns the seconds to the last step's end, and the ms of a step."""
     stamps = Stamps()
     saving = dict(type='CheckpointHook', by_epoch=False) if save else None
     runner = Runner(
@@ -86,7 +86,8 @@ def toy_run(folder, prefix, steps, batch_size=32, checkpoint=None, save=False):
     )
     start = time.process_time()
     runner.train()
-    return stamps.times[0] - start, stamps.step_ms() if len(stamps.times) > 1 else None
+    # A resume gives the hook back the saved run's times, before its own.
+    return stamps.times[-1] - start, stamps.step_ms() if len(stamps.times) > 1 else None
 
 
 def first_resumed_step(folder, prefix, step):
