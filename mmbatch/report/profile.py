@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from inspect import isroutine
 from itertools import islice
 from typing import Any
 
@@ -21,6 +23,7 @@ from mmbatch.report.summary import VERSION
 from mmbatch.samplers.partners import unwrapped
 from mmbatch.transforms.swapping.datasets import swap_table
 from mmbatch.transforms.swapping.steps import Swapper
+from mmbatch.transforms.swapping.twins import twin_of
 
 _SAMPLES = 96
 _REST = 'Annotations, copies and collating'
@@ -76,15 +79,9 @@ class _Clock:
             self._is_running = False
 
 
-class _Timed:
-    def __init__(self, step: Any, clock: _Clock) -> None:
-        self._step, self._clock = step, clock
-
-    def __call__(self, results: object) -> object:
-        return self._clock.call(self._step, self._step, results)
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._step, name)
+def _timed(step: Any, clock: _Clock) -> object:
+    call = partial(clock.call, step, step)
+    return call if isroutine(step) else twin_of(step, {'__call__': staticmethod(call)})
 
 
 def _time(given: PlannedLoader, batches: int, options: dict[str, Any]) -> dict[str, float]:
@@ -97,7 +94,7 @@ def _time(given: PlannedLoader, batches: int, options: dict[str, Any]) -> dict[s
             replaced(Swapper, 'apply', lambda *args: clock.call(args[1], apply, *args))
         )
         for dataset in () if settings['swap'] else every_dataset(loader.dataset):
-            if steps := [_Timed(step, clock) for step in own_steps(dataset)]:
+            if steps := [_timed(step, clock) for step in own_steps(dataset)]:
                 is_listed = isinstance(dataset.pipeline, list)
                 place = (dataset, 'pipeline') if is_listed else (dataset.pipeline, 'transforms')
                 stack.enter_context(replaced(*place, steps))
