@@ -19,7 +19,8 @@ SOURCES = {
 }
 #: MMEngine's private names: their class, and the one module that touches them.
 PRIVATE = [
-    (runner.Runner, '_randomness_cfg _train_loop _train_dataloader', 'hosts/runner.py'),
+    (runner.Runner, '_randomness_cfg _train_loop _train_dataloader _resume', 'hosts/runner.py'),
+    (runner.Runner, '_has_loaded _load_from', 'engine/resume/keeper.py'),
     (runner.Runner, '_log_env', 'report/rehearsal.py'),
     (runner.EpochBasedTrainLoop, '_epoch _iter _max_epochs _max_iters', 'engine/loops/train.py'),
     (runner.IterBasedTrainLoop, '_decide_current_val_interval', 'engine/loops/train.py'),

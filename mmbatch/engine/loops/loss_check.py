@@ -7,6 +7,7 @@ import shlex
 from mmengine.hooks import Hook
 from mmengine.runner import Runner, find_latest_checkpoint
 
+from mmbatch.engine.resume.optimisers import optim_wrappers
 from mmbatch.errors import InputError
 from mmbatch.hosts.runner import run_seed
 
@@ -40,8 +41,7 @@ class LossCheckHook(Hook):
 
 
 def _skips_such_steps(runner: Runner) -> bool:
-    given = runner.optim_wrapper
-    for wrapper in given.values() if hasattr(given, 'values') else [given]:
+    for wrapper in optim_wrappers(runner).values():
         scaler = getattr(wrapper, 'loss_scaler', None)
         if not (
             scaler.is_enabled() if scaler else hasattr(wrapper, 'opt_level')

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
 from torch import Tensor, nn
 
+from mmbatch.engine.resume.optimisers import is_accumulating, optim_wrappers, own_share
 from mmbatch.hosts.runner import bare_model
 
 
@@ -52,23 +52,16 @@ class Divergence:
         return _diverged_in_optimisers(runner, model)
 
 
-def optim_wrappers(runner: Runner) -> list[OptimWrapper]:
-    wrapper = runner.optim_wrapper
-    return list(wrapper.values()) if hasattr(wrapper, 'values') else [wrapper]
-
-
 def _diverged_in_optimisers(runner: Runner, model: nn.Module) -> str | None:
-    for wrapper in optim_wrappers(runner):
-        # ZeRO keeps this rank's share in an optimiser of its own.
-        states = getattr(wrapper.optimizer, 'optim', wrapper.optimizer).state
+    wrappers = optim_wrappers(runner).values()
+    for wrapper in wrappers:
+        states = (own_share(wrapper) or wrapper.optimizer).state
         for name, parameter in model.named_parameters():
             for key, tensor in _floats(states.get(parameter, {})):
                 if not tensor.isfinite().all():
                     return f"the optimiser's {key} of {name}"
     # A loss scaler skips the step that such a gradient belongs to.
-    if all(not hasattr(w, 'loss_scaler') for w in optim_wrappers(runner)) and not all(
-        wrapper.should_update() for wrapper in optim_wrappers(runner)
-    ):
+    if is_accumulating(runner) and not any(hasattr(w, 'loss_scaler') for w in wrappers):
         for name, gradient in _floats({n: p.grad for n, p in model.named_parameters()}):
             if not gradient.isfinite().all():
                 return f'the accumulated gradient of {name}'

@@ -11,10 +11,11 @@ from mmengine.runner import Runner
 from mmbatch.engine.resume.finding import Meta, came_before, entries_up_to, find_last, meta_of
 from mmbatch.engine.resume.finite import Divergence
 from mmbatch.engine.resume.ledger import BEST, Entry, Ledger, absolute, digest_of, lies_in
+from mmbatch.engine.resume.optimisers import optimisers_gathered
 from mmbatch.engine.resume.run_state import RunStateHook
-from mmbatch.engine.resume.writing import on_rank_0, optimisers_gathered, write_checkpoint
+from mmbatch.engine.resume.writing import on_rank_0, write_checkpoint
 from mmbatch.errors import InputError
-from mmbatch.hosts.runner import bare_model
+from mmbatch.hosts.runner import bare_model, is_resuming
 
 
 class CheckpointKeeper(Hook):
@@ -41,7 +42,7 @@ class CheckpointKeeper(Hook):
             return
         self._has_begun = True
         self._divergence.note_as_built(bare_model(runner))
-        if runner._resume and not runner._has_loaded:
+        if is_resuming(runner) and not runner._has_loaded:
             failure = f"Can't resume in {runner.work_dir}: {{}}."
             path = on_rank_0(lambda: self._choose(runner, runner._load_from), failure)
             runner._load_from = self._resumed = path

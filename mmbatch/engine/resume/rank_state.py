@@ -13,6 +13,7 @@ from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
 from torch import Tensor
 
+from mmbatch.engine.resume.optimisers import is_accumulating
 from mmbatch.hosts.runner import bare_model
 
 RankState = dict[str, Tensor]
@@ -24,7 +25,7 @@ def gather_rank_states(runner: Runner) -> list[RankState]:
     """Every rank's state, on rank 0. All ranks must call this."""
     own = _buffers_unlike_rank_0s(runner) if runner.world_size > 1 else {}
     means = {}
-    if _is_accumulating(runner.optim_wrapper):
+    if is_accumulating(runner):
         parameters = _parameters(runner)
         size = sum(p.numel() * p.element_size() for p in parameters.values())
         if runner.world_size == 1 or size * runner.world_size <= MAX_GRADIENT_BYTES:
@@ -62,11 +63,6 @@ def weigh_gradients(wrapper: OptimWrapper, weight: float) -> None:
         for parameter in group['params']:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad * weight if weight else None
-
-
-def _is_accumulating(optim_wrapper: OptimWrapper) -> bool:
-    wrappers = optim_wrapper.values() if hasattr(optim_wrapper, 'values') else [optim_wrapper]
-    return not all(wrapper.should_update() for wrapper in wrappers)
 
 
 def _parameters(runner: Runner) -> dict[str, Tensor]:

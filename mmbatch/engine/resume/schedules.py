@@ -6,9 +6,9 @@ MMEngine loads the saved ones over the config's.
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
-from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.runner import Runner
 
+from mmbatch.engine.resume.optimisers import optim_wrappers
 from mmbatch.engine.resume.rank_state import weigh_gradients
 from mmbatch.engine.resume.reading import read_config_values
 from mmbatch.engine.resume.rescheduling import Group, Schedule
@@ -43,7 +43,7 @@ class Schedules:
         """Call when the optimiser and the schedulers are built, and nothing is loaded yet."""
         self._each = {
             name: Schedule(runner, name, wrapper, schedulers_of(self._configs, name))
-            for name, wrapper in _wrappers(runner).items()
+            for name, wrapper in optim_wrappers(runner).items()
         }
         if self._each and self._settings.get('auto_scale_lr.enable'):
             self._settings[_RATE] = float(_base(next(iter(self._each.values())).built[0], 'lr'))
@@ -52,7 +52,7 @@ class Schedules:
         return {
             'optim_wrapper': self._settings,
             'param_scheduler': {name: each.settings for name, each in self._each.items()},
-            'backward_passes': {n: backward_passes(w) for n, w in _wrappers(runner).items()},
+            'backward_passes': {n: backward_passes(w) for n, w in optim_wrappers(runner).items()},
         }
 
     def prepare(self, runner: Runner, checkpoint: dict[str, Any], stored: Stored | None) -> None:
@@ -85,7 +85,7 @@ class Schedules:
 
     def restore_accumulation(self, runner: Runner) -> None:
         """Call once the accumulated gradients are back."""
-        for name, wrapper in _wrappers(runner).items():
+        for name, wrapper in optim_wrappers(runner).items():
             # MMEngine restores the count of a single optimiser only.
             if name and name in self._passes:
                 wrapper.initialize_count_status(runner.model, self._passes[name], -1)
@@ -123,13 +123,6 @@ class Schedules:
 
 def _describe_optimiser(wrapper: object, scaling: object) -> Settings:
     return describe(wrapper, 'optim_wrapper') | describe(scaling, 'auto_scale_lr')
-
-
-def _wrappers(runner: Runner) -> dict[str, OptimWrapper]:
-    wrapper = runner.optim_wrapper
-    if isinstance(wrapper, OptimWrapperDict):
-        return dict(wrapper.items())
-    return {'': wrapper} if isinstance(wrapper, OptimWrapper) else {}
 
 
 def _base(group: Group, option: str) -> Any:

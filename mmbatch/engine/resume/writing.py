@@ -1,8 +1,7 @@
 """Writes one checkpoint, whole or not at all. All ranks take part, and fail together."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,10 +9,8 @@ from mmengine import dist
 from mmengine.fileio import LocalBackend, get_file_backend
 from mmengine.runner import Runner
 
-from mmbatch.engine.resume.finite import optim_wrappers
 from mmbatch.engine.resume.ledger import PARTIAL, Entry, Ledger, commit, digest_of
 from mmbatch.errors import InputError
-from mmbatch.patching import replaced
 
 T = TypeVar('T')
 
@@ -46,17 +43,6 @@ def on_rank_0(action: Callable[[], T], failure: str) -> T:
     if isinstance(shared[1], InputError):
         raise shared[1] from cause
     return shared[0]  # type: ignore[return-value]
-
-
-@contextmanager
-def optimisers_gathered(runner: Runner) -> Iterator[None]:
-    """ZeRO's ``state_dict`` waits for all ranks, but the Runner calls it on rank 0 alone."""
-    with ExitStack() as stack:
-        for wrapper in optim_wrappers(runner):
-            if hasattr(optimiser := wrapper.optimizer, 'consolidate_state_dict'):
-                optimiser.consolidate_state_dict()
-                stack.enter_context(replaced(optimiser, 'consolidate_state_dict', lambda: None))
-        yield
 
 
 def write_checkpoint(
