@@ -9,6 +9,8 @@ from mmengine.runner import Runner
 from mmengine.utils import apply_to
 from torch import Tensor
 
+from mmbatch.engine.resume.optimisers import optim_wrappers, own_share
+
 
 def hooks_to_replay(runner: Runner) -> list[Hook]:
     """Hooks with a ``before_train_epoch`` from outside MMEngine, whose own switch nothing."""
@@ -26,11 +28,19 @@ def training_state_kept(runner: Runner) -> Iterator[None]:
     if not hooks_to_replay(runner):
         yield
         return
-    owners = [runner.model, runner.optim_wrapper]
-    states = [_snapshot(owner.state_dict()) for owner in owners]
+    weights, optimisers = _snapshot(runner.model.state_dict()), {}
+    for name, wrapper in optim_wrappers(runner).items():
+        # ZeRO's own state_dict is whole on rank 0 and empty on the others.
+        state = _snapshot((own_share(wrapper) or wrapper).state_dict())
+        optimisers[name] = state, [dict(group) for group in wrapper.param_groups]
     yield
-    runner.model.load_state_dict(states[0], strict=False)
-    runner.optim_wrapper.load_state_dict(states[1])
+    runner.model.load_state_dict(weights, strict=False)
+    for name, wrapper in optim_wrappers(runner).items():
+        state, groups = optimisers[name]
+        (own_share(wrapper) or wrapper).load_state_dict(state)
+        # At each step, ZeRO hands these options down to its share.
+        for group, options in zip(wrapper.param_groups, groups, strict=True):
+            group.update(options, params=group['params'])
 
 
 def _snapshot(state: dict[str, object]) -> dict[str, object]:

@@ -70,6 +70,23 @@ def test_zero_saves_at_sigterm_and_all_ranks_pass_over_a_checkpoint_that_is_cut_
     assert_same_end(broken, whole)
 
 
+@HOOKS.register_module()
+class SoftRestart(Hook):
+    def before_train_epoch(self, runner):
+        optimiser = runner.optim_wrapper.optimizer
+        optimiser.param_groups[0]['lr'] /= 2
+        for state in optimiser.optim.state.values():
+            state['exp_avg'].zero_()
+
+
+def test_a_replayed_hook_changes_neither_zeros_shares_nor_its_rate_again(tmp_path):
+    whole, again, hook = tmp_path / 'whole', tmp_path / 'again', dict(type='SoftRestart')
+    finish('train', written(whole, hook, options=ZERO), whole, ranks=2)
+    resume = ('--resume', whole / 'iter_6.pth')
+    finish('train', written(again, hook, options=ZERO), again, *resume, ranks=2)
+    assert_same_end(again, whole)
+
+
 def test_spawned_workers_outlive_a_sigterm_to_the_whole_group(tmp_path):
     whole, broken = tmp_path / 'whole', tmp_path / 'broken'
     finish('train', written(whole), whole)
