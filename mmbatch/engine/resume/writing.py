@@ -57,7 +57,7 @@ def write_checkpoint(
             runner.save_checkpoint(folder, PARTIAL, **options)
             entry = Entry(path, digest_of(written), series)
             # Listed first, so that whichever file a kill leaves at the path is known.
-            Ledger(ledger.work_dir, [*ledger.entries, entry]).write()
+            Ledger(ledger.work_dir, [*(e for e in ledger.entries if e != entry), entry]).write()
             commit(written, Path(path))
         finally:
             written.unlink(missing_ok=True)

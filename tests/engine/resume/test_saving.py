@@ -3,6 +3,7 @@
 import errno
 import math
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -251,6 +252,13 @@ def test_a_loop_that_is_not_ours_gets_the_same_care_from_the_launcher(tmp_path):
 @LOOPS.register_module()
 class OwnLoop(EpochBasedTrainLoop):
     pass
+
+
+def test_a_step_that_the_hook_and_a_sigterm_both_save_counts_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(time, 'strftime', lambda *_: '20240101_000000')  # Within one second.
+    stop(config_of(tmp_path), 6)
+    stop(config_of(tmp_path, options={'resume': True}), 8)
+    assert names(tmp_path) == ['iter_6.pth', 'iter_8.pth']
 
 
 def test_an_empty_pointer_gives_way_to_the_newest_checkpoint(tmp_path, unbroken):
