@@ -65,6 +65,9 @@ def _file_names(paths: Sequence[object]) -> str:
 
 
 def _as_bytes(values: object) -> bytes:
+    if isinstance(values, np.ndarray):
+        # The bytes of an array of objects, such as pandas' strings, are their addresses.
+        values = values.tolist() if values.dtype.hasobject else np.ascontiguousarray(values)
     try:
         # Unlike a pickle, this version depends on the values alone, in any Python and NumPy.
         return marshal.dumps(values, 2)  # type: ignore[arg-type]

@@ -2,9 +2,11 @@ import copy
 import json
 import shutil
 
+import numpy as np
 import pytest
+import torch
 from mmengine.dataset import BaseDataset
-from torch.utils.data import Subset
+from torch.utils.data import Subset, TensorDataset
 from torchvision.datasets import ImageFolder as TorchvisionFolder
 
 from mmbatch import ImageFolder, compat
@@ -40,6 +42,20 @@ def test_the_way_that_a_list_is_stored_does_not_count():
     first, second = Listed(data_root='/a'), Listed(data_root='/b/c', serialize_data=False)
     assert dataset_fingerprint(first) == dataset_fingerprint(second)
     assert dataset_fingerprint(Subset(first, [1, 2])) != dataset_fingerprint(Subset(first, [2, 1]))
+
+
+@pytest.mark.parametrize('order', 'CF')
+@pytest.mark.parametrize('dtype', [object, str])
+def test_a_tables_column_of_labels_counts_by_its_values(dtype, order):
+    def with_labels(*numbers):
+        dataset = TensorDataset(torch.zeros(len(numbers)))
+        table = np.array([['a.png', f'class {n}'] for n in numbers], dtype, order=order)
+        dataset.targets = table[:, 1]
+        return dataset
+
+    datasets = with_labels(0, 1), with_labels(0, 1), with_labels(1, 0)
+    first, same, other = map(dataset_fingerprint, datasets)
+    assert first == same != other
 
 
 @pytest.mark.parametrize('kind', [ImageFolder, TorchvisionFolder])
