@@ -191,7 +191,6 @@ def _checked(loop: object) -> PlannedLoop:
             f"The config's train loop is {type(loop).__name__}, whose batches mmbatch doesn't "
             'plan. Use EpochBasedTrainLoop, IterBasedTrainLoop or a subclass of those of mmbatch.'
         )
-    check_int("The run's number of steps", loop.max_iters)
     return loop
 
 
