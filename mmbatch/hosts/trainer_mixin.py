@@ -1,5 +1,6 @@
 """Lets transformers' Trainer train on a ``PlannedLoader``."""
 
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
+from mmbatch.patching import replaced
 from mmbatch.step import Handover, Training
 
 if TYPE_CHECKING:
@@ -34,6 +36,14 @@ class PlannedTrainerMixin(_Trainer):
         super().__init__(*args, **kwargs)
         self.train_loader = train_loader
         self._waiting: deque[Handover] = deque()
+
+    def train(self, *args: object, **kwargs: object) -> object:
+        if hasattr(super(), 'get_resumed_dataloader'):
+            return super().train(*args, **kwargs)
+        # An older Trainer has no such method, and calls Accelerate's function itself.
+        module = sys.modules['transformers.trainer']
+        with replaced(module, 'skip_first_batches', self.get_resumed_dataloader):
+            return super().train(*args, **kwargs)
 
     def get_train_dataloader(self) -> Resumable:
         return self.train_loader
