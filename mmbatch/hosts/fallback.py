@@ -1,5 +1,6 @@
 """The seed and the step of a part that was given none: under MMEngine's own loops, or no loop."""
 
+import os
 import secrets
 from dataclasses import replace
 
@@ -17,15 +18,19 @@ _MOST_READS = 64
 
 
 class Seed:
-    """The given seed, else rank 0's Runner seed, else fresh entropy that all ranks share.
+    """The given seed, else rank 0's Runner seed, else ``seed_everything``'s, else fresh entropy.
 
-    Users build their parts before the process group exists, so entropy is shared once it does.
+    Users build their parts before the process group exists, so ranks share one of the last two
+    once it does.
     """
 
     def __init__(self, given: int | None = None) -> None:
         if given is None and (runner := calling_runner()) is not None:
             given = run_seed(runner)
         self.is_shared = given is not None
+        if given is None and (lightnings := os.environ.get('PL_GLOBAL_SEED', '')).isdecimal():
+            given = int(lightnings)
+        self.is_entropy = given is None
         self._value = secrets.randbits(31) if given is None else check_seed(given)
 
     def __int__(self) -> int:

@@ -94,6 +94,7 @@ class PlannedLoader:
         self._open: list[Pass] = []
         self._looked_at: Position | None = None
         self._unchecked: Mapping[str, Any] | None = None
+        self._has_begun = False
 
     @property
     def batch_size(self) -> int:
@@ -122,6 +123,7 @@ class PlannedLoader:
             self._unchecked = None
         plan, cursor, before = self.sampler, self.sampler.cursor, Training.current
         plan.prepare_pass()
+        self._warn_of_a_lost_seed()
         fetcher, own, handover = self._fetcher(shared=not self._open), cursor.begin(), None
         self._open.append(own)
         try:
@@ -209,6 +211,17 @@ class PlannedLoader:
         if persistent:
             self._iterator = fetcher
         return fetcher
+
+    def _warn_of_a_lost_seed(self) -> None:
+        plan, is_first, self._has_begun = self.sampler, not self._has_begun, True
+        is_late = is_first and plan.is_training and plan.epoch > 0
+        if is_late and getattr(plan.picker, 'is_unseeded', False):
+            warnings.warn(
+                f'The loader begins at epoch {plan.epoch} with no seed and no state, so its order '
+                "doesn't go on from an earlier run's. Lightning restores no state from an epoch's "
+                'end. Give the sampler seed=, or call seed_everything before you build it.',
+                stacklevel=2,
+            )
 
     def _forget_if_a_look(self, dropped: Pass) -> None:
         """``next(iter(loader))``, often on one rank alone, must not cost the run its epoch."""

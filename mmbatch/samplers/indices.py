@@ -112,6 +112,11 @@ class IndexSampler(BatchPlan):
         self._seed = Seed(seeds[-1])
 
     @property
+    def is_unseeded(self) -> bool:
+        """Whether the same program would give it another seed."""
+        return self._seed.is_entropy
+
+    @property
     def shuffle(self) -> bool:
         return self.shares.shuffle
 

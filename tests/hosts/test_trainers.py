@@ -6,6 +6,7 @@ import shutil
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -90,6 +91,95 @@ def test_each_trainer_gets_the_plans_batches_and_resumes_exactly(tmp_path, train
         statuses, resumed = run(tmp_path / f'after{taken}', trainer, code)
         assert statuses == [0, 0], output(tmp_path / f'after{taken}')
         assert resumed == [steps[taken:] for steps in ranks]
+
+
+# All that transformers 4 does to go on in the middle of an epoch.
+OLDER_TRAINER = """
+from types import SimpleNamespace
+from accelerate import skip_first_batches
+
+class Trainer:
+    state = SimpleNamespace(epoch=1.5)
+
+    def train(self):
+        return list(skip_first_batches(self.get_train_dataloader(), 2))
+"""
+
+
+def test_a_trainer_that_skips_batches_by_accelerates_function_resumes_too(monkeypatch):
+    skip_first_batches = pytest.importorskip('accelerate').skip_first_batches
+    module = ModuleType('transformers.trainer')
+    exec(OLDER_TRAINER, vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    class Trainer(mmbatch.PlannedTrainerMixin, module.Trainer):
+        pass
+
+    sampler = mmbatch.MultiSourceSampler(range(16), 4, seed=0)
+    loader = mmbatch.PlannedLoader(range(16), sampler, collate_fn=list)
+    assert Trainer(train_loader=loader).train() == list(sampler.batches(1))[2:]
+    assert module.skip_first_batches is skip_first_batches
+
+
+LIGHTNING = {
+    'its defaults': ({}, {}),
+    'accumulation': ({'accumulate_grad_batches': 2}, {'every_n_train_steps': 1}),
+    'a limit': ({'limit_train_batches': 2}, {}),
+    'a limit, by step': ({'limit_train_batches': 2}, {'every_n_train_steps': 1}),
+    'validation in mid-epoch': ({'val_check_interval': 2}, {}),
+}
+
+
+@pytest.mark.parametrize(('options', 'saving'), LIGHTNING.values(), ids=LIGHTNING)
+def test_lightning_goes_on_from_each_checkpoint_of_a_run_that_validates(
+    tmp_path, monkeypatch, options, saving
+):
+    monkeypatch.setattr(os, 'environ', os.environ.copy())
+    pytest.importorskip('lightning').seed_everything(5)
+    whole, sampler = fit(tmp_path / 'whole', options, saving)
+    steps = options.get('limit_train_batches')
+    assert whole == [batch for epoch in (0, 1) for batch in list(sampler.batches(epoch))[:steps]]
+    assert len(checkpoints := list(tmp_path.glob('whole/*.ckpt'))) > 1
+    for path in checkpoints:
+        resumed, _ = fit(tmp_path / path.stem, options, saving, path)
+        assert resumed == whole[torch.load(path)['taken'] :]
+
+
+def test_lightning_is_warned_of_a_seed_that_it_did_not_restore(tmp_path, recwarn):
+    fit(tmp_path, {}, {})
+    assert not [warning for warning in recwarn if 'no seed' in str(warning.message)]
+    with pytest.warns(UserWarning, match='begins at epoch 1 with no seed.*seed_everything'):
+        fit(tmp_path, {}, {}, next(tmp_path.glob('epoch=0*')))
+
+
+def fit(folder, options, saving, checkpoint=None):
+    """Two epochs of Lightning in this process. Returns the batches, and their unseeded sampler."""
+    lightning = pytest.importorskip('lightning.pytorch')
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+
+        def training_step(self, batch):
+            self.seen.append(batch.tolist())
+            return self.weight * batch.sum()
+
+        def validation_step(self, batch):
+            pass
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint['taken'] = len(self.seen)
+
+    module, sampler = Module(), mmbatch.MultiSourceSampler(range(12), 4)
+    callback = lightning.callbacks.ModelCheckpoint(folder, save_top_k=-1, **saving)
+    own = dict(max_epochs=2, accelerator='cpu', logger=False, callbacks=[callback])
+    loaders = mmbatch.PlannedLoader(range(12), sampler), torch.utils.data.DataLoader(range(2))
+    lightning.Trainer(**own, **options).fit(module, *loaders, ckpt_path=checkpoint)
+    return module.seen, sampler
 
 
 PLAIN = """
