@@ -11,12 +11,13 @@ import torch
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
-from tests.engine.resume.test_kills import last_checkpoint
+from tests.engine.resume.test_kills import last_checkpoint, rewritten
 from tests.engine.resume.test_saving import config_of, cut, names
 from tests.harness import ROOT
 from tests.harness.configs import write_config
 from tests.harness.processes import environment, finish, launch, output
 from tests.harness.recorder import records
+from tests.harness.token_runs import write_token_run
 
 ZERO = {'optim_wrapper.optimizer': dict(type='ZeroRedundancyOptimizer', optimizer_type='Adam')}
 
@@ -53,6 +54,24 @@ def test_all_ranks_stop_with_the_same_message_when_one_cannot_save(tmp_path, hoo
         log = (tmp_path / f'rank{rank}.log').read_text()
         assert words in log and 'Traceback' not in log, log
     assert names(tmp_path) == ['iter_3.pth', 'iter_6.pth']
+
+
+@HOOKS.register_module()
+class Remembered(Hook):
+    """Rank 0 alone has kept ten damaged files, as when only its copy of the data is the old one."""
+
+    def before_train(self, runner):
+        if runner.rank == 0:
+            runner.train_dataloader.damaged.files = {f'{number}.jpg': [] for number in range(10)}
+
+
+def test_all_ranks_stop_when_one_knows_of_too_many_damaged_files(tmp_path):
+    config, work = rewritten(write_token_run(tmp_path), {}, ['Remembered']), tmp_path / 'work'
+    next(tmp_path.glob('day/*/*')).write_bytes(b'')
+    imports = f'custom_imports.imports=[{__name__}]'
+    assert launch('train', config, work, '--cfg-options', imports, ranks=2) == [1, 1]
+    for rank in (0, 1):
+        assert 'passed over 11 damaged' in (work / f'rank{rank}.log').read_text()
 
 
 def test_zero_saves_at_sigterm_and_all_ranks_pass_over_a_checkpoint_that_is_cut_short(tmp_path):
