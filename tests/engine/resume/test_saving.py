@@ -69,7 +69,7 @@ def improving(monkeypatch):
 
 
 @HOOKS.register_module()
-class Spoil(Hook):
+class Overflow(Hook):
     """Makes one value of the last rank infinite after a step, where no loss shows it yet."""
 
     priority = 'LOW'
@@ -108,20 +108,20 @@ class Spoil(Hook):
 def test_what_has_diverged_is_not_saved_and_the_good_checkpoints_stay(tmp_path, what, named):
     options = {'optim_wrapper.accumulative_counts': 2}
     with pytest.raises(InputError, match=f'{named} is not finite. So iter_9.pth is not saved'):
-        train(config_of(tmp_path, dict(type='Spoil', what=what, step=9), options=options))
+        train(config_of(tmp_path, dict(type='Overflow', what=what, step=9), options=options))
     assert names(tmp_path) == ['iter_3.pth', 'iter_6.pth']
     assert len(resumed(config_of(tmp_path, options=options)).model.seen) == 9
 
 
 def test_sigterm_does_not_save_what_has_diverged(tmp_path):
-    hooks = dict(type='Spoil', what='buffer', step=7), dict(type='Terminate', step=7)
+    hooks = dict(type='Overflow', what='buffer', step=7), dict(type='Terminate', step=7)
     with pytest.raises(InputError, match='iter_7.pth is not saved'):
         train(config_of(tmp_path, *hooks))
     assert names(tmp_path) == ['iter_3.pth', 'iter_6.pth']
 
 
 def test_a_better_score_does_not_save_what_has_diverged(tmp_path, improving):
-    hook = dict(type='Spoil', what='buffer', step=10)
+    hook = dict(type='Overflow', what='buffer', step=10)
     with pytest.raises(InputError, match='best_toy_count_iter_10.pth is not saved'):
         train(config_of(tmp_path, hook, interval=-1, **BEST))
     assert names(tmp_path) == ['best_toy_count_iter_5.pth']
@@ -244,7 +244,7 @@ def test_a_loop_that_is_not_ours_gets_the_same_care_from_the_launcher(tmp_path):
         return config_of(tmp_path / folder, *hooks, options=options)
 
     with pytest.raises(InputError, match='iter_9.pth is not saved'):
-        train(config('a', dict(type='Spoil', what='buffer', step=9)), launched=True)
+        train(config('a', dict(type='Overflow', what='buffer', step=9)), launched=True)
     shutil.move(tmp_path / 'a', tmp_path / 'b')
     assert f'from {tmp_path / "b/iter_6.pth"}' in log_of(train(config('b'), launched=True))
 

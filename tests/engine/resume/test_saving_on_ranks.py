@@ -41,8 +41,8 @@ def assert_same_end(folder, other):
 @pytest.mark.parametrize(
     ('hook', 'options', 'words'),
     [
-        (dict(type='Spoil', what='buffer', step=9), {}, 'running_var is not finite on rank 1'),
-        (dict(type='Spoil', what='optimiser', step=9), ZERO, 'is not finite on rank 1'),
+        (dict(type='Overflow', what='buffer', step=9), {}, 'running_var is not finite on rank 1'),
+        (dict(type='Overflow', what='optimiser', step=9), ZERO, 'is not finite on rank 1'),
         (dict(type='FillDisk', step=8), {}, 'No space left on device'),
     ],
     ids=['a buffer', 'a share of ZeRO', 'a full disk'],
