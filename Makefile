@@ -44,5 +44,6 @@ demo: install
 	OMP_NUM_THREADS=1 $(BIN)/python tools/train.py configs/demo/yoloxpose_stick_figures.py
 
 bench: install peers
+	$(PIP) install --no-deps --upgrade --target .peers/bench -r requirements/bench-peers.txt
 	MMBATCH_PEERS=$(CURDIR)/.peers $(BIN)/python -m benchmarks.run
 	$(if $(FASHION_MNIST),$(BIN)/python -m benchmarks.experiments progressive "$(FASHION_MNIST)")

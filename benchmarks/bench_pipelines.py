@@ -1,0 +1,166 @@
+"""Pipelines.
+
+The ms for one sample, from the file to the collated batch, with no workers. The peer is the host's
+unedited config under its own loader, and mmbatch is the loader that `mmbatch train` builds from that
+config, at its defaults. The configs lack only their Albumentations step. The images are COCO's,
+linked under many names: *small* data is 530 files, which are in the cache; *large* data is 21,200,
+which the cache can't hold. The check is that the same draws give pixels within 2 levels, or with
+recent partners the same shapes.
+
+The rows with two workers are wall time for an epoch of 384 samples, with no model and no
+preprocessor. The memory row is what 8 workers own after an epoch of load, flip and pack on 100,000
+annotated thumbnails, with the cache off. All rows need `MMBATCH_DATA`.
+"""
+
+import contextlib
+import io
+import os
+import re
+import tempfile
+import warnings
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+import cv2
+import torch
+from mmengine.dataset import pseudo_collate
+from torch.nn.functional import avg_pool2d
+from torch.utils.data import DataLoader, RandomSampler
+
+from benchmarks.harness import DATA, Case, Figure
+from benchmarks.stock_pipelines import endless, laid_out, stock_config
+from mmbatch import PlannedLoader
+from mmbatch.report.rehearsal import rehearse
+
+SMALL, LARGE = 10, 400
+IN_PROCESS = dict(num_workers=0, persistent_workers=False, pin_memory=False)
+MOSAICS = ('YOLOX-Pose', 'RTMO', 'YOLOX')
+
+
+@contextmanager
+def launched(cfg, **loader):
+    """The loader of ``mmbatch train``, and the dataset as the host built it."""
+    cfg.train_dataloader.update({**IN_PROCESS, **loader})
+    with contextlib.ExitStack() as stack:
+        with contextlib.redirect_stdout(io.StringIO()):
+            run = stack.enter_context(rehearse(cfg))
+            next(run.spans())
+        ours = run.loop.dataloader
+        ours.reserved = False
+        yield ours, ours.dataset.dataset
+
+
+def same_samples(ours, exactly):
+    """Before any timing, as the two timed loaders draw different samples."""
+    own = dict(collate_fn=ours.collate_fn, swap=False, image_cache_gb=0)
+    stock = PlannedLoader(ours.dataset.dataset, ours.sampler.on_rank(0), **own)
+    ours.reserved = True
+    first = [next(iter(loader))['inputs'] for loader in (stock, ours)]
+    ours.reserved = False
+    for theirs, mine in zip(*first, strict=True):
+        gap = avg_pool2d(theirs.float(), 4) - avg_pool2d(mine.float(), 4)
+        assert not exactly or gap.abs().mean() < 2
+
+
+def same_counts(peer, mine):
+    assert peer == mine
+
+
+def taking(batches, count):
+    return lambda: sum(len(batch['inputs']) for batch in islice(batches, count))
+
+
+def stock_case(name, data, target, samples=64, warm=0, recent=False, **loader):
+    cfg = stock_config(name)
+    cfg.train_cfg.recent_partners = recent
+    with launched(cfg, **loader) as (ours, dataset):
+        size = ours.batch_size
+        same_samples(ours, exactly=not recent and name != 'RTMDet')
+        peer = DataLoader(dataset, size, True, collate_fn=ours.collate_fn, drop_last=True)
+        peer, mine, count = endless(peer), endless(ours), -(-samples // size)
+        taking(mine, len(ours) if warm is None else warm // size)()
+        yield Case(
+            f'{name}, {data}' + ', recent partners' * recent,
+            'The host',
+            taking(peer, count),
+            taking(mine, count),
+            same_counts,
+            target,
+            threaded=False,
+            count=count * size,
+        )
+
+
+def worker_case(data, recent):
+    cfg, workers = stock_config('RTMO'), dict(num_workers=2, persistent_workers=True)
+    cfg.train_cfg.recent_partners = recent
+    sampler = dict(_delete_=True, type='mmbatch.MultiSourceSampler', epoch_size=384)
+    cfg.merge_from_dict({'train_dataloader.sampler': sampler})
+    with launched(cfg, **workers) as (ours, dataset):
+        draws = RandomSampler(dataset, num_samples=384)
+        peer = DataLoader(dataset, 32, sampler=draws, collate_fn=pseudo_collate, **workers)
+        peer, mine = (taking(endless(loader), 12) for loader in (peer, ours))
+        mine()
+        work = f'RTMO, two workers, {data}' + ', recent partners' * recent
+        yield Case(work, 'The host', peer, mine, same_counts, 4, None, False, 3, 384)
+
+
+def memory_figure():
+    def owned_mb(loader):
+        before = set(torch.multiprocessing.active_children())
+        assert sum(len(batch['inputs']) for batch in loader) >= 100_000
+        workers = set(torch.multiprocessing.active_children()) - before
+        maps = ''.join(Path(f'/proc/{one.pid}/smaps_rollup').read_text() for one in workers)
+        loader._iterator = None
+        return sum(map(int, re.findall(r'Private_\w+: +(\d+)', maps))) / 1024
+
+    cfg, workers = stock_config('YOLOX'), dict(num_workers=8, persistent_workers=True)
+    dataset = cfg.train_dataloader.dataset = cfg.train_dataloader.dataset.dataset
+    dataset.pipeline += [dict(type='RandomFlip', prob=0.5), dict(type='PackDetInputs')]
+    cfg.train_cfg.image_cache_gb, cfg.custom_hooks = 0, []
+    with launched(cfg, **workers) as (ours, dataset):
+        peer = owned_mb(DataLoader(dataset, 8, True, collate_fn=pseudo_collate, **workers))
+        mine = owned_mb(ours)
+    work = 'Memory of 8 workers, 100,000 images'
+    return Figure(work, 'The host', f'{peer:,.0f} MB', f'{mine:,.0f} MB', 'No more', mine <= peer)
+
+
+@contextmanager
+def redrawn(size=None, suffix='.jpg'):
+    """The photos under their own names, at another size or in another format."""
+    with tempfile.TemporaryDirectory() as folder:
+        for path in (DATA / 'coco-pose-mini/train2017').iterdir():
+            image = cv2.imread(str(path))
+            image = cv2.resize(image, size) if size else image
+            cv2.imencode(suffix, image)[1].tofile(os.path.join(folder, path.name))
+        yield Path(folder)
+
+
+def cases():
+    if DATA is None:
+        return
+    warnings.simplefilter('ignore')
+    with laid_out(DATA, LARGE):
+        for name in MOSAICS:
+            yield from stock_case(name, 'large data', 2)
+            yield from stock_case(name, 'large data', 5, warm=256, recent=True)
+        yield from stock_case('RTMDet', 'large data', 3, warm=256)
+        for name in ('RTMPose', 'HRNet'):
+            yield from stock_case(name, 'large data', 1.2, 256)
+        yield from worker_case('large data', recent=True)
+    with laid_out(DATA, SMALL):
+        for name in MOSAICS:
+            yield from stock_case(name, 'small data', 6, warm=None)
+        for name in ('RTMPose', 'HRNet', 'Mask R-CNN', 'ResNet-50'):
+            yield from stock_case(name, 'small data', 3, 256 >> 2 * (name == 'Mask R-CNN'), None)
+        yield from worker_case('small data', recent=False)
+        yield from stock_case('RTMO', 'small data, batches of 2', 2, warm=None, batch_size=2)
+    with laid_out(DATA, 2, crowd=10):
+        yield from stock_case('RTMO', 'small data, ten times the people', 2, 32, None)
+    with redrawn(suffix='.png') as photos, laid_out(DATA, LARGE, photos):
+        yield from stock_case('ResNet-50', 'large data, PNGs', 1)
+    with redrawn((4000, 3000)) as photos, laid_out(DATA, LARGE, photos):
+        yield from stock_case('YOLOX', 'large data, 12 megapixels', 1, 4, batch_size=4)
+    with redrawn((32, 32)) as photos, laid_out(DATA, 2000, photos):
+        yield memory_figure()

@@ -1,0 +1,133 @@
+"""Pipelines beside other libraries.
+
+The ms for one sample, from the file to the collated batch, on one thread with no workers. Small and
+large data are as above. Ultralytics runs its pose recipe at 640 pixels: mosaic, affine, HSV and
+flip, with partners from its recent images. Its MixUp blends a second mosaic. mmbatch runs mmpose's
+steps in that order, with recent partners. DALI, on the CPU, decodes only the part that it crops;
+both sides resize ImageNet photos to 224 and flip them. Draws differ, so the check compares shapes.
+These rows need `MMBATCH_DATA`.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+import mmbatch
+from benchmarks.bench_pipelines import LARGE, SMALL, launched, taking
+from benchmarks.harness import DATA, PEERS, Case
+from benchmarks.stock_pipelines import endless, laid_out, stock_config
+
+FLIPPED = [0, 2, 1, 4, 3, 6, 5, 8, 7, 10, 9, 12, 11, 14, 13, 16, 15]
+
+
+def lay_out_for_ultralytics(copies):
+    """On copies of the photos, as it rewrites those that it takes for damaged."""
+    coco = DATA / 'coco-pose-mini'
+    content = json.loads((coco / 'annotations/person_keypoints_train2017.json').read_text())
+    shutil.copytree(coco / 'train2017', 'photos')
+    os.mkdir('images')
+    os.mkdir('labels')
+    people = defaultdict(list)
+    for label in content['annotations']:
+        people[label['image_id']] += [] if label['iscrowd'] else [label]
+    for image in content['images']:
+        size, rows = np.array([image['width'], image['height']]), []
+        for label in people[image['id']]:
+            corner, sides = np.reshape(label['bbox'], (2, 2)) / size
+            points = np.reshape(label['keypoints'], (-1, 3)) / [*size, 1]
+            rows.append([0, *(corner + sides / 2), *sides, *points.ravel()])
+        for copy in range(copies):
+            os.link(f'photos/{image["file_name"]}', f'images/{copy}_{image["id"]}.jpg')
+            np.savetxt(f'labels/{copy}_{image["id"]}.txt', rows, '%.6g')
+
+
+def ultralytics_loader(mixup, cache):
+    os.environ.update(YOLO_OFFLINE='1', YOLO_AUTOINSTALL='false', YOLO_VERBOSE='false')
+    os.environ['YOLO_CONFIG_DIR'] = os.getcwd()
+    from ultralytics.cfg import get_cfg
+    from ultralytics.data import build_yolo_dataset
+
+    settings = get_cfg(overrides=dict(task='pose', mixup=float(mixup), cache=cache))
+    data = dict(names={0: 'person'}, nc=1, channels=3, kpt_shape=[17, 3], flip_idx=FLIPPED)
+    dataset = build_yolo_dataset(settings, os.path.abspath('images'), 32, data)
+    return DataLoader(dataset, 32, True, collate_fn=dataset.collate_fn, drop_last=True)
+
+
+def step_for_step(mixup):
+    cfg = stock_config('YOLOX-Pose')
+    load, mosaic, affine, blend, *rest = cfg.train_dataloader.dataset.pipeline
+    affine.update(rotate_factor=0, shear_factor=0, scale_factor=(0.5, 1.5), transform_mode='affine')
+    blend.update(ratio_range=(1.0, 1.0), pre_transform=[load, mosaic, affine])
+    cfg.train_dataloader.dataset.pipeline = [load, mosaic, affine, *[blend] * mixup, *rest]
+    cfg.train_cfg.recent_partners = True
+    return cfg
+
+
+def ultralytics_case(data, mixup, cache, target):
+    def shapes(batches, key):
+        return lambda: [tuple(image.shape) for _ in range(3) for image in next(batches)[key]]
+
+    with launched(step_for_step(mixup)) as (ours, _):
+        peer, mine = endless(ultralytics_loader(mixup, cache)), endless(ours)
+        taking(mine, 17)()
+        peer, mine = shapes(peer, 'img'), shapes(mine, 'inputs')
+        peer(), peer()
+        work = f'Pose recipe {"with" if mixup else "without"} MixUp, {data}'
+        name = 'Ultralytics 8.4' + ", `cache='ram'`" * bool(cache)
+        yield Case(work, name, peer, mine, np.testing.assert_equal, target, None, False, 5, 96)
+
+
+def dali_case(data, copies, target):
+    from nvidia.dali import fn, pipeline_def
+
+    @pipeline_def(batch_size=32, num_threads=1, device_id=None, seed=0, exec_dynamic=False)
+    def crops(folder):
+        files, labels = fn.readers.file(file_root=folder, shuffle_after_epoch=True)
+        images = fn.resize(fn.decoders.image_random_crop(files), size=(224, 224))
+        return fn.flip(images, horizontal=fn.random.coin_flip()), labels
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.mkdir(f'{folder}/a')
+        for photo in (DATA / 'imagenet-samples').glob('*/*'):
+            for copy in range(copies):
+                Path(folder, 'a', f'{copy}_{photo.name}').symlink_to(photo)
+        theirs = crops(folder, exec_async=False, exec_pipelined=False)
+        steps = [mmbatch.RandomResizedCrop(224), mmbatch.RandomFlip(), mmbatch.PackClsInputs()]
+        dataset = mmbatch.ImageFolder(folder, [mmbatch.LoadImage(4 * 224), *steps])
+        sampler = mmbatch.MultiSourceSampler(dataset, 32, seed=0)
+        ours = endless(mmbatch.PlannedLoader(dataset, sampler, collate_fn=mmbatch.fast_collate))
+        taking(ours, 20)()
+        yield Case(
+            f'Random resized crop and flip, {data}',
+            'DALI 2.4',
+            lambda: sum(len(theirs.run()[0]) for _ in range(8)),
+            taking(ours, 8),
+            np.testing.assert_equal,
+            target,
+            threaded=False,
+            count=256,
+        )
+
+
+def cases():
+    if DATA is None or not (PEERS / 'bench').exists():
+        return
+    sys.path.append(str(PEERS / 'bench'))
+    warnings.simplefilter('ignore')
+    with laid_out(DATA, LARGE):
+        lay_out_for_ultralytics(100)
+        yield from ultralytics_case('large data', True, False, 2)
+        yield from ultralytics_case('large data', False, False, 1.3)
+    with laid_out(DATA, SMALL):
+        lay_out_for_ultralytics(SMALL)
+        yield from ultralytics_case('small data', False, 'ram', 1.5)
+    yield from dali_case('large data', 400, 2)
+    yield from dali_case('small data', 4, 4)
