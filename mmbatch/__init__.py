@@ -15,6 +15,7 @@ _HOMES = {
     'PlannedLoader': 'loading.loader',
     'PlannedTrainerMixin': 'hosts.trainer_mixin',
     'PlannedDataset': 'loading.planned_dataset',
+    'named_source': 'hosts.sources.names',
     'PlannedPartners': 'samplers.partners',
     'ResizeToPlan': 'transforms.resize_to_plan',
     'MultiCropViews': 'transforms.multi_crop_views',

@@ -61,4 +61,4 @@ def test_the_readmes_config_trains_as_shown(tmp_path):
         'param_scheduler=None',
     ]
     finish('train', tmp_path / 'my_run.py', tmp_path, '--no-validate', '--cfg-options', *short)
-    assert 'share_0: 0.625' in (tmp_path / 'rank0.log').read_text()
+    assert 'share_day: 0.625' in (tmp_path / 'rank0.log').read_text()

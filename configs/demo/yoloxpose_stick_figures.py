@@ -16,7 +16,10 @@ train_dataloader = dict(
     collate_fn=dict(type='mmbatch.fast_collate'),
     pin_memory=False,
     sampler=dict(
-        type='mmbatch.MultiSourceSampler', batch_size=8, source_ratio=[3, 1], epoch_size=8 * steps
+        type='mmbatch.MultiSourceSampler',
+        batch_size=8,
+        source_ratio=dict(day=3, night=1),
+        epoch_size=8 * steps,
     ),
     dataset=dict(
         _delete_=True,
@@ -25,6 +28,7 @@ train_dataloader = dict(
         datasets=[
             dict(
                 type='CocoDataset',
+                source_name=name,
                 data_root=data_root,
                 data_mode='bottomup',
                 ann_file=f'{name}.json',
@@ -59,13 +63,27 @@ val_dataloader = dict(
     persistent_workers=False,
     pin_memory=False,
     dataset=dict(
-        data_root=data_root,
-        ann_file='unseen.json',
-        data_prefix=dict(img='unseen/'),
+        _delete_=True,
+        type='CombinedDataset',
+        metainfo=dict(from_file='configs/_base_/datasets/coco.py'),
+        datasets=[
+            dict(
+                type='CocoDataset',
+                source_name=name,
+                data_root=data_root,
+                data_mode='bottomup',
+                ann_file=f'unseen_{name}.json',
+                data_prefix=dict(img=f'unseen_{name}/'),
+                test_mode=True,
+            )
+            for name in ('day', 'night')
+        ],
         pipeline=val_pipeline,
+        test_mode=True,
     ),
 )
-val_evaluator = dict(ann_file=data_root + 'unseen.json')
+# Each source is scored against its own annotations, and both against all of them.
+val_evaluator = dict(ann_file=None)
 test_dataloader = val_dataloader
 test_evaluator = val_evaluator
 

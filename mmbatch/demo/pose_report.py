@@ -14,7 +14,7 @@ from mmengine.structures import BaseDataElement
 
 from mmbatch.demo.stick_figures import draw_skeleton
 
-_ROWS, _COLUMNS, _ZOOM = 2, 6, 2
+_COLUMNS, _ZOOM = 6, 2
 
 
 @HOOKS.register_module()
@@ -24,7 +24,7 @@ class PoseDemoReport(Hook):
     def __init__(self) -> None:
         self.sources: Counter[str] = Counter()
         self.sizes: Counter[tuple[int, int]] = Counter()
-        self.predictions: Sequence[BaseDataElement] = []
+        self.predictions: dict[str, list[BaseDataElement]] = {}
         self.metrics: dict[str, float] = {}
 
     def before_train(self, runner: Runner) -> None:
@@ -32,14 +32,17 @@ class PoseDemoReport(Hook):
 
     def _count(self, model: object, args: object, batch: dict[str, Any]) -> None:
         if batch['mode'] == 'loss':
-            self.sources.update(Path(each.img_path).parent.name for each in batch['data_samples'])
+            self.sources.update(each.get('source_name') for each in batch['data_samples'])
             self.sizes[tuple(batch['inputs'].shape[2:])] += 1
 
     def after_val_iter(
         self, runner: Runner, batch_idx: int, data_batch: object, outputs: Sequence[BaseDataElement]
     ) -> None:
         if batch_idx == 0:
-            self.predictions = outputs[: _ROWS * _COLUMNS]
+            self.predictions = {}
+        for sample in outputs:
+            row = self.predictions.setdefault(sample.get('source_name'), [])
+            row += [sample] * (len(row) < _COLUMNS)
 
     def after_val_epoch(self, runner: Runner, metrics: dict[str, float] | None = None) -> None:
         self.metrics = metrics or {}
@@ -50,15 +53,18 @@ class PoseDemoReport(Hook):
         if self.sources:
             print('\nThe model received')
             for name, count in self.sources.most_common():
-                print(f'  {count:6,} images from {name:<6} {count / self.sources.total():.1%}')
+                print(f'  {count:6,} images from {name!s:<6} {count / self.sources.total():.1%}')
             for (height, width), count in sorted(self.sizes.items()):
                 print(f'  {count:6,} batches of {width} x {height}')
         if self.metrics:
             picture = Path(runner.work_dir, 'predictions.png')
-            tiles = [_tile(sample) for sample in self.predictions]
-            rows = [np.hstack(tiles[row * _COLUMNS :][:_COLUMNS]) for row in range(_ROWS)]
+            columns = min(map(len, self.predictions.values()))
+            rows = [np.hstack(list(map(_tile, row[:columns]))) for row in self.predictions.values()]
             cv2.imencode('.png', np.vstack(rows))[1].tofile(picture)
             print(f'COCO AP on unseen images: {self.metrics["coco/AP"]:.3f}')
+            for name in self.predictions:
+                if (own := self.metrics.get(f'{name}/coco/AP')) is not None:
+                    print(f'  on those of {name:<6} {own:.3f}')
             print(f'Predictions, as thin lines over the figures: {picture}')
 
 

@@ -1,6 +1,6 @@
 """Draws stick figures with COCO keypoint annotations: ``python -m mmbatch.demo.stick_figures DIR``.
 
-The sets are a large one by day, a small one by night, and an unseen one that is half of each.
+The sets are a large one by day, a small one by night, and an unseen one of each kind.
 """
 
 import argparse
@@ -12,7 +12,12 @@ import numpy as np
 
 SIDE = 96
 #: Each set's number of images, and the share of them that is drawn by night.
-SETS = {'day': (2000, 0.0), 'night': (100, 1.0), 'unseen': (200, 0.5)}
+SETS = {
+    'day': (2000, 0.0),
+    'night': (100, 1.0),
+    'unseen_day': (100, 0.0),
+    'unseen_night': (100, 1.0),
+}
 #: Pairs of COCO's keypoints to join, each with a BGR colour that tells it from the others.
 LIMBS = {
     (5, 6): (150, 150, 150),

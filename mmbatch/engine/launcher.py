@@ -10,7 +10,7 @@ from mmengine.runner import Runner
 
 from mmbatch import compat
 from mmbatch.engine.launch.checks import check_data, check_host
-from mmbatch.engine.launch.config import load_config
+from mmbatch.engine.launch.config import load_config, use_source_names
 from mmbatch.engine.launch.cpu_runner import CpuRunner
 from mmbatch.engine.launch.errors import explaining_mistakes
 from mmbatch.engine.launch.numbers import check_numbers
@@ -59,6 +59,7 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
     check_numbers(cfg)
     compat.apply()
     cfg.work_dir = str(work_dir_of(cfg))
+    use_source_names(cfg)
     for key in ('train_dataloader', 'val_dataloader', 'test_dataloader'):
         if loader := cfg.get(key):
             _complete_loader(loader, cfg.get('default_scope'))

@@ -75,7 +75,7 @@ class Host:
 HOSTS = (
     Host(
         'mmbatch',
-        wrappers='PlannedDataset',
+        wrappers='PlannedDataset MarkedDataset',
         steps={
             'loading': 'LoadImage',
             'blind': 'LoadLabelMap RandomResizedCrop CenterCrop RandomFlip RandomErasing '

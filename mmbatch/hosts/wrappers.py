@@ -73,10 +73,23 @@ def find_layout(dataset: Any) -> Layout:
     return layout
 
 
+def sources_of(dataset: object) -> list[Any]:
+    """The parts of the outermost dataset that joins any, or else ``dataset`` alone."""
+    return parts(layers(dataset)[-1]) or [dataset]
+
+
+def given_name(source: object) -> str | None:
+    """The ``source_name`` of a dataset, or of one that it wraps."""
+    names = (getattr(layer, 'source_name', None) for layer in layers(source))
+    return next((name for name in names if isinstance(name, str)), None)
+
+
 def source_name(dataset: object, source: int) -> str:
-    """The source's class and, where it has one, its annotation file or folder."""
-    core = layers(dataset)[-1]
-    part = layers(parts(core)[source])[-1] if parts(core) else core
+    """The source's given name, or else its class with its annotation file or folder."""
+    part = sources_of(dataset)[source]
+    if name := given_name(part):
+        return name
+    part = layers(part)[-1]
     for attribute in ('ann_file', 'data_root', 'root'):
         if isinstance(path := getattr(part, attribute, None), (str, os.PathLike)) and path:
             return f'{type(part).__name__}({os.path.basename(os.path.normpath(path))})'

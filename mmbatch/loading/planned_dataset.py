@@ -11,6 +11,7 @@ from torch.utils.data import Dataset, get_worker_info
 
 from mmbatch.errors import InputError
 from mmbatch.hosts.pipelines import bind_steps, pipeline_owners, pipeline_steps
+from mmbatch.hosts.sources.names import SourceMarker
 from mmbatch.loading.seeding import OwnGenerators, host_state_kept, own_generators, seed_sample
 from mmbatch.plan.hashing import extend_keys, make_key
 from mmbatch.plan.partners import Partners
@@ -18,7 +19,7 @@ from mmbatch.registry import DATASETS
 from mmbatch.samplers.planned_batch import FirstIndex, PlannedBatch
 from mmbatch.step import PLANNED_SCALE, SampleContext, current_sample, scale_not_taken
 
-_OWN = ('dataset', 'partners', 'model_resizes')
+_OWN = ('dataset', 'partners', 'model_resizes', 'marker')
 
 
 @DATASETS.register_module()
@@ -34,6 +35,7 @@ class PlannedDataset(Dataset[object]):
         self.dataset = ALL_DATASETS.build(dataset) if isinstance(dataset, dict) else dataset
         self.model_resizes = model_resizes
         self.partners: Partners | None = None
+        self.marker = SourceMarker(self.dataset)
         bind_steps(self.dataset)
 
     def __len__(self) -> int:
@@ -96,6 +98,7 @@ class PlannedDataset(Dataset[object]):
             sample = self._source[context.index]
         finally:
             current_sample.reset(token)
+        self.marker.mark(sample, context.index)
         if context.scale and isinstance(sample, Mapping):
             data_sample = sample.get('data_samples')
             if isinstance(data_sample, BaseDataElement):

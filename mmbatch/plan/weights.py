@@ -1,7 +1,7 @@
 """The sources' weights, from a ratio, a temperature or their sizes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,11 @@ from mmbatch.plan.schedule import Schedule, parse_schedule
 
 
 def source_weights(
-    sizes: Sequence[int], source_ratio: object, temperature: object, name_of: Callable[[int], str]
+    sizes: Sequence[int],
+    source_ratio: object,
+    temperature: object,
+    name_of: Callable[[int], str],
+    given_names: Sequence[str | None],
 ) -> Schedule[tuple[float, ...]]:
     """Weights by epoch, the largest of each being 1. ``name_of`` names a source for a message."""
 
@@ -25,9 +29,12 @@ def source_weights(
         return tuple(math.pow(size / largest, 1 / value) for size in sizes)
 
     def from_ratio(value: object) -> tuple[float, ...]:
+        if isinstance(value, Mapping):
+            value = _in_order(value, given_names, name_of)
         if not isinstance(value, (list, tuple, np.ndarray)):
             raise InputTypeError(
-                f'source_ratio must be a list of numbers, such as [3, 1], but got {value!r}.'
+                'source_ratio must be a list of numbers, such as [3, 1], or a number for each '
+                f'name, such as dict(coco=3, lab=1), but got {value!r}.'
             )
         if len(value) != len(sizes):
             names = ', '.join(name_of(source) for source in range(min(len(sizes), 10)))
@@ -56,4 +63,37 @@ def source_weights(
             f'Both source_ratio={source_ratio} and temperature={temperature} set the shares. '
             'Give one of them, and None for the other.'
         )
+    if isinstance(source_ratio, Mapping) and any(map(_is_name, source_ratio)):
+        if not all(map(_is_name, source_ratio)):
+            raise InputError(
+                f'source_ratio {dict(source_ratio)} has both names and epochs as its keys. To '
+                "replace a base config's ratio, add '_delete_': True to yours."
+            )
+        source_ratio = {0: source_ratio}
     return parse_schedule('source_ratio', source_ratio, from_ratio)
+
+
+def _is_name(key: object) -> bool:
+    return isinstance(key, str) and not key.strip().lstrip('-').replace('.', '', 1).isdecimal()
+
+
+def _in_order(
+    ratio: Mapping[object, object], names: Sequence[str | None], name_of: Callable[[int], str]
+) -> list[object]:
+    if None in names:
+        raise InputError(
+            f'source_ratio {dict(ratio)} goes by name, but source {names.index(None)}, '
+            f'{name_of(names.index(None))}, has none. Give each dataset a source_name.'
+        )
+    if unknown := [key for key in ratio if key not in names]:
+        raise InputError(
+            f'source_ratio has a share for {unknown[0]!r}, but the sources are '
+            f'{", ".join(map(repr, names[:20]))}. Correct the name or, if a base config gives it, '
+            'add _delete_=True to your ratio.'
+        )
+    if forgotten := [name for name in names if name not in ratio]:
+        raise InputError(
+            f'source_ratio {dict(ratio)} has no share for {forgotten[0]!r}. To leave that source '
+            'out, give it 0.'
+        )
+    return [ratio[name] for name in names]

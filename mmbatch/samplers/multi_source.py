@@ -10,6 +10,7 @@ from mmbatch.datasets.labels import find_labels
 from mmbatch.errors import check_flag, check_int, check_number
 from mmbatch.hosts.callers import calling_runner
 from mmbatch.hosts.runner import has_train_loop
+from mmbatch.hosts.sources.names import given_names
 from mmbatch.hosts.wrappers import layers, parts, source_name
 from mmbatch.plan.classes import parse_balance
 from mmbatch.plan.schedule import parse_schedule
@@ -30,7 +31,8 @@ class MultiSourceSampler(IndexSampler):
         dataset: A ``CombinedDataset`` or ``ConcatDataset``, bare or wrapped, whose parts are the
             sources. Any other dataset is one source.
         batch_size: One rank's batch size. None takes the loader's, if that is a config's or ours.
-        source_ratio: The sources' shares. None draws in proportion to size.
+        source_ratio: The sources' shares, in their order or by their ``source_name``. None draws
+            in proportion to size.
         shuffle: If False, each source is walked in order and a batch is sorted by source.
         round_up: Whether an epoch's steps are rounded up or down.
         seed: None takes the Runner's, or else fresh entropy shared by the ranks.
@@ -72,7 +74,8 @@ class MultiSourceSampler(IndexSampler):
                 'current',
             )
             source_ratio = None
-        weights = source_weights(layout.sizes.tolist(), source_ratio, temperature, name_of)
+        sizes, names = layout.sizes.tolist(), given_names(dataset)
+        weights = source_weights(sizes, source_ratio, temperature, name_of, names)
         balances = parse_schedule('balance', balance, parse_balance)
         balanced = any(balances.values)
         shares = Shares(

@@ -4,8 +4,8 @@ import pytest
 
 from mmbatch import compat
 from mmbatch.errors import InputError
-from mmbatch.hosts.coco_checks import check_coco_file
-from mmbatch.hosts.pose_checks import check_pose_evaluation, check_pose_training
+from mmbatch.hosts.checks.coco_file import check_coco_file
+from mmbatch.hosts.checks.pose import check_pose_evaluation, check_pose_training
 
 NAN = float('nan')
 POSE = {'image_id': 1, 'category_id': 1, 'bbox': [1, 2, 30, 40], 'area': 9, 'iscrowd': 0}

@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
+from typing import cast
 
 from mmengine.config import Config
 from mmengine.utils import import_modules_from_strings
@@ -18,6 +19,7 @@ _BUILT_PARTS = (
     'model', 'train_cfg', 'optim_wrapper', 'randomness',
     'train_dataloader', 'val_dataloader', 'test_dataloader',
 )  # fmt: skip
+_NAMED = 'mmbatch.named_source'
 #: What the Runner reads at the top of a config, though one of those parts may have it too.
 _READ_AT_THE_TOP = {'train_cfg', 'test_cfg', 'data_preprocessor', 'load_from', 'compile', 'sync_bn'}
 
@@ -60,7 +62,16 @@ def load_config(
             raise InputError(f"Can't set {key}={value!r} in the config: {error}") from error
     _refuse_idle_options(cfg, cfg_options or {})
     _import_custom_modules(cfg.get('custom_imports'))
+    use_source_names(cfg)
     return cfg
+
+
+def use_source_names(cfg: Config) -> None:
+    """Make each dataset that has a ``source_name``, which hosts would refuse, buildable."""
+    for key in ('train_dataloader', 'val_dataloader', 'test_dataloader', 'custom_hooks'):
+        for _, node in list(nested_dicts(cfg.get(key), key)):
+            if 'source_name' in node and node.get('type', _NAMED) != _NAMED:
+                cast(dict[str, object], node).update(dataset_type=node['type'], type=_NAMED)
 
 
 def require_package(package: str, needed_by: str) -> Path:

@@ -14,7 +14,7 @@ from mmengine.registry import Registry
 import mmbatch
 from mmbatch.engine.launch.config import require_package
 from mmbatch.errors import InputError
-from mmbatch.hosts.coco_checks import check_coco_file
+from mmbatch.hosts.checks.coco_file import check_coco_file
 
 
 @contextmanager

@@ -7,10 +7,13 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import nn
 
+from mmbatch.engine.launch.label_checks import check_labels
 from mmbatch.errors import InputError
-from mmbatch.hosts.pose_checks import check_pose_evaluation, check_pose_training
+from mmbatch.hosts.checks.pose import check_pose_evaluation, check_pose_training
+from mmbatch.hosts.checks.survey import TEST, TRAINING, VALIDATION
 from mmbatch.hosts.records import is_a
 from mmbatch.hosts.runner import bare_model
+from mmbatch.hosts.sources.evaluator import SourceEvaluator
 from mmbatch.hosts.wrappers import every_dataset
 
 #: Class names in the order of their ids, by where they come from.
@@ -24,10 +27,13 @@ class TrainChecks(Hook):
 
     def before_train(self, runner: Runner) -> None:
         dataset = _dataset(runner.train_loop)
+        validates = runner.cfg.get('val_cfg') is not None
+        held_out = {VALIDATION: _dataset(runner.val_loop)} if validates else {}
+        check_labels({TRAINING: dataset, **held_out}, runner.logger)
         check_pose_training(dataset, bare_model(runner), runner.hooks)
         numberings = _numberings(dataset)
         _check_head(bare_model(runner), numberings)
-        if runner.cfg.get('val_cfg') is not None:
+        if validates:
             _check_evaluation(runner.val_loop, numberings)
         else:
             _check_class_ids(numberings)
@@ -56,6 +62,7 @@ class EvaluationChecks(Hook):
         if not self.allow_missing_weights:
             self._check_weights(bare_model(runner), runner.cfg)
         _check_head(bare_model(runner), _numberings(_dataset(runner.test_loop)))
+        check_labels({TEST: _dataset(runner.test_loop)}, runner.logger)
         _check_evaluation(runner.test_loop, self._trained_on)
 
     def _check_weights(self, model: nn.Module, cfg: Config) -> None:
@@ -109,7 +116,12 @@ def _check_head(model: nn.Module, numberings: Numberings) -> None:
 
 def _check_evaluation(loop: object, trained_on: Numberings) -> None:
     dataset = _dataset(loop)
-    check_pose_evaluation(dataset, getattr(getattr(loop, 'evaluator', None), 'metrics', ()))
+    evaluator = getattr(loop, 'evaluator', None)
+    if isinstance(evaluator, SourceEvaluator):
+        for part in evaluator.parts.values():
+            check_pose_evaluation(part.dataset, part.evaluator.metrics)
+    else:
+        check_pose_evaluation(dataset, getattr(evaluator, 'metrics', ()))
     _check_class_ids(trained_on, _numberings(dataset))
 
 

@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from mmbatch.errors import InputError
 from mmbatch.hosts.pipelines import bind_steps
+from mmbatch.hosts.sources.evaluation import evaluate_by_source
 from mmbatch.loading.loader import PlannedLoader, options_of
 from mmbatch.loading.speedups import Speedups
 from mmbatch.loading.workers import shield_workers
@@ -45,7 +46,7 @@ def plan_training(
 
 
 def plan_evaluation(loop: BaseLoop | None) -> None:
-    """Bind a validation or test loop's pipeline, and let any planned scales reach it."""
+    """Bind a validation or test loop's pipeline to planned scales, and score it by source."""
     if loop is None or not isinstance(loader := getattr(loop, 'dataloader', None), DataLoader):
         return
     if not isinstance(plan := loader.batch_sampler, BatchPlan):
@@ -58,6 +59,7 @@ def plan_evaluation(loop: BaseLoop | None) -> None:
         )
     else:
         loop.dataloader = _with_plan(loader, plan)
+    evaluate_by_source(loop)
 
 
 def _with_plan(loader: DataLoader, plan: BatchPlan, **options: object) -> PlannedLoader:

@@ -5,6 +5,7 @@ from mmengine.hooks import Hook, LoggerHook
 from mmengine.runner import Runner
 
 from mmbatch.hosts.pipelines import transforms_with_a_memory
+from mmbatch.hosts.sources.names import given_names
 from mmbatch.hosts.wrappers import source_name
 from mmbatch.loading.loader import PlannedLoader
 from mmbatch.plan.shares import Shares
@@ -22,6 +23,7 @@ class PlanLogHook(Hook):
     def __init__(self) -> None:
         self._loader: PlannedLoader | None = None
         self._shares: Shares | None = None
+        self._keys: list[str] = []
         self._indices: list[int] = []
         self._interval, self._steps = 1, 0
         self._swapped: dict[str, bool] | None = None
@@ -45,8 +47,10 @@ class PlanLogHook(Hook):
         if self._shares is not None:
             sources = self._shares.layout.source_of(np.array(self._indices))
             counts = np.bincount(sources, minlength=len(self._shares.layout.sizes))
-            for source, count in enumerate(counts.tolist()):
-                runner.message_hub.update_scalar(f'{_SHARE}{source}', count / len(sources))
+            for key, count in zip(self._keys, counts.tolist(), strict=True):
+                if 'time' in key or 'loss' in key:  # The log would average it over past lines.
+                    runner.message_hub.log_scalars.pop(_SHARE + key, None)
+                runner.message_hub.update_scalar(_SHARE + key, count / len(sources))
             self._indices = []
         if scale := batch.resized_to or batch.step.scale:
             runner.message_hub.update_scalars(
@@ -70,13 +74,16 @@ class PlanLogHook(Hook):
         self._loader, self._steps, self._indices = loader, len(loader), []
         self._shares = shares if shares and len(shares.layout.sizes) > 1 else None
         sizes = self._shares.layout.sizes.tolist() if self._shares else []
+        names = given_names(loader.dataset) if sizes else []
+        self._keys = [name or str(source) for source, name in enumerate(names)]
         scalars = runner.message_hub.log_scalars
-        for name in [name for name in scalars if name.startswith(_SHARE)][len(sizes) :]:
-            del scalars[name]
+        for name in [name for name in scalars if name.startswith(_SHARE)]:
+            if name.removeprefix(_SHARE) not in self._keys:
+                del scalars[name]
         if self._shares is not None:
             lines = [
-                f'  share_{source}: {source_name(loader.dataset, source)}, {sizes[source]:,} '
-                f'samples, {share:.1%}'
+                f'  share_{self._keys[source]}: {source_name(loader.dataset, source)}, '
+                f'{sizes[source]:,} samples, {share:.1%}'
                 for source, share in enumerate(self._shares.at(epoch))
             ]
             runner.logger.info('\n'.join(['The sources and their planned shares:', *lines]))

@@ -1,7 +1,6 @@
 """Checks on COCO-format keypoint data, whose mistakes mmpose meets late, obscurely or never."""
 
 import logging
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol, cast
 
@@ -9,7 +8,8 @@ import numpy as np
 from mmengine.logging import print_log
 
 from mmbatch.errors import InputError
-from mmbatch.hosts.coco_checks import check_coco_file
+from mmbatch.hosts.checks.coco_file import check_coco_file
+from mmbatch.hosts.checks.sides import side_and_part
 from mmbatch.hosts.records import is_a
 from mmbatch.hosts.wrappers import data_info, every_dataset, layers, parts, spread_infos
 
@@ -54,13 +54,12 @@ class _Metric(Protocol):
 
 
 def check_pose_training(dataset: object, model: object, hooks: Iterable[object] = ()) -> None:
-    """Check each source's file, and its keypoints and categories against the model's head."""
+    """Check each source's keypoints and categories against the model's head."""
     head = cast(_Head, getattr(model, 'head', None))
     whole = layers(dataset)[-1]
     names = getattr(whole, 'metainfo', {}).get('keypoint_id2name', {})
     sources = list(_sources(dataset))
     for source in sources:
-        _check_file(source)
         count = _keypoints_given(source, whole, names)
         # Other heads may learn another skeleton than the data's, and have no categories.
         if is_a(head, 'YOLOXPoseHead'):
@@ -78,9 +77,7 @@ def check_pose_training(dataset: object, model: object, hooks: Iterable[object] 
 
 
 def check_pose_evaluation(whole: object, metrics: Iterable[object]) -> None:
-    """Check the dataset's files, and that ``CocoMetric`` can score its images."""
-    for source in _sources(whole):
-        _check_file(source, scored=True)
+    """Check that ``CocoMetric`` can score its images."""
     dataset: _Source = layers(whole)[-1]
     if not is_a(dataset, 'BaseCocoStyleDataset'):
         return
@@ -109,16 +106,6 @@ def check_pose_evaluation(whole: object, metrics: Iterable[object]) -> None:
                 f'{file} has the category_id {min(found)}, but mmpose scores its predictions as '
                 'category 1, so the AP would be 0. Change the id to 1 in the file.'
             )
-
-
-def _check_file(source: _Source, *, scored: bool = False) -> None:
-    # Some datasets read the file their own way, and some make boxes from other fields.
-    stock_reader, stock_parser = (
-        getattr(source, name).__qualname__.startswith('BaseCocoStyleDataset.')
-        for name in ('_load_annotations', 'parse_data_info')
-    )
-    if stock_reader:
-        check_coco_file(source.ann_file, needs_boxes=stock_parser, scored=scored)
 
 
 def _check_converters(
@@ -189,8 +176,8 @@ def _check_mapping(
 
 def _other_side(name: object, other: str) -> bool:
     """Whether the two name one body part, on the left and on the right."""
-    words = [set(re.findall('[a-z]+', str(each).lower())) for each in (name, other)]
-    return words[0] ^ words[1] == {'left', 'right'}
+    sides, body_parts = zip(side_and_part(str(name)), side_and_part(other), strict=True)
+    return set(sides) == {'left', 'right'} and body_parts[0] == body_parts[1]
 
 
 def _check_categories(source: _Source, num_classes: int) -> None:

@@ -1,0 +1,61 @@
+"""Logs what is wrong with a run's labels, before its first step."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+
+from mmengine import dist
+from mmengine.logging import MMLogger
+
+from mmbatch.errors import InputError
+from mmbatch.hosts.checks.labels import KINDS
+from mmbatch.hosts.checks.survey import TEST, Survey, survey
+
+
+def check_labels(datasets: Mapping[str, object], logger: MMLogger) -> None:
+    """All ranks call this, and the first does the work. ``datasets`` has one for each split."""
+    refusal: list[str | None] = [None]
+    try:
+        if dist.is_main_process():
+            _log(survey(datasets), logger)
+    except InputError as error:
+        refusal = [str(error)]
+    except Exception as error:  # A dataset of the user's may list its samples in any way.
+        logger.warning(f"The labels couldn't be checked: {type(error).__name__}: {error}")
+    dist.broadcast_object_list(refusal)
+    if refusal[0]:
+        raise InputError(refusal[0])
+
+
+def _log(surveys: list[Survey], logger: MMLogger) -> None:
+    for one in surveys:
+        for finding in one.labels.findings:
+            if finding.kind == 'not_finite' and (finding.stops or one.split == TEST):
+                harm = 'the metrics wrong' if one.split == TEST else 'the loss NaN'
+                raise InputError(
+                    f'In {one.labels.origin}, {finding.text}, for {one.labels.file_of(finding)}. '
+                    f'That would make {harm}. Mend or remove it; `mmbatch check` lists all such '
+                    'values.'
+                )
+            if finding.stops:
+                raise InputError(f'In {one.labels.origin}, {finding.text}')
+    lines = [line for one in surveys if one.labels.files for line in _lines(one)]
+    levels = {finding.level for one in surveys for finding in one.labels.findings}
+    if levels:
+        lines.append('`mmbatch check CONFIG` lists them all, and reads the images too.')
+    if lines:
+        level = logging.WARNING if 'fault' in levels else logging.INFO
+        logger.log(level, '\n'.join(['The labels, checked without reading an image:', *lines]))
+
+
+def _lines(one: Survey) -> list[str]:
+    labels = one.labels
+    counts = Counter((finding.level, finding.kind) for finding in labels.findings)
+    first = {(f.level, f.kind): f for f in reversed(labels.findings)}
+    lines = [f'  {one.source}, {one.split}: {labels.used.sum():,} images']
+    for (level, kind), count in sorted(counts.items(), key=lambda item: item[0][0] != 'fault'):
+        file = labels.file_of(first[level, kind])
+        lines.append(f'    {count:,} × {KINDS[kind]} ({level}), as in {file}')
+    for noun, dropped in (('annotation', labels.dropped), ('image', labels.dropped_images)):
+        lines += [f'    {len(at):,} × {noun} dropped: {why}' for why, at in dropped.items()]
+    return lines

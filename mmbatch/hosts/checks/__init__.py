@@ -1,0 +1,1 @@
+"""What can be known of annotations without reading a pixel."""

@@ -1,0 +1,229 @@
+"""Reads a COCO file into arrays, and finds the entries that mmpose would crash on or mix up."""
+
+import gc
+import json
+import math
+import os
+import re
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from mmbatch.errors import InputError
+
+Entry = dict[str, object]
+Rule = tuple[Callable[[object], bool], str]
+
+_OUTLINE = re.compile(rb'"segmentation"\s*:\s*(?=\[)')
+_NOUNS = {'images': 'image', 'categories': 'category', 'annotations': 'annotation'}
+
+
+@dataclass(frozen=True)
+class Column:
+    """One field of all annotations.
+
+    Attributes:
+        values: (M, width) float32. Zeros where the field is left out, and NaN for a null.
+        given: (M,) whether the field is there.
+        misshapen: The annotations in which it is not ``width`` numbers. Their values are NaN.
+    """
+
+    values: np.ndarray
+    given: np.ndarray
+    misshapen: list[int]
+
+    @cached_property
+    def not_finite(self) -> np.ndarray:
+        return ~np.isfinite(self.values).all(1)
+
+
+@dataclass(frozen=True)
+class CocoFile:
+    """Its three lists. Of an annotation's outlines, only those that aren't finite are kept."""
+
+    path: str
+    images: list[Entry]
+    categories: list[Entry]
+    annotations: list[Entry]
+
+    @cached_property
+    def boxes(self) -> Column:
+        return _column([each.get('bbox', ...) for each in self.annotations], 4)
+
+    @cached_property
+    def areas(self) -> Column:
+        areas = [[each['area']] if 'area' in each else ... for each in self.annotations]
+        return _column(areas, 1)
+
+    @cached_property
+    def keypoints(self) -> Column:
+        """As wide as most annotations have it."""
+        listed = [each.get('keypoints', ...) for each in self.annotations]
+        lengths = [np.size(p) if p and isinstance(p[0], list) else len(p) for p in _lists(listed)]
+        counts = np.bincount(lengths or [0])
+        most = next((length for length in lengths if counts[length] == counts.max()), 0)
+        return _column(listed, most - most % 3)
+
+    def told(self, part: str, entry: Entry, field: str, wanted: str) -> str:
+        return (
+            f'{_NOUNS[part]} {entry.get("id")} has "{field}": {json.dumps(entry[field]):.200}, '
+            f'which must be {wanted}.'
+        )
+
+
+def read_coco_file(path: str) -> CocoFile | None:
+    """None for a file of another format, or on a server."""
+    if not (os.path.isfile(path) and path.lower().endswith('.json')):
+        return None
+    was_collecting = gc.isenabled()
+    gc.disable()  # It would search the growing lists for cycles again and again.
+    try:
+        coco = json.loads(_without_outlines(Path(path).read_bytes()))
+    except ValueError:
+        return None  # The dataset has its own way to read it, or has said why it can't.
+    finally:
+        if was_collecting:
+            gc.enable()
+    if not isinstance(coco, dict) or 'images' not in coco:
+        return None
+    for part in _NOUNS:
+        entries = coco.setdefault(part, [])
+        if not isinstance(entries, list) or not set(map(type, entries)) <= {dict}:
+            raise InputError(
+                f'In {path}, "{part}" must be a list of objects, but is {json.dumps(entries):.80}.'
+            )
+    return CocoFile(path, *(coco[part] for part in _NOUNS))
+
+
+def check_coco_file(path: str, *, scored: bool = False) -> None:
+    """Raise for the first entry that is malformed, or isn't finite."""
+    if coco := read_coco_file(path):
+        for fault in (*malformed(coco, scored), *_not_finite(coco)):
+            raise InputError(f'In {path}, {fault}')
+
+
+def _without_outlines(text: bytes) -> bytes:
+    """Polygons are most of a file, and most of the time that it takes to parse."""
+    kept, place = [], 0
+    for found in _OUTLINE.finditer(text):
+        start = found.end()
+        limit = text.find(b'}', start)
+        quote = text.find(b'"', start, limit)
+        end = text.rfind(b']', start, limit if quote < 0 else quote) + 1
+        outline = text[start:end]
+        # These letters begin NaN, Infinity and null. A brace would begin a run-length mask.
+        if end and not (b'N' in outline or b'I' in outline or b'n' in outline or b'{' in outline):
+            kept += [text[place:start], b'0']
+            place = end
+    return b''.join([*kept, text[place:]])
+
+
+def _lists(values: Sequence[object]) -> Iterator[list[object]]:
+    return (value for value in values if isinstance(value, list))
+
+
+def _column(rows: Sequence[object], width: int) -> Column:
+    """``...`` stands for a field that is left out."""
+    numbers, misshapen = array('f'), []
+    for place, row in enumerate(rows):
+        try:
+            if len(row) == width:  # type: ignore[arg-type]
+                numbers.fromlist(row)  # type: ignore[arg-type]
+                continue
+        except (TypeError, OverflowError):
+            pass
+        flat = [0.0] * width if row is ... else _flattened(row)
+        if flat is None or len(flat) != width:
+            misshapen.append(place)
+            flat = [math.nan] * width
+        numbers.fromlist(flat)
+    values = np.frombuffer(numbers, np.float32).reshape(len(rows), width)
+    return Column(values, np.array([row is not ... for row in rows], bool), misshapen)
+
+
+def _flattened(row: object) -> list[float] | None:
+    """mmpose also takes nested lists, and reads a null as NaN."""
+    if not isinstance(row, list):
+        return None
+    flat = [value for inner in row for value in (inner if isinstance(inner, list) else [inner])]
+    if not set(map(type, flat)) <= {int, float, bool, type(None)}:
+        return None
+    return [math.nan if value is None else min(max(value, -1e39), 1e39) for value in flat]
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, (int, float)) and 0 < value < math.inf
+
+
+_WHOLE: Rule = (lambda v: type(v) is int, 'a whole number, written as 1 and not as 1.0 or "1"')
+_SIZE: Rule = (_is_size, 'a number above 0')
+_RULES: dict[str, dict[str, Rule]] = {
+    'images': {
+        'id': _WHOLE,
+        'file_name': (lambda value: isinstance(value, str) and bool(value), 'a path'),
+        'width': _SIZE,
+        'height': _SIZE,
+    },
+    'categories': {'id': _WHOLE},
+    'annotations': {
+        'image_id': _WHOLE,
+        'category_id': _WHOLE,
+        'iscrowd': (lambda value: value in (0, 1, None), '0 or 1'),
+    },
+}
+_AREA = 'a number from 0, or left out'
+_WANTED = {
+    'bbox': 'four finite numbers',
+    'keypoints': 'finite numbers, three for each keypoint, with 0, 0, 0 for one that has no label',
+    'area': _AREA,
+}
+
+
+def malformed(coco: CocoFile, scored: bool) -> Iterator[str]:
+    """The entries whose form is wrong for mmpose. ``scored`` tells that an evaluator reads them."""
+    for part, rules in _RULES.items():
+        if scored and part == 'annotations':
+            rules = {**rules, 'id': _WHOLE, 'area': (lambda value: value is not None, _AREA)}
+        for field, (holds, wanted) in rules.items():
+            for entry in getattr(coco, part):
+                if field in entry and not holds(entry[field]):
+                    yield coco.told(part, entry, field, wanted)
+    for field, column in _columns(coco).items():
+        wanted = _WANTED[field]
+        if field == 'keypoints':
+            wanted += f', and as many as in the other annotations: {column.values.shape[1]}'
+        for place in column.misshapen:
+            yield coco.told('annotations', coco.annotations[place], field, wanted)
+    yield from _shared_ids(coco.images, 'images', 'file_name')
+    yield from _shared_ids(coco.annotations, 'annotations', 'image_id', 'keypoints')
+
+
+def _columns(coco: CocoFile) -> dict[str, Column]:
+    return {'bbox': coco.boxes, 'keypoints': coco.keypoints, 'area': coco.areas}
+
+
+def _not_finite(coco: CocoFile) -> Iterator[str]:
+    for field, column in _columns(coco).items():
+        negative = (column.values < 0).any(1) & (field == 'area')
+        for place in np.flatnonzero(column.not_finite | negative)[:1]:
+            yield coco.told('annotations', coco.annotations[place], field, _WANTED[field])
+
+
+def _shared_ids(entries: list[Entry], part: str, *fields: str) -> Iterator[str]:
+    firsts: dict[object, Entry] = {}
+    for entry in entries:
+        id_ = entry.get('id', ...)
+        first = firsts.setdefault(id_ if type(id_) is int else repr(id_), entry)
+        if (
+            first is not entry
+            and id_ is not ...
+            and any(first.get(f) != entry.get(f) for f in fields)
+        ):
+            yield (
+                f"two {part} have the id {id_}, so one would take the other's place. Give each its "
+                'own id.'
+            )

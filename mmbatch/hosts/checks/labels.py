@@ -1,0 +1,105 @@
+"""A dataset's labels in arrays, whichever host reads them, and what can be wrong with them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+Level = Literal['fault', 'doubt']
+
+#: Each kind of finding, with its words in a table.
+KINDS = {
+    'malformed': 'malformed entry',
+    'missing_file': 'missing file',
+    'damaged_file': 'damaged file',
+    'wrong_size': "size is not the annotation's",
+    'not_finite': "value that isn't finite",
+    'no_image': 'annotation of no listed image',
+    'no_box': 'keypoints without a box',
+    'empty_box': 'empty box',
+    'box_as_fractions': 'box given as fractions',
+    'box_as_corners': 'box given as corners',
+    'box_off_image': 'box off the image',
+    'far_keypoints': 'keypoints far from their box',
+    'unknown_class': 'class that the dataset lacks',
+    'empty_mask': 'mask with no class',
+    'left_right': 'likely left-right swap',
+    'in_both_splits': 'image in training and validation',
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A fault can't be right, and a doubt may be.
+
+    Attributes:
+        image: Its place in ``Labels.files``, or None if it concerns the annotation file.
+        annotation: Its place in ``Labels.ids``, or None if it concerns a whole image.
+        stops: Whether a run must not begin.
+    """
+
+    kind: str
+    level: Level
+    text: str
+    image: int | None = None
+    annotation: int | None = None
+    stops: bool = False
+
+
+@dataclass
+class Labels:
+    """N images and M annotations.
+
+    Attributes:
+        origin: The annotation file or the folder.
+        scales: (N, 2), the width and height that the annotations declare, or NaN.
+        used: (N,), whether the dataset gives the image.
+        image: (M,), each annotation's place in ``files``, or -1.
+        boxes: (M, 4) as x1, y1, x2, y2, with ``has_box``.
+        keypoints: (M, K, 3) as x, y and a visibility, which is 0 without a label.
+        box_classes: (M,), -1 where there is none.
+        is_coco: Whether the boxes were given as x, y, width, height.
+        image_classes: For a classifier, each image's class ids.
+        masks: For a segmenter, each image's file of classes.
+        dropped: For each reason, the annotations that the dataset or its pipeline drops for it.
+        dropped_images: The same for images.
+        findings: What reading the labels has shown.
+    """
+
+    origin: str
+    files: list[str]
+    scales: np.ndarray
+    used: np.ndarray
+    ids: Sequence[object]
+    image: np.ndarray
+    boxes: np.ndarray
+    has_box: np.ndarray
+    keypoints: np.ndarray
+    box_classes: np.ndarray
+    is_coco: bool = False
+    keypoint_names: Sequence[str] = ()
+    image_classes: Sequence[object] = ()
+    masks: Sequence[str | None] = ()
+    dropped: dict[str, np.ndarray] = field(default_factory=dict)
+    dropped_images: dict[str, np.ndarray] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+
+    def about(self, place: int, kind: str, level: Level, text: str, stops: bool = False) -> Finding:
+        """A finding on the annotation at ``place``."""
+        image = int(self.image[place])
+        told = f'annotation {self.ids[place]} {text}'
+        return Finding(kind, level, told, image if image >= 0 else None, int(place), stops)
+
+    def file_of(self, finding: Finding) -> str:
+        return self.origin if finding.image is None else self.files[finding.image]
+
+
+def by_first_reason(reasons: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """From masks that may overlap, the places that each reason is the first to hold for."""
+    found, taken = {}, np.zeros((), bool)
+    for reason, mask in reasons.items():
+        if len(places := np.flatnonzero(mask & ~taken)):
+            found[reason] = places
+        taken = taken | mask
+    return found

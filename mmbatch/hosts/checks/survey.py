@@ -1,0 +1,86 @@
+"""Makes all the checks that need no pixels, on each source of a run's datasets."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from mmbatch.hosts.checks.geometry import are_all_fractions, geometry_findings
+from mmbatch.hosts.checks.labels import Finding, Labels
+from mmbatch.hosts.checks.reading import is_on_this_machine, read_labels
+from mmbatch.hosts.sources.names import shown_names
+from mmbatch.hosts.wrappers import holders, sources_of
+
+TRAINING, VALIDATION, TEST = 'training', 'validation', 'test'
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A dataset that holds samples. A source has several if it joins others.
+
+    Attributes:
+        is_local: Whether its images can be opened as files.
+    """
+
+    split: str
+    source: str
+    dataset: Sized
+    labels: Labels
+    is_local: bool
+
+
+def survey(datasets: Mapping[str, object]) -> list[Survey]:
+    """``datasets`` has the whole dataset of each split. The findings are in the labels."""
+    found = []
+    for split, whole in datasets.items():
+        for name, source in zip(shown_names(whole), sources_of(whole), strict=True):
+            for dataset in holders(source):
+                labels = read_labels(dataset, trains=split == TRAINING)
+                labels.findings += geometry_findings(labels)
+                if split == TRAINING and are_all_fractions(labels):
+                    told = 'every "bbox" runs from 0 to 1. Give boxes and keypoints in pixels.'
+                    labels.findings.insert(0, Finding('malformed', 'fault', told, stops=True))
+                is_local = is_on_this_machine(dataset, labels)
+                labels.findings += _missing_files(labels) if is_local else ()
+                found.append(Survey(split, name, dataset, labels, is_local))
+    _find_shared_files(found)
+    return found
+
+
+def _missing_files(labels: Labels) -> Iterator[Finding]:
+    """One listing of a folder is far quicker than a question for each file, on a server most."""
+
+    @lru_cache(maxsize=4096)
+    def listing(folder: str) -> frozenset[str]:
+        with suppress(OSError, ValueError):
+            return frozenset(os.listdir(folder or '.'))
+        return frozenset()
+
+    def exists(path: str) -> bool:
+        folder, _, name = path.rpartition(os.sep)
+        return name in listing(folder) or os.path.exists(path)
+
+    for image in np.flatnonzero(labels.used).tolist():
+        if not exists(labels.files[image]):
+            yield Finding('missing_file', 'fault', 'does not exist', image)
+        if labels.masks and (mask := labels.masks[image]) and not exists(mask):
+            yield Finding('missing_file', 'fault', f'has no mask at {mask}', image)
+
+
+def _find_shared_files(surveys: Sequence[Survey]) -> None:
+    real_folder = lru_cache(maxsize=4096)(os.path.realpath)
+
+    def files(one: Survey) -> Iterator[tuple[int, tuple[str, str]]]:
+        for image in np.flatnonzero(one.labels.used).tolist():
+            folder, _, name = one.labels.files[image].rpartition(os.sep)
+            yield image, (real_folder(folder), name)
+
+    held_out = {f: one.source for one in surveys if one.split == VALIDATION for _, f in files(one)}
+    for one in (one for one in surveys if one.split == TRAINING and held_out):
+        for image, file in files(one):
+            if file in held_out:
+                told = f'is also in the validation source {held_out[file]}'
+                one.labels.findings.append(Finding('in_both_splits', 'doubt', told, image))

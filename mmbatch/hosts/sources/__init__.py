@@ -1,0 +1,1 @@
+"""The names of sources, and their metrics."""

@@ -1,0 +1,107 @@
+"""Gives sources their names, and tells each sample its source."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from mmengine.registry import DATASETS as ALL_DATASETS
+from mmengine.structures import BaseDataElement
+from torch.utils.data import Dataset
+
+from mmbatch.errors import InputError
+from mmbatch.hosts.wrappers import find_layout, given_name, source_name, sources_of
+from mmbatch.registry import DATASETS
+
+#: The metainfo keys under which a data sample holds its source's number and name.
+SOURCE_INDEX, SOURCE_NAME = 'source_index', 'source_name'
+
+
+@DATASETS.register_module()
+def named_source(dataset_type: object, source_name: object, **options: object) -> object:
+    """Build a dataset of ``dataset_type`` from ``options``, and give it a ``source_name``."""
+    is_text = isinstance(source_name, str) and source_name.strip() and source_name.isprintable()
+    if not is_text or str(source_name).strip().isdecimal() or '/' in str(source_name):
+        raise InputError(
+            f"source_name must be a text such as 'lab', which is no number and has no slash, but "
+            f'got {source_name!r}.'
+        )
+    dataset = ALL_DATASETS.build({'type': dataset_type, **options})
+    dataset.source_name = source_name
+    return dataset
+
+
+def given_names(dataset: object) -> list[str | None]:
+    """The name that the user gave each source, if any."""
+    names = [given_name(source) for source in sources_of(dataset)]
+    named = list(filter(None, names))
+    if len(set(named)) < len(named):
+        twice = next(name for name in named if named.count(name) > 1)
+        raise InputError(f'Two sources have the source_name {twice!r}. Give each its own.')
+    return names
+
+
+def shown_names(dataset: object) -> list[str]:
+    """A name for each source that no other has."""
+    names = [source_name(dataset, number) for number in range(len(given_names(dataset)))]
+    return [name + f' #{number}' * (names.count(name) > 1) for number, name in enumerate(names)]
+
+
+def find_source(dataset: object, wanted: str) -> int:
+    """The number of the source that has this name, or this number."""
+    names = shown_names(dataset)
+    if wanted in names:
+        return names.index(wanted)
+    if wanted.isdecimal() and int(wanted) < len(names):
+        return int(wanted)
+    known = ', '.join(f'{name!r} ({number})' for number, name in enumerate(names[:20]))
+    raise InputError(f'There is no source {wanted!r}. Give the name or the number of one: {known}.')
+
+
+class SourceMarker:
+    """Writes a sample's source into its metainfo, if the dataset has several or a named one."""
+
+    def __init__(self, dataset: object) -> None:
+        self._names: dict[int, str] = {}
+        self._dataset, self._layout = dataset, None
+        if len(names := given_names(dataset)) > 1 or any(names):
+            with suppress(InputError):  # A wrapper that only mmbatch's samplers refuse.
+                self._layout = find_layout(dataset)
+
+    def mark(self, sample: object, index: int) -> None:
+        if self._layout is None or not isinstance(sample, Mapping):
+            return
+        source = int(self._layout.source_of(np.array([index]))[0])
+        if source not in self._names:
+            self._names[source] = source_name(self._dataset, source)
+        for element in elements_in(sample.get('data_samples')):
+            element.set_field(source, SOURCE_INDEX, field_type='metainfo')
+            element.set_field(self._names[source], SOURCE_NAME, field_type='metainfo')
+
+
+def elements_in(packed: object) -> Iterator[BaseDataElement]:
+    """A data sample, or those of its branches or views."""
+    if isinstance(packed, BaseDataElement):
+        yield packed
+    elif isinstance(packed, (Mapping, list, tuple)):
+        for inner in packed.values() if isinstance(packed, Mapping) else packed:
+            yield from elements_in(inner)
+
+
+class MarkedDataset(Dataset[object]):
+    """Marks the samples for a loader that has no plan. All other attributes are the dataset's."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset, self._marker = dataset, SourceMarker(dataset)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> object:
+        self._marker.mark(sample := self.dataset[index], index)
+        return sample
+
+    def __getattr__(self, name: str) -> object:
+        if name == 'dataset' or name.startswith('__'):
+            raise AttributeError(name)
+        return getattr(self.dataset, name)

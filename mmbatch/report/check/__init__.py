@@ -1,0 +1,1 @@
+"""``mmbatch check``: what is wrong with the data."""
