@@ -10,7 +10,7 @@ from typing import Literal
 
 Role = Literal[
     'wrappers', 'joiners', 'mixing_wrappers', 'mixing_steps', 'containers', 'switches', 'sharders',
-    'batch_resizers', 'smoothing_losses',
+    'batch_resizers', 'smoothing_losses', 'still_steps', 'augmentations', 'class_packers',
 ]  # fmt: skip
 
 #: ``traced`` steps run their own code on pictures, and ``blind`` ones don't look at the image.
@@ -30,6 +30,10 @@ class Host:
         mixing_steps: Steps that mix in other samples, which they find in ``results['dataset']``.
         containers: Steps that only choose which of their ``transforms`` run.
         still_steps: Steps that change only colours, or paint over pixels where they lie.
+        augmentations: Other random steps, without which a pipeline still gives a whole sample.
+        calmed: For random steps that it needs, the options that turn their draws off.
+        class_packers: The steps that end a classifier's pipeline.
+        once: The wrappers' options that repeat samples, with the values that don't.
         switches: Hooks that change the data at the start of an epoch.
         batch_resizers: Batch augments that choose a size of their own.
         smoothing_losses: Losses that smooth the labels they get, by ``label_smooth_val``.
@@ -57,6 +61,10 @@ class Host:
     mixing_steps: str = ''
     containers: str = ''
     still_steps: str = ''
+    augmentations: str = ''
+    calmed: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    class_packers: str = ''
+    once: Mapping[str, object] = field(default_factory=dict)
     switches: str = ''
     batch_resizers: str = ''
     smoothing_losses: str = ''
@@ -81,6 +89,8 @@ HOSTS = (
             'blind': 'LoadLabelMap RandomResizedCrop CenterCrop RandomFlip RandomErasing '
             'PackClsInputs KeepVisibilityWeights',
         },
+        augmentations='PlannedPartners RandAugment RandomErasing LoadLabelMap',
+        class_packers='PackClsInputs',
         classifier='TokenLabelClassifier',
         preprocessor='ClsDataPreprocessor',
         fields={'boxes': 'boxes', 'points': 'points', 'masks': 'mask'},
@@ -95,6 +105,7 @@ HOSTS = (
             'EarlyStoppingHook': 'wait_count best_score',
             'SyncBuffersHook': 'called_in_train',
         },
+        once={'times': 1, 'oversample_thr': 0},
     ),
     Host(
         'mmcv',
@@ -105,6 +116,7 @@ HOSTS = (
             'traced': 'Resize RandomResize RandomChoiceResize RandomFlip Pad',
             'container': 'Compose RandomApply RandomChoice',
         },
+        augmentations='RandomFlip',
     ),
     Host(
         'mmpose',
@@ -114,6 +126,9 @@ HOSTS = (
         labels='bbox category_id keypoints keypoints_visible',
         mixing_steps='MixImageTransform',
         still_steps='PhotometricDistortion YOLOXHSVRandomAug',
+        augmentations='Albumentation Mosaic RandomBBoxTransform RandomHalfBody YOLOXMixUp',
+        calmed={'BottomupRandomAffine': {'shift_prob': 0, 'scale_prob': 0, 'rotate_prob': 0}},
+        once={'sample_ratio_factor': None},
         switches='YOLOXPoseModeSwitchHook',
         steps={
             'loading': 'LoadImage',
@@ -153,6 +168,8 @@ HOSTS = (
         still_steps='AutoContrast Brightness Color ColorTransform Contrast CutOut Equalize Invert '
         'PhotoMetricDistortion Posterize RandomErasing Sharpness Solarize SolarizeAdd '
         'YOLOXHSVRandomAug',
+        augmentations='Albu CachedMixUp CachedMosaic CopyPaste Expand MinIoURandomCrop MixUp '
+        'Mosaic RandomAffine RandomShift',
         switches='YOLOXModeSwitchHook PipelineSwitchHook',
         steps={
             'traced': 'LoadAnnotations Resize RandomCrop RandomFlip Pad Mosaic RandomAffine MixUp',
@@ -182,6 +199,7 @@ HOSTS = (
             'masks': 'gt_depth_map',
             'unread': 'seg_map_path depth_map_path',
         },
+        augmentations='RandomCutOut RandomMosaic RandomRotate',
     ),
     Host(
         'mmpretrain',
@@ -189,6 +207,8 @@ HOSTS = (
         still_steps='AutoContrast Brightness ColorJitter ColorTransform Contrast Cutout Equalize '
         'GaussianBlur Invert Lighting Posterize RandomErasing Sharpness Solarize SolarizeAdd',
         steps={'traced': 'RandomResizedCrop', 'packing': 'PackInputs'},
+        augmentations='AutoAugment RandAugment',
+        class_packers='PackInputs',
         labels='gt_label',
         smoothing_losses='LabelSmoothLoss',
         classifier='BaseClassifier',

@@ -9,13 +9,13 @@ import numpy as np
 
 from mmbatch.datasets.labels import find_labels
 from mmbatch.errors import InputError
+from mmbatch.hosts.checks.reading import metainfo_of
 from mmbatch.hosts.wrappers import (
     every_dataset,
     find_layout,
     holders,
-    layers,
-    parts,
     source_name,
+    sources_of,
 )
 from mmbatch.loading.planned_dataset import PlannedDataset
 from mmbatch.plan.classes import REPEAT_FACTOR, Balance, Classes
@@ -47,7 +47,7 @@ class Census:
 
     def __init__(self, plan: BatchPlan, dataset: PlannedDataset) -> None:
         self.layout = find_layout(dataset)
-        joined = parts(layers(dataset)[-1]) or [dataset]
+        joined = sources_of(dataset)
         self.sources = [
             (source_name(dataset, source), size, min(size, sum(map(len, holders(joined[source])))))
             for source, size in enumerate(self.layout.sizes.tolist())
@@ -146,7 +146,7 @@ class Census:
 def class_names(dataset: object) -> list[str]:
     """The names of the class ids, as the first dataset that has any gives them."""
     for one in every_dataset(dataset):
-        names = (getattr(one, 'metainfo', None) or {}).get('classes', getattr(one, 'classes', None))
+        names = metainfo_of(one).get('classes', getattr(one, 'classes', None))
         if isinstance(names, (list, tuple)) and names:
             return [str(name) for name in names]
     return []

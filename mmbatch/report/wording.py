@@ -60,6 +60,10 @@ def step_headline(description: Values) -> str:
     ranks = {row['rank'] for row in samples}
     where = f'rank {min(ranks)} of' if len(ranks) < description['world_size'] else ''
     sizes = dict.fromkeys(scale_of(row) for row in samples if 'width' in row)
+    if description['step'] is None:
+        return (
+            f'{counted(len(samples), "sample")} of {description["source"]}, as the model gets them'
+        )
     return (
         f'Step {description["step"]:,} (epoch {description["epoch"]:,}, step '
         f'{description["step_in_epoch"]:,}): {counted(len(samples), "sample")}'

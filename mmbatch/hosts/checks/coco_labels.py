@@ -5,6 +5,7 @@ The hosts' rules are applied to whole arrays, as going through a data list takes
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -178,10 +179,10 @@ def _findings(coco: CocoFile, labels: Labels, verdict: _Verdict, held: np.ndarra
             told = f'has "{field}": {json.dumps(coco.annotations[place][field]):.200}'
             found.append(labels.about(place, 'not_finite', 'fault', told, bool(stops[place])))
     for place, each in enumerate(coco.annotations):
-        if isinstance(outlines := each.get('segmentation'), list):
-            if any(word in repr(outlines) for word in ('nan', 'inf', 'None')):
-                told = 'has a "segmentation" that is not finite'
-                found.append(labels.about(place, 'not_finite', 'fault', told))
+        outlines = each.get('segmentation')
+        if isinstance(outlines, list) and re.search(r'\b(nan|inf|None)\b', repr(outlines)):
+            told = 'has a "segmentation" that is not finite'
+            found.append(labels.about(place, 'not_finite', 'fault', told))
     for place in np.flatnonzero(labels.image < 0):
         told = f'has the image_id {coco.annotations[place].get("image_id")!r}, which no image has'
         found.append(labels.about(place, 'no_image', 'fault', told))

@@ -24,7 +24,7 @@ _STAGES, _CLASSES, _SCALES = 6, 12, 30
 
 
 def print_summary(summary: Values) -> None:
-    console = _console()
+    console = plain_console()
     console.print('\n'.join(headline(summary)))
     stages = summary['stages']
     if len(stages) > 1:
@@ -39,7 +39,7 @@ def print_summary(summary: Values) -> None:
             for stage in stages
         ]
         heads = 'Epochs', 'Begun by', 'First step', 'Steps an epoch', 'Balance'
-        _table(console, 'Stages', heads, rows, left=2, most=3 * _STAGES)
+        print_table(console, 'Stages', heads, rows, left=2, most=3 * _STAGES)
     _print_sources(console, summary)
     if summary['classes']:
         _print_classes(console, summary)
@@ -49,12 +49,12 @@ def print_summary(summary: Values) -> None:
 
 
 def print_step(description: Values) -> None:
-    console = _console()
+    console = plain_console()
     console.print(step_headline(description))
     rows = [
         (
             str(row['number']),
-            row['source'],
+            row['source'] + (f' ({row["branch"]})' if 'branch' in row else ''),
             '\n'.join([row['file'] or '-', *(f'+ {name}' for name in row['also_read'])]),
             ', '.join(
                 name if weight == 1 else f'{name} {weight:.0%}'
@@ -67,7 +67,7 @@ def print_step(description: Values) -> None:
         for row in description['samples']
     ]
     heads = '#', 'Source', 'File', 'Label', 'Instances', 'Rank', 'Index'
-    _table(console, '', heads, rows, left=4)
+    print_table(console, '', heads, rows, left=4)
     _print_findings(console, description['findings'])
 
 
@@ -84,11 +84,11 @@ def _print_sources(console: Console, summary: Values) -> None:
                 own = [own[0], percent(source['share']), own[2], *_totals(source)]
             rows.append((source['name'], _size(source), *own))
         title = 'Sources' if len(changes) == 1 else f'Sources from epoch {stage["first_epoch"]:,}'
-        _table(console, title + about, heads[: len(rows[0])], rows)
+        print_table(console, title + about, heads[: len(rows[0])], rows)
     if len(changes) > 1:
         totals = [(s['name'], _size(s), percent(s['share']), *_totals(s)) for s in sources]
         heads_in_all = (*heads[:2], 'Share', *heads[-2:])
-        _table(console, f'Sources over the run{about}', heads_in_all, totals)
+        print_table(console, f'Sources over the run{about}', heads_in_all, totals)
 
 
 def _about(summary: Values, part: str) -> str:
@@ -121,7 +121,7 @@ def _print_classes(console: Console, summary: Values) -> None:
         for row in classes
     ]
     heads = 'Class', 'Size', 'In the data', 'In the run', 'At its end', 'Samples', 'Passes in all'
-    _table(console, f'Classes{_about(summary, "classes")}', heads, rows, most=_CLASSES)
+    print_table(console, f'Classes{_about(summary, "classes")}', heads, rows, most=_CLASSES)
 
 
 def _print_scales(console: Console, summary: Values) -> None:
@@ -136,7 +136,7 @@ def _print_scales(console: Console, summary: Values) -> None:
         for row in summary['scales']
     ]
     heads = 'Scale', 'Batch on a rank', 'Global batch', 'Steps', 'Share'
-    _table(console, f'Scales{_about(summary, "scales")}', heads, rows, most=_SCALES)
+    print_table(console, f'Scales{_about(summary, "scales")}', heads, rows, most=_SCALES)
     if padding := summary['padding']:
         console.print(
             f'Padding is {percent(padding["share"])} of all pixels, in batches '
@@ -151,7 +151,7 @@ def _print_findings(console: Console, findings: Iterable[Values]) -> None:
         console.print(text)
 
 
-def _console() -> Console:
+def plain_console() -> Console:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:  # In a file or a pipe, no name is broken over lines.
         console.width = 10_000
@@ -162,7 +162,7 @@ def _ends(items: Sequence[T], most: int) -> Sequence[T]:
     return items if len(items) <= most else [*items[: most // 2], *items[-most // 2 :]]
 
 
-def _table(
+def print_table(
     console: Console,
     title: str,
     heads: Sequence[str],

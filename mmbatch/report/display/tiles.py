@@ -1,16 +1,21 @@
 """Turns a step's batches into a list of samples, and a small image of each."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import cv2
 import numpy as np
 import torch
 
+from mmbatch.errors import InputError
 from mmbatch.hosts.preprocessors import swaps_channels
-from mmbatch.hosts.wrappers import find_layout, source_name
-from mmbatch.report.census import class_names
+from mmbatch.hosts.sources.names import find_source, shown_names
+from mmbatch.hosts.wrappers import find_layout
+from mmbatch.report.display.canvas import shortened
+from mmbatch.report.display.legend import Legend, legend_of
 from mmbatch.report.display.targets import Targets, data_samples, read_targets
 from mmbatch.report.findings import findings
 from mmbatch.report.step import RankBatch, inputs_of
@@ -21,24 +26,40 @@ _SIDE = 400
 
 @dataclass(frozen=True)
 class Tile:
-    """A sample to draw. ``image`` is RGB, and may be smaller than the ``shape`` of its targets."""
+    """A sample to draw. ``image`` is RGB, and may be smaller than the ``shape`` of its targets.
 
-    row: dict[str, Any]
+    Attributes:
+        shows_outside: Whether the picture makes room for targets beyond the image.
+    """
+
+    caption: str
     image: np.ndarray
     shape: tuple[int, int]
     targets: Targets
-    names: Mapping[int, str]
-    skeleton: list[tuple[int, int]]
+    legend: Legend
+    shows_outside: bool = False
 
 
-def describe_step(step: int, batches: Iterable[RankBatch]) -> tuple[dict[str, Any], list[Tile]]:
-    """The plain values that ``--json`` prints, and a tile for each input that is an image."""
+def describe_step(
+    step: int | None, batches: Iterable[RankBatch], source: str | None = None
+) -> tuple[dict[str, Any], list[Tile]]:
+    """The plain values that ``--json`` prints, and a tile for each input that is an image.
+
+    ``step`` is None for a batch that is none of the run's. With ``source``, others are left out.
+    """
     rows: list[dict[str, Any]] = []
     tiles: list[Tile] = []
     for batch in batches:
-        own = _rows(batch)
-        tiles += _tiles(batch, own)
-        rows += own
+        names = shown_names(batch.dataset)
+        wanted = None if source is None else names[find_source(batch.dataset, source)]
+        for arguments, own in _branches(batch, _rows(batch, names)):
+            for row, tile in zip_longest(own, _tiles(batch, arguments, own)):
+                if wanted in (None, row['source']):
+                    row['number'] = len(rows)
+                    rows.append(row)
+                    tiles += [replace(tile, caption=_caption(row, tile))] if tile else []
+    if not rows:
+        raise InputError(f'Step {step} has no sample of {wanted}. Leave out --step to see some.')
     broken = [str(number) for number, row in enumerate(rows) if row.pop('broken', False)]
     warning = f'These samples hold NaN or infinity, or a box with no area: {", ".join(broken)}.'
     description = {
@@ -46,17 +67,45 @@ def describe_step(step: int, batches: Iterable[RankBatch]) -> tuple[dict[str, An
         'config': batch.run.cfg.filename,
         'world_size': batch.run.world_size,
         'step': step,
+        'source': wanted,
         'epoch': batch.place[0],
         'step_in_epoch': batch.place[1],
         'samples': rows,
         'findings': findings('warning', [warning] * bool(broken)) + findings('note', batch.notes),
     }
-    for number, row in enumerate(rows):
-        row['number'] = number
     return description, tiles
 
 
-def _rows(batch: RankBatch) -> list[dict[str, Any]]:
+def _caption(row: Mapping[str, Any], tile: Tile) -> str:
+    name = os.path.basename(row['file']) if row['file'] else f'index {row["index"]}'
+    more = f' +{len(row["also_read"])}' if row['also_read'] else ''
+    mixed = ' + '.join(
+        f'{weight:.0%} ' * (round(weight, 3) < 1) + tile.legend.name_of(label)
+        for label, weight in tile.targets.labels.items()
+    )
+    below = f'{row["branch"]}: ' if 'branch' in row else ''
+    below += mixed or row['source']
+    return f'{row["number"]}  {shortened(name, 32)}{more}\n{shortened(below, 42)}'
+
+
+def _branches(
+    batch: RankBatch, rows: list[dict[str, Any]]
+) -> Iterator[tuple[Any, list[dict[str, Any]]]]:
+    """mmdet's ``MultiBranch`` gives some of the samples to each branch, and some to several."""
+    if not isinstance(inputs := inputs_of(batch.arguments), Mapping):
+        yield batch.arguments, rows
+        return
+    for branch, images in inputs.items():
+        arguments = {'inputs': images, 'data_samples': batch.arguments['data_samples'][branch]}
+        left, own = list(rows), []
+        for sample in data_samples(arguments):
+            row = next((row for row in left if row['file'] == sample.get('img_path')), left[0])
+            left.remove(row)
+            own.append({**row, 'branch': branch})
+        yield arguments, own
+
+
+def _rows(batch: RankBatch, names: Sequence[str]) -> list[dict[str, Any]]:
     sources = find_layout(batch.dataset).source_of(np.array(batch.indices)).tolist()
     samples, rows = data_samples(batch.arguments), []
     for position, (index, source) in enumerate(zip(batch.indices, sources, strict=True)):
@@ -68,7 +117,7 @@ def _rows(batch: RankBatch) -> list[dict[str, Any]]:
             {
                 'rank': batch.rank,
                 'index': int(index),
-                'source': source_name(batch.dataset, source),
+                'source': names[source],
                 'file': file,
                 'also_read': [name for name in files if name != file],
             }
@@ -76,13 +125,14 @@ def _rows(batch: RankBatch) -> list[dict[str, Any]]:
     return rows
 
 
-def _tiles(batch: RankBatch, rows: list[dict[str, Any]]) -> list[Tile]:
-    arguments, images = batch.arguments, inputs_of(batch.arguments)
+def _tiles(batch: RankBatch, arguments: Any, rows: list[dict[str, Any]]) -> list[Tile]:
+    images, preprocessor = inputs_of(arguments), batch.run.model.data_preprocessor
+    preprocessor = getattr(preprocessor, 'data_preprocessor', preprocessor)  # That of all branches.
     if not all(torch.is_tensor(x) and x.ndim == 3 and len(x) in (1, 3) for x in images):
         return []
     shapes = [(image.shape[1], image.shape[2]) for image in images]
-    names = dict(enumerate(class_names(batch.dataset)))
-    skeleton = (getattr(batch.dataset, 'metainfo', None) or {}).get('skeleton_links', [])
+    legend = legend_of(batch.dataset)
+    names = dict(enumerate(legend.names))
     tiles = []
     # Mixing in the workers may return the first half of a batch only.
     for row, image, targets in zip(rows, images, read_targets(arguments, shapes), strict=False):
@@ -96,9 +146,10 @@ def _tiles(batch: RankBatch, rows: list[dict[str, Any]]) -> list[Tile]:
             broken=not image.isfinite().all() or _has_bad_box(targets.boxes),
         )
         if targets.masks is not None:
-            targets.masks = [_shrunk(mask.astype(np.uint8)) for mask in targets.masks]
-        rgb = _shrunk(_as_rgb(image, batch.run.model.data_preprocessor))
-        tiles.append(Tile(row, rgb, shape, targets, names, skeleton))
+            targets.masks = [shrunk(mask.astype(np.uint8)) for mask in targets.masks]
+        if targets.classes is not None:
+            targets.classes = shrunk(targets.classes, exact=True)
+        tiles.append(Tile('', shrunk(_as_rgb(image, preprocessor)), shape, targets, legend))
     return tiles
 
 
@@ -122,8 +173,9 @@ def _as_rgb(image: torch.Tensor, preprocessor: Any) -> np.ndarray:
     )
 
 
-def _shrunk(image: np.ndarray) -> np.ndarray:
+def shrunk(image: np.ndarray, exact: bool = False) -> np.ndarray:
+    """``exact`` blends no values, as class ids need."""
     if (longest := max(image.shape[:2])) <= _SIDE:
         return image
     size = [max(side * _SIDE // longest, 1) for side in image.shape[1::-1]]
-    return cv2.resize(image, size, interpolation=cv2.INTER_AREA)
+    return cv2.resize(image, size, interpolation=cv2.INTER_NEAREST if exact else cv2.INTER_AREA)

@@ -1,0 +1,44 @@
+"""Find damaged files and wrong labels in a config's training and validation data.
+
+It reads every image once. The status is 1 if there is a fault, and 0 if there are only doubts.
+"""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+
+from mmbatch.cli._config import add_config_arguments, read_config
+from mmbatch.cli._output import add_output_arguments, check_output, missing_font, show
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        '--checkpoint', help="also give each source's loss with these weights, and rank its samples"
+    )
+    parser.add_argument(
+        '--workers',
+        type=int,
+        metavar='N',
+        help='files to read at once (default: one for each core)',
+    )
+    add_output_arguments(parser, 'check.png')
+
+
+def run(args: argparse.Namespace) -> int:
+    check_output(args)
+    missing: set[str] = set()
+    # Configs and datasets print as they like.
+    with redirect_stdout(sys.stderr):
+        cfg = read_config(args)
+        from mmbatch.engine.launcher import work_dir_of
+        from mmbatch.report.check.result import check
+        from mmbatch.report.check.sheet import draw_sheets
+        from mmbatch.report.check.table import print_check
+
+        checked = check(cfg, args.checkpoint, args.workers)
+        path = (args.output or work_dir_of(cfg) / 'check.png').expanduser()
+        figures = draw_sheets(checked, path, missing)
+    result = checked.describe([missing_font(missing)] if missing else [])
+    show(args, {'config': cfg.filename, **result}, figures, print_check)
+    return 1 if result['faults'] else 0

@@ -1,0 +1,115 @@
+"""Decodes every file once, on several threads, and keeps next to nothing of it."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+
+from mmbatch.datasets.images import read_image
+from mmbatch.errors import InputError
+from mmbatch.hosts.checks.labels import Finding
+from mmbatch.hosts.checks.survey import TRAINING, VALIDATION, Survey
+from mmbatch.report.check.likeness import Likenesses, thumbnail
+from mmbatch.report.check.masks import MaskClasses
+
+_CHUNK = 64
+
+#: A file, with its place among the images of each dataset that gives it.
+_Job = tuple[str, list[tuple[Survey, int]]]
+
+
+@dataclass
+class _Read:
+    """What a chunk of jobs gave."""
+
+    findings: list[tuple[Survey, Finding]] = field(default_factory=list)
+    jobs: list[_Job] = field(default_factory=list)
+    thumbnails: list[np.ndarray] = field(default_factory=list)
+
+
+def count_files(surveys: Sequence[Survey]) -> int:
+    return sum(map(len, _jobs(surveys)))
+
+
+def read_files(surveys: Sequence[Survey], workers: int, advance: Callable[[int], object]) -> None:
+    """Add to the surveys' findings. ``advance`` is told how many more files are done."""
+    masks = {id(one): MaskClasses(one.dataset) for one in surveys if one.labels.masks}
+    held_out_jobs, training_jobs = _jobs(surveys)
+    compares = bool(held_out_jobs and training_jobs)
+    held_out: list[_Job] = []
+    thumbnails: list[np.ndarray] = []
+
+    def read(jobs: Iterable[_Job], likenesses: Likenesses | None) -> _Read:
+        done = _Read()
+        for job in jobs:
+            if (image := _check_file(job, masks, done)) is not None and compares:
+                done.jobs.append(job)
+                done.thumbnails.append(thumbnail(image))
+        for place, twin in likenesses.twins(done.thumbnails) if likenesses else ():
+            file, [(source, _), *_] = held_out[twin]
+            told = f'looks the same as {file} of the validation source {source.source}'
+            for one, number in done.jobs[place][1]:
+                done.findings.append((one, Finding('in_both_splits', 'doubt', told, number)))
+        return done
+
+    def each_chunk(jobs: list[_Job], likenesses: Likenesses | None) -> Iterator[_Read]:
+        chunks = (jobs[first : first + _CHUNK] for first in range(0, len(jobs), _CHUNK))
+        begun = ((len(chunk), pool.submit(read, chunk, likenesses)) for chunk in chunks)
+        waiting: deque[tuple[int, Future[_Read]]] = deque(islice(begun, 2 * workers))
+        while waiting:
+            size, future = waiting.popleft()
+            waiting.extend(islice(begun, 1))
+            for one, finding in future.result().findings:
+                one.labels.findings.append(finding)
+            advance(size)
+            yield future.result()
+
+    with ThreadPoolExecutor(workers) as pool:
+        for done in each_chunk(held_out_jobs, None):
+            held_out += done.jobs
+            thumbnails += done.thumbnails
+        deque(each_chunk(training_jobs, Likenesses(thumbnails) if thumbnails else None), maxlen=0)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count() or 1
+
+
+def _jobs(surveys: Sequence[Survey]) -> tuple[list[_Job], list[_Job]]:
+    """Those of the validation data, and those that only training has."""
+    users: dict[str, list[tuple[Survey, int]]] = {}
+    counts = []
+    for split in (VALIDATION, TRAINING):
+        for one in (one for one in surveys if one.split == split and one.is_local):
+            for image in np.flatnonzero(one.labels.used).tolist():
+                users.setdefault(one.labels.files[image], []).append((one, image))
+        counts.append(len(users))
+    jobs = list(users.items())
+    return jobs[: counts[0]], jobs[counts[0] :]
+
+
+def _check_file(job: _Job, masks: dict[int, MaskClasses], done: _Read) -> np.ndarray | None:
+    path, users = job
+    try:
+        image = read_image(path)
+    except InputError as error:
+        told = str(error).removeprefix(f"Can't read the image {path}: ").removeprefix('it ')
+        exists = os.path.exists(path)
+        kind, told = ('damaged_file', told) if exists else ('missing_file', 'does not exist')
+        done.findings += [(one, Finding(kind, 'fault', told, place)) for one, place in users]
+        return None
+    height, width = image.shape[:2]
+    for one, place in users:
+        said = one.labels.scales[place].tolist()
+        if abs(said[0] - width) >= 1 or abs(said[1] - height) >= 1:
+            told = f'is {width}×{height}, but its annotation says {said[0]:g}×{said[1]:g}'
+            told += '. An EXIF tag may turn it' * (said == [height, width])
+            done.findings.append((one, Finding('wrong_size', 'fault', told, place)))
+        if one.labels.masks and (mask := one.labels.masks[place]):
+            found = masks[id(one)].check(mask, (height, width), place)
+            done.findings += [(one, found)] if found else []
+    return image

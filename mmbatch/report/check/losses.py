@@ -1,0 +1,168 @@
+"""The loss of a trained model on each training sample alone."""
+
+import copy
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import torch
+from mmengine.config import Config
+from mmengine.dataset import pseudo_collate
+from mmengine.device import get_device
+from mmengine.model import BaseModel
+from mmengine.registry import MODELS
+from torch.utils.data import DataLoader, Dataset
+
+from mmbatch.engine.launch.config import nested_dicts
+from mmbatch.engine.resume.reading import read_checkpoint
+from mmbatch.errors import InputError
+from mmbatch.hosts.checks.survey import Survey
+from mmbatch.hosts.pipelines import bind_steps
+from mmbatch.hosts.records import HOSTS, is_a
+from mmbatch.hosts.sources.names import elements_in
+from mmbatch.hosts.wrappers import data_info
+from mmbatch.loading.seeding import seed_host
+from mmbatch.step import SampleContext, Scale, current_sample
+
+#: With as many failures before the first loss, the cause is not in the samples.
+_MOST_FAILURES = 50
+
+
+@dataclass(frozen=True)
+class Losses:
+    """For each sample of a survey's dataset.
+
+    Attributes:
+        values: NaN where the pipeline rejected the sample or failed on it, or the loss was NaN.
+        images: Its place in the labels' files, or -1.
+        annotations: Its id, where a sample is one annotation.
+    """
+
+    survey: Survey
+    values: np.ndarray
+    images: np.ndarray
+    annotations: dict[int, object]
+
+
+def load_model(cfg: Config, checkpoint: str) -> BaseModel:
+    """The config's model with the checkpoint's weights, and with no batch augments."""
+    stored = read_checkpoint(checkpoint)
+    config = copy.deepcopy(cfg.model)
+    if cfg.get('data_preprocessor'):
+        config.setdefault('data_preprocessor', cfg.data_preprocessor)
+    if config.get('pretrained') is True:
+        config['pretrained'] = False  # Spares a download.
+    for _, node in list(nested_dicts(config, '')):
+        cast(dict[str, object], node).pop('batch_augments', None)
+    if 'augments' in (config.get('train_cfg') or {}):  # mmpretrain's place for them.
+        config['train_cfg'] = None
+    model = MODELS.build(config)
+    weights = {k.removeprefix('module.'): v for k, v in stored.get('state_dict', stored).items()}
+    try:
+        missing = model.load_state_dict(weights, strict=False).missing_keys
+    except RuntimeError as error:
+        missing = [str(error).strip().splitlines()[-1].strip()]
+    learnt = {name for name, part in model.named_parameters() if part.requires_grad}
+    if unset := [name for name in missing if name in learnt or ' ' in name]:
+        raise InputError(
+            f"The checkpoint {checkpoint} doesn't fit the config's model, as at {unset[0]}. Give "
+            'the config and options that it was trained with.'
+        )
+    model.to(get_device()).eval()
+    # Some detectors compute what their loss needs only in training. Their layers needn't know.
+    model.training = not is_a(model, *(host.classifier for host in HOSTS))
+    return model
+
+
+def measure_losses(
+    model: BaseModel,
+    dataset: Sized,
+    surveys: Sequence[Survey],
+    loader: Mapping[str, Any],
+    workers: int,
+    advance: Callable[[int], object],
+) -> list[Losses]:
+    """``dataset`` has the samples of ``surveys`` end to end, and ``loader`` is its config."""
+    if sum(len(one.dataset) for one in surveys) != len(dataset):
+        raise InputError(
+            f"--checkpoint can't tell which file each sample of {type(dataset).__name__} is."
+        )
+    bind_steps(dataset)
+    workers = min(workers - 1, loader.get('num_workers', 0))
+    samples = _Samples(dataset, _planned_scale(loader))
+    batches = iter(DataLoader(samples, None, num_workers=workers, collate_fn=_as_it_is))
+    found, failures = [], list[str]()
+    for one in surveys:
+        count, places = len(one.dataset), {file: at for at, file in enumerate(one.labels.files)}
+        losses = Losses(one, np.full(count, np.nan), np.full(count, -1), {})
+        for index, sample in zip(range(count), batches, strict=False):
+            info = data_info(one.dataset, index)
+            losses.images[index] = places.get(file := str(info.get('img_path')), -1)
+            if getattr(one.dataset, 'data_mode', None) == 'topdown':
+                losses.annotations[index] = info.get('id')
+            if isinstance(loss := _loss(model, sample, file), str):
+                failures.append(loss)
+            else:
+                losses.values[index] = loss
+            advance(1)
+            if len(failures) == min(_MOST_FAILURES, len(dataset)) and _none([*found, losses]):
+                raise InputError(f"--checkpoint can't compute any sample's loss: {failures[-1]}")
+        found.append(losses)
+    return found
+
+
+def _none(losses: Sequence[Losses]) -> bool:
+    return all(np.isnan(one.values).all() for one in losses)
+
+
+def _as_it_is(sample: object) -> object:
+    return sample
+
+
+class _Samples(Dataset[object]):
+    """Gives the text of its error in place of a sample that fails."""
+
+    def __init__(self, dataset: Any, scale: Scale | None) -> None:
+        self._dataset, self._scale = dataset, scale
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> object:
+        seed_host(index)
+        token = current_sample.set(SampleContext(self._scale, 0, index, self._dataset))
+        try:
+            return self._dataset[index]
+        except Exception as error:
+            return f'{type(error).__name__}: {error}'
+        finally:
+            current_sample.reset(token)
+
+
+def _planned_scale(loader: Mapping[str, Any]) -> Scale | None:
+    if not (scales := (loader.get('batch_sampler') or {}).get('scales')):
+        return None
+    width, height = np.broadcast_to(max(scales, key=np.prod), 2).tolist()
+    return width, height
+
+
+@torch.no_grad()
+def _loss(model: BaseModel, sample: object, file: str) -> float | str:
+    if isinstance(sample, str):
+        return sample
+    if any(name != file for name in _files_of(sample)):
+        return math.nan  # The pipeline rejected it, and the dataset gave another.
+    try:
+        data = model.data_preprocessor(pseudo_collate([sample]), True)
+        parts = model(**data, mode='loss') if isinstance(data, dict) else model(*data, mode='loss')
+        return float(model.parse_losses(parts)[0])
+    except Exception as error:
+        return f'{type(error).__name__}: {error}'
+
+
+def _files_of(sample: object) -> Iterator[str]:
+    packed = sample.get('data_samples') if isinstance(sample, Mapping) else None
+    return (os.fspath(one.img_path) for one in elements_in(packed) if one.get('img_path'))

@@ -1,0 +1,62 @@
+"""Prints the result of a check in a few lines. The JSON has all of it."""
+
+from collections.abc import Iterator, Sequence
+
+from mmbatch.hosts.checks.labels import KINDS
+from mmbatch.report.display.tables import plain_console, print_table
+from mmbatch.report.wording import Values, counted, number
+
+_EXAMPLES, _HIGHEST = 3, 5
+
+
+def print_check(result: Values) -> None:
+    console, sources = plain_console(), result['sources']
+    rows = [
+        (
+            source['name'],
+            source['split'],
+            f'{source["images"]:,}',
+            f'{source["annotations"]:,}' if source['annotations'] else '',
+            f'{source["faults"]:,}',
+            f'{source["doubts"]:,}',
+            '' if source['loss'] is None else number(source['loss']),
+        )
+        for source in sources
+    ]
+    heads = 'Source', 'Used in', 'Images', 'Annotations', 'Faults', 'Doubts', 'Mean loss'
+    print_table(console, 'Sources', heads, rows, left=2)
+    if dropped := list(_dropped(sources)):
+        print_table(console, 'Dropped', ('Source', 'What', 'Why', 'As in'), dropped, left=4)
+    if highest := list(_highest(sources)):
+        print_table(console, 'Highest losses', ('Source', 'File', 'Loss'), highest, left=2)
+    groups: dict[tuple[str, str], list[Values]] = {}
+    for finding in result['findings']:
+        groups.setdefault((finding['level'], finding['kind']), []).append(finding)
+    for (level, kind), group in groups.items():
+        style = 'bold red' if level == 'fault' else 'bold yellow'
+        console.print(f'\n{level.title()}: {KINDS[kind]} ({len(group):,})', style=style)
+        for finding in group[:_EXAMPLES]:
+            console.print(f'  {finding["file"]}: {finding["text"]}', soft_wrap=True)
+        if group[_EXAMPLES:]:
+            console.print(f'  and {len(group) - _EXAMPLES:,} more, which --json lists')
+    for note in result['notes']:
+        console.print(f'\nNote: {note}')
+    console.print(f'\n{counted(result["faults"], "fault")}, {counted(result["doubts"], "doubt")}.')
+
+
+def _dropped(sources: Sequence[Values]) -> Iterator[Sequence[str]]:
+    for source in sources:
+        for row in source['dropped']:
+            name, what = f'{source["name"]}, {source["split"]}', counted(row['count'], row['what'])
+            yield name, what, row['reason'], next(iter(row['files']), '').rpartition('/')[2]
+
+
+def _highest(sources: Sequence[Values]) -> Iterator[Sequence[str]]:
+    for source in sources:
+        for row in source['ranking'][:_HIGHEST]:
+            file = row['file'] or f'index {row["index"]}'
+            file += '' if row['annotation'] is None else f', annotation {row["annotation"]}'
+            if row['loss'] is not None:
+                yield source['name'], file, number(row['loss'])
+        if lacking := sum(row['loss'] is None for row in source['ranking']):
+            yield source['name'], f'({counted(lacking, "sample")} rejected or failed)', '-'
