@@ -75,6 +75,25 @@ def test_with_json_standard_output_is_json_alone(capsys):
     assert {row['name']: row['samples'] for row in summary['classes']} == dict.fromkeys(CLASSES, 24)
 
 
+@pytest.mark.parametrize(('more', 'count'), [([], 16), (['--step', '2'], 2)])
+def test_a_source_is_shown_alone_by_its_name(capsys, more, count):
+    name = 'train_dataloader.dataset.datasets.1.source_name=$lab[red]'
+    assert (
+        main(['inspect', 'run.py', '--json', '--source', '$lab[red]', *more, '--cfg-options', name])
+        == 0
+    )
+    shown = json.loads(capsys.readouterr().out)
+    assert [(row['source'], row['file'].split('/')[0]) for row in shown['samples']] == [
+        ('$lab[red]', SOURCES[1])
+    ] * count
+    assert cv2.imread(shown['figures'][0]).std() > 10
+
+
+def test_an_unknown_source_is_refused_with_the_known_ones(capsys):
+    assert main(['inspect', 'run.py', '--source', 'lab']) == 1
+    assert f"'ImageFolder({SOURCES[1]})' (1)" in capsys.readouterr().err
+
+
 def test_a_config_that_imports_its_classes_is_inspected(tmp_path, capsys):
     text = re.sub(r"'mmbatch\.(\w+)'", r'\1', (tmp_path / 'run.py').read_text('utf-8'))
     names = 'ImageFolder, LoadImage, MultiSourceSampler, PackClsInputs, TokenLabelClassifier'

@@ -106,7 +106,8 @@ SECOND = 'train_dataloader.dataset.datasets.1'
         (None, f'{SECOND}.pipeline.0.mapping=[(1,2),(2,1)]', [FIELD, '(2, 1)', 'from 0']),
         (None, f'{SECOND}.pipeline=[]', [FIELD, '2 keypoints', 'KeypointConverter']),
         (lambda: edit_one(FIELD, 'annotations', area=None), None, [FIELD, 'annotation 2', 'null']),
-        (lambda: edit_one(VAL, 'annotations', area=float('nan')), None, [VAL, 'annotation 2']),
+        (lambda: edit_one(VAL, 'annotations', area=None), None, [VAL, 'annotation 2', 'null']),
+        (lambda: edit(FIELD, 'annotations', bbox=[0.1, 0.2, 0.3, 0.4]), None, [FIELD, 'in pixels']),
         (lambda: edit_one(FIELD, 'annotations', bbox=None), None, [FIELD, 'annotation 2']),
         (lambda: edit_one(FIELD, 'annotations', image_id='1'), None, [FIELD, 'annotation 2']),
         (lambda: edit_one(FIELD, 'images', id='7'), None, [FIELD, 'image 7', 'whole']),
@@ -126,6 +127,19 @@ def test_a_mistake_in_the_data_is_named_before_the_first_step(capsys, change, op
     message = capsys.readouterr().err
     assert all(word in message for word in words), message
     assert not records('work_dirs/mice')
+
+
+def test_faults_that_reach_no_loss_are_counted_and_the_run_goes_on_but_a_test_does_not(capsys):
+    edit_one(VAL, 'annotations', area=float('nan'))
+    edit_one('data/lab/train.json', 'annotations', bbox=[200, 5, 20, 20])
+    edit_one(FIELD, 'annotations', image_id=9, area=float('nan'))
+    assert main(['train', 'mice.py', '--cfg-options', *SMALL]) == 0
+    log = capsys.readouterr().out
+    assert '1 × box off the image (fault), as in data/lab/images/0001.png' in log
+    assert log.count("1 × value that isn't finite (fault)") == 2
+    assert '1 × image dropped: it has no annotation' in log
+    assert main(['test', 'mice.py', 'work_dirs/mice/epoch_1.pth', '--cfg-options', *SMALL]) == 1
+    assert f'In {VAL}, annotation 2 has "area": NaN' in capsys.readouterr().err
 
 
 def test_a_mapping_that_swaps_left_and_right_is_pointed_out(capsys):

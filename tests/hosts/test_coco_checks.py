@@ -4,8 +4,9 @@ import pytest
 
 from mmbatch import compat
 from mmbatch.errors import InputError
-from mmbatch.hosts.checks.coco_file import check_coco_file
+from mmbatch.hosts.checks.coco_file import check_coco_file, read_coco_file
 from mmbatch.hosts.checks.pose import check_pose_evaluation, check_pose_training
+from mmbatch.hosts.checks.survey import survey
 
 NAN = float('nan')
 POSE = {'image_id': 1, 'category_id': 1, 'bbox': [1, 2, 30, 40], 'area': 9, 'iscrowd': 0}
@@ -17,16 +18,15 @@ def check(folder, part, change):
         'annotations': [{**POSE, 'id': i, 'keypoints': [i, 6, 2, 0, 0, 0]} for i in (1, 2)],
     }
     coco[part][1].update(change)
-    coco[part][1] = {key: value for key, value in coco[part][1].items() if value != 'left out'}
     (folder / 'a.JSON').write_text(json.dumps(coco), 'utf-8-sig')
-    check_coco_file(str(folder / 'a.JSON'), needs_boxes=True)
+    check_coco_file(str(folder / 'a.JSON'))
 
 
 @pytest.mark.parametrize(
     'change',
     [
         *({'area': area} for area in (None, NAN, float('inf'), -4, 1e60)),
-        *({'bbox': box} for box in (None, [], [1, 2, NAN, 4], ['1', '2', '3', '4'], 'left out')),
+        *({'bbox': box} for box in (None, [], [1, 2, NAN, 4], ['1', '2', '3', '4'])),
         *({'keypoints': [5, 6, 2, x, x, 0]} for x in (None, NAN, 1e60, '')),
         *({'keypoints': points} for points in (None, [], [5, 6, 2], [5, 6, 7, 8])),
         *({name: id_} for name in ('image_id', 'category_id') for id_ in (1.0, '1', None)),
@@ -51,11 +51,17 @@ def test_an_id_that_two_entries_share_is_refused(tmp_path, part):
         check(tmp_path, part, {'id': 1})
 
 
-def test_boxes_from_0_to_1_are_refused(tmp_path):
-    coco = {'images': [], 'annotations': [{**POSE, 'id': 1, 'bbox': [0.1, 0.2, 0.3, 0.4]}]}
-    (tmp_path / 'a.json').write_text(json.dumps(coco))
-    with pytest.raises(InputError, match='in pixels'):
-        check_coco_file(str(tmp_path / 'a.json'), needs_boxes=True)
+@pytest.mark.parametrize('indent', [None, 1])
+def test_outlines_are_passed_over_and_all_else_is_read_as_json_reads_it(tmp_path, indent):
+    outlines = [[[1, 2.5, 3e1, 4]], [], {'counts': [1, 2], 'size': [3, 4]}, [{'counts': 'a]'}]]
+    annotations = [{'id': 1, 'segmentation': each, 'bbox': [1, 2, 3, 4]} for each in outlines]
+    annotations += [{'note': '"segmentation": [1]', 'segmentation': each} for each in outlines]
+    (tmp_path / 'a.json').write_text(
+        json.dumps({'annotations': annotations, 'images': []}, indent=indent)
+    )
+    read = read_coco_file(str(tmp_path / 'a.json')).annotations
+    assert [each.pop('segmentation') for each in read] == [0, 0, *outlines[2:]] * 2
+    assert read == [{k: v for k, v in each.items() if k != 'segmentation'} for each in annotations]
 
 
 @pytest.mark.parametrize(
@@ -74,5 +80,8 @@ def test_published_files_are_not_refused(real_data, kind, file):
     datasets = pytest.importorskip('mmpose.datasets.datasets')
     dataset = getattr(datasets, kind)(str(real_data / 'pose-samples' / file), serialize_data=False)
     assert len(dataset) > 0
+    for one in survey({'training': dataset, 'validation': dataset}):
+        assert one.labels.used.any()
+        assert {f.kind for f in one.labels.findings if f.level == 'fault'} <= {'missing_file'}
     check_pose_training(dataset, model=None)
     check_pose_evaluation(dataset, metrics=())

@@ -17,7 +17,7 @@ def check_labels(datasets: Mapping[str, object], logger: MMLogger) -> None:
     refusal: list[str | None] = [None]
     try:
         if dist.is_main_process():
-            _log(survey(datasets), logger)
+            _log(survey(datasets, folders=False), logger)
     except InputError as error:
         refusal = [str(error)]
     except Exception as error:  # A dataset of the user's may list its samples in any way.

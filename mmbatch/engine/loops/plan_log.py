@@ -87,9 +87,9 @@ class PlanLogHook(Hook):
                 for source, share in enumerate(self._shares.at(epoch))
             ]
             runner.logger.info('\n'.join(['The sources and their planned shares:', *lines]))
-        if not self._warned and (names := transforms_with_a_memory(loader.dataset)):
+        if not self._warned and (steps := transforms_with_a_memory(loader.dataset)):
             self._warned = True
             runner.logger.warning(
-                f'{" and ".join(names)} mix in earlier samples, which a resume cannot replay. It '
+                f'{" and ".join(steps)} mix in earlier samples, which a resume cannot replay. It '
                 'will have the same indices and scales, but other pixels.'
             )

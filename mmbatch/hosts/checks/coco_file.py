@@ -63,7 +63,8 @@ class CocoFile:
     def keypoints(self) -> Column:
         """As wide as most annotations have it."""
         listed = [each.get('keypoints', ...) for each in self.annotations]
-        lengths = [np.size(p) if p and isinstance(p[0], list) else len(p) for p in _lists(listed)]
+        nested = (points for points in listed if isinstance(points, list))
+        lengths = [len(p) * (3 if p and isinstance(p[0], list) else 1) for p in nested]
         counts = np.bincount(lengths or [0])
         most = next((length for length in lengths if counts[length] == counts.max()), 0)
         return _column(listed, most - most % 3)
@@ -120,10 +121,6 @@ def _without_outlines(text: bytes) -> bytes:
             kept += [text[place:start], b'0']
             place = end
     return b''.join([*kept, text[place:]])
-
-
-def _lists(values: Sequence[object]) -> Iterator[list[object]]:
-    return (value for value in values if isinstance(value, list))
 
 
 def _column(rows: Sequence[object], width: int) -> Column:

@@ -3,7 +3,6 @@
 The hosts' rules are applied to whole arrays, as going through a data list takes far longer.
 """
 
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from mmbatch.hosts.checks.coco_file import CocoFile, Entry
-from mmbatch.hosts.checks.labels import Finding, Labels, by_first_reason
+from mmbatch.hosts.checks.labels import Finding, Labels, by_first_reason, places_of
 from mmbatch.hosts.wrappers import data_info
 
 _NO_IMAGE, _FILTERED = 'its image is not listed', 'left out by indices or a filter'
@@ -27,6 +26,7 @@ class CocoDataset(Protocol):
     test_mode: bool
     data_mode: str
     cat_ids: Sequence[object]
+    metainfo: Mapping[str, Sequence[str]]
 
     def __len__(self) -> int: ...
 
@@ -73,6 +73,8 @@ def coco_labels(coco: CocoFile, dataset: CocoDataset, is_pose: bool, trains: boo
     left_out |= ~np.append(labels.used, False)[labels.image]
     labels.dropped = by_first_reason({**verdict.dropped, _FILTERED: left_out})
     labels.findings = _findings(coco, labels, verdict, ~left_out & trains)
+    if not is_pose:
+        labels.findings += _class_order(coco, dataset)
     return labels
 
 
@@ -105,7 +107,7 @@ def _by_mmpose(coco: CocoFile, labels: Labels, dataset: CocoDataset) -> _Verdict
     said_none = np.array([each.get('num_keypoints') == 0 for each in coco.annotations], bool)
     has_none = labels.keypoints[..., :2].max((1, 2), initial=0) <= 0
     is_read = (labels.image >= 0) & coco.boxes.given & coco.keypoints.given
-    dropped = {
+    dropped: dict[str, np.ndarray] = {
         _NO_IMAGE: labels.image < 0,
         'it has no box': ~coco.boxes.given,
         'it is a crowd': _flags(coco, 'iscrowd'),
@@ -134,10 +136,10 @@ def _by_mmdet(coco: CocoFile, labels: Labels, dataset: CocoDataset) -> _Verdict:
     given = (_key(each.get('category_id')) for each in coco.annotations)
     labels.box_classes = np.array([numbers.get(id_, -1) for id_ in given], int)
     clipped = labels.boxes.clip(0, _frames(labels))
-    dropped = {
+    dropped: dict[str, np.ndarray] = {
         _NO_IMAGE: labels.image < 0,
         'it is marked as ignored': _flags(coco, 'ignore'),
-        'its box is empty or off the image': ~(clipped[:, 2:] > clipped[:, :2]).all(1),
+        'its box is empty or off the image': ~np.asarray((clipped[:, 2:] > clipped[:, :2]).all(1)),
         'its box is under a pixel wide or high': (coco.boxes.values[:, 2:] < 1).any(1),
         'its area is 0': coco.areas.values[:, 0] <= 0,
         "its category is not among the dataset's classes": labels.box_classes < 0,
@@ -151,6 +153,20 @@ def _by_mmdet(coco: CocoFile, labels: Labels, dataset: CocoDataset) -> _Verdict:
     }
     length = int((~np.any(list(images.values()), 0)).sum())
     return _Verdict(dropped, images, length, {'bbox': ~np.any(list(dropped.values()), 0)})
+
+
+def _class_order(coco: CocoFile, dataset: CocoDataset) -> list[Finding]:
+    """mmdet numbers a file's categories as they come, whatever the order of ``classes``."""
+    names = {_key(category.get('id')): category.get('name') for category in coco.categories}
+    pairs = zip(dataset.cat_ids, dataset.metainfo['classes'], strict=False)
+    for label, (id_, name) in enumerate(pairs):
+        if names.get(id_, name) != name:
+            told = (
+                f'gives {names[id_]!r} the label {label}, which is {name!r} in the classes of the '
+                'dataset. List the same categories in the same order in both'
+            )
+            return [Finding('class_order', 'doubt', told)]
+    return []
 
 
 def _filtered(labels: Labels, dataset: CocoDataset) -> tuple[np.ndarray, np.ndarray]:
@@ -175,19 +191,18 @@ def _findings(coco: CocoFile, labels: Labels, verdict: _Verdict, held: np.ndarra
         stops = held & verdict.in_loss.get(field, False)
         # The OKS loss takes the root of an area.
         negative = (column.values[:, 0] < 0) & (field == 'area')
-        for place in sorted({*np.flatnonzero(column.not_finite | negative)} - {*column.misshapen}):
-            told = f'has "{field}": {json.dumps(coco.annotations[place][field]):.200}'
-            found.append(labels.about(place, 'not_finite', 'fault', told, bool(stops[place])))
+        for place in sorted({*places_of(column.not_finite | negative)} - {*column.misshapen}):
+            found.append(labels.not_finite(place, field, column.values[place], bool(stops[place])))
     for place, each in enumerate(coco.annotations):
         outlines = each.get('segmentation')
         if isinstance(outlines, list) and re.search(r'\b(nan|inf|None)\b', repr(outlines)):
             told = 'has a "segmentation" that is not finite'
             found.append(labels.about(place, 'not_finite', 'fault', told))
-    for place in np.flatnonzero(labels.image < 0):
+    for place in places_of(labels.image < 0):
         told = f'has the image_id {coco.annotations[place].get("image_id")!r}, which no image has'
         found.append(labels.about(place, 'no_image', 'fault', told))
     declared = {_key(category.get('id')) for category in coco.categories}
-    for place in np.flatnonzero(labels.box_classes < 0) if declared else ():
+    for place in places_of(labels.box_classes < 0) if declared else ():
         if _key(id_ := coco.annotations[place].get('category_id')) not in declared:
             told = f"has the category_id {id_!r}, which the file doesn't list"
             found.append(labels.about(place, 'unknown_class', 'fault', told))

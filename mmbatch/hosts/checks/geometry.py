@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mmbatch.hosts.checks.labels import Finding, Labels, Level
+from mmbatch.hosts.checks.labels import Finding, Labels, Level, places_of
 from mmbatch.hosts.checks.sides import swapped_sides
 
 #: In longest sides of its box, how far outside it a keypoint is doubted, and can't be right.
@@ -20,11 +20,11 @@ def geometry_findings(labels: Labels) -> list[Finding]:
     found = []
     with np.errstate(invalid='ignore', divide='ignore', over='ignore'):
         for kind, level, holds, text in _rules(labels):
-            for place in np.flatnonzero(holds & is_open):
+            for place in places_of(holds & is_open):
                 found.append(labels.about(place, kind, level, _filled(text, labels, place)))
             is_open &= ~holds
         for pair, holds in swapped_sides(labels.keypoints, labels.keypoint_names):
-            for place in np.flatnonzero(holds & is_open):
+            for place in places_of(holds & is_open):
                 found.append(labels.about(place, 'left_right', 'doubt', pair))
             is_open &= ~holds
     return found

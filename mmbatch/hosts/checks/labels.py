@@ -23,6 +23,7 @@ KINDS = {
     'box_off_image': 'box off the image',
     'far_keypoints': 'keypoints far from their box',
     'unknown_class': 'class that the dataset lacks',
+    'class_order': 'classes in another order',
     'empty_mask': 'mask with no class',
     'left_right': 'likely left-right swap',
     'in_both_splits': 'image in training and validation',
@@ -89,10 +90,26 @@ class Labels:
         """A finding on the annotation at ``place``."""
         image = int(self.image[place])
         told = f'annotation {self.ids[place]} {text}'
-        return Finding(kind, level, told, image if image >= 0 else None, int(place), stops)
+        return Finding(kind, level, told, image if image >= 0 else None, place, stops)
+
+    def not_finite(self, place: int, field: str, values: np.ndarray, stops: bool) -> Finding:
+        """``values`` are the annotation's in ``field``."""
+        told = f'has "{field}": [{", ".join(f"{value:g}" for value in values.ravel())}]'
+        if field == 'keypoints':
+            point = int((~np.isfinite(values.reshape(-1, 3))).any(1).argmax())
+            told = (
+                f'has {values.reshape(-1, 3)[point].tolist()} as number {point} of its "keypoints"'
+            )
+        elif field == 'area':
+            told = f'has "area": {values[0]:g}'
+        return self.about(place, 'not_finite', 'fault', told.replace('nan', 'NaN or null'), stops)
 
     def file_of(self, finding: Finding) -> str:
         return self.origin if finding.image is None else self.files[finding.image]
+
+
+def places_of(mask: np.ndarray) -> list[int]:
+    return np.flatnonzero(mask).tolist()
 
 
 def by_first_reason(reasons: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
 """Checks on COCO-format keypoint data, whose mistakes mmpose meets late, obscurely or never."""
 
 import logging
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol, cast
 
@@ -86,6 +87,8 @@ def check_pose_evaluation(whole: object, metrics: Iterable[object]) -> None:
         if not is_a(metric, 'CocoMetric') or not getattr(metric, 'coco', 0) or metric.format_only:
             continue
         (file,), labels = metric.coco.anno_file, metric.coco.anns.values()
+        if not os.path.exists(file):  # A copy with converted keypoints, which has been read.
+            file = dataset.ann_file
         if file != dataset.ann_file:
             check_coco_file(file, scored=True)
         for info in spread_infos(dataset):

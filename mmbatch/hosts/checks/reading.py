@@ -41,6 +41,15 @@ def read_labels(dataset: Sized, trains: bool) -> Labels:
     return labels
 
 
+def lists_only_its_folder(dataset: Sized) -> bool:
+    """Whether it has found its own images, and has nothing but their classes to check."""
+    first = next(_infos(dataset), {})
+    has_targets = any(
+        first.get(name) is not None for name in ('instances', 'keypoints', 'seg_map_path')
+    )
+    return not has_targets and not getattr(dataset, 'ann_file', None)
+
+
 def metainfo_of(dataset: object) -> Mapping[str, object]:
     """mmdet's ``ConcatDataset`` has a list where its sources differ."""
     metainfo = getattr(dataset, 'metainfo', None) or {}
@@ -73,18 +82,19 @@ def _infos(dataset: Sized) -> Iterator[Mapping[str, object]]:
 
 def _of_data_list(dataset: Sized, trains: bool) -> Labels:
     places: dict[str, int] = {}
-    scales, classes, masks, images = [], [], [], []
+    scales: list[object] = []
+    classes, masks, images = [], [], []
     annotations: list[_Annotation] = []
     for info in _infos(dataset):
         if not isinstance(path := info.get('img_path'), (str, os.PathLike)):
-            continue  # Pixels that the dataset holds itself, or frames of a video.
+            break  # Pixels that the dataset holds itself, or frames of a video.
         if (place := places.setdefault(os.fspath(path), len(places))) == len(scales):
             scales.append((info.get('width') or np.nan, info.get('height') or np.nan))
             classes.append(info.get('gt_label'))
             masks.append(cast(str | None, info.get('seg_map_path')))
-        own = list(_annotations(info))
-        annotations += own
-        images += [place] * len(own)
+        if 'instances' in info or 'keypoints' in info:
+            annotations += (own := [*_instances(info), *_poses(info)])
+            images += [place] * len(own)
     ids, boxes, points, box_classes = zip(*annotations, strict=True) if annotations else [()] * 4
     shapes = {np.shape(each) for each in points}
     has_points = len(shapes) == 1 and shapes != {()}
@@ -103,33 +113,28 @@ def _of_data_list(dataset: Sized, trains: bool) -> Labels:
         masks=masks if any(masks) else (),
     )
     for field, values in (('bbox', labels.boxes), ('keypoints', labels.keypoints)):
-        for place in np.unique(np.nonzero(~np.isfinite(values))[0]):
-            told = f'has "{field}": {values[place].ravel().tolist()!s:.200}'
-            labels.findings.append(labels.about(place, 'not_finite', 'fault', told, trains))
+        for place in sorted(set(np.nonzero(~np.isfinite(values))[0].tolist())):
+            labels.findings.append(labels.not_finite(place, field, values[place], trains))
     labels.findings += _unknown_classes(labels, metainfo_of(dataset).get('classes'))
     return labels
 
 
-def _annotations(info: Mapping[str, object]) -> Iterator[_Annotation]:
-    for number, each in enumerate(cast(list[dict[str, int]], info.get('instances') or ())):
-        box = each.get('bbox')
-        label = each.get('bbox_label', -1)
-        yield number + 1, box if np.shape(box) == (4,) else None, None, label  # type: ignore[arg-type]
-    if np.ndim(points := cast(np.ndarray, info.get('keypoints'))) == 3:
-        visible = np.reshape(
-            info.get('keypoints_visible', 1 + 0 * points[..., 0]), (*points.shape[:2], -1)
-        )  # type: ignore[call-overload]
-        # A detector's boxes come with keypoints that are all 0, and said to be visible.
-        labelled = visible[..., :1] * points.any(-1, keepdims=True)
-        boxes, ids = info.get('bbox'), np.ravel(info.get('id', ()))  # type: ignore[call-overload]
-        for number, each_points in enumerate(np.concatenate([points[..., :2], labelled], -1)):
-            own = cast(np.ndarray, boxes)[number] if np.shape(boxes) == (len(points), 4) else None  # type: ignore[arg-type]
-            yield (
-                ids[number].item() if len(ids) == len(points) else number + 1,
-                own,
-                each_points,
-                -1,
-            )
+def _instances(info: Mapping[str, object]) -> Iterator[_Annotation]:
+    for number, each in enumerate(cast(list[dict[str, int]], info.get('instances') or ()), 1):
+        box = each.get('bbox', 0)
+        yield number, box if np.shape(box) == (4,) else None, None, each.get('bbox_label', -1)
+
+
+def _poses(info: Mapping[str, object]) -> Iterator[_Annotation]:
+    if (points := np.asarray(info.get('keypoints'))).ndim != 3:
+        return
+    boxes, ids = np.asarray(info.get('bbox')), np.ravel(np.asarray(info.get('id', ()))).tolist()
+    visible = np.asarray(info.get('keypoints_visible', np.ones(points.shape[:2])))
+    # A detector's boxes come with keypoints that are all 0, and said to be visible.
+    labelled = visible.reshape(*points.shape[:2], -1)[..., :1] * points.any(-1, keepdims=True)
+    for number, own in enumerate(np.concatenate([points[..., :2], labelled], -1)):
+        box = boxes[number] if boxes.shape == (len(points), 4) else None
+        yield ids[number] if len(ids) == len(points) else number + 1, box, own, -1
 
 
 def _unknown_classes(labels: Labels, names: object) -> Iterator[Finding]:

@@ -57,8 +57,6 @@ def swapped_sides(keypoints: np.ndarray, names: Sequence[str]) -> Iterator[tuple
         # Seen from the side, a pair is narrow and may point either way.
         least = np.maximum((0.2 if upper == 'shoulder' else 0.1) * length(upper, lower), 4)
         is_wide = np.minimum(abs(across[upper]), abs(across[lower])) > least
-        if (upper, lower) == ('eye', 'shoulder'):  # A head in profile may look back.
-            is_wide &= abs(nose.real) < 0.4
         yield _crossed(upper, lower), is_wide & (turn.real < -0.7 * abs(turn))
     for (upper, lower), other in _LIMBS:
         crosswise = (abs(left[upper] - right[lower]) + abs(right[upper] - left[lower])) / 2

@@ -6,11 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
-
 from mmbatch.hosts.checks.geometry import are_all_fractions, geometry_findings
-from mmbatch.hosts.checks.labels import Finding, Labels
-from mmbatch.hosts.checks.reading import is_on_this_machine, read_labels
+from mmbatch.hosts.checks.labels import Finding, Labels, places_of
+from mmbatch.hosts.checks.reading import is_on_this_machine, lists_only_its_folder, read_labels
 from mmbatch.hosts.sources.names import shown_names
 from mmbatch.hosts.wrappers import holders, sources_of
 
@@ -32,12 +30,17 @@ class Survey:
     is_local: bool
 
 
-def survey(datasets: Mapping[str, object]) -> list[Survey]:
-    """``datasets`` has the whole dataset of each split. The findings are in the labels."""
+def survey(datasets: Mapping[str, object], folders: bool = True) -> list[Survey]:
+    """``datasets`` has the whole dataset of each split. The findings are in the labels.
+
+    Without ``folders``, it passes over class folders, in which only the pixels can be wrong.
+    """
     found = []
     for split, whole in datasets.items():
         for name, source in zip(shown_names(whole), sources_of(whole), strict=True):
             for dataset in holders(source):
+                if not folders and lists_only_its_folder(dataset):
+                    continue
                 labels = read_labels(dataset, trains=split == TRAINING)
                 labels.findings += geometry_findings(labels)
                 if split == TRAINING and are_all_fractions(labels):
@@ -63,7 +66,7 @@ def _missing_files(labels: Labels) -> Iterator[Finding]:
         folder, _, name = path.rpartition(os.sep)
         return name in listing(folder) or os.path.exists(path)
 
-    for image in np.flatnonzero(labels.used).tolist():
+    for image in places_of(labels.used):
         if not exists(labels.files[image]):
             yield Finding('missing_file', 'fault', 'does not exist', image)
         if labels.masks and (mask := labels.masks[image]) and not exists(mask):
@@ -74,7 +77,7 @@ def _find_shared_files(surveys: Sequence[Survey]) -> None:
     real_folder = lru_cache(maxsize=4096)(os.path.realpath)
 
     def files(one: Survey) -> Iterator[tuple[int, tuple[str, str]]]:
-        for image in np.flatnonzero(one.labels.used).tolist():
+        for image in places_of(one.labels.used):
             folder, _, name = one.labels.files[image].rpartition(os.sep)
             yield image, (real_folder(folder), name)
 

@@ -11,6 +11,7 @@ from mmengine.evaluator import Evaluator
 from mmengine.runner import BaseLoop, Runner, TestLoop
 from torch.utils.data import DataLoader
 
+from mmbatch.hosts.checks.reading import metainfo_of
 from mmbatch.hosts.records import is_a
 from mmbatch.hosts.sources.evaluator import Part, SourceEvaluator
 from mmbatch.hosts.sources.ground_truth import Source, converters_of, write_joined
@@ -83,10 +84,10 @@ class _Builder:
 
     def of_source(self, source: object) -> Evaluator:
         # The sources of a CombinedDataset are all converted to its skeleton.
-        meta = (self._whole if is_a(self._whole, 'CombinedDataset') else source).metainfo  # type: ignore[attr-defined]
+        meta = metainfo_of(self._whole if is_a(self._whole, 'CombinedDataset') else source)
         files = list(_by_file([source]).values())
         evaluator = None
-        if len(files) == 1 and _is_moved(source) and not self._converts:
+        if len(files) == 1 and converters_of(source) and not self._converts:
             evaluator = self._on_joined(files, meta, alone=True)
         if evaluator is None:
             file = files[0].ann_file if len(files) == 1 else None
@@ -104,7 +105,7 @@ class _Builder:
         files = {number: list(by_file).index(file) for number, (file,) in own.items()}
         if not any(self._reads):
             return self._stock, files
-        joined = self._on_joined(list(by_file.values()), self._stock.dataset_meta, alone=False)
+        joined = self._on_joined(list(by_file.values()), metainfo_of(self._whole), alone=False)
         return (self._stock, None) if joined is None else (joined, files)
 
     def _on_joined(self, sources: Sequence[Source], meta: object, alone: bool) -> Evaluator | None:
@@ -123,19 +124,10 @@ class _Builder:
         evaluator = self._runner.build_evaluator(config)
         if alone:
             evaluator.metrics = [each for each in evaluator.metrics if not _only_writes(each)]
-        # mmdet's ConcatDataset has a list where the sources' metainfo differs.
-        evaluator.dataset_meta = copy.deepcopy(meta[0] if isinstance(meta, list) else meta)
+        evaluator.dataset_meta = copy.deepcopy(meta)
         return evaluator
 
 
 def _by_file(sources: Sequence[object]) -> dict[str, Source]:
     inner = (holder for source in sources for holder in holders(source))
     return {os.path.abspath(one.ann_file): one for one in inner if getattr(one, 'ann_file', None)}
-
-
-def _is_moved(source: object) -> bool:
-    """Whether a converter does more than map each keypoint to itself."""
-    return any(
-        [tuple(pair) for pair in step.mapping] != [(k, k) for k in range(step.num_keypoints)]
-        for step in converters_of(source)
-    )

@@ -47,7 +47,9 @@ class SourceEvaluator(Evaluator):
         size: int,
         files: Mapping[int, int] | None = None,
     ) -> None:
-        super().__init__(overall.metrics if overall else [])
+        super().__init__([])
+        if overall is not None:
+            self.dataset_meta, self.metrics = overall.dataset_meta, overall.metrics
         self.overall, self.parts = overall, parts
         self._size, self._files, self._seen = size, files, 0
         for part in parts.values():

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Protocol
 
@@ -51,15 +52,14 @@ def write_joined(sources: Sequence[Source], path: Path) -> bool:
             joined['images'].append({**image, 'id': joined_id(image['id'], number, len(sources))})
         converters = converters_of(source)
         for each in (each for each in annotations if each['category_id'] in ids):
-            each['id'], each['category_id'] = (
-                len(joined['annotations']) + 1,
-                ids[each['category_id']],
-            )
+            if len(sources) > 1:
+                each['id'] = len(joined['annotations']) + 1
+            each['category_id'] = ids[each['category_id']]
             each['image_id'] = joined_id(each['image_id'], number, len(sources))
-            if 'keypoints' in each:
-                _complete_pose(each, converters)
+            if converters and 'keypoints' in each:
+                _convert(each, converters)
             joined['annotations'].append(each)
-    joined['categories'].sort(key=lambda category: category['id'])  # type: ignore[arg-type,return-value]
+    joined['categories'].sort(key=itemgetter('id'))
     path.write_text(json.dumps({'info': {}, **joined}))
     return True
 
@@ -72,13 +72,12 @@ def _categories(source: Source, listed: list[Entry]) -> tuple[dict[object, objec
     return ids, [{**c, 'id': ids[c['id']]} for c in listed if c['id'] in ids]
 
 
-def _complete_pose(annotation: Entry, converters: Sequence[Converter]) -> None:
+def _convert(annotation: Entry, converters: Sequence[Converter]) -> None:
     points = np.array(annotation['keypoints'], float).reshape(-1, 3)
     for converter in converters:
         given, points = points, np.zeros((converter.num_keypoints, 3))
         for start, end in converter.mapping:
             ends = given[np.ravel(start)]
             points[end] = [*ends[:, :2].mean(0), ends[:, 2].min()]
-    if converters:
-        annotation['keypoints'] = points.ravel().tolist()
-        annotation['num_keypoints'] = int((points[:, 2] > 0).sum())
+    annotation['keypoints'] = points.ravel().tolist()
+    annotation['num_keypoints'] = int((points[:, 2] > 0).sum())

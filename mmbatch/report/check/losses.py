@@ -94,7 +94,7 @@ def measure_losses(
     workers = min(workers - 1, loader.get('num_workers', 0))
     samples = _Samples(dataset, _planned_scale(loader))
     batches = iter(DataLoader(samples, None, num_workers=workers, collate_fn=_as_it_is))
-    found, failures = [], list[str]()
+    found, failures = list[Losses](), list[str]()
     for one in surveys:
         count, places = len(one.dataset), {file: at for at, file in enumerate(one.labels.files)}
         losses = Losses(one, np.full(count, np.nan), np.full(count, -1), {})

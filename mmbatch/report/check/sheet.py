@@ -1,6 +1,5 @@
 """Draws the worst images as their files hold them, with their labels."""
 
-import os
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, zip_longest
 from pathlib import Path
@@ -38,8 +37,8 @@ def draw_sheets(checked: Checked, path: Path, missing: set[str]) -> list[Path]:
     saved, legends = [], dict[int, Legend]()
     for file, (title, groups) in sheets.items():
         # By turns, so that one common kind or one large source doesn't fill the sheet.
-        turns = filter(None, chain.from_iterable(zip_longest(*groups)))
-        drawn = filter(None, (_tile(*shown, legends) for shown in turns))
+        turns: Iterator[_Shown] = filter(None, chain.from_iterable(zip_longest(*groups)))
+        drawn = filter(None, (_tile(shown, legends) for shown in turns))
         if tiles := list(islice(drawn, _MOST)):
             draw_page(title, tiles, file, missing)
             saved.append(file)
@@ -71,9 +70,8 @@ def _of_losses(checked: Checked) -> Iterator[list[_Shown]]:
         yield group
 
 
-def _tile(
-    one: Survey, image: int, places: Sequence[int] | None, said: str, legends: dict[int, Legend]
-) -> Tile | None:
+def _tile(shown: _Shown, legends: dict[int, Legend]) -> Tile | None:
+    one, image, places, said = shown
     labels = one.labels
     try:
         pixels = read_image(labels.files[image])
@@ -94,6 +92,6 @@ def _tile(
         targets.classes = None if classes is None else shrunk(classes.astype(np.int16), exact=True)
     if labels.image_classes and (given := labels.image_classes[image]) is not None:
         said += ', labelled ' + ', '.join(map(legends[id(one)].name_of, np.ravel(given).tolist()))  # type: ignore[call-overload]
-    name = shortened(f'{one.source}: {os.path.basename(labels.files[image])}', 42)
+    name = shortened('/'.join(Path(labels.files[image]).parts[-2:]), 42)
     caption, rgb = f'{name}\n{shortened(said, 44)}', shrunk(pixels)[..., ::-1]
     return Tile(caption, rgb, pixels.shape[:2], targets, legends[id(one)], shows_outside=True)  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """Prints the result of a check in a few lines. The JSON has all of it."""
 
+import os
 from collections.abc import Iterator, Sequence
 
 from mmbatch.hosts.checks.labels import KINDS
@@ -46,9 +47,10 @@ def print_check(result: Values) -> None:
 
 def _dropped(sources: Sequence[Values]) -> Iterator[Sequence[str]]:
     for source in sources:
-        for row in source['dropped']:
-            name, what = f'{source["name"]}, {source["split"]}', counted(row['count'], row['what'])
-            yield name, what, row['reason'], next(iter(row['files']), '').rpartition('/')[2]
+        for place, row in enumerate(source['dropped']):
+            name = '' if place else f'{source["name"]}, {source["split"]}'
+            example = os.path.basename(next(iter(row['files']), ''))
+            yield name, counted(row['count'], row['what']), row['reason'], example
 
 
 def _highest(sources: Sequence[Values]) -> Iterator[Sequence[str]]:

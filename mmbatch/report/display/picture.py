@@ -144,7 +144,5 @@ def _name_commonest(axes: Axes, tile: Tile, classes: np.ndarray, most: int) -> l
 def _tag(axes: Axes, tile: Tile, label: int, at: tuple[float, float], lines_up: int = 0) -> None:
     colour, name = colour_of(label), shortened(tile.legend.name_of(label), 24)
     ground = {'facecolor': colour, 'edgecolor': 'none', 'pad': 1}
-    look = {'va': 'top', 'size': 7, 'c': ink_on(colour), 'bbox': ground, 'clip_on': True}
-    axes.annotate(
-        name, at, (1, 10 * lines_up - 1), textcoords='offset points', annotation_clip=False, **look
-    )  # type: ignore[arg-type]
+    tag = axes.annotate(name, at, (1, 10 * lines_up - 1), textcoords='offset points')
+    tag.set(va='top', size=7, c=ink_on(colour), bbox=ground, clip_on=True, annotation_clip=False)
