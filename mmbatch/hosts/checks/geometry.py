@@ -78,7 +78,8 @@ def _rules(labels: Labels) -> Iterator[tuple[str, Level, np.ndarray, str]]:
     told = 'has keypoints from 0 to 1, which must be in pixels'
     yield 'far_keypoints', 'fault', is_tiny & has_box & labels.keypoints[..., :2].any((1, 2)), told
     told = 'has keypoints far outside its box {box}'
-    yield 'far_keypoints', 'fault', is_wrong, told
+    # Other datasets may derive a box from a centre and a scale, and not draw it round the body.
+    yield 'far_keypoints', 'fault', is_wrong & labels.is_coco, told
     yield 'far_keypoints', 'doubt', far.any(1), told
     told = 'has the box {box}, most of which is outside the image of {image}'
     yield 'box_off_image', 'doubt', inside < 0.5, told

@@ -33,7 +33,7 @@ def draw_step(
 
 
 def draw_page(title: str, tiles: Sequence[Tile], path: Path, missing: set[str]) -> None:
-    tall = min(max(tile.shape[0] / tile.shape[1] for tile in tiles), 1.5) * _SIDE
+    tall = min(float(np.quantile([t.shape[0] / t.shape[1] for t in tiles], 0.75)), 1.5) * _SIDE
     columns = min(max(math.ceil(math.sqrt(len(tiles) * (tall + _CAPTION) / _SIDE)), 4), 8)
     width = columns * (_SIDE + _GAP) + _GAP
     height = -(-len(tiles) // columns) * (tall + _CAPTION) + _TITLE

@@ -7,7 +7,6 @@ from torch.utils.data import ConcatDataset
 
 import mmbatch
 from mmbatch.demo.shapes import draw_shapes
-from mmbatch.engine.launch.config import use_source_names
 from mmbatch.errors import InputError
 from tests.harness.configs import toy_config
 from tests.harness.in_process import log_of, train
@@ -82,13 +81,11 @@ def test_each_sample_knows_its_source(tmp_path):
 def test_a_run_resumes_unchanged_once_its_sources_are_named_and_logs_the_names(tmp_path):
     logged = {'default_hooks.logger': dict(type='LoggerHook', interval=2)}
     whole = train(toy_config(tmp_path / 'whole', **logged))
-    stored = {'resume': True, 'load_from': str(Path(whole.work_dir, 'epoch_1.pth'))}
-    use_source_names(cfg := toy_config(tmp_path / 'named', **logged, **stored, **NAMED))
-    named = train(cfg)
-    assert [step['ids'] for step in named.model.seen] == [
-        step['ids'] for step in whole.model.seen[4:]
-    ]
-    assert 'share_lab: lab, 4 samples, 25.0%' in log_of(named)
+    cfg = toy_config(tmp_path / 'named', **logged, **NAMED)
+    named = train(cfg, Path(whole.work_dir, 'iter_7.pth'), launched=True)
+    ids = [[step['ids'] for step in run.model.seen] for run in (whole, named)]
+    assert ids[1] == ids[0][7:]
+    assert 'share_lab: lab, 6 samples, 25.0%' in log_of(named)
     lines = Path(named.log_dir, 'vis_data', 'scalars.json').read_text().splitlines()
     last = [line for line in map(json.loads, lines) if 'loss' in line][-1]
     assert {k: v for k, v in last.items() if 'share' in k} == {
