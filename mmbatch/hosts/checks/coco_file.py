@@ -7,6 +7,7 @@ import os
 import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -76,19 +77,27 @@ class CocoFile:
         )
 
 
+@contextmanager
+def no_search_for_cycles() -> Iterator[None]:
+    """Python would search annotations, which have none, again and again as they are loaded."""
+    was_searching = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_searching:
+            gc.enable()
+
+
+@no_search_for_cycles()
 def read_coco_file(path: str) -> CocoFile | None:
     """None for a file of another format, or on a server."""
     if not (os.path.isfile(path) and path.lower().endswith('.json')):
         return None
-    was_collecting = gc.isenabled()
-    gc.disable()  # It would search the growing lists for cycles again and again.
     try:
         coco = json.loads(_without_outlines(Path(path).read_bytes()))
     except ValueError:
         return None  # The dataset has its own way to read it, or has said why it can't.
-    finally:
-        if was_collecting:
-            gc.enable()
     if not isinstance(coco, dict) or 'images' not in coco:
         return None
     for part in _NOUNS:

@@ -26,6 +26,7 @@ KINDS = {
     'class_order': 'classes in another order',
     'empty_mask': 'mask with no class',
     'left_right': 'likely left-right swap',
+    'no_loss': 'sample that gives no loss',
     'in_both_splits': 'image in training and validation',
 }
 

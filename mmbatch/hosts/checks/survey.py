@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
+from mmbatch.hosts.checks.coco_file import no_search_for_cycles
 from mmbatch.hosts.checks.geometry import are_all_fractions, geometry_findings
 from mmbatch.hosts.checks.labels import Finding, Labels, places_of
 from mmbatch.hosts.checks.reading import is_on_this_machine, lists_only_its_folder, read_labels
@@ -30,6 +31,7 @@ class Survey:
     is_local: bool
 
 
+@no_search_for_cycles()
 def survey(datasets: Mapping[str, object], folders: bool = True) -> list[Survey]:
     """``datasets`` has the whole dataset of each split. The findings are in the labels.
 

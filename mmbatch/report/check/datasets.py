@@ -1,6 +1,7 @@
 """Builds a config's datasets so that each sample comes once, and as plainly as it can."""
 
 import copy
+import gc
 from collections.abc import Mapping, Sized
 from typing import cast
 
@@ -8,6 +9,7 @@ from mmengine.config import Config
 from mmengine.registry import DATASETS
 
 from mmbatch.engine.launch.config import nested_dicts
+from mmbatch.hosts.checks.coco_file import no_search_for_cycles
 from mmbatch.hosts.records import HOSTS, names_in
 
 Options = dict[str, object]
@@ -16,15 +18,20 @@ _ONCE = {name: value for host in HOSTS for name, value in host.once.items()}
 _CALMED = {name: options for host in HOSTS for name, options in host.calmed.items()}
 
 
+@no_search_for_cycles()
 def build_dataset(config: Mapping[str, object]) -> Sized:
     """Without the wrappers' repeats."""
     config = copy.deepcopy(config)
     for _, node in nested_dicts(config, ''):
         if 'dataset' in node or 'datasets' in node:
             cast(Options, node).update({name: _ONCE[name] for name in _ONCE.keys() & node.keys()})
-    dataset = DATASETS.build(config)
-    if hasattr(dataset, 'full_init'):
-        dataset.full_init()
+    gc.freeze()  # Each dataset calls the collector, which would go through all of torch.
+    try:
+        dataset = DATASETS.build(config)
+        if hasattr(dataset, 'full_init'):
+            dataset.full_init()
+    finally:
+        gc.unfreeze()
     return dataset
 
 

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 from mmbatch.engine.launch.config import nested_dicts
 from mmbatch.engine.resume.reading import read_checkpoint
 from mmbatch.errors import InputError
+from mmbatch.hosts.checks.labels import Finding
 from mmbatch.hosts.checks.survey import Survey
 from mmbatch.hosts.pipelines import bind_steps
 from mmbatch.hosts.records import HOSTS, is_a
@@ -36,7 +37,7 @@ class Losses:
     """For each sample of a survey's dataset.
 
     Attributes:
-        values: NaN where the pipeline rejected the sample or failed on it, or the loss was NaN.
+        values: NaN where the pipeline rejected the sample or failed on it, or the loss isn't finite.
         images: Its place in the labels' files, or -1.
         annotations: Its id, where a sample is one annotation.
     """
@@ -72,8 +73,11 @@ def load_model(cfg: Config, checkpoint: str) -> BaseModel:
             'the config and options that it was trained with.'
         )
     model.to(get_device()).eval()
-    # Some detectors compute what their loss needs only in training. Their layers needn't know.
-    model.training = not is_a(model, *(host.classifier for host in HOSTS))
+    if not is_a(model, *(host.classifier for host in HOSTS)):
+        # Some heads compute what their loss needs only in training. Norms and dropout are leaves.
+        for part in model.modules():
+            is_layer = isinstance(part, torch.nn.MultiheadAttention) or not list(part.children())
+            part.training = not is_layer
     return model
 
 
@@ -103,8 +107,10 @@ def measure_losses(
             losses.images[index] = places.get(file := str(info.get('img_path')), -1)
             if getattr(one.dataset, 'data_mode', None) == 'topdown':
                 losses.annotations[index] = info.get('id')
+            seed_host(index)
             if isinstance(loss := _loss(model, sample, file), str):
                 failures.append(loss)
+                _blame(one, int(losses.images[index]), loss)
             else:
                 losses.values[index] = loss
             advance(1)
@@ -112,6 +118,13 @@ def measure_losses(
                 raise InputError(f"--checkpoint can't compute any sample's loss: {failures[-1]}")
         found.append(losses)
     return found
+
+
+def _blame(one: Survey, image: int, failure: str) -> None:
+    """A sample on which training would fail too is a finding, unless its cause is one already."""
+    findings = one.labels.findings
+    if image >= 0 and not any(f.image == image and f.level == 'fault' for f in findings):
+        findings.append(Finding('no_loss', 'doubt', f'gives no loss: {failure:.300}', image))
 
 
 def _none(losses: Sequence[Losses]) -> bool:
@@ -158,7 +171,8 @@ def _loss(model: BaseModel, sample: object, file: str) -> float | str:
     try:
         data = model.data_preprocessor(pseudo_collate([sample]), True)
         parts = model(**data, mode='loss') if isinstance(data, dict) else model(*data, mode='loss')
-        return float(model.parse_losses(parts)[0])
+        loss = float(model.parse_losses(parts)[0])
+        return loss if math.isfinite(loss) else f'it is {loss}'
     except Exception as error:
         return f'{type(error).__name__}: {error}'
 
