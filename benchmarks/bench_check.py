@@ -17,6 +17,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 from mmengine.config import Config
+from mmengine.registry import DATASETS, DefaultScope
 
 from benchmarks.harness import DATA, Figure, peak_growth
 from mmbatch import compat
@@ -102,6 +103,18 @@ def memory(work, configs):
     )
 
 
+def beside_the_host(work, cfg):
+    def build():
+        with DefaultScope.overwrite_default_scope(cfg.default_scope):
+            return [DATASETS.build(cfg[f'{s}_dataloader'].dataset) for s in ('train', 'val')]
+
+    peer, ours = (peak_growth(lambda w=w: lambda: timed(w)) for w in (build, lambda: check(cfg)))
+    name = "mmpose's datasets, only built"
+    return Figure(
+        work, name, f'{peer:.0f} MB', f'{ours:.0f} MB', 'Within 1.25×', ours <= 1.25 * peer
+    )
+
+
 def before_the_first_step(folder):
     from mmpose.datasets import CocoDataset
 
@@ -169,6 +182,7 @@ def cases():
 
             configs = [pose_config(root / f'p{n}', n) for n in (PHOTOS // 10, PHOTOS)]
             yield memory(f'Peak memory added by {PHOTOS:,} COCO photos with keypoints', configs)
+            yield beside_the_host('The same', configs[1])
             yield cost(f'{PHOTOS:,} COCO photos with keypoints', configs[1], root / f'p{PHOTOS}')
         if has_mmpose:
             yield before_the_first_step(root)

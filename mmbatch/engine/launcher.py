@@ -89,7 +89,8 @@ def _complete_loader(loader: dict[str, Any], scope: str | None) -> None:
         loader['persistent_workers'] = False
     # A host's configs count on its tools' default. Our pipelines may give ragged samples.
     host = host_named(scope)
-    if host and host.collate_fn and 'mmbatch.' not in str(loader.get('dataset')):
+    dataset = str(loader.get('dataset')).replace('mmbatch.named_source', '')
+    if host and host.collate_fn and 'mmbatch.' not in dataset:
         loader.setdefault('collate_fn', {'type': host.collate_fn})
 
 

@@ -13,6 +13,7 @@ KINDS = {
     'malformed': 'malformed entry',
     'missing_file': 'missing file',
     'damaged_file': 'damaged file',
+    'unread_file': "format that mmbatch doesn't read",
     'wrong_size': "size is not the annotation's",
     'not_finite': "value that isn't finite",
     'no_image': 'annotation of no listed image',

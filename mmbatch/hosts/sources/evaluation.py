@@ -39,7 +39,8 @@ def evaluate_by_source(loop: BaseLoop) -> None:
     overall: Evaluator | None = None
     files = None
     if is_a(stock, 'MultiDatasetEvaluator'):  # mmpose's, which tells sources apart by their format.
-        own = {number: Evaluator([stock.metrics[number]]) for number in filled}
+        if not (own := _by_format(stock, filled)):
+            return
     elif _is_plain(config, stock):
         builder = _Builder(runner, config, stock, dataset)
         own = {number: builder.of_source(source) for number, source in filled.items()}
@@ -54,6 +55,17 @@ def evaluate_by_source(loop: BaseLoop) -> None:
     loop.evaluator = SourceEvaluator(overall, parts, len(dataset), files)
     if isinstance(loader, DataLoader):
         vars(loader)['dataset'] = MarkedDataset(dataset)
+
+
+def _by_format(stock: Evaluator, sources: Mapping[int, object]) -> dict[int, Evaluator]:
+    """Each source takes the next metric of its format. Empty unless they pair up."""
+    left, paired = list(stock.metrics), {}
+    for number, source in sources.items():
+        name = metainfo_of(source).get('dataset_name')
+        if alike := [metric for metric in left if metric.dataset_meta['dataset_name'] == name]:
+            left.remove(alike[0])
+            paired[number] = Evaluator(alike[:1])
+    return paired if not left and len(paired) == len(sources) else {}
 
 
 def _metrics_in(config: object) -> list[Options]:

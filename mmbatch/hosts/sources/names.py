@@ -1,5 +1,6 @@
 """Gives sources their names, and tells each sample its source."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -44,7 +45,8 @@ def given_names(dataset: object) -> list[str | None]:
 def shown_names(dataset: object) -> list[str]:
     """A name for each source that no other has."""
     names = [source_name(dataset, number) for number in range(len(given_names(dataset)))]
-    return [name + f' #{number}' * (names.count(name) > 1) for number, name in enumerate(names)]
+    counts = Counter(names)
+    return [name + f' #{number}' * (counts[name] > 1) for number, name in enumerate(names)]
 
 
 def find_source(dataset: object, wanted: str) -> int:

@@ -23,6 +23,7 @@ def build_dataset(config: Mapping[str, object]) -> Sized:
     """Without the wrappers' repeats."""
     config = copy.deepcopy(config)
     for _, node in nested_dicts(config, ''):
+        cast(Options, node).pop('with_sizes', None)  # It would stop at the first damaged file.
         if 'dataset' in node or 'datasets' in node:
             cast(Options, node).update({name: _ONCE[name] for name in _ONCE.keys() & node.keys()})
     gc.freeze()  # Each dataset calls the collector, which would go through all of torch.

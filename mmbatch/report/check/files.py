@@ -9,12 +9,14 @@ from itertools import islice
 
 import numpy as np
 
-from mmbatch.datasets.images import read_image
-from mmbatch.errors import InputError
+from mmbatch.datasets.images import IMAGE_SUFFIXES, read_image
+from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.hosts.checks.labels import Finding
 from mmbatch.hosts.checks.survey import TRAINING, VALIDATION, Survey
+from mmbatch.hosts.pipelines import pipeline_steps
 from mmbatch.report.check.likeness import Likenesses, thumbnail
 from mmbatch.report.check.masks import MaskClasses
+from mmbatch.transforms.classification import LoadImage
 
 _CHUNK = 64
 
@@ -92,15 +94,24 @@ def _jobs(surveys: Sequence[Survey]) -> tuple[list[_Job], list[_Job]]:
     return jobs[: counts[0]], jobs[counts[0] :]
 
 
+def _unread(path: str, error: InputError, one: Survey, image: int) -> Finding:
+    if not os.path.exists(path):
+        return Finding('missing_file', 'fault', 'does not exist', image)
+    told = str(error).removeprefix(f"Can't read the image {path}: ").removeprefix('it ')
+    is_damaged = isinstance(error, DamagedFileError) and path.lower().endswith(IMAGE_SUFFIXES)
+    if is_damaged or isinstance(error.__cause__, OSError):
+        return Finding('damaged_file', 'fault', told, image)
+    # A host's loader may know the format, as it does those of scanners and satellites.
+    is_ours = any(type(step) is LoadImage for step in pipeline_steps(one.dataset))
+    return Finding('unread_file', 'fault' if is_ours else 'doubt', told, image)
+
+
 def _check_file(job: _Job, masks: dict[int, MaskClasses], done: _Read) -> np.ndarray | None:
     path, users = job
     try:
         image = read_image(path)
     except InputError as error:
-        told = str(error).removeprefix(f"Can't read the image {path}: ").removeprefix('it ')
-        exists = os.path.exists(path)
-        kind, told = ('damaged_file', told) if exists else ('missing_file', 'does not exist')
-        done.findings += [(one, Finding(kind, 'fault', told, place)) for one, place in users]
+        done.findings += [(one, _unread(path, error, one, place)) for one, place in users]
         return None
     height, width = image.shape[:2]
     for one, place in users:

@@ -108,8 +108,14 @@ def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None
 @contextmanager
 def _progress(title: str, total: int) -> Iterator[Callable[[int], object]]:
     counts = progress.MofNCompleteColumn(), progress.TimeRemainingColumn(elapsed_when_finished=True)
+    # Output that went through the bar would need its lock, which a forked worker may find taken.
     with progress.Progress(
-        title, progress.BarColumn(), *counts, console=Console(stderr=True), refresh_per_second=2
+        title,
+        progress.BarColumn(),
+        *counts,
+        console=Console(stderr=True),
+        redirect_stdout=False,
+        redirect_stderr=False,
     ) as bar:
         task = bar.add_task(title, total=total)
         yield lambda count: bar.advance(task, count)

@@ -48,7 +48,7 @@ def draw_sheets(checked: Checked, path: Path, missing: set[str]) -> list[Path]:
 def _of_findings(checked: Checked) -> list[list[_Shown]]:
     groups: dict[tuple[str, str], list[_Shown]] = {}
     for one, found in checked.findings():
-        if found.image is not None and found.kind not in ('missing_file', 'damaged_file'):
+        if found.image is not None and not found.kind.endswith('_file'):
             own = None if found.annotation is None else [found.annotation]
             shown = one, found.image, own, f'{found.level.title()}: {KINDS[found.kind]}'
             groups.setdefault((found.level, found.kind), []).append(shown)

@@ -5,15 +5,20 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import torch
 from mmengine.config import Config
+from mmengine.registry import MODELS, DefaultScope
 
 from mmbatch import compat
 from mmbatch.cli.main import main
 from mmbatch.demo.shapes import draw_shapes
 from mmbatch.demo.stick_figures import draw_sets
+from mmbatch.engine.launcher import load_config
+from mmbatch.report.check import files
 from mmbatch.report.check.result import check
 from tests.harness.configs import write_config
 from tests.harness.masks import draw_masks
+from tests.harness.pose_runs import pose_config
 from tests.hosts.recipes import draw_blocks
 
 NAN = float('nan')
@@ -210,8 +215,6 @@ def shapes(root, *steps):
 
 
 def test_every_file_is_read_once_whatever_repeats_it(monkeypatch):
-    from mmbatch.report.check import files
-
     draw_shapes(Path('day'), 'day', 12)
     read, reader = [], files.read_image
     monkeypatch.setattr(files, 'read_image', lambda path: read.append(path) or reader(path))
@@ -221,6 +224,33 @@ def test_every_file_is_read_once_whatever_repeats_it(monkeypatch):
     ).describe()
     assert sorted(read) == sorted(map(str, Path('day').rglob('*.*')))
     assert [row['kind'] for row in result['findings']] == ['in_both_splits'] * 2
+
+
+def test_a_classifiers_files_are_all_named_and_blank_images_are_no_twins():
+    for split in ('train', 'val'):
+        Path(split, 'a').mkdir(parents=True)
+        cv2.imwrite(f'{split}/a/blank.png', np.zeros((9, 9), np.uint8))
+    Path('train/a/empty.jpg').touch()
+    Path('train/a/text.png').write_text('no image')
+    cv2.imwrite('val/a/deep.png', np.arange(81, dtype=np.uint16).reshape(9, 9))
+    assert found(config('mmengine', dict(shapes('train'), with_sizes=True), shapes('val'))) == {
+        ('damaged_file', 'empty.jpg'),
+        ('damaged_file', 'text.png'),
+        ('unread_file', 'deep.png'),
+    }
+
+
+def test_a_recipe_that_mixes_images_gives_each_sample_a_loss_of_its_own(real_data, tmp_path):
+    pytest.importorskip('mmpose')
+    few = {'train_dataloader.dataset.datasets.0.indices': 2, 'val_dataloader': None}
+    cfg = load_config(pose_config(tmp_path, 'rtmo-s', real_data, few))
+    with DefaultScope.overwrite_default_scope('mmpose'):
+        torch.save(MODELS.build(cfg.model).state_dict(), 'weights.pth')
+    before = [one.values for one in check(cfg, 'weights.pth').losses]
+    cfg.train_dataloader.dataset.datasets[0].indices = 1
+    after = [one.values for one in check(cfg, 'weights.pth').losses]
+    assert list(map(len, before)) == [2, 2, 3] and np.isfinite(np.concatenate(before)).all()
+    assert np.concatenate(after[1:]) == pytest.approx(np.concatenate(before[1:]))
 
 
 def test_swapped_labels_have_the_highest_losses(tmp_path, capsys):
