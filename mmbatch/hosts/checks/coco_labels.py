@@ -113,7 +113,7 @@ def _by_mmpose(coco: CocoFile, labels: Labels, dataset: CocoDataset) -> _Verdict
         'it is a crowd': _flags(coco, 'iscrowd'),
         'it has no labelled keypoint': has_none,
         'its num_keypoints is 0': said_none,
-        'its box is empty or off the image': (clipped[:, 2:] <= clipped[:, :2]).any(1),
+        'its box is empty or off the image': (clipped[:, 2:] - clipped[:, :2]).min(1) <= 0,
     }
     # Bottom-up samples hold even those annotations, and leave it to the pipeline to drop them.
     is_topdown = dataset.data_mode == 'topdown'
@@ -139,8 +139,8 @@ def _by_mmdet(coco: CocoFile, labels: Labels, dataset: CocoDataset) -> _Verdict:
     dropped: dict[str, np.ndarray] = {
         _NO_IMAGE: labels.image < 0,
         'it is marked as ignored': _flags(coco, 'ignore'),
-        'its box is empty or off the image': ~np.asarray((clipped[:, 2:] > clipped[:, :2]).all(1)),
-        'its box is under a pixel wide or high': (coco.boxes.values[:, 2:] < 1).any(1),
+        'its box is empty or off the image': ~((clipped[:, 2:] - clipped[:, :2]).min(1) > 0),
+        'its box is under a pixel wide or high': coco.boxes.values[:, 2:].min(1) < 1,
         'its area is 0': coco.areas.values[:, 0] <= 0,
         "its category is not among the dataset's classes": labels.box_classes < 0,
         'it is a crowd': _flags(coco, 'iscrowd'),

@@ -37,7 +37,7 @@ class Losses:
     """For each sample of a survey's dataset.
 
     Attributes:
-        values: NaN where the pipeline rejected the sample or failed on it, or the loss isn't finite.
+        values: NaN where the pipeline rejected the sample, or it gave no finite loss.
         images: Its place in the labels' files, or -1.
         annotations: Its id, where a sample is one annotation.
     """
@@ -171,6 +171,8 @@ def _loss(model: BaseModel, sample: object, file: str) -> float | str:
     try:
         data = model.data_preprocessor(pseudo_collate([sample]), True)
         parts = model(**data, mode='loss') if isinstance(data, dict) else model(*data, mode='loss')
+        # RTMO also gives a count, which is a plain number where a lone image has few matches.
+        parts = {name: part for name, part in parts.items() if not isinstance(part, (int, float))}
         loss = float(model.parse_losses(parts)[0])
         return loss if math.isfinite(loss) else f'it is {loss}'
     except Exception as error:
