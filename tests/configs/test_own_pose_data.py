@@ -11,6 +11,7 @@ import pytest
 from mmbatch.cli.main import main
 from mmbatch.demo.stick_figures import draw_sets
 from tests.harness import ROOT
+from tests.harness.processes import launch, output
 from tests.harness.recorder import records
 
 pytestmark = pytest.mark.skipif(find_spec('mmpose') is None, reason='needs mmpose')
@@ -140,6 +141,13 @@ def test_faults_that_reach_no_loss_are_counted_and_the_run_goes_on_but_a_test_do
     assert '1 × image dropped: it has no annotation' in log
     assert main(['test', 'mice.py', 'work_dirs/mice/epoch_1.pth', '--cfg-options', *SMALL]) == 1
     assert f'In {VAL}, annotation 2 has "area": NaN' in capsys.readouterr().err
+
+
+def test_every_rank_stops_for_what_the_first_has_found(tmp_path):
+    edit_one(FIELD, 'annotations', keypoints=[5, float('inf'), 2, 0, 0, 0])
+    run = tmp_path / 'run'
+    assert launch('train', tmp_path / 'mice.py', run, '--cfg-options', *SMALL, ranks=2) == [1, 1]
+    assert output(run).count('for data/field/images/0001.png. That would make the loss NaN') == 2
 
 
 def test_a_mapping_that_swaps_left_and_right_is_pointed_out(capsys):

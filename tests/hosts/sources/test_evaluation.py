@@ -2,6 +2,7 @@
 
 import json
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,10 +11,13 @@ from mmengine.config import Config
 from mmbatch import compat
 from mmbatch.demo.shapes import draw_shapes
 from mmbatch.demo.stick_figures import draw_sets
-from mmbatch.engine.launcher import evaluate
+from mmbatch.engine.launcher import evaluate, load_config
+from mmbatch.models.accuracy import Accuracy
 from tests.harness.configs import write_config
+from tests.harness.in_process import train
 from tests.harness.masks import draw_masks
 from tests.harness.processes import finish
+from tests.harness.token_runs import write_token_run
 from tests.hosts.recipes import draw_blocks
 
 COUNTS = {'daytime': 5, 'night': 4}
@@ -150,3 +154,40 @@ def test_mmposes_evaluator_of_several_datasets_takes_two_of_one_format(tmp_path)
     own = dict(type='MultiDatasetEvaluator', metrics=metrics, datasets=sources)
     found = evaluate(config(tmp_path, scope, joiner, named(sources), own))
     assert all(of_source(found, name) == of_source(expected, name) != {} for name in COUNTS)
+
+
+def test_planned_scales_keep_the_sources_apart(tmp_path):
+    scope, sources, joiner, _ = classification(tmp_path)
+    expected = evaluate(config(tmp_path, scope, joiner, sources))
+    sources[0]['pipeline'].insert(1, dict(type='mmbatch.CenterCrop', scale=32))
+    cfg = config(tmp_path, scope, joiner, sources)
+    planned = dict(type='mmbatch.MultiScaleSampler', scales=[32], is_training=False)
+    cfg.test_dataloader.batch_sampler = planned
+    assert evaluate(cfg) == expected and 'source_1/accuracy/top1' in expected
+
+
+def test_each_validation_logs_its_own_figures_though_the_name_holds_time(tmp_path):
+    cfg = load_config(write_token_run(tmp_path), {'randomness.seed': 0})
+    cfg.val_dataloader.dataset = dict(
+        type='ConcatDataset', datasets=named([cfg.val_dataloader.dataset] * 2)
+    )
+    cfg.train_cfg.max_epochs, cfg.default_hooks.checkpoint.save_best = 3, 'daytime/accuracy/top5'
+    runner = train(cfg, launched=True)
+    lines = Path(runner.log_dir, 'vis_data', 'scalars.json').read_text().splitlines()
+    logged = [line for line in map(json.loads, lines) if 'accuracy/top5' in line]
+    figures = [
+        [line[f'{name}/accuracy/top{k}'] for line in logged for k in (1, 5)] for name in COUNTS
+    ]
+    assert figures[0] == figures[1] and len(set(figures[0])) > 2
+    assert list(Path(cfg.work_dir).glob('best_daytime_accuracy_top5*'))
+
+
+def test_a_source_whose_metric_fails_leaves_the_others_theirs(tmp_path, monkeypatch, capsys):
+    scope, sources, joiner, main = classification(tmp_path)
+    compute = Accuracy.compute_metrics
+    monkeypatch.setattr(
+        Accuracy, 'compute_metrics', lambda self, got: compute(self, got) if got[4] >= 0 else {}
+    )
+    metrics = evaluate(config(tmp_path, scope, joiner, named(sources)))
+    assert {main, f'daytime/{main}'} <= metrics.keys() and not of_source(metrics, 'night')
+    assert 'The source night has no metrics this time: IndexError' in capsys.readouterr().out
