@@ -96,15 +96,13 @@ class Labels:
 
     def not_finite(self, place: int, field: str, values: np.ndarray, stops: bool) -> Finding:
         """``values`` are the annotation's in ``field``."""
-        told = f'has "{field}": [{", ".join(f"{value:g}" for value in values.ravel())}]'
+        where = ''
         if field == 'keypoints':
-            point = int((~np.isfinite(values.reshape(-1, 3))).any(1).argmax())
-            told = (
-                f'has {values.reshape(-1, 3)[point].tolist()} as number {point} of its "keypoints"'
-            )
-        elif field == 'area':
-            told = f'has "area": {values[0]:g}'
-        return self.about(place, 'not_finite', 'fault', told.replace('nan', 'NaN or null'), stops)
+            point = int(np.flatnonzero(~np.isfinite(values))[0]) // 3
+            values, where = values.reshape(-1, 3)[point], f' for keypoint {point}'
+        shown = ', '.join(f'{value:g}' for value in values).replace('nan', 'NaN or null')
+        told = f'has "{field}": {shown if len(values) == 1 else f"[{shown}]"}{where}'
+        return self.about(place, 'not_finite', 'fault', told, stops)
 
     def file_of(self, finding: Finding) -> str:
         return self.origin if finding.image is None else self.files[finding.image]
