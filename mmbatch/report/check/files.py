@@ -4,21 +4,22 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
 import numpy as np
 
-from mmbatch.datasets.images import IMAGE_SUFFIXES, read_image
+from mmbatch.datasets.images import IMAGE_SUFFIXES, read_image, read_image_scale
 from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.hosts.checks.labels import Finding
 from mmbatch.hosts.checks.survey import TRAINING, VALIDATION, Survey
 from mmbatch.hosts.pipelines import pipeline_steps
-from mmbatch.report.check.likeness import Likenesses, thumbnail
+from mmbatch.report.check.likeness import SAMPLED_SIDE, Likenesses, thumbnail
 from mmbatch.report.check.masks import MaskClasses
 from mmbatch.transforms.classification import LoadImage
 
-_CHUNK = 64
+_CHUNK, _LARGE_FILE = 64, 100_000
 
 #: A file, with its place among the images of each dataset that gives it.
 _Job = tuple[str, list[tuple[Survey, int]]]
@@ -94,6 +95,15 @@ def _jobs(surveys: Sequence[Survey]) -> tuple[list[_Job], list[_Job]]:
     return jobs[: counts[0]], jobs[counts[0] :]
 
 
+def _decoded(path: str) -> tuple[np.ndarray, tuple[int, int]]:
+    """With its true scale. A large JPEG shows the same damage at a fraction of its size."""
+    with suppress(OSError):
+        if path.lower().endswith(('.jpg', '.jpeg')) and os.path.getsize(path) > _LARGE_FILE:
+            return read_image(path, min_side=SAMPLED_SIDE), read_image_scale(path)
+    image = read_image(path)
+    return image, (image.shape[1], image.shape[0])
+
+
 def _unread(path: str, error: InputError, one: Survey, image: int) -> Finding:
     if not os.path.exists(path):
         return Finding('missing_file', 'fault', 'does not exist', image)
@@ -109,11 +119,10 @@ def _unread(path: str, error: InputError, one: Survey, image: int) -> Finding:
 def _check_file(job: _Job, masks: dict[int, MaskClasses], done: _Read) -> np.ndarray | None:
     path, users = job
     try:
-        image = read_image(path)
+        image, (width, height) = _decoded(path)
     except InputError as error:
         done.findings += [(one, _unread(path, error, one, place)) for one, place in users]
         return None
-    height, width = image.shape[:2]
     for one, place in users:
         said = one.labels.scales[place].tolist()
         if abs(said[0] - width) >= 1 or abs(said[1] - height) >= 1:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import cv2
 import numpy as np
 
-_SIDE, _SAMPLES = 12, 6
+_SIDE, SAMPLED_SIDE = 12, 72
 #: The most by which copies differ, as a share of the image's own contrast.
 _NOISE = 0.07
 #: Grey levels. Blank images are all alike.
@@ -14,7 +14,7 @@ _LEAST_CONTRAST = 2
 
 def thumbnail(image: np.ndarray) -> np.ndarray:
     """144 grey levels. Averaging all pixels would take as long as decoding them."""
-    sampled = cv2.resize(image, (_SIDE * _SAMPLES,) * 2, interpolation=cv2.INTER_LINEAR)
+    sampled = cv2.resize(image, (SAMPLED_SIDE,) * 2, interpolation=cv2.INTER_LINEAR)
     grey = cv2.cvtColor(sampled, cv2.COLOR_BGR2GRAY)
     return cv2.resize(grey, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA).ravel()
 

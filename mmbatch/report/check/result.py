@@ -1,5 +1,6 @@
 """Checks a config's data, and gives the plain values that ``mmbatch check --json`` prints."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from mmbatch import compat
 from mmbatch.engine.launch.checks import check_data, check_host
 from mmbatch.engine.launch.config import use_source_names
 from mmbatch.engine.launch.errors import explaining_mistakes
+from mmbatch.engine.launch.swaps import swap_parts
 from mmbatch.errors import InputError, check_int
 from mmbatch.hosts.checks.labels import KINDS, Finding
 from mmbatch.hosts.checks.survey import TRAINING, VALIDATION, Survey, survey
@@ -87,7 +89,8 @@ def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None
     compat.apply()
     check_host(cfg)
     check_data(cfg, *_LOADERS.values())
-    use_source_names(cfg)
+    use_source_names(cfg := copy.deepcopy(cfg))
+    swap_parts(cfg, trains=False)
     with DefaultScope.overwrite_default_scope(cfg.get('default_scope')), explaining_mistakes():
         model = None if checkpoint is None else load_model(cfg, checkpoint)
         if model is not None:
