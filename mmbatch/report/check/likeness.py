@@ -7,7 +7,7 @@ import numpy as np
 
 _SIDE, SAMPLED_SIDE = 12, 72
 #: The most by which copies differ, as a share of the image's own contrast.
-_NOISE = 0.07
+_NOISE = 0.13
 #: Grey levels. Blank images are all alike.
 _LEAST_CONTRAST = 2
 
