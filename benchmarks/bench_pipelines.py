@@ -1,11 +1,11 @@
 """Pipelines.
 
-The ms for one sample, from the file to the collated batch, with no workers. The peer is the host's
-unedited config under its own loader, and mmbatch is the loader that `mmbatch train` builds from that
-config, at its defaults. The configs lack only their Albumentations step. The images are COCO's,
-linked under many names: *small* data is 530 files, which are in the cache; *large* data is 21,200,
-which the cache can't hold. The check is that the same draws give pixels within 2 levels, or with
-recent partners the same shapes.
+The CPU ms for one sample, from the file to the collated batch, with no workers. The peer is the
+host's unedited config under its own loader, and mmbatch is the loader that `mmbatch train` builds
+from that config. The configs lack only their Albumentations step. The images are COCO's, linked
+under many names, and the cache is capped at 1 GB: *small* data is 530 files, which it holds, and
+*large* data is 5,300, of which it keeps only the latest. The check is that the same draws give
+pixels within 2 levels, or with recent partners the same shapes.
 
 The rows with two workers are wall time for an epoch of 384 samples, with no model and no
 preprocessor. The memory row is what 8 workers own after an epoch of load, flip and pack on 100,000
@@ -17,6 +17,7 @@ import io
 import os
 import re
 import tempfile
+import time
 import warnings
 from contextlib import contextmanager
 from itertools import islice
@@ -33,7 +34,7 @@ from benchmarks.stock_pipelines import endless, laid_out, stock_config
 from mmbatch import PlannedLoader
 from mmbatch.report.rehearsal import rehearse
 
-SMALL, LARGE = 10, 400
+SMALL, LARGE = 10, 100
 IN_PROCESS = dict(num_workers=0, persistent_workers=False, pin_memory=False)
 MOSAICS = ('YOLOX-Pose', 'RTMO', 'YOLOX')
 
@@ -42,6 +43,7 @@ MOSAICS = ('YOLOX-Pose', 'RTMO', 'YOLOX')
 def launched(cfg, **loader):
     """The loader of ``mmbatch train``, and the dataset as the host built it."""
     cfg.train_dataloader.update({**IN_PROCESS, **loader})
+    cfg.train_cfg.setdefault('image_cache_gb', 1)
     with contextlib.ExitStack() as stack:
         with contextlib.redirect_stdout(io.StringIO()):
             run = stack.enter_context(rehearse(cfg))
@@ -71,7 +73,7 @@ def taking(batches, count):
     return lambda: sum(len(batch['inputs']) for batch in islice(batches, count))
 
 
-def stock_case(name, data, target, samples=64, warm=0, recent=False, **loader):
+def stock_case(name, data, target, samples=32, warm=0, recent=False, **loader):
     cfg = stock_config(name)
     cfg.train_cfg.recent_partners = recent
     with launched(cfg, **loader) as (ours, dataset):
@@ -89,6 +91,7 @@ def stock_case(name, data, target, samples=64, warm=0, recent=False, **loader):
             target,
             threaded=False,
             count=count * size,
+            clock=time.process_time,
         )
 
 
@@ -103,7 +106,9 @@ def worker_case(data, recent):
         peer, mine = (taking(endless(loader), 12) for loader in (peer, ours))
         mine()
         work = f'RTMO, two workers, {data}' + ', recent partners' * recent
-        yield Case(work, 'The host', peer, mine, same_counts, 4, None, False, 3, 384)
+        yield Case(
+            work, 'The host', peer, mine, same_counts, 4, threaded=False, repeats=3, count=384
+        )
 
 
 def memory_figure():
@@ -147,13 +152,13 @@ def cases():
             yield from stock_case(name, 'large data', 5, warm=256, recent=True)
         yield from stock_case('RTMDet', 'large data', 3, warm=256)
         for name in ('RTMPose', 'HRNet'):
-            yield from stock_case(name, 'large data', 1.2, 256)
+            yield from stock_case(name, 'large data', 1.2, 128)
         yield from worker_case('large data', recent=True)
     with laid_out(DATA, SMALL):
         for name in MOSAICS:
             yield from stock_case(name, 'small data', 6, warm=None)
         for name in ('RTMPose', 'HRNet', 'Mask R-CNN', 'ResNet-50'):
-            yield from stock_case(name, 'small data', 3, 256 >> 2 * (name == 'Mask R-CNN'), None)
+            yield from stock_case(name, 'small data', 3, 128, None)
         yield from worker_case('small data', recent=False)
         yield from stock_case('RTMO', 'small data, batches of 2', 2, warm=None, batch_size=2)
     with laid_out(DATA, 2, crowd=10):

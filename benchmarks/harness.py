@@ -35,6 +35,7 @@ class Case:
     threaded: bool = True
     repeats: int = 5
     count: int = 1
+    clock: Callable[[], float] = time.perf_counter
     wait: Callable[[], None] | None = None  # Waits for an accelerator.
 
 
@@ -78,7 +79,7 @@ def peak_growth(prepare: Callable[[], Callable[[], Any]]) -> float:
 def _call(case: Case, side: Callable[..., Any]) -> tuple[Any, float]:
     arguments = (case.fresh(),) if case.fresh else ()
     # CPU time is the steadier clock for one thread on a busy machine.
-    clock = time.process_time if os.environ.get('MMBATCH_BENCH_CPU_TIME') else time.perf_counter
+    clock = time.process_time if os.environ.get('MMBATCH_BENCH_CPU_TIME') else case.clock
     if case.wait:
         case.wait()
     start = clock()
