@@ -12,6 +12,7 @@ from mmbatch.errors import InputError
 from mmbatch.hosts.callers import loader_reads_ahead
 from mmbatch.plan.batches import PLAN_VERSION, Planner
 from mmbatch.plan.blocks import Block, step_keys
+from mmbatch.plan.growth import Growth
 from mmbatch.plan.hashing import extend_keys
 from mmbatch.plan.schedule import Schedule
 from mmbatch.plan.shares import Shares
@@ -131,6 +132,14 @@ class BatchPlan(Sampler[Any], ABC):
     def schedules(self) -> dict[str, Schedule[Any]]:
         """By the name of the option that gave each."""
         return {}
+
+    @property
+    def growth(self) -> Growth | None:
+        """Its stages, if its sizes grow."""
+        return None
+
+    def offer_epochs(self, epochs: int) -> None:
+        """Plan for a run of this length, unless another has been given."""
 
     def take_batch_size(self, batch_size: int) -> None:
         """Take a loader's batch size, or check that it is the plan's."""

@@ -13,13 +13,16 @@ from mmbatch.errors import InputError, InputTypeError, check_flag, check_int, ch
 from mmbatch.hosts.callers import calling_runner
 from mmbatch.hosts.records import is_a
 from mmbatch.plan.blocks import Block
+from mmbatch.plan.growth import Growth, shares_of_compute
 from mmbatch.plan.orders import evaluation_blocks, following_blocks
 from mmbatch.plan.progressive import heights_in_use
 from mmbatch.plan.scales import Scales
+from mmbatch.plan.schedule import Schedule
 from mmbatch.plan.shares import digest
 from mmbatch.plan.turns import Turns
 from mmbatch.registry import DATA_SAMPLERS
 from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH, BatchPlan
+from mmbatch.samplers.cursor import MAX_EPOCH
 from mmbatch.samplers.foreign import ForeignPlan
 from mmbatch.samplers.indices import IndexSampler
 from mmbatch.samplers.multi_source import in_place_of_infinite
@@ -44,6 +47,9 @@ class MultiScaleSampler(BatchPlan):
         group_by_aspect: Puts like shapes together, and fits each batch's width to them.
         aspect_ratios: Each sample's width / height, in place of the dataset's fields.
         progressive: ``{epoch: (low, high)}``, the heights in use from each epoch on.
+        grow: Use one scale after another, each for an equal share of the run's pixels (True), or
+            for the shares listed.
+        epochs: Those over which the sizes grow. mmbatch's loops give the run's.
         seed: The seed of the scales' order and of grouping. None takes the sampler's.
         first_bs: OpenOCR's name for ``batch_size``.
     """
@@ -61,6 +67,8 @@ class MultiScaleSampler(BatchPlan):
         group_by_aspect: bool = False,
         aspect_ratios: object = None,
         progressive: object = None,
+        grow: object = False,
+        epochs: int | None = None,
         seed: int | None = None,
         first_bs: int | None = None,
     ) -> None:
@@ -82,7 +90,15 @@ class MultiScaleSampler(BatchPlan):
         self._scales = Scales(scales, size, fix_bs, divided_factor, max_w, is_training)
         self.scales = self._scales.sizes
         heights = [height for _, height in self.scales]
-        self.in_use = heights_in_use(progressive if is_training else None, heights)
+        self._in_use = heights_in_use(progressive if is_training else None, heights)
+        self._grow = shares_of_compute(grow, self.scales) if grow and is_training else None
+        self._growth: Growth | None = None
+        if grow and progressive is not None:
+            raise InputError('grow and progressive both say when each scale is used. Keep one.')
+        if epochs is not None:
+            if not grow:
+                raise InputError(f'epochs={epochs!r} is only for grow. Remove it, or set grow=True.')
+            self.offer_epochs(check_int('epochs', epochs, 1, MAX_EPOCH))
         self._seed = None if seed is None else check_seed(seed)
 
         if type(sampler) is InfiniteSampler:
@@ -135,6 +151,33 @@ class MultiScaleSampler(BatchPlan):
         self._seed = seeds[0]
         self._inner.set_seeds(seeds)
 
+    def offer_epochs(self, epochs: int) -> None:
+        if self._grow and self._growth is None:
+            sizes = zip(self.scales, self.batch_sizes, strict=True)
+            self._growth = Growth.over(epochs, self._grow, [w * h * n for (w, h), n in sizes])
+            self._epochs = epochs
+
+    @property
+    def growth(self) -> Growth | None:
+        if self._grow and self._growth is None:
+            raise InputError(
+                "grow needs the length of the run, which only mmbatch's loops tell it. Give "
+                'MultiScaleSampler epochs=, or launch with `mmbatch train`.'
+            )
+        return self._growth
+
+    def compute_spent(self, iteration: int) -> float:
+        """The part of the pixels of ``epochs`` that the first ``iteration`` batches hold."""
+        if (growth := self.growth) is None:
+            raise InputError('compute_spent is for growing sizes. Give MultiScaleSampler grow=True.')
+        steps = self.steps
+        return min(growth.pixels(iteration, steps) / growth.pixels(self._epochs * steps, steps), 1)
+
+    @property
+    def in_use(self) -> Schedule[tuple[int, ...]]:
+        """The positions in ``scales`` that each epoch uses."""
+        return self.growth.in_use if self.growth else self._in_use
+
     @property
     def turns(self) -> Turns:
         return Turns(self.steps, len(self.scales), self.in_use, self.seed)
@@ -149,7 +192,7 @@ class MultiScaleSampler(BatchPlan):
 
     @property
     def schedules(self) -> dict[str, Any]:
-        return {**self._inner.schedules, 'progressive': self.in_use}
+        return {**self._inner.schedules, 'grow' if self._grow else 'progressive': self.in_use}
 
     def __len__(self) -> int:
         return self.steps
@@ -177,6 +220,7 @@ class MultiScaleSampler(BatchPlan):
     def fingerprint(self) -> Fingerprint:
         inner, ratios, in_use = self._inner, self.aspect_ratios, self.in_use
         splits_alike = isinstance(inner, IndexSampler) or (inner.deals_out and ratios is None)
+        stages = dict(zip(in_use.epochs, map(list, in_use.values), strict=True))
         limits = [self._scales.max_w, *self._scales.divisors]
         return {
             RANKS: None if splits_alike else self.world_size,
@@ -186,7 +230,7 @@ class MultiScaleSampler(BatchPlan):
             'scales': [list(scale) for scale in self.scales],
             'global batch size': [size * self.world_size for size in self.batch_sizes],
             'steps in an epoch': self.steps,
-            'progressive': dict(zip(in_use.epochs, map(list, in_use.values), strict=True)),
+            'grow' if self._grow else 'progressive': stages,
             'aspect ratios': None if ratios is None else digest(ratios),
             'max_w and divided_factor': None if ratios is None else limits,
         }

@@ -10,6 +10,7 @@ import numpy as np
 from mmbatch.errors import InputError, check_choice, check_int, check_number
 from mmbatch.hosts.elements import Results
 from mmbatch.registry import TRANSFORMS
+from mmbatch.step import current_sample
 from mmbatch.transforms.geometry import ImageStep, record_move
 
 _LEVELS = np.arange(256)
@@ -100,6 +101,8 @@ class RandAugment(ImageStep):
         magnitude_std: The spread of each operation's strength around it.
         prob: The chance that a drawn operation is applied.
         ops: The names to draw from. By default, all 15.
+        full_size: The side at which ``magnitude`` holds. At a smaller planned scale, it falls in
+            proportion.
     """
 
     def __init__(
@@ -109,11 +112,13 @@ class RandAugment(ImageStep):
         magnitude_std: float = 0.5,
         prob: float = 0.5,
         ops: Sequence[str] | None = None,
+        full_size: int | None = None,
     ) -> None:
         self.num_ops = check_int('num_ops', num_ops, 0, 100)
         self.magnitude = check_number('magnitude', magnitude, 0, 10)
         self.magnitude_std = check_number('magnitude_std', magnitude_std)
         self.prob = check_number('prob', prob, 0, 1)
+        self.full_size = None if full_size is None else check_int('full_size', full_size)
         known = [*COLOUR_OPS, *MOVING_OPS]
         names = known if ops is None else [ops] if isinstance(ops, str) else ops
         self.ops = [check_choice('Each of ops', name, known) for name in names]
@@ -127,11 +132,14 @@ class RandAugment(ImageStep):
                 f'RandAugment takes uint8 images of 3 channels, but got {img.dtype} of shape '
                 f'{img.shape}. Put it before any step that normalises.'
             )
+        mean, sample = self.magnitude, current_sample.get()
+        if self.full_size and sample and sample.scale:
+            mean *= min(math.sqrt(math.prod(sample.scale)) / self.full_size, 1)
         for name in random.choices(self.ops, k=self.num_ops):
             if random.random() >= self.prob:
                 continue
             # Unlike gauss(), normalvariate() keeps no value from one sample for the next.
-            magnitude = min(max(random.normalvariate(self.magnitude, self.magnitude_std), 0), 10)
+            magnitude = min(max(random.normalvariate(mean, self.magnitude_std), 0), 10)
             strength = random.choice((-1, 1)) * magnitude / 10
             img = results['img']
             if name in COLOUR_OPS:

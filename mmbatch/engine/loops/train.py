@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from mmbatch import compat
+from mmbatch.engine.loops.compute_clock import follow_compute
 from mmbatch.engine.loops.damaged_files import count_damaged_files, list_damaged_files
 from mmbatch.engine.loops.loader import can_be_planned, plan_evaluation, plan_training
 from mmbatch.engine.loops.loss_check import LossCheckHook
@@ -97,6 +98,9 @@ class PlannedLoop(BaseLoop):
         runner.register_hook(LossCheckHook())
         use_safe_checkpoint_hooks(runner)
         if (plan := self._loader.sampler).scales:
+            plan.offer_epochs(self.max_iters // plan.steps or 1)
+            if plan.growth:
+                follow_compute(runner)
             epochs = -(-self.max_iters // plan.steps)
             set_nominal_batch_size(runner, plan.mean_batch_size(epochs or 1))
 
