@@ -91,13 +91,14 @@ class MultiScaleSampler(BatchPlan):
         self.scales = self._scales.sizes
         heights = [height for _, height in self.scales]
         self._in_use = heights_in_use(progressive if is_training else None, heights)
-        self._grow = shares_of_compute(grow, self.scales) if grow and is_training else None
+        grows = grow is not False and grow is not None
+        self._grow = shares_of_compute(grow, self.scales) if grows and is_training else None
         self._growth: Growth | None = None
-        if grow and progressive is not None:
+        if grows and progressive is not None:
             raise InputError('grow and progressive both say when each scale is used. Keep one.')
         if epochs is not None:
-            if not grow:
-                raise InputError(f'epochs={epochs!r} is only for grow. Remove it, or set grow=True.')
+            if not grows:
+                raise InputError('epochs is only for grow. Remove it, or set grow=True.')
             self.offer_epochs(check_int('epochs', epochs, 1, MAX_EPOCH))
         self._seed = None if seed is None else check_seed(seed)
 
@@ -169,7 +170,7 @@ class MultiScaleSampler(BatchPlan):
     def compute_spent(self, iteration: int) -> float:
         """The part of the pixels of ``epochs`` that the first ``iteration`` batches hold."""
         if (growth := self.growth) is None:
-            raise InputError('compute_spent is for growing sizes. Give MultiScaleSampler grow=True.')
+            raise InputError('compute_spent is for growing sizes. Give the sampler grow=True.')
         steps = self.steps
         return min(growth.pixels(iteration, steps) / growth.pixels(self._epochs * steps, steps), 1)
 

@@ -1,9 +1,12 @@
+import random
+
 import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
-from mmbatch.transforms.rand_augment import COLOUR_OPS, FILL, MOVING_OPS, warp
+from mmbatch.step import SampleContext, current_sample
+from mmbatch.transforms.rand_augment import COLOUR_OPS, FILL, MOVING_OPS, RandAugment, warp
 
 COARSE = np.random.default_rng(0).integers(30, 220, (12, 16, 3), np.uint8)
 IMAGE = cv2.resize(COARSE, (160, 120), interpolation=cv2.INTER_LINEAR)
@@ -33,3 +36,18 @@ def test_each_operation_gives_timms_pixels(name, strength, monkeypatch):
 def test_a_flat_image_is_no_trouble(name, shape):
     result = COLOUR_OPS[name](np.full(shape, 77, np.uint8), 1.0)
     assert (result.shape, result.dtype) == (shape, np.uint8)
+
+
+@pytest.mark.parametrize(('scale', 'magnitude'), [(None, 8), ((32, 32), 2), ((256, 256), 8)])
+def test_the_strength_falls_with_the_planned_scale(scale, magnitude):
+    def augmented(**options):
+        random.seed(0)
+        step = RandAugment(1, magnitude_std=0, prob=1, ops='Brightness', **options)
+        return step({'img': IMAGE})['img']
+
+    token = current_sample.set(context := SampleContext(scale))
+    try:
+        assert np.array_equal(augmented(magnitude=8, full_size=128), augmented(magnitude=magnitude))
+    finally:
+        current_sample.reset(token)
+    assert not context.scale_taken
