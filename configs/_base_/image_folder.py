@@ -52,7 +52,7 @@ val_dataloader = dict(
         ],
     ),
 )
-val_evaluator = dict(type='mmbatch.Accuracy', topk=(1, 5))
+val_evaluator = dict(type='mmbatch.Accuracy', topk=(1, 5), by_class=True)
 test_dataloader = val_dataloader
 test_evaluator = val_evaluator
 
@@ -76,5 +76,5 @@ param_scheduler = [
 auto_scale_lr = dict(base_batch_size=64)
 default_hooks = dict(
     logger=dict(type='LoggerHook', interval=20),
-    checkpoint=dict(type='CheckpointHook', interval=1, max_keep_ckpts=2),
+    checkpoint=dict(type='CheckpointHook', interval=1, max_keep_ckpts=2, save_best='auto'),
 )

@@ -24,5 +24,5 @@ test_dataloader = dict(
         ],
     ),
 )
-test_evaluator = dict(type='mmbatch.Accuracy', topk=(1, 5))
+test_evaluator = dict(type='mmbatch.Accuracy', topk=(1, 5), by_class=True)
 test_cfg = dict()
