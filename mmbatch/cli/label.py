@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mmbatch.cli._device import add_device_arguments, read_device
 from mmbatch.errors import InputError, check_int
 
 if TYPE_CHECKING:
@@ -31,8 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--size', type=int, help="the side to stretch images to (default: the teacher's test size)")
     add('--top-k', type=int, default=5, help='the classes to keep in each cell (default: 5)')
     add('--batch-size', type=int, default=16, help='default: 16')
-    add('--device', help='such as cpu, cuda:1 or npu (default: an accelerator if there is one)')
-    add('--workers', type=int, help='decoding processes (default: 0 on the CPU, else up to 8)')
+    add_device_arguments(parser)
     add('--shard', default='0/1', metavar='I/N', help='do part I (from 0) of N, one to a device')
 
 
@@ -47,9 +47,7 @@ def run(args: argparse.Namespace) -> int:
     scale = None if args.size is None else check_scale('--size', args.size)
     top_k = check_int('--top-k', args.top_k)
     batch_size = check_int('--batch-size', args.batch_size)
-    shard, device = _read_shard(args.shard), _choose_device(args.device)
-    usual = 0 if device == 'cpu' else min(8, os.cpu_count() or 1)
-    workers = usual if args.workers is None else check_int('--workers', args.workers, 0)
+    shard, (device, workers) = _read_shard(args.shard), read_device(args)
     folder, output = os.path.expanduser(args.images), Path(args.output).expanduser()
     images = find_images(folder)
     with explaining_mistakes():
@@ -97,21 +95,6 @@ def _read_shard(text: str) -> tuple[int, int]:
     if shard is None or int(shard[1]) >= int(shard[2]):
         raise InputError(f'--shard must be I/N with I from 0 to N - 1, but got {text!r}.')
     return int(shard[1]), int(shard[2])
-
-
-def _choose_device(given: str | None) -> str:
-    import torch
-    from mmengine.device import get_device
-
-    device = given or get_device()
-    try:
-        torch.zeros(1, device=device).item()
-    except Exception as error:  # Each back end fails in its own way.
-        raise InputError(
-            f"--device {device} can't be used here: {str(error).splitlines()[0]:.200}. "
-            'Try --device cpu.'
-        ) from error
-    return device
 
 
 def _load_teacher(args: argparse.Namespace) -> 'Teacher':

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -29,6 +29,8 @@ class Teacher:
     model: TokenLabelClassifier
     classes: list[str] | None
     scale: tuple[int, int]
+    #: That of its run, if it comes from a checkpoint.
+    config: Mapping[str, Any] = field(default_factory=dict)
 
     def fingerprint(self) -> str:
         """The SHA-256 of the weights."""
@@ -79,20 +81,26 @@ def trained_teacher(path: str, config: Mapping[str, Any] | None = None) -> Teach
     settings = dict(config['model'])
     if settings.get('type') != 'mmbatch.TokenLabelClassifier':
         raise InputError(
-            f"The teacher must be of type 'mmbatch.TokenLabelClassifier', but the model of {path} "
+            f"The model must be of type 'mmbatch.TokenLabelClassifier', but that of {path} "
             f'is {settings.get("type")!r}. That class takes any registered backbone.'
         )
-    with DefaultScope.overwrite_default_scope(_scope(config)):
+    with DefaultScope.overwrite_default_scope(host_scope(config)):
         model = MODELS.build({**settings, 'pretrained': False})
     _load_weights(model, stored.get('state_dict', stored), path)
     classes = meta.get('dataset_meta', {}).get('classes')
     steps = nested_dicts([config.get('val_dataloader'), config.get('train_dataloader')], '')
     scale = next((step['scale'] for _, step in steps if step.get('scale')), model.backbone.side)
     names = list(map(str, classes)) if classes else None
-    return Teacher(os.path.basename(path), model.eval(), names, check_scale('scale', scale))
+    return Teacher(os.path.basename(path), model.eval(), names, check_scale('scale', scale), config)
 
 
-def _scope(config: Mapping[str, object]) -> str:
+def is_safe_to_build(part: object) -> bool:
+    """Whether a config names only registered types. MMEngine imports and calls any other path."""
+    types = [str(inner['type']) for _, inner in nested_dicts(part, '') if 'type' in inner]
+    return bool(types) and all(map(_SAFE_TYPE.fullmatch, types))
+
+
+def host_scope(config: Mapping[str, object]) -> str:
     """The host in which a bare type, such as a backbone's, is looked up."""
     scope = str(config.get('default_scope'))
     return scope if scope in MODULE2PACKAGE else 'mmengine'
@@ -114,13 +122,10 @@ def _load_weights(model: torch.nn.Module, state: Mapping[str, torch.Tensor], pat
 
 def _stored_config(text: str, path: str) -> dict[str, Any]:
     config = read_config_values(text)
-    # MMEngine imports and calls any dotted path that is given as a type.
-    types = [
-        str(part['type']) for _, part in nested_dicts(config.get('model'), '') if 'type' in part
-    ]
-    if not types or not all(map(_SAFE_TYPE.fullmatch, types)):
+    if not is_safe_to_build(config.get('model')):
         raise InputError(
             f"{path} doesn't say enough to build its model. Give the config that it was trained "
-            "with as --config or, for a timm model's weights, use --teacher NAME --weights FILE."
+            "with as --config or, to label with a timm model's weights, --teacher NAME "
+            '--weights FILE.'
         )
     return config

@@ -1,0 +1,33 @@
+"""The arguments of commands that start from a trained classifier."""
+
+import argparse
+import os
+import sys
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING
+
+from mmbatch import compat
+
+if TYPE_CHECKING:
+    from mmbatch.engine.classifier.trained import Trained
+
+
+def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add CHECKPOINT and ``--config``, which ``read_classifier`` reads."""
+    parser.add_argument('checkpoint', help='a TokenLabelClassifier from `mmbatch train`')
+    parser.add_argument('--config', help='a config to use in place of the one in the checkpoint')
+
+
+def read_classifier(args: argparse.Namespace) -> 'Trained':
+    from mmbatch.engine.classifier.trained import Trained
+    from mmbatch.engine.launch.config import load_config
+    from mmbatch.engine.launch.errors import explaining_mistakes
+
+    compat.apply()
+    # Standard output is for the command's result, and MMEngine logs there.
+    with redirect_stdout(sys.stderr), explaining_mistakes():
+        config = load_config(args.config) if args.config else None
+        trained = Trained.read(os.path.expanduser(args.checkpoint), config)
+    for note in trained.notes:
+        print(f'Note: {note}', file=sys.stderr)
+    return trained

@@ -1,0 +1,72 @@
+"""Give the classes and scores of unlabelled images, as CSV."""
+
+import argparse
+import csv
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from mmbatch.cli._checkpoint import add_checkpoint_arguments, read_classifier
+from mmbatch.cli._device import add_device_arguments, read_device
+from mmbatch.cli._spreadsheet import as_text
+from mmbatch.errors import InputError, check_int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_checkpoint_arguments(parser)
+    add = parser.add_argument
+    add('images', nargs='+', help='image files, or folders with images at any depth')
+    add('--out', metavar='FILE', help='a new file for the table (default: standard output)')
+    add('--top-k', type=int, default=1, help='the classes to give for each image (default: 1)')
+    add('--batch-size', type=int, default=32, help='default: 32')
+    add_device_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from mmbatch.engine.classifier.predicting import list_images, predict
+
+    top_k = check_int('--top-k', args.top_k)
+    batch_size = check_int('--batch-size', args.batch_size)
+    device, workers = read_device(args)
+    paths = list_images([os.path.expanduser(path) for path in args.images])
+    unreadable: list[str] = []
+    with _output(args.out) as file:
+        trained = read_classifier(args)
+        trained.model.to(device)
+        names = [as_text(name) for name in trained.classes]
+        top_k = min(top_k, len(names))
+        table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator='\n')
+        others = (f'{head}_{k}' for k in range(2, top_k + 1) for head in ('class', 'score'))
+        table.writerow(['file', 'class', 'score', *others])
+        for path, scores in predict(trained, paths, batch_size, workers, unreadable.append):
+            row: list[str | float] = [as_text(path)]
+            for label in scores.argsort(descending=True, stable=True)[:top_k].tolist():
+                row += [names[label], round(float(scores[label]), 6)]
+            table.writerow(row)
+    if unreadable:
+        print(f'{len(unreadable):,} of {len(paths):,} images have no row:', file=sys.stderr)
+        print(*unreadable, sep='\n', file=sys.stderr)
+    return 1 if unreadable else 0
+
+
+@contextmanager
+def _output(path: str | None) -> Iterator[TextIO]:
+    """A run that fails leaves no file."""
+    is_ours = False
+    try:
+        if path is None:
+            yield sys.stdout
+            return
+        path = os.path.expanduser(path)
+        # Without the byte-order mark, Excel doesn't read UTF-8.
+        with open(path, 'x', encoding='utf-8-sig', newline='') as file:
+            is_ours = True
+            yield file
+        is_ours = False
+    except OSError as error:
+        raise InputError(f"Can't write to {path or 'the output'}: {error.strerror}.") from error
+    finally:
+        if path and is_ours:
+            os.remove(path)
