@@ -1,1 +1,1 @@
-"""Training experiments on Fashion-MNIST. ``docs/experiments.md`` has the method and results."""
+"""Training experiments. ``docs/experiments.md`` has the method and results."""

@@ -1,4 +1,4 @@
-"""Runs one experiment on Fashion-MNIST, and rewrites its tables and plot in docs/experiments.md."""
+"""Runs one experiment, and rewrites its tables and plot in docs/experiments.md."""
 
 import argparse
 import sys
@@ -18,7 +18,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser('python -m benchmarks.experiments', description=__doc__)
     add = parser.add_argument
     add('name', choices=REPORTS)
-    add('idx', type=Path, help="the folder of Fashion-MNIST's four .gz files")
+    add('data', type=Path, help="Fashion-MNIST's four .gz files or, for growing, the flowers")
     add('--work-dir', type=Path, help='keep the images and runs here, and reuse finished runs')
     add('--page', type=Path, default=PAGE, help='default: docs/experiments.md')
     add('--cfg-options', nargs='+', action=DictAction, metavar='KEY=VALUE', help='as in training')
@@ -29,8 +29,8 @@ def main(argv: list[str] | None = None) -> int:
     set_threads(1)
     try:
         with TemporaryDirectory() as scratch:
-            study = Study(args.name, args.work_dir or Path(scratch), args.cfg_options)
-            runs = study.run_all(args.idx)
+            study = Study(args.name, args.data, args.work_dir or Path(scratch), args.cfg_options)
+            runs = study.run_all()
     except InputError as error:
         print(f'error: {error}', file=sys.stderr)
         return 1

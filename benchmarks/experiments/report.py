@@ -27,39 +27,51 @@ def time_to_reach(target: float, seconds: Sequence[float], accuracies: Sequence[
     return np.inf
 
 
-def progressive(arms: Arms, axes: Axes) -> list[str]:
-    rows, curves = [], []
+def growing(arms: Arms, axes: Axes) -> list[str]:
+    rows, curves = [], {}
     for arm, runs in arms.items():
         lengths = list(_grouped(runs, 'images').values())
         seconds, accuracy = (
             np.array([_column(same, name) for same in lengths]) for name in ('seconds', 'accuracy')
         )
-        curves.append((seconds.mean(1), accuracy.mean(1)))
-        axes.errorbar(*curves[-1], _sd(accuracy), _sd(seconds), 'o-', capsize=3, label=arm)
+        name = f'{runs[0]["group"]}: {arm}'
+        curves[name] = seconds.mean(1), accuracy.mean(1), runs[0]['target']
+        axes.errorbar(*curves[name][:2], _sd(accuracy), _sd(seconds), 'o-', capsize=3, label=name)
         rows += [
             [
-                arm,
+                name,
                 f'{same[0]["images"]:,}',
-                f'{same[0]["pixels"] / 1e6:.1f}',
+                f'{same[0]["pixels"] / 1e6:.0f}',
                 *_cells(same, 'accuracy', 'seconds', 'step_seconds'),
             ]
             for same in lengths
         ]
     axes.set(xlabel=SECONDS, xlim=(0, None))
-    fixed, ours = curves
-    times = []
-    for target in fixed[1]:
-        theirs, mine = time_to_reach(target, *fixed), time_to_reach(target, *ours)
-        bound = 'at most ' * bool(ours[1][0] > target)
-        cells = [f'{bound}{mine:.1f}', f'{bound}{mine / theirs:.2f}']
-        if np.isinf(mine):
-            cells = [f'not reached in {ours[0][-1]:.1f}', '']
-        cells[1] += ' **short**' * bool(mine > theirs / 2)
-        times.append([f'{target:.1f}', f'{theirs:.1f}', *cells])
+    ours, *_ = curves
+    own_seconds, goals, _ = curves.pop(ours)
+    times = [
+        [f'{goal:.1f}', f'{mine:.0f}', *(_speed_up(goal, mine, *one) for one in curves.values())]
+        for mine, goal in zip(own_seconds, goals, strict=True)
+    ]
+    heads = [f'{name} (target {target}×)' for name, (*_, target) in curves.items()]
     return [
         _table(['Sizes', 'Images', 'Megapixels', ACCURACY, SECONDS, 'Without loading'], rows),
-        _table(['To reach, %', *(f'{arm}, s' for arm in arms), 'Ratio (target 0.5)'], times),
+        _table(['To reach, %', f'{ours}, s', *heads], times),
     ]
+
+
+def _speed_up(
+    goal: float, ours: float, seconds: Sequence[float], accuracies: Sequence[float], target: float
+) -> str:
+    """A baseline's time to ``goal``, as a multiple of ``ours``. A bound if no two runs span it."""
+    theirs, bound = (
+        time_to_reach(goal, seconds, accuracies),
+        'at most ' * bool(accuracies[0] > goal),
+    )
+    if np.isinf(theirs):
+        theirs, bound = seconds[-1], 'over '
+    is_short = theirs < target * ours and bound != 'over '
+    return f'{bound}{theirs:.0f} s, {theirs / ours:.1f}×' + ' **short**' * bool(is_short)
 
 
 def long_tail(arms: Arms, axes: Axes) -> list[str]:
@@ -87,7 +99,7 @@ def token_labels(arms: Arms, axes: Axes) -> list[str]:
 
 
 REPORTS: dict[str, Callable[[Arms, Axes], list[str]]] = {
-    report.__name__: report for report in (progressive, long_tail, token_labels)
+    report.__name__: report for report in (growing, long_tail, token_labels)
 }
 
 
@@ -117,9 +129,9 @@ def write_report(name: str, runs: list[Run], machine: str, page: Path) -> str:
 def _tuning(arms: Arms) -> str:
     rows = []
     for arm, runs in arms.items():
-        accuracies = _column(runs, 'accuracy')
-        cells = [f'{accuracy:.1f}' for accuracy in accuracies]
-        cells[accuracies.argmax()] = f'**{accuracies.max():.1f}**'
+        cells = [
+            ('**{:.1f}**' if 'chosen' in run else '{:.1f}').format(run['accuracy']) for run in runs
+        ]
         rows.append([arm, *cells])
     return _table(['Validation accuracy at the rate', *(f'{run["rate"]:g}' for run in runs)], rows)
 

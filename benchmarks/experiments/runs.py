@@ -1,61 +1,64 @@
-"""One timed training run."""
+"""One timed run of ``mmbatch train``."""
 
+import json
 import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
-from benchmarks.experiments.data import CLASSES
-from mmbatch.engine.launcher import build_runner
+from mmbatch.cli.main import main as mmbatch
+from mmbatch.errors import InputError
+
+RESULT = 'measured.json'
 
 
+@HOOKS.register_module()
 class Measure(Hook):
-    """Times the training epochs, and counts the evaluation's hits in each class."""
+    """Times the training epochs, and writes that down with the evaluation that follows them."""
 
     def __init__(self) -> None:
-        self.seconds = self.step_seconds = 0.0
-        self.images = self.pixels = 0
-        self.outcomes = np.zeros((CLASSES, 2))
+        self.sums: Counter[str] = Counter()
+
+    def before_run(self, runner: Runner) -> None:
+        if runner.train_dataloader.num_workers:
+            raise InputError("Workers' time would not be counted. Keep num_workers=0.")
+        runner.model.to(memory_format=torch.channels_last)  # Quicker on the CPU.
 
     def before_train_epoch(self, runner: Runner) -> None:
-        self.seconds -= time.process_time()
+        self.sums['seconds'] -= time.process_time()
 
     def after_train_epoch(self, runner: Runner) -> None:
-        self.seconds += time.process_time()
+        self.sums['seconds'] += time.process_time()
 
-    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
-        inputs = data_batch['inputs']
-        self.images += len(inputs)
-        self.pixels += len(inputs) * inputs[0][0].numel()
-        self.step_seconds -= time.process_time()
-
-    def after_train_iter(self, runner: Runner, batch_idx: int, **unused: Any) -> None:
-        self.step_seconds += time.process_time()
-
-    def after_val_iter(
-        self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    def before_train_iter(
+        self, runner: Runner, batch_idx: int, data_batch: Mapping[str, Sequence[torch.Tensor]]
     ) -> None:
-        for sample in outputs:
-            label = int(sample.gt_label)
-            self.outcomes[label, int(int(sample.pred_label) == label)] += 1
+        inputs = data_batch['inputs']
+        self.sums.update(images=len(inputs), pixels=len(inputs) * inputs[0][0].numel())
+        self.sums['step_seconds'] -= time.process_time()
+
+    def after_train_iter(self, runner: Runner, batch_idx: int, **unused: object) -> None:
+        self.sums['step_seconds'] += time.process_time()
+
+    def after_val_epoch(self, runner: Runner, metrics: Mapping[str, Any]) -> None:
+        by_class = list(metrics['accuracy/by_class'].values())
+        result = {'accuracy': metrics['accuracy/top1'], 'by_class': by_class, **self.sums}
+        Path(runner.work_dir, RESULT).write_text(json.dumps(result))
 
 
 def measure(cfg: Config) -> dict[str, Any]:
     """Train as ``cfg`` says. Accuracies are in percent, from the one evaluation at the end."""
-    runner, hook = build_runner(cfg), Measure()
-    runner.model.to(memory_format=torch.channels_last)  # Quicker on the CPU.
-    runner.register_hook(hook)
-    runner.train()
-    by_class = 100 * hook.outcomes[:, 1] / hook.outcomes.sum(1)
-    return {
-        'accuracy': round(runner.message_hub.get_scalar('val/accuracy/top1').current(), 2),
-        'by_class': by_class.round(2).tolist(),
-        'seconds': round(hook.seconds, 3),
-        'step_seconds': round(hook.step_seconds, 3),
-        'images': hook.images,
-        'pixels': hook.pixels,
-    }
+    folder = Path(cfg.work_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    cfg.custom_hooks = [{'type': 'Measure'}]
+    cfg.dump(config := folder / 'experiment.py')
+    if mmbatch(['train', str(config)]):
+        raise InputError(f'`mmbatch train {config}` failed.')
+    return json.loads((folder / RESULT).read_text())

@@ -5,6 +5,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -26,32 +27,45 @@ Run = dict[str, Any]
 class Study:
     """Runs the config ``name``, whose ``experiment`` holds the data, the arms and the grid.
 
-    Finished runs stay in ``folder``, and a later study there reuses those with the same config.
+    Without ``data``, ``source`` holds the images of the three splits. Finished runs stay in
+    ``folder``, and a later study there reuses those with the same config.
     """
 
-    def __init__(self, name: str, folder: Path, options: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, name: str, source: Path, folder: Path, options: Mapping[str, Any] | None
+    ) -> None:
         self.path, self.options = CONFIGS / f'{name}.py', options or {}
-        self.root = folder.absolute() / name
+        self.root = self.images = folder.absolute() / name
         self.plan = self.config({}).experiment
+        self.root.mkdir(parents=True, exist_ok=True)
+        if 'data' in self.plan:
+            self.write_data(source)
+        else:
+            self.images = source.absolute()
 
     def config(self, options: Mapping[str, Any]) -> Config:
-        with patch.dict(os.environ, EXPERIMENT_ROOT=self.root.as_posix()):
+        with patch.dict(os.environ, EXPERIMENT_ROOT=self.images.as_posix()):
             return load_config(self.path, {**self.options, **options})
 
-    def run_all(self, idx: Path) -> list[Run]:
-        self.write_data(idx)
+    def run_all(self) -> list[Run]:
         # A process's first step also pays for torch's lazy imports, so it is left untimed.
-        measure(self.config({**next(iter(self.plan.arms.values())), EPOCH_SIZE: 1}))
+        brief = {EPOCH_SIZE: 1, 'train_cfg.max_epochs': 1, 'param_scheduler': None}
+        first = next(iter(self.plan.arms.values()))
+        measure(self.config({**first, **brief, 'work_dir': str(self.root / 'warm-up')}))
         runs = [self.teach()] if 'teacher' in self.plan else []
-        rates = {}
-        for arm in self.plan.arms:
-            tried = [self.run(arm, 'val', rate, TUNING_SEED) for rate in self.plan.rates]
-            rates[arm] = max(tried, key=lambda run: run['accuracy'])['rate']
+        groups = self.plan.get('groups') or {arm: {'arms': [arm]} for arm in self.plan.arms}
+        tests = []
+        for name, group in groups.items():
+            grid = product(group['arms'], self.plan.rates)
+            tried = [self.run(arm, 'val', rate, TUNING_SEED) for arm, rate in grid]
+            best = max(tried, key=lambda run: run['accuracy'])
+            best['chosen'] = True
+            tests += [(name, best, length) for length in group.get('lengths', [1])]
             runs += tried
         # Arms take turns, so that a change in the machine's load falls on all of them.
-        for seed in self.plan.seeds:
-            for size in self.plan.get('epoch_sizes', [None]):
-                runs += [self.run(arm, 'test', rate, seed, size) for arm, rate in rates.items()]
+        for seed, (name, best, length) in product(self.plan.seeds, tests):
+            run = self.run(best['arm'], 'test', best['rate'], seed, length)
+            runs.append({**run, 'group': name, 'target': groups[name].get('target')})
         return runs
 
     def write_data(self, idx: Path) -> None:
@@ -73,20 +87,25 @@ class Study:
         labelling = self._kept(teacher, lambda: {'label_seconds': time.process_time() - start})
         return _shown({'arm': 'teacher', 'split': 'test', **run, **labelling})
 
-    def run(self, arm: str, split: str, rate: float, seed: int, size: int | None = None) -> Run:
+    def run(self, arm: str, split: str, rate: float, seed: int, length: int = 1) -> Run:
         options = {'optim_wrapper.optimizer.lr': rate, 'randomness.seed': seed}
-        if size:
-            options[EPOCH_SIZE] = size
+        if length != 1:
+            options[EPOCH_SIZE] = length * self.plan.arms[arm][EPOCH_SIZE]
         result = self._measured({**self.plan.arms[arm], **options, **_scored_on(split)})
         return _shown({'arm': arm, 'split': split, 'rate': rate, 'seed': seed, **result})
 
     def _measured(self, options: Mapping[str, Any]) -> Run:
         cfg = self.config(options)
         cfg.pop('experiment')
-        return self._kept(json.dumps(cfg.to_dict(), sort_keys=True), lambda: measure(cfg))
+        key = json.dumps(cfg.to_dict(), sort_keys=True)
+        cfg.setdefault('work_dir', str(self._place(key)))
+        return self._kept(key, lambda: measure(cfg))
+
+    def _place(self, key: str) -> Path:
+        return self.root / hashlib.sha256(key.encode()).hexdigest()[:16]
 
     def _kept(self, key: str, work: Callable[[], Run]) -> Run:
-        path = self.root / f'{hashlib.sha256(key.encode()).hexdigest()[:16]}.json'
+        path = self._place(key).with_suffix('.json')
         if not path.exists():
             path.write_text(json.dumps(work()))
         return json.loads(path.read_text())
@@ -98,5 +117,5 @@ def _scored_on(split: str) -> dict[str, str]:
 
 def _shown(run: Run) -> Run:
     names = ('arm', 'split', 'rate', 'seed', 'images', 'accuracy', 'seconds')
-    print(', '.join(f'{name} {run[name]}' for name in names if name in run), flush=True)
+    print(', '.join(f'{name} {run[name]!s:.18}' for name in names if name in run), flush=True)
     return run

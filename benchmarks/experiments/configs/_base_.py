@@ -28,7 +28,7 @@ val_dataloader = dict(
         type='mmbatch.ImageFolder', data_root=root, data_prefix='val', pipeline=[load, pack]
     ),
 )
-val_evaluator = dict(type='mmbatch.Accuracy', topk=1)
+val_evaluator = dict(type='mmbatch.Accuracy', topk=1, by_class=True)
 val_cfg = dict()
 # A run's length is set by the sampler's epoch_size, so that schedules stretch with it.
 # Validation and the checkpoint come after the last epoch, whatever their intervals.
@@ -41,7 +41,6 @@ param_scheduler = [
 default_hooks = dict(checkpoint=dict(type='CheckpointHook', interval=1000))
 randomness = dict(seed=0)
 log_level = 'ERROR'
-work_dir = f'{root}/work'
 
 # data gives the images of each class in each split, and arms the options that each one sets.
 experiment = dict(rates=[0.001, 0.003, 0.01], seeds=[1, 2, 3])
