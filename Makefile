@@ -46,4 +46,4 @@ demo: install
 bench: install peers
 	$(PIP) install --no-deps --upgrade --target .peers/bench -r requirements/bench-peers.txt
 	MMBATCH_PEERS=$(CURDIR)/.peers $(BIN)/python -m benchmarks.run
-	$(if $(FASHION_MNIST),$(BIN)/python -m benchmarks.experiments progressive "$(FASHION_MNIST)")
+	$(if $(MMBATCH_DATA),$(BIN)/python -m benchmarks.experiments growing "$(MMBATCH_DATA)/flowers")

@@ -28,9 +28,8 @@ misses its target is marked **short**.
 
 ![Every timed row's ratio, against the peer's time](images/benchmarks.png)
 
-The time to a given accuracy under progressive sizes takes 8 minutes to measure, so `make bench`
-does that only if `FASHION_MNIST` names the data's folder. It is **short** of its target: see
-[the experiments](experiments.md#progressive-sizes).
+The time to a given accuracy with growing sizes is in [the experiments](experiments.md#growing-sizes).
+`make bench` measures it too, in about 25 minutes, if `MMBATCH_DATA` holds the folder `flowers`.
 """
 TIMES = """| Work | Peer | Peer, ms | mmbatch, ms | Ratio | Target | All threads |
 |---|---|--:|--:|--:|--:|--:|"""
