@@ -33,15 +33,24 @@ experiment = dict(
             'train_dataloader.batch_size': 16,
             'train_dataloader.sampler.batch_size': 16,
         },
+        '128, batches of 64': {
+            length: 384,
+            'train_dataloader.batch_size': 64,
+            'train_dataloader.sampler.batch_size': 64,
+        },
+        '96': {sizes: [96], side: 96, length: 576},
         '64': {sizes: [64], side: 64, length: 992},
         '48': {sizes: [48], side: 48, length: 1344},
         '48 to 128': {sizes: [48, 64, 96, 128], grow: [3, 3, 2, 2], length: 928},
+        '48 to 96': {sizes: [48, 64, 96], grow: [3, 4, 2], side: 96, length: 1024},
         '32 to 96': {sizes: [32, 48, 64, 96], grow: True, side: 96, length: 1312},
     },
     # The best recipe of each group is tested, at these multiples of its epoch_size.
     groups={
-        'growing': dict(arms=['48 to 128', '32 to 96'], lengths=[2]),
-        'full size': dict(arms=['128', '128, batches of 16'], lengths=[2, 6], target=3),
-        'fixed size': dict(arms=['64', '48'], lengths=[2, 4], target=2),
+        'growing': dict(arms=['48 to 128', '48 to 96', '32 to 96'], lengths=[3]),
+        'full size': dict(
+            arms=['128', '128, batches of 16', '128, batches of 64'], lengths=[4, 10], target=3
+        ),
+        'fixed size': dict(arms=['96', '64', '48'], lengths=[2, 4], target=2),
     },
 )
