@@ -113,7 +113,7 @@ def _classes(summary: Summary) -> Iterator[str]:
 def _sizes(summary: Summary) -> Iterator[str]:
     scales = summary['scales']
     if unused := [scale_of(row) for row in scales if row['width'] and not row['steps']]:
-        yield f'No step has the scale {listed(unused)}. Check progressive against the epochs.'
+        yield f'No step has the scale {listed(unused)}. Fit progressive or grow to the epochs.'
     lone = [scale_of(row) for row in scales if row['batch_size'] == 1 and row['steps']]
     if lone and any(row['batch_size'] > 1 for row in scales):
         yield (

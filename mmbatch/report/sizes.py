@@ -20,9 +20,10 @@ COUNTED_HEIGHTS = 4_000_000
 # In a run that isn't walked, padding is measured on about this many samples.
 _PADDED_SAMPLES = 64_000
 _READ_SIZES = 1000
+_COLUMNS = 'width', 'height', 'batch_size', 'steps', 'pixel_share'
 
 
-def count_scales(stages: Sequence[Stage], seed: int) -> list[dict[str, int | None]]:
+def count_scales(stages: Sequence[Stage], seed: int) -> list[dict[str, float | None]]:
     """A row for each size. A drawn height has no width, as that follows the images."""
     steps: Counter[tuple[int | None, int, int]] = Counter()
     is_short = sum(stage.steps for stage in stages) <= COUNTED_HEIGHTS
@@ -43,9 +44,11 @@ def count_scales(stages: Sequence[Stage], seed: int) -> list[dict[str, int | Non
             size = plan.batch_size
             for height in set(resizer.heights):
                 steps[None, height, size] += round(counts[height] * stage.steps / len(iterations))
+    pixels = {(w, h, size): (w or h) * h * size * count for (w, h, size), count in steps.items()}
+    total = sum(pixels.values())
     return [
-        {'width': width, 'height': height, 'batch_size': size, 'steps': steps[width, height, size]}
-        for width, height, size in sorted(steps, key=lambda key: (key[1], key[0] or 0, key[2]))
+        dict(zip(_COLUMNS, (*key, steps[key], pixels[key] / total), strict=True))
+        for key in sorted(steps, key=lambda key: (key[1], key[0] or 0, key[2]))
     ]
 
 

@@ -12,11 +12,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from mmbatch import compat
-from mmbatch.engine.loops.compute_clock import follow_compute
 from mmbatch.engine.loops.damaged_files import count_damaged_files, list_damaged_files
 from mmbatch.engine.loops.loader import can_be_planned, plan_evaluation, plan_training
 from mmbatch.engine.loops.loss_check import LossCheckHook
 from mmbatch.engine.loops.plan_log import PlanLogHook
+from mmbatch.engine.resume.compute_clock import use_compute_clock
 from mmbatch.engine.resume.preemption import Preemption
 from mmbatch.engine.resume.replay import hooks_to_replay, training_state_kept
 from mmbatch.engine.resume.run_state import RunStateHook
@@ -97,10 +97,11 @@ class PlannedLoop(BaseLoop):
         runner.register_hook(PlanLogHook())
         runner.register_hook(LossCheckHook())
         use_safe_checkpoint_hooks(runner)
+        self._plan_epochs = self.max_iters // (len(self._loader) or 1) or 1
         if (plan := self._loader.sampler).scales:
-            plan.offer_epochs(self.max_iters // plan.steps or 1)
+            plan.offer_epochs(self._plan_epochs)
             if plan.growth:
-                follow_compute(runner)
+                use_compute_clock(runner, self._state.schedules.spend)
             epochs = -(-self.max_iters // plan.steps)
             set_nominal_batch_size(runner, plan.mean_batch_size(epochs or 1))
 
@@ -113,6 +114,7 @@ class PlannedLoop(BaseLoop):
     def dataloader(self, loader: Loader) -> None:
         planned = plan_training(loader, run_seed(self.runner), self._speedups)
         if hasattr(self, '_loader'):
+            planned.sampler.offer_epochs(self._plan_epochs)
             planned.sampler.set_seeds(self._loader.sampler.seeds)
             planned.seek(*self._loader.position)
             planned.damaged = self._loader.damaged

@@ -13,15 +13,15 @@ from mmengine.hooks import ParamSchedulerHook
 from mmengine.optim import OptimWrapper, _ParamScheduler
 from mmengine.optim.scheduler.param_scheduler import INF
 from mmengine.registry import PARAM_SCHEDULERS
-from mmengine.runner import Runner
+from mmengine.runner import EpochBasedTrainLoop, Runner
 
+from mmbatch.engine.resume.compute_clock import CLOCK, ComputeClockHook, advance
 from mmbatch.engine.resume.settings import Settings, changed, describe, lines, schedulers_of
 from mmbatch.errors import InputError
 
 #: An optimiser's parameter group, or a scheduler's state.
 Group = dict[str, Any]
-_CLOCK = '_global_step'
-_PLATEAU_COUNTS = ('best', 'num_bad_epochs', 'cooldown_counter', 'last_step', _CLOCK)
+_PLATEAU_COUNTS = ('best', 'num_bad_epochs', 'cooldown_counter', 'last_step', CLOCK)
 
 
 class Schedule:
@@ -67,12 +67,12 @@ class Schedule:
             if _is_plateau(scheduler) and _is_plateau(state):
                 self._may_hold_cuts.add(option)
                 same = all(state[key] == getattr(scheduler, key) for key in ('monitor', 'rule'))
-                kept = _PLATEAU_COUNTS if same else (_CLOCK,)
+                kept = _PLATEAU_COUNTS if same else (CLOCK,)
                 state = {key: state[key] for key in kept} if told else state
             elif told:
                 self._stale[option] = self._stale.get(option, '') + told
                 done = meta['epoch' if scheduler.by_epoch else 'iter']
-                state = {_CLOCK: done} if _is_plateau(scheduler) else {}
+                state = {CLOCK: done} if _is_plateau(scheduler) else {}
             if told and old:
                 runner.logger.info(f'These settings apply from here on:{told}')
             matched.append(state)
@@ -94,6 +94,7 @@ class Schedule:
                 )
             return
         is_stepped = any(isinstance(hook, ParamSchedulerHook) for hook in runner.hooks)
+        is_stepped &= not _counts_compute(runner)
         for config, scheduler in zip(self._configs, self._schedulers, strict=True):
             if not isinstance(config, Mapping) or (progress is None and _is_converted(config)):
                 continue  # By iteration, the run's length doesn't follow the epoch's.
@@ -103,13 +104,23 @@ class Schedule:
             elif int(scheduler.end) != end and not _is_converted(config) and option in resumed_cuts:
                 stale.setdefault(option, '\n  max_epochs or max_iters')
             elif int(scheduler.end) != end or (
-                is_stepped and _is_converted(config) and getattr(scheduler, _CLOCK) != progress
+                is_stepped and _is_converted(config) and getattr(scheduler, CLOCK) != progress
             ):
                 stale.setdefault(option, '')
         for option, told in stale.items():
             self._redo(runner, option, told, option in resumed_cuts, progress, is_stepped)
             value = self.wrapper.param_groups[0].get(option, 'set')
             runner.logger.info(f'By the new schedule, {option} is {value} at step {runner.iter}.')
+
+    def spend(self, runner: Runner, iteration: int) -> None:
+        """As ``Schedules.spend``."""
+        live = self._live(runner)
+        lengths = {one: runner.max_epochs if one.by_epoch else runner.max_iters for one in live}
+        if isinstance(runner.train_loop, EpochBasedTrainLoop):  # An epoch's length may change.
+            for config, one in zip(self._configs, self._schedulers, strict=True):
+                if one in live and isinstance(config, Mapping) and _is_converted(config):
+                    lengths[one] = runner.max_epochs * len(runner.train_dataloader)
+        advance(runner, iteration, lengths)
 
     def _live(self, runner: Runner) -> list[Any]:
         return schedulers_of(runner.param_schedulers, self._name)
@@ -148,6 +159,8 @@ class Schedule:
         if is_stepped:
             pairs = [(self._schedulers[i], _is_converted(self._configs[i])) for i in timed]
             _replay(runner, pairs, progress)
+        elif _counts_compute(runner):
+            self.spend(runner, runner.iter)
         if len(timed) < len(own) and (is_cut or not told):
             for group, old in zip(groups, saved, strict=True):
                 if timed:  # Only an epoch's length has changed: go on from the present value.
@@ -217,6 +230,10 @@ def _set(group: Group, option: str, value: float) -> None:
 def _differences(old: Settings, new: Settings, number: int) -> str:
     old, new = ({f'param_scheduler.{number}.{k}': v for k, v in s.items()} for s in (old, new))
     return lines(old, new, changed(old, new))
+
+
+def _counts_compute(runner: Runner) -> bool:
+    return any(isinstance(hook, ComputeClockHook) for hook in runner.hooks)
 
 
 def _is_plateau(scheduler: object) -> bool:

@@ -101,6 +101,11 @@ class Schedules:
         for each in self._each.values():
             each.follow(runner, progress)
 
+    def spend(self, runner: Runner, iteration: int) -> None:
+        """With growing sizes, bring each schedule to the compute of ``iteration`` steps."""
+        for each in self._each.values():
+            each.spend(runner, iteration)
+
     def _from_config(self, runner: Runner, text: str) -> Stored:
         config = read_config_values(text)
         if 'optim_wrapper' not in config:

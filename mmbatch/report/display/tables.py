@@ -132,10 +132,11 @@ def _print_scales(console: Console, summary: Values) -> None:
             f'{row["batch_size"] * summary["world_size"]:,}',
             f'{row["steps"]:,}',
             percent(row['steps'] / summary['steps']),
+            percent(row['pixel_share']),
         )
         for row in summary['scales']
     ]
-    heads = 'Scale', 'Batch on a rank', 'Global batch', 'Steps', 'Share'
+    heads = 'Scale', 'Batch on a rank', 'Global batch', 'Steps', 'Share', 'Of all pixels'
     print_table(console, f'Scales{_about(summary, "scales")}', heads, rows, most=_SCALES)
     if padding := summary['padding']:
         console.print(

@@ -1,5 +1,6 @@
 """Growing sizes under the loops. The oracle for a rate is MMEngine's, in a run at one size."""
 
+import math
 from collections import Counter
 from itertools import accumulate
 
@@ -119,4 +120,5 @@ def test_two_ranks_grow_together_and_resume_to_the_same_weights(tmp_path):
     )
     torch.testing.assert_close(again['state_dict'], whole['state_dict'], rtol=0, atol=0)
     assert whole['mmbatch']['fingerprint']['grow'] == {0: [0], 3: [1], 4: [2]}
-    assert whole['optimizer']['param_groups'][0]['lr'] < 0.011
+    last = 0.01 + 0.09 * (1 + math.cos(math.pi * 10 / 11)) / 2  # The cosine has steps 0 to 10.
+    assert whole['optimizer']['param_groups'][0]['lr'] == pytest.approx(last)
