@@ -1,6 +1,8 @@
 """Runs one experiment, and rewrites its tables and plot in docs/experiments.md."""
 
 import argparse
+import ctypes
+import platform
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,6 +14,14 @@ from benchmarks.run import machine, set_threads
 from mmbatch.errors import InputError
 
 PAGE = Path(__file__).parents[2] / 'docs' / 'experiments.md'
+
+
+def keep_freed_memory() -> None:
+    """Else glibc has large activations paged in anew at each step, which slows large sizes only."""
+    if platform.libc_ver()[0] == 'glibc':
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -27,6 +37,7 @@ def main(argv: list[str] | None = None) -> int:
     from benchmarks.experiments.study import Study
 
     set_threads(1)
+    keep_freed_memory()
     try:
         with TemporaryDirectory() as scratch:
             study = Study(args.name, args.data, args.work_dir or Path(scratch), args.cfg_options)

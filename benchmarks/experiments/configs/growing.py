@@ -49,8 +49,8 @@ experiment = dict(
     groups={
         'growing': dict(arms=['48 to 128', '48 to 96', '32 to 96'], lengths=[3]),
         'full size': dict(
-            arms=['128', '128, batches of 16', '128, batches of 64'], lengths=[4, 10], target=3
+            arms=['128', '128, batches of 16', '128, batches of 64'], lengths=[4], target=3
         ),
-        'fixed size': dict(arms=['96', '64', '48'], lengths=[2, 4], target=2),
+        'fixed size': dict(arms=['96', '64', '48'], lengths=[3], target=2),
     },
 )
