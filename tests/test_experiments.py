@@ -8,7 +8,9 @@ import torch
 
 from benchmarks.experiments.__main__ import main
 from benchmarks.experiments.data import write_splits
-from benchmarks.experiments.report import time_to_reach
+from benchmarks.experiments.report import speed_up, time_to_reach, write_report
+from benchmarks.experiments.study import EPOCH_SIZE, Study
+from mmbatch.demo.shapes import draw_shapes
 
 # MMEngine names a run by the second in which it starts, and these are quicker than that.
 pytestmark = pytest.mark.filterwarnings('ignore:.*instance named of')
@@ -49,8 +51,6 @@ def threads_kept():
 @pytest.mark.parametrize(
     ('name', 'options', 'rows'),
     [
-        # 32 images of 28 by 28 pixels, and of 16 by 16, round to 0.0 megapixels; 96 don't.
-        ('progressive', ['experiment.epoch_sizes=[96]'], ['fixed 28 | 96 | 0.1', 'ive | 96 | 0.0']),
         ('long_tail', ['experiment.data.imbalance=4'], ['| balance 0.5 |', '| balance 1 |']),
         ('token_labels', ['experiment.teacher.train_dataloader.sampler.epoch_size=32'],
          ['| teacher |', '| token labels |']),
@@ -64,6 +64,41 @@ def test_an_experiment_rewrites_only_its_part_of_the_page(idx, tmp_path, name, o
     assert text.startswith('Before\n') and text.endswith('After\n') and 'stale' not in text
     assert all(row in text for row in rows)
     assert [f'images/{path.name}' in text for path in tmp_path.glob('images/*.png')] == [True]
+
+
+def test_the_growing_experiment_tests_the_best_recipe_of_each_group(tmp_path):
+    for split in ('train', 'val', 'test'):
+        draw_shapes(tmp_path / split, 'day', 6)
+    tiny = {'model.num_classes': 6, 'model.backbone.widths': [4], 'train_cfg.max_epochs': 2}
+    tiny |= {'param_scheduler': None, 'experiment.rates': [0.01], 'experiment.seeds': [1]}
+    tiny |= {'train_dataloader.batch_size': 2, 'train_dataloader.sampler.batch_size': 2}
+    study = Study('growing', tmp_path, tmp_path / 'work', tiny)
+    for arm in study.plan.arms.values():
+        arm[EPOCH_SIZE] = 2
+    for group in study.plan.groups.values():
+        group.update(arms=group.arms[:2], lengths=[2])
+    runs = study.run_all()
+    scores = {run['arm']: run['accuracy'] for run in runs if run['split'] == 'val'}
+    tested = {run['group']: run for run in runs if run['split'] == 'test'}
+    for name, group in study.plan.groups.items():
+        assert tested[name]['arm'] == max(group.arms, key=scores.get)
+    pixels = {run['arm']: run['pixels'] for run in runs if run['split'] == 'val'}
+    assert (pixels['48 to 96'], pixels['64']) == (2 * (64**2 + 96**2), 4 * 64**2)
+    assert tested['growing']['images'] == 8
+    assert '(target 3×)' in write_report('growing', runs, 'A machine.', tmp_path / 'page.md')
+
+
+@pytest.mark.parametrize(
+    ('goal', 'cell'),
+    [
+        (75, '20 s, 2.0× **short**'),
+        (80, '40 s, 4.0×'),
+        (60, 'at most 10 s, 1.0× **short**'),
+        (90, 'over 40 s, 4.0×'),
+    ],
+)
+def test_a_baseline_is_given_as_a_multiple_of_our_time(goal, cell):
+    assert speed_up(goal, 10, [10, 40], [70, 80], target=3) == cell
 
 
 def test_the_splits_share_no_image_and_keep_their_labels(idx, tmp_path):

@@ -50,7 +50,7 @@ def growing(arms: Arms, axes: Axes) -> list[str]:
     ours, *_ = curves
     own_seconds, goals, _ = curves.pop(ours)
     times = [
-        [f'{goal:.1f}', f'{mine:.0f}', *(_speed_up(goal, mine, *one) for one in curves.values())]
+        [f'{goal:.1f}', f'{mine:.0f}', *(speed_up(goal, mine, *one) for one in curves.values())]
         for mine, goal in zip(own_seconds, goals, strict=True)
     ]
     heads = [f'{name} (target {target}×)' for name, (*_, target) in curves.items()]
@@ -60,7 +60,7 @@ def growing(arms: Arms, axes: Axes) -> list[str]:
     ]
 
 
-def _speed_up(
+def speed_up(
     goal: float, ours: float, seconds: Sequence[float], accuracies: Sequence[float], target: float
 ) -> str:
     """A baseline's time to ``goal``, as a multiple of ``ours``. A bound if no two runs span it."""
