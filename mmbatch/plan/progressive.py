@@ -1,8 +1,11 @@
-"""Progressive sizes: which heights are in use at an epoch."""
+"""Which scales are in use at an epoch: by a schedule of heights, or by shares of the compute."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 from mmbatch.errors import InputError, InputTypeError, check_number
+from mmbatch.plan.scales import Scale
 from mmbatch.plan.schedule import Schedule, parse_schedule
 
 
@@ -26,3 +29,54 @@ def heights_in_use(progressive: object, heights: Sequence[int]) -> Schedule[tupl
         return chosen
 
     return parse_schedule('progressive', progressive, select)
+
+
+@dataclass(frozen=True)
+class Growth:
+    """One scale after another, each for whole epochs, after EfficientTrain++ (Wang et al. 2024).
+
+    Attributes:
+        in_use: Each stage's one position in the list of scales.
+        costs: The pixels in a batch, at each scale.
+    """
+
+    in_use: Schedule[tuple[int, ...]]
+    costs: Sequence[int]
+
+    @classmethod
+    def over(cls, epochs: int, shares: Sequence[float], costs: Sequence[int]) -> 'Growth':
+        """Give each scale about its share of all pixels, and at least an epoch.
+
+        With too few epochs for that, the smallest scales are left out.
+        """
+        lengths = [share / cost for share, cost in zip(shares, costs, strict=True)]
+        ideal = [epochs * before / sum(lengths) for before in accumulate(lengths, initial=0)]
+        begins, end = {}, epochs
+        for scale in reversed(range(len(costs))):
+            if end:
+                end = max(min(max(round(ideal[scale]), scale), end - 1), 0)
+                begins[end] = (scale,)
+        return cls(Schedule(tuple(begins)[::-1], tuple(begins.values())[::-1]), costs)
+
+    def pixels(self, steps: int, epoch_length: int) -> int:
+        """In one rank's first ``steps`` batches of the run."""
+        edges = [min(epoch * epoch_length, steps) for epoch in self.in_use.epochs]
+        stages = zip(pairwise([*edges, steps]), self.in_use.values, strict=True)
+        return sum((stop - first) * self.costs[scale] for (first, stop), (scale,) in stages)
+
+
+def shares_of_compute(grow: object, scales: Sequence[Scale]) -> list[float]:
+    """Check ``grow``: True for equal shares, or one share for each scale."""
+    if any(w * h >= next_w * next_h for (w, h), (next_w, next_h) in pairwise(scales)):
+        raise InputError(
+            f'grow needs scales from the smallest to the largest, but they are {list(scales)} once '
+            'rounded to divided_factor.'
+        )
+    if grow is True:
+        return [1.0] * len(scales)
+    if not isinstance(grow, (list, tuple)) or len(grow) != len(scales):
+        raise InputTypeError(
+            f'grow must be True, or a share of the compute for each of the {len(scales)} scales, '
+            f'but got {grow!r:.200}.'
+        )
+    return [check_number('A share in grow', share, 1e-6, 1e12) for share in grow]

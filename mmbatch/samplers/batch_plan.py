@@ -12,8 +12,8 @@ from mmbatch.errors import InputError
 from mmbatch.hosts.callers import loader_reads_ahead
 from mmbatch.plan.batches import PLAN_VERSION, Planner
 from mmbatch.plan.blocks import Block, step_keys
-from mmbatch.plan.growth import Growth
 from mmbatch.plan.hashing import extend_keys
+from mmbatch.plan.progressive import Growth
 from mmbatch.plan.schedule import Schedule
 from mmbatch.plan.shares import Shares
 from mmbatch.plan.turns import Turns

@@ -13,9 +13,8 @@ from mmbatch.errors import InputError, InputTypeError, check_flag, check_int, ch
 from mmbatch.hosts.callers import calling_runner
 from mmbatch.hosts.records import is_a
 from mmbatch.plan.blocks import Block
-from mmbatch.plan.growth import Growth, shares_of_compute
 from mmbatch.plan.orders import evaluation_blocks, following_blocks
-from mmbatch.plan.progressive import heights_in_use
+from mmbatch.plan.progressive import Growth, heights_in_use, shares_of_compute
 from mmbatch.plan.scales import Scales
 from mmbatch.plan.schedule import Schedule
 from mmbatch.plan.shares import digest
