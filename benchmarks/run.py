@@ -29,8 +29,8 @@ misses its target is marked **short**.
 ![Every timed row's ratio, against the peer's time](images/benchmarks.png)
 
 The time to a given accuracy with growing sizes is in
-[the experiments](experiments.md#growing-sizes). `make bench` measures it too, in about half an
-hour, if `MMBATCH_DATA` holds the folder `flowers`.
+[the experiments](experiments.md#growing-sizes). `make bench` measures it too, in about 20
+minutes, if `MMBATCH_DATA` holds the folder `flowers`.
 """
 TIMES = """| Work | Peer | Peer, ms | mmbatch, ms | Ratio | Target | All threads |
 |---|---|--:|--:|--:|--:|--:|"""
