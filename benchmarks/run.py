@@ -30,7 +30,7 @@ misses its target is marked **short**.
 
 The time to a given accuracy with growing sizes is in
 [the experiments](experiments.md#growing-sizes). `make bench` measures it too, in about 20
-minutes, if `MMBATCH_DATA` holds the folder `flowers`.
+minutes, if `MMBATCH_DATA` holds the folder `flowers`. It is **short** of its targets.
 """
 TIMES = """| Work | Peer | Peer, ms | mmbatch, ms | Ratio | Target | All threads |
 |---|---|--:|--:|--:|--:|--:|"""

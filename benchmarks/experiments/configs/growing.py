@@ -47,10 +47,10 @@ experiment = dict(
     },
     # The best recipe of each group is tested, at these multiples of its epoch_size.
     groups={
-        'growing': dict(arms=['48 to 128', '48 to 96', '32 to 96'], lengths=[1, 3]),
+        'growing': dict(arms=['48 to 128', '48 to 96', '32 to 96'], lengths=[3]),
         'full size': dict(
-            arms=['128', '128, batches of 16', '128, batches of 64'], lengths=[1, 4], target=3
+            arms=['128', '128, batches of 16', '128, batches of 64'], lengths=[4], target=3
         ),
-        'fixed size': dict(arms=['96', '64', '48'], lengths=[1, 3], target=2),
+        'fixed size': dict(arms=['96', '64', '48'], lengths=[3], target=2),
     },
 )
