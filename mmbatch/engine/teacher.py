@@ -16,6 +16,7 @@ from mmbatch.engine.launch.config import nested_dicts
 from mmbatch.engine.resume.reading import read_checkpoint, read_config_values
 from mmbatch.errors import InputError
 from mmbatch.models.token_label_classifier import TokenLabelClassifier
+from mmbatch.models.token_settings import RECORD
 
 _WEIGHT_FILES = ('.pth', '.pt', '.ckpt', '.bin', '.safetensors', '.tar')
 _SAFE_TYPE = re.compile(r'(mm(batch|pretrain|det|pose)\.)?\w+')
@@ -33,8 +34,9 @@ class Teacher:
     def fingerprint(self) -> str:
         """The SHA-256 of the weights."""
         digest = hashlib.sha256()
-        for _, tensor in sorted(self.model.state_dict().items()):
-            digest.update(tensor.cpu().float().contiguous().numpy().tobytes())
+        for name, tensor in sorted(self.model.state_dict().items()):
+            if name != RECORD:
+                digest.update(tensor.cpu().float().contiguous().numpy().tobytes())
         return digest.hexdigest()
 
     def grid(self, scale: tuple[int, int]) -> tuple[int, int]:

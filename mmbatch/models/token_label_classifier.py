@@ -1,10 +1,12 @@
 """The classifier that learns from token labels."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from mmengine import registry as root
+from mmengine.logging import print_log
 from mmengine.model import BaseModel
 from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
@@ -21,6 +23,7 @@ from mmbatch.models.mix_token import (
 )
 from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
+from mmbatch.models.token_settings import RECORD, TokenSettings
 from mmbatch.ops.eager import fix_shape, uncompiled
 from mmbatch.ops.mixing.draw import draw_patches
 from mmbatch.ops.tokens.targets import TokenTargets
@@ -29,13 +32,14 @@ from mmbatch.registry import MODELS
 Config = Mapping[str, Any]
 Targets = Tensor | TokenTargets | Callable[..., Tensor | TokenTargets] | None
 Samples = Sequence[BaseDataElement] | None
-#: The weight of the best token's logits in a prediction (Jiang et al. 2021).
-TOKEN_VOTE = 0.5
 
 
 @MODELS.register_module()
 class TokenLabelClassifier(BaseModel):
     """A backbone with a class head and a token head. It also trains on plain labels.
+
+    ``class_target``, ``temperature`` and ``token_vote`` are its ``settings``. With a token head,
+    the state dict records them, and loading one sets those that were not given here.
 
     Args:
         backbone: A timm model's name, a registered backbone's config, or a module.
@@ -44,6 +48,10 @@ class TokenLabelClassifier(BaseModel):
         timm_args: More arguments for ``timm.create_model``.
         token_head: Without one, this is a plain classifier.
         mix_token: Use MixToken in training, if there is a token head.
+        class_target: With label maps, the class head learns the true ``'label'`` or the
+            ``'teacher'``'s opinion of the crop. By default the label, if there is a token head.
+        temperature: Divides the maps' and the token head's logits in the loss. By default 4.
+        token_vote: The weight of each class's best token in a prediction. By default 0.
         label_smoothing: By default that of the preprocessor's ``TokenLabelMixup``, or 0.1.
         loss: ``TokenLabelCrossEntropy``'s config. Its ``type`` may be left out.
         data_preprocessor: ``ClsDataPreprocessor``'s config. Its ``type`` may be left out, and its
@@ -60,6 +68,9 @@ class TokenLabelClassifier(BaseModel):
         timm_args: Config | None = None,
         token_head: bool = True,
         mix_token: bool = True,
+        class_target: str | None = None,
+        temperature: float | None = None,
+        token_vote: float | None = None,
         label_smoothing: float | None = None,
         loss: Config | None = None,
         data_preprocessor: Config | nn.Module | None = None,
@@ -79,6 +90,10 @@ class TokenLabelClassifier(BaseModel):
             nn.init.zeros_(self.token_head.weight)
             nn.init.zeros_(self.token_head.bias)
         self.mix_token = check_flag('mix_token', mix_token) and token_head
+        self._given = class_target, temperature, token_vote
+        # Without a token head, the teacher's opinion of the crop is the only use of a map.
+        usual = TokenSettings() if token_head else TokenSettings('teacher')
+        self.settings = usual.overridden(*self._given)
         self.loss_module = root.MODELS.build({'type': TokenLabelCrossEntropy, **(loss or {})})
         self.unmixed = self._target_builder(label_smoothing)
         self._layouts: dict[tuple[int, ...], TokenLayout] = {}
@@ -111,13 +126,13 @@ class TokenLabelClassifier(BaseModel):
         )
 
     def logits(self, inputs: Tensor) -> Tensor:
-        """The class head's logits plus half of each class's best token's, (B, C)."""
+        """The class head's logits plus ``token_vote`` times each class's best token's, (B, C)."""
         features = self._features(inputs)
         logits = self.backbone.classify(features)
-        if self.token_head is None:
+        if self.token_head is None or not self.settings.token_vote:
             return logits
         tokens = self.token_head(self.backbone.tokens(features, inputs.shape[2:]))
-        return logits + TOKEN_VOTE * tokens.amax((1, 2))
+        return logits + self.settings.token_vote * tokens.amax((1, 2))
 
     def dense_logits(self, inputs: Tensor) -> Tensor:
         """A teacher's map, (B, C, rows, cols): from the token head, or else the class head."""
@@ -143,9 +158,12 @@ class TokenLabelClassifier(BaseModel):
             tokens = tokens if box is None else swap_tokens(tokens, grid, box)
             token_logits = self.token_head(tokens.flatten(1, 2))
         if targets is None:
-            targets = self.unmixed(inputs, data_samples, label_size=grid)[1]
-        elif callable(targets):
-            targets = targets(label_size=grid)
+            targets = partial(
+                self.unmixed.build_targets, data_samples, self.unmixed.mix_images(inputs)
+            )
+        temperature = self._temperature(built_here=callable(targets))
+        if callable(targets):
+            targets = targets(label_size=grid, temperature=temperature)
         elif (
             isinstance(targets, TokenTargets) and token_logits is not None and targets.grid != grid
         ):
@@ -153,8 +171,20 @@ class TokenLabelClassifier(BaseModel):
                 f'The model has a grid of {grid} tokens, but the targets have {targets.grid}. Give '
                 'the collate_fn that label_size, or patch_size if the image size changes.'
             )
+        if isinstance(targets, Tensor) and targets.ndim == 3:
+            targets = TokenTargets.from_dense(targets)
+        if isinstance(targets, TokenTargets) and self.settings.class_target == 'label':
+            targets = targets._replace(crops=targets.labels)
+        has_tokens = isinstance(targets, TokenTargets) and targets.values is not None
+        softened = has_tokens and temperature != 1
+        if token_logits is not None and softened:
+            token_logits = token_logits / temperature
         outputs = (self.backbone.classify(features), token_logits, box)
-        return self.loss_module.parts(outputs, targets)
+        losses = self.loss_module.parts(outputs, targets)
+        if token_logits is not None and softened:
+            # Keeps the gradient's size, as in Hinton et al. 2015.
+            losses['loss_token'] = losses['loss_token'] * temperature**2
+        return losses
 
     def predict(
         self, inputs: Tensor, data_samples: Samples = None, views: Sequence[int] | None = None
@@ -179,6 +209,32 @@ class TokenLabelClassifier(BaseModel):
         if self._layouts[shape].embedded:
             fix_shape(inputs)  # torch can't compile a position embedding's resize to any size.
         return self._layouts[shape]
+
+    def _temperature(self, built_here: bool) -> float:
+        if not built_here and self._given[1] not in (None, 1):
+            raise InputError(
+                f"temperature={self._given[1]} can't reach targets that the collate_fn has built. "
+                "Leave it out, or mix with a TokenLabelMixup in the preprocessor's batch_augments."
+            )
+        return self.settings.temperature if built_here else 1.0
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.token_head is not None:
+            destination[prefix + RECORD] = self.settings.record()
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, *others: object
+    ) -> None:
+        record = state_dict.pop(prefix + RECORD, None)  # Loaders pass a copy.
+        if self.token_head is not None and f'{prefix}token_head.weight' in state_dict:
+            settings = TokenSettings.from_record(record).overridden(*self._given)
+            if settings != self.settings:
+                print_log(f'The model takes {settings} from its checkpoint.', 'current')
+            self.settings = settings
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _features(self, inputs: Tensor) -> Tensor:
         if self.token_head is not None:

@@ -131,10 +131,11 @@ def test_mix_token_blends_the_class_target_by_area():
     torch.testing.assert_close(losses['loss_token'], own)
 
 
-def test_it_predicts_the_class_head_plus_half_the_best_token():
-    model, images = colour_model(8).eval(), torch.randn(2, 3, 16, 24)
+@pytest.mark.parametrize(('options', 'vote'), [({}, 0), ({'token_vote': 0.5}, 0.5)])
+def test_it_predicts_the_class_head_plus_the_best_tokens_vote(options, vote):
+    model, images = colour_model(8, **options).eval(), torch.randn(2, 3, 16, 24)
     cells = functional.avg_pool2d(images, 8)
-    expected = (cells.mean((2, 3)) + 0.5 * cells.amax((2, 3))).softmax(1)
+    expected = (cells.mean((2, 3)) + vote * cells.amax((2, 3))).softmax(1)
     samples = model(images, mode='predict')
     torch.testing.assert_close(torch.stack([sample.pred_score for sample in samples]), expected)
     assert [int(sample.pred_label) for sample in samples] == expected.argmax(1).tolist()
@@ -202,7 +203,7 @@ def test_a_training_step_reads_nothing_back_from_the_device(name):
 
 
 def test_targets_from_collate_time_mixing_reach_the_loss():
-    model, batch = build('small', mix_token=False), batch_of(4, (32, 48))
+    model, batch = build('small', mix_token=False, temperature=1), batch_of(4, (32, 48))
     samples = [{'inputs': i, 'data_samples': s} for i, s in zip(*batch.values(), strict=True)]
     collate = mmbatch.FastCollateTokenLabelMixup(0.0, num_classes=CLASSES, patch_size=8)
     torch.testing.assert_close(losses_of(model, collate(samples)), losses_of(model, batch))

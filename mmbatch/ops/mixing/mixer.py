@@ -89,17 +89,21 @@ class Mixer:
 
     @uncompiled
     def build_targets(
-        self, targets: object, mix: MixDraw, label_size: Size | None = None
+        self, targets: object, mix: MixDraw, label_size: Size | None = None, temperature: float = 1
     ) -> Tensor | TokenTargets:
-        """The float32 targets of images mixed by ``mix``, on their device."""
+        """The float32 targets of images mixed by ``mix``, on their device.
+
+        The logits of a map's tokens are divided by ``temperature``.
+        """
         if isinstance(targets, (list, tuple)) and not isinstance(targets, LabelMaps):
             _check_count(len(targets), mix)
             targets = stack_targets(list(map(self.target_of, targets)))
         if isinstance(targets, LabelMaps):
-            return self.token_targets(targets, mix, label_size)
+            return self.token_targets(targets, mix, label_size, temperature)
         targets = as_tensor('targets', targets)
         if targets.ndim == 5:
-            return self.token_targets(LabelMaps.unpack(targets), mix, label_size).dense()
+            maps = LabelMaps.unpack(targets)
+            return self.token_targets(maps, mix, label_size, temperature).dense()
         if targets.shape[1:] == (self.num_classes,) and self.num_classes > 1:
             _check_count(len(targets), mix)
             soft = smooth(move(targets.float(), mix.device), self.label_smoothing)
@@ -119,7 +123,7 @@ class Mixer:
         return label_targets(ids, mix.shares(), self.num_classes, self.label_smoothing)
 
     def token_targets(
-        self, maps: LabelMaps, mix: MixDraw, label_size: Size | None = None
+        self, maps: LabelMaps, mix: MixDraw, label_size: Size | None = None, temperature: float = 1
     ) -> TokenTargets:
         """``build_targets`` for a batch of label maps."""
         scores, classes = self._read_maps(maps, mix)
@@ -136,6 +140,8 @@ class Mixer:
         cover = None
         if common(mix.blends) != UNMIXED:
             cover = partner_shares(mix.blends, mix.shape, grid, mix.device)[..., None]
+        if check_number('temperature', temperature, 0.01, 100) != 1:
+            scores = scores / temperature
         tokens = token_probabilities(
             scores, classes, boxes, grid, self.num_classes, self.label_smoothing, cover
         )
