@@ -21,10 +21,11 @@ from timm.data.transforms import RandomResizedCropAndInterpolation, ToNumpy
 
 import mmbatch
 from benchmarks.harness import DATA, PEERS, Case
+from benchmarks.top5_maps import top5_maps, write_map
 from mmbatch import compat
 from mmbatch.datasets.images import read_image, walk_images
 from mmbatch.demo.shapes import draw_shapes
-from mmbatch.label_maps.files import encode_maps, map_name, write_map
+from mmbatch.label_maps.files import map_name
 from mmbatch.models.cls_preprocessor import IMAGENET_MEAN, IMAGENET_STD
 
 POLICY = 'rand-m9-mstd0.5-inc1'
@@ -142,7 +143,7 @@ def cases():
                 logits = torch.nn.functional.interpolate(
                     torch.randn(1, 1000, 4, 4), (18, 18), mode='bilinear'
                 )
-                write_map(maps / map_name(name), encode_maps(logits, 5)[0])
+                write_map(maps / map_name(name), top5_maps(logits)[0])
             peer = tlt_side(photos, maps, 3)
             mine = ours(photos, mmbatch.LoadLabelMap(maps), *training(224), min_side=896, passes=3)
             work = 'Training with label maps, 360 ImageNet photos to 224'

@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING
 from mmbatch.errors import InputError, check_int
 
 if TYPE_CHECKING:
+    from mmbatch.engine.labelling import Outcome
     from mmbatch.engine.teacher import Teacher
+    from mmbatch.label_maps.opinions import Opinions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add('images', help='the folder of images; its sub-folders are repeated in OUTPUT')
+    add('images', help='the folder of images, at any depth')
     add('output', help='the folder for the label maps')
     add(
         '--teacher',
@@ -28,8 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--weights', metavar='FILE', help="your own weights for the timm model that's named")
     add('--config', help="the checkpoint's config, if its model needs custom_imports")
     add('--classes', metavar='FILE', help="the teacher's class names, one a line")
-    add('--size', type=int, help="the side to stretch images to (default: the teacher's test size)")
-    add('--top-k', type=int, default=5, help='the classes to keep in each cell (default: 5)')
+    add('--subset', metavar='FILE', help='keep only these classes: a list, or your image folder')
+    add('--size', type=int, help='the side to stretch images to (default: chosen by a trial)')
+    add('--top-k', type=int, default=5, help="a cell's classes beside the image's 12 (default: 5)")
     add('--batch-size', type=int, default=16, help='default: 16')
     add('--device', help='such as cpu, cuda:1 or npu (default: an accelerator if there is one)')
     add('--workers', type=int, help='decoding processes (default: 0 on the CPU, else up to 8)')
@@ -59,6 +62,7 @@ def run(args: argparse.Namespace) -> int:
     teacher.model.to(device)
     print(f'Labelling {len(images):,} images with {teacher.name} on {device}.', flush=True)
     _note_other_classes(teacher, images)
+    scale = _settle_scale(teacher, folder, images, output, scale, batch_size)
     console = Console(stderr=True)
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as bar:
         task = bar.add_task('Labelling', total=len(images))
@@ -81,15 +85,58 @@ def run(args: argparse.Namespace) -> int:
             )  # fmt: skip
         except OSError as error:
             raise InputError(f"Can't write to {output}: {error.strerror}.") from error
+    _report(outcome, output)
+    return 1 if outcome.unreadable else 0
+
+
+def _settle_scale(
+    teacher: 'Teacher',
+    folder: str,
+    images: list[str],
+    output: Path,
+    given: tuple[int, int] | None,
+    batch_size: int,
+) -> tuple[int, int]:
+    """The (width, height) to label at. A new folder's is tried before the hours are spent."""
+    from mmbatch.engine.label_size import choose_scale, trial_images
+    from mmbatch.engine.labelling import try_teacher
+    from mmbatch.label_maps.manifest import FORMAT_VERSION, Manifest
+
+    present = Manifest.read(output)
+    if present and present.format_version == FORMAT_VERSION:
+        return given or (present.scale[0], present.scale[1])
+    if present:
+        print(f'{output} has format 1, so every image is labelled again. Its .pt files are left.')
+
+    def trial(scale: tuple[int, int]) -> 'Opinions':
+        opinions = try_teacher(teacher, folder, trial_images(images), scale, batch_size)
+        _judge(f'On {len(opinions.top)} images at {scale[0]}x{scale[1]} pixels', opinions)
+        return opinions
+
+    if given:
+        trial(given)
+    width, height = scale = given or choose_scale(teacher, trial)
+    rows, cols = teacher.grid(scale)
+    print(f'The size is {width}x{height} pixels, for maps of {cols}x{rows} cells.', flush=True)
+    return scale
+
+
+def _judge(subject: str, opinions: 'Opinions') -> None:
+    from mmbatch.engine.label_size import WEAK
+
+    if opinions.top:
+        advice = ' That is too weak to teach much.' * (opinions.strength() < WEAK)
+        print(f'{subject}, {opinions}.{advice}', flush=True)
+
+
+def _report(outcome: 'Outcome', output: Path) -> None:
+    for path in outcome.removed:
+        print(f'Removed the damaged {path}.')
     print(f'Wrote {outcome.written:,} label maps to {output}; {outcome.skipped:,} were there.')
-    if outcome.agreed:
-        share = sum(outcome.agreed) / len(outcome.agreed)
-        advice = ' That is low: try the --size that the teacher was trained at.' * (share < 0.5)
-        print(f"The folder's class is the top one in {share:.0%} of the new maps.{advice}")
+    _judge('In the new maps', outcome.opinions)
     if outcome.unreadable:
         print(f'{len(outcome.unreadable):,} images have no map:', file=sys.stderr)
         print(*outcome.unreadable, sep='\n', file=sys.stderr)
-    return 1 if outcome.unreadable else 0
 
 
 def _read_shard(text: str) -> tuple[int, int]:
@@ -139,7 +186,7 @@ def _load_teacher(args: argparse.Namespace) -> 'Teacher':
             f'The teacher has {teacher.model.num_classes} classes, but {len(teacher.classes)} '
             'names. Give a name for each with --classes.'
         )
-    return teacher
+    return teacher.narrowed(read_classes(args.subset)) if args.subset else teacher
 
 
 def _folders(images: list[str]) -> list[str]:
@@ -164,11 +211,17 @@ def _refuse_an_unknown_order(teacher: 'Teacher', images: list[str]) -> None:
 
 def _note_other_classes(teacher: 'Teacher', images: list[str]) -> None:
     """Training will refuse maps of other classes. Say so before the hours are spent."""
-    known = set(teacher.classes or ())
-    if teacher.classes and (strange := [name for name in _folders(images) if name not in known]):
+    known, folders = set(teacher.classes or ()), _folders(images)
+    if teacher.classes and (strange := [name for name in folders if name not in known]):
         print(
             f"Note: the folder {strange[0]!r} is not named after one of the teacher's classes "
             f'({", ".join(teacher.classes[:3])}, ...). Training needs the two to have the same '
             'classes; for classes of your own, train a teacher on them first.',
+            file=sys.stderr,
+        )
+    elif 1 < len(folders) < len(known):
+        print(
+            f"Note: the folders are {len(folders):,} of the teacher's {len(known):,} classes. To "
+            'train a model of only those, give the image folder as --subset.',
             file=sys.stderr,
         )

@@ -8,7 +8,7 @@ from mmbatch.datasets.class_file import read_class_file
 from mmbatch.datasets.images import is_hidden, walk_images
 from mmbatch.datasets.typed_text import NUMBER, as_class_id, loose_name, normal_name
 from mmbatch.errors import InputError
-from mmbatch.label_maps.files import Manifest
+from mmbatch.label_maps.manifest import Manifest
 
 MAX_CLASS_ID = 2**24
 

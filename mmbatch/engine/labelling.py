@@ -1,44 +1,64 @@
 """Making a folder of label maps."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from mmbatch.datasets.images import channels_first, read_image, walk_images
-from mmbatch.datasets.typed_text import normal_name
 from mmbatch.engine.teacher import Teacher
 from mmbatch.errors import InputError
-from mmbatch.label_maps.files import Manifest, encode_maps, map_name, map_names, write_map
+from mmbatch.label_maps.encoding import kept_classes, reduce_logits
+from mmbatch.label_maps.image_keys import ImageKeys, stamp_key
+from mmbatch.label_maps.manifest import Manifest
+from mmbatch.label_maps.opinions import Opinions
+from mmbatch.label_maps.parts import PartWriter, remove_damaged_parts
+from mmbatch.label_maps.store import MapStore
 from mmbatch.ops.resizing.image import resize_image
 
 
 @dataclass
 class Outcome:
-    """How many maps a run wrote and found done, and why each unreadable image is.
+    """What a run did.
 
-    ``agreed`` has an entry for each new map whose folder is one of the teacher's classes: whether
-    that class is the top one for the whole image.
+    Attributes:
+        written, skipped: How many maps it made, and how many it found done.
+        unreadable: Why each image that has no map has none.
+        removed: The damaged files of maps that it deleted.
+        opinions: Those of the new maps, as they are stored.
     """
 
     written: int = 0
     skipped: int = 0
     unreadable: list[str] = field(default_factory=list)
-    agreed: list[bool] = field(default_factory=list)
+    removed: list[Path] = field(default_factory=list)
+    opinions: Opinions = field(default_factory=Opinions)
 
 
 def find_images(folder: str) -> list[str]:
     """The images to label, as paths relative to ``folder``."""
     if not os.path.isdir(folder):
         raise InputError(f'The image folder {folder} does not exist.')
-    if not (images := list(map_names(walk_images(folder)).values())):
+    if not (images := list(walk_images(folder))):
         raise InputError(f'{folder} holds no image (JPEG, PNG, BMP, WebP, TIFF or PPM).')
     return images
 
 
+class _Batch(NamedTuple):
+    """``loaded`` has the name and the keys of each place in ``pixels`` that holds an image."""
+
+    pixels: Tensor | None
+    loaded: dict[int, tuple[str, ImageKeys]]
+    unreadable: list[str]
+    done: int
+
+
+@dataclass(eq=False)
 class _Batches(Dataset):
     """Batches of stretched images, in which one that is done or unreadable is left black.
 
@@ -46,30 +66,59 @@ class _Batches(Dataset):
     depend on them.
     """
 
-    def __init__(self, folder: str, batches: list[list[str | None]], scale: tuple[int, int]):
-        self.folder, self.batches, self.scale = folder, batches, scale
+    folder: str
+    batches: Sequence[Sequence[str]]
+    scale: tuple[int, int]
+    done: MapStore | None = None
 
     def __len__(self) -> int:
         return len(self.batches)
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, dict[int, str], list[str]]:
-        batch = self.batches[index]
-        pixels = torch.zeros(len(batch), 3, *self.scale[::-1], dtype=torch.uint8)
-        loaded, unreadable = {}, []
-        for place, name in enumerate(batch):
-            if name is None:
-                continue
+    def __getitem__(self, index: int) -> _Batch:
+        names = self.batches[index]
+        pixels, loaded, unreadable = None, {}, []
+        for place, name in enumerate(names):
+            path = os.path.join(self.folder, name)
             try:
-                img = read_image(os.path.join(self.folder, name), 2 * max(self.scale))
+                if self.done and self.done.find(path, name) is not None:
+                    continue
+                keys, img = ImageKeys.of(path, name), read_image(path, 2 * max(self.scale))
+                if keys.stamp != stamp_key(path, name):
+                    raise InputError(f'The image {path} changed while it was read.')
             except InputError as error:
                 unreadable.append(str(error))
                 continue
+            if pixels is None:
+                pixels = torch.zeros(len(names), 3, *self.scale[::-1], dtype=torch.uint8)
             pixels[place] = channels_first(resize_image(img, self.scale, 'bicubic'))
-            loaded[place] = name
-        return pixels, loaded, unreadable
+            loaded[place] = name, keys
+        return _Batch(pixels, loaded, unreadable, len(names) - len(loaded) - len(unreadable))
+
+    def load(self, workers: int) -> Iterator[_Batch]:
+        return iter(DataLoader(self, None, num_workers=workers, collate_fn=_unchanged))
 
 
-@torch.no_grad()
+def _unchanged(batch: _Batch) -> _Batch:
+    return batch
+
+
+def _in_batches(images: list[str], size: int) -> list[list[str]]:
+    return [images[start : start + size] for start in range(0, len(images), size)]
+
+
+def try_teacher(
+    teacher: Teacher, folder: str, images: list[str], scale: tuple[int, int], batch_size: int
+) -> Opinions:
+    """The teacher's opinions of the readable ``images`` at ``scale``. Nothing is stored."""
+    opinions = Opinions()
+    for batch in _Batches(folder, _in_batches(images, batch_size), scale).load(0):
+        if batch.pixels is not None:
+            chances = teacher.logits(batch.pixels).mean((2, 3)).softmax(1).cpu().numpy()
+            for place, (name, _) in batch.loaded.items():
+                opinions.add(chances[place], teacher.class_of(name))
+    return opinions
+
+
 def label_images(
     teacher: Teacher,
     folder: str,
@@ -83,62 +132,57 @@ def label_images(
     shard: tuple[int, int] = (0, 1),
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Outcome:
-    """Write the maps of ``images`` that are missing or stale, on the teacher's device.
+    """Make the maps that ``output`` lacks for the present content of ``images``.
 
     ``shard`` is (this process's number, the number of processes that share the work).
     """
-    model = teacher.model
     scale = scale or teacher.scale
-    Manifest(
+    kept = kept_classes(teacher.num_classes, top_k)
+    manifest = Manifest(
         teacher=teacher.name,
         weights_sha256=teacher.fingerprint(),
         scale=list(scale),
-        map_shape=[2, min(top_k, model.num_classes), *teacher.grid(scale)],
-        num_classes=model.num_classes,
+        map_shape=[2, sum(kept), *teacher.grid(scale)],
+        num_classes=teacher.num_classes,
         classes=teacher.classes,
-    ).claim(output, shard[0])
-    starts = range(0, len(images), batch_size)[shard[0] :: shard[1]]
-    mine = [
-        [
-            None if _is_done(os.path.join(folder, name), output / map_name(name)) else name
-            for name in images[start : start + batch_size]
-        ]
-        for start in starts
-    ]
-    total = sum(map(len, mine))
-    outcome = Outcome(skipped=sum(batch.count(None) for batch in mine))
-    batches = _Batches(folder, [batch for batch in mine if any(batch)], scale)
-    ids = {name: place for place, name in enumerate(teacher.classes or ())}
-    progress(outcome.skipped, total)
-    for pixels, loaded, unreadable in DataLoader(batches, None, num_workers=workers):
-        inputs = model.data_preprocessor({'inputs': pixels})['inputs']
-        inputs = inputs.contiguous(memory_format=torch.channels_last)  # Quicker for CNNs.
-        maps = encode_maps(model.dense_logits(inputs), top_k).cpu()
-        tops = _top_classes(maps, model.num_classes)
-        for place, name in loaded.items():
-            if not maps[place].isfinite().all():
-                raise InputError(
-                    f'The teacher {teacher.name} gives scores that are not finite for {name}. Its '
-                    'training has probably diverged: use an earlier checkpoint.'
-                )
-            write_map(output / map_name(name), maps[place])
-            if (own := ids.get(normal_name(name.partition('/')[0]))) is not None:
-                outcome.agreed.append(tops[place] == own)
-        outcome.written += len(loaded)
-        outcome.unreadable += unreadable
-        progress(outcome.skipped + outcome.written + len(outcome.unreadable), total)
+        image_classes=kept[0],
+    )
+    manifest.claim(output, shard[0])
+    outcome = Outcome(removed=remove_damaged_parts(output, manifest))
+    mine = _in_batches(images, batch_size)[shard[0] :: shard[1]]
+    total, writer = sum(map(len, mine)), PartWriter(output, manifest, shard[0])
+    progress(0, total)
+    try:
+        for batch in _Batches(folder, mine, scale, MapStore(output, manifest)).load(workers):
+            if batch.pixels is not None:
+                maps = reduce_logits(teacher.logits(batch.pixels), *kept)
+                _store(teacher, batch, *maps, writer, outcome.opinions)
+            outcome.written += len(batch.loaded)
+            outcome.skipped += batch.done
+            outcome.unreadable += batch.unreadable
+            progress(outcome.skipped + outcome.written + len(outcome.unreadable), total)
+    finally:
+        writer.save()
     return outcome
 
 
-def _is_done(image: str, label_map: Path) -> bool:
-    """An image that is newer than its map has been replaced or edited since."""
-    try:
-        return label_map.stat().st_mtime >= os.stat(image).st_mtime
-    except OSError:
-        return False
-
-
-def _top_classes(maps: torch.Tensor, num_classes: int) -> list[int]:
-    scores, classes = maps.float().flatten(2).unbind(1)
-    totals = scores.new_zeros(len(maps), num_classes).scatter_add_(1, classes.long(), scores)
-    return totals.argmax(1).tolist()
+def _store(
+    teacher: Teacher,
+    batch: _Batch,
+    scores: Tensor,
+    ids: Tensor,
+    writer: PartWriter,
+    opinions: Opinions,
+) -> None:
+    scores, ids = scores.half().cpu(), ids.cpu()
+    whole = torch.zeros(len(ids), teacher.num_classes)
+    whole.scatter_add_(1, ids.flatten(1), scores.float().flatten(1) / ids[0, 0].numel())
+    chances = whole.softmax(1).numpy()
+    for place, (name, keys) in batch.loaded.items():
+        if not scores[place].isfinite().all():
+            raise InputError(
+                f'The teacher {teacher.name} gives scores that are not finite for {name}. Its '
+                'training has probably diverged: use an earlier checkpoint.'
+            )
+        writer.add(keys, scores[place].numpy(), ids[place].numpy())
+        opinions.add(chances[place], teacher.class_of(name))

@@ -4,7 +4,8 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from mmengine.config.utils import MODULE2PACKAGE
 from mmengine.registry import MODELS, DefaultScope
 
 from mmbatch.datasets.images import check_scale
+from mmbatch.datasets.typed_text import normal_name
 from mmbatch.engine.launch.config import nested_dicts
 from mmbatch.engine.resume.reading import read_checkpoint, read_config_values
 from mmbatch.errors import InputError
@@ -24,12 +26,49 @@ _SAFE_TYPE = re.compile(r'(mm(batch|pretrain|det|pose)\.)?\w+')
 
 @dataclass
 class Teacher:
-    """A model in eval mode, with the names of its classes and the (width, height) to label at."""
+    """A model in eval mode, with the names of its classes and the (width, height) that it knows.
+
+    ``kept`` has the model's id of each of ``classes``, if these are only some of its classes.
+    """
 
     name: str
     model: TokenLabelClassifier
     classes: list[str] | None
     scale: tuple[int, int]
+    kept: list[int] | None = None
+
+    @property
+    def num_classes(self) -> int:
+        return self.model.num_classes if self.kept is None else len(self.kept)
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.classes or ())}
+
+    def class_of(self, image: str) -> int | None:
+        """The id of the class after which an image's top folder is named, if it is."""
+        return self._ids.get(normal_name(image.partition('/')[0]))
+
+    def narrowed(self, classes: list[str]) -> 'Teacher':
+        """The teacher of only these of its classes, in this order."""
+        if strange := [name for name in classes if name not in self._ids]:
+            known = f'are {", ".join(self.classes[:3])}, ...' if self.classes else 'have no names'
+            raise InputError(
+                f'The subset holds {strange[0]!r}, which is no class of {self.name}. Its classes '
+                f'{known}; --classes gives them others.'
+            )
+        if len(classes) < 2:
+            raise InputError(f'A subset needs two classes or more, but got {classes}.')
+        ids = self.kept or range(self.num_classes)
+        return replace(self, classes=classes, kept=[ids[self._ids[name]] for name in classes])
+
+    @torch.no_grad()
+    def logits(self, pixels: torch.Tensor) -> torch.Tensor:
+        """The (B, C, rows, cols) logits of (B, 3, H, W) uint8 BGR images."""
+        inputs = self.model.data_preprocessor({'inputs': pixels})['inputs']
+        inputs = inputs.contiguous(memory_format=torch.channels_last)  # Quicker for CNNs.
+        logits = self.model.dense_logits(inputs)
+        return logits if self.kept is None else logits[:, self.kept]
 
     def fingerprint(self) -> str:
         """The SHA-256 of the weights."""
@@ -57,7 +96,6 @@ def timm_teacher(name: str, weights: str | None = None) -> Teacher:
         classes = (
             list(published.get('label_names') or _imagenet_classes(model.backbone.net)) or None
         )
-        side = published.get('test_input_size', published['input_size'])[-1]
     else:
         stored = read_checkpoint(weights)
         state = next((stored[key] for key in ('state_dict', 'model') if key in stored), stored)
@@ -67,9 +105,8 @@ def timm_teacher(name: str, weights: str | None = None) -> Teacher:
         count = len(state[key]) if key in state else None
         model, classes = TokenLabelClassifier(name, count, token_head=False), None
         _load_weights(model.backbone.net, state, weights)
-        side = model.backbone.side
     label = f'{name} ({os.path.basename(weights)})' if weights else name
-    return Teacher(label, model.eval(), classes, (side, side))
+    return Teacher(label, model.eval(), classes, (model.backbone.side,) * 2)
 
 
 def trained_teacher(path: str, config: Mapping[str, Any] | None = None) -> Teacher:

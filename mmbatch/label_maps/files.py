@@ -1,89 +1,19 @@
-"""The label-map folder: one ``torch.save`` file an image, and a manifest."""
+"""Reading label maps of format 1 and the published ones: a ``torch.save`` file for each image."""
 
-import dataclasses
 import io
-import json
 import os
 import pickle
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from mmbatch.errors import DamagedFileError, InputError
+from mmbatch.label_maps.manifest import Manifest
 
-FORMAT_VERSION = 1
-MANIFEST = 'manifest.json'
-#: float16 holds every whole number up to here.
-HALF_CLASSES = 2048
-_REMAKE = 'Delete it and run `mmbatch label` again, which makes only what is missing.'
-
-
-@dataclasses.dataclass(frozen=True)
-class Manifest:
-    """What made a folder's maps. ``classes`` is None if the teacher doesn't name its classes."""
-
-    teacher: str
-    weights_sha256: str
-    scale: list[int]
-    map_shape: list[int]
-    num_classes: int
-    classes: list[str] | None
-
-    @classmethod
-    def read(cls, folder: str | os.PathLike[str]) -> 'Manifest | None':
-        """The folder's manifest. The published maps have none."""
-        path = Path(folder, MANIFEST)
-        if not path.exists():
-            return None
-        try:
-            stored = json.loads(path.read_text('utf-8-sig'))
-            if stored['format_version'] <= FORMAT_VERSION:
-                return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f'{path} is not a label-map manifest ({error!r}). Restore it, or label the images '
-                'again into a new folder.'
-            ) from error
-        raise InputError(
-            f'{path} has format version {stored["format_version"]}, and this mmbatch reads up to '
-            f'{FORMAT_VERSION}. Upgrade mmbatch.'
-        )
-
-    def claim(self, folder: Path, writer: int = 0) -> None:
-        """Start ``folder`` with this manifest, or check that it was started with an equal one."""
-        present = Manifest.read(folder)
-        if present is None:
-            # Another shard may have begun since the look above.
-            if any(folder.rglob('*.pt')) and not (folder / MANIFEST).exists():
-                raise InputError(
-                    f'{folder} holds .pt files but no {MANIFEST}, so their teacher is unknown. '
-                    'Label into a new folder.'
-                )
-            stored = {'format_version': FORMAT_VERSION, **dataclasses.asdict(self)}
-            text = json.dumps(stored, indent=1, ensure_ascii=False) + '\n'
-            _write_atomically(folder / MANIFEST, text.encode(), f'.part{writer}')
-            return
-        # The teacher is known by its weights: its file may have moved.
-        for name in ('weights_sha256', 'scale', 'map_shape', 'classes'):
-            was, now = getattr(present, name), getattr(self, name)
-            if was != now:
-                raise InputError(
-                    f'{folder} was started by the teacher {present.teacher} with {name} '
-                    f'{was!s:.60}, but this run ({self.teacher}) has {now!s:.60}. Use the same '
-                    'teacher and options, or a new folder.'
-                )
-
-    def class_difference(self, classes: Sequence[str]) -> str | None:
-        """In words, how a dataset's classes differ from the teacher's, if they do."""
-        if len(classes) != self.num_classes:
-            return f'the teacher has {self.num_classes} classes and the dataset {len(classes)}'
-        for place, (taught, name) in enumerate(zip(self.classes or (), classes, strict=False)):
-            if taught != name:
-                return f'class {place} is {taught!r} to the teacher and {name!r} in the dataset'
-        return None
+_REMAKE = 'Restore it, or make new maps with `mmbatch label`.'
 
 
 def map_name(image: str) -> str:
@@ -110,26 +40,6 @@ def present_maps(folder: str | os.PathLike[str], names: Iterable[str]) -> set[st
         if os.path.isdir(path := os.path.join(folder, inside)):
             present.update(inside + name for name in os.listdir(path))
     return present
-
-
-def encode_maps(logits: torch.Tensor, top_k: int) -> torch.Tensor:
-    """Turn a teacher's (B, C, H, W) logits into (B, 2, k, H, W): scores, then class ids."""
-    logits = logits.float()
-    num_classes = logits.shape[1]
-    scores, classes = logits.topk(min(top_k, num_classes), dim=1)
-    if num_classes > top_k:
-        # An absent class counts as 0, so 0 has to stand for the typical one that was left out.
-        rest = logits.scatter(1, classes, -torch.inf).logsumexp(1, keepdim=True)
-        scores = scores - (rest - float(np.log(num_classes - top_k)))
-    maps = torch.stack([scores, classes.float()], dim=1)
-    return maps.half() if num_classes <= HALF_CLASSES else maps
-
-
-def write_map(path: Path, label_map: torch.Tensor) -> None:
-    """Store a (2, k, H, W) map. Its bytes depend on its values alone."""
-    buffer = io.BytesIO()
-    torch.save(label_map.clone(memory_format=torch.contiguous_format), buffer)
-    _write_atomically(path, buffer.getvalue(), '.part')
 
 
 def read_map(path: str, manifest: Manifest | None = None) -> np.ndarray:
@@ -188,14 +98,5 @@ def missing_map(path: str, others: int = 0, command: str = 'mmbatch label') -> I
     """The error for a map that isn't there."""
     more = f', and {others:,} more' if others else ''
     return InputError(
-        f'The label map {path} is missing{more}. Run `{command}` with the same teacher; it makes '
-        'only what is missing.'
+        f'The label map {path} is missing{more}. Restore it, or make new maps with `{command}`.'
     )
-
-
-def _write_atomically(path: Path, data: bytes, suffix: str) -> None:
-    # A fixed name, so that the next run takes over what a killed one left.
-    part = path.with_suffix(suffix)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    part.write_bytes(data)
-    part.replace(path)

@@ -1,29 +1,37 @@
 """The transform that gives a sample its label map."""
 
+import contextlib
 import os
 import shlex
 from collections.abc import Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
+import numpy as np
+
+from mmbatch.datasets.images import read_image
 from mmbatch.datasets.typed_text import normal_name
-from mmbatch.errors import InputError
+from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.hosts.callers import calling_pipeline
 from mmbatch.hosts.elements import Results
 from mmbatch.label_maps.files import (
-    Manifest,
     map_name,
     map_names,
     missing_map,
     present_maps,
     read_map,
 )
+from mmbatch.label_maps.manifest import Manifest
+from mmbatch.label_maps.store import MapStore
 from mmbatch.registry import TRANSFORMS
 from mmbatch.transforms.geometry import LABEL_MAP, begin_record, guard_steps
+
+#: How many images under new names are read before a run, to see whether they have maps.
+_STRANGERS_READ = 200
 
 
 @TRANSFORMS.register_module()
 class LoadLabelMap:
-    """Loads ``<root>/<class>/<stem>.pt``, for ``PackClsInputs`` to fit to the augmented image.
+    """Loads the image's label map, for ``PackClsInputs`` to fit to the augmented image.
 
     It may stand anywhere before the packing. It has every step of its pipeline watched, so that
     one that moves pixels without recording how is an error.
@@ -42,6 +50,9 @@ class LoadLabelMap:
                 f'`mmbatch label IMAGES {self.root} --teacher TEACHER`.'
             )
         self.manifest = Manifest.read(self.root)
+        self._store = None
+        if self.manifest and self.manifest.format_version > 1:
+            self._store = MapStore(Path(self.root), self.manifest)
         self._bound = False
 
     def __call__(self, results: Results) -> Results:
@@ -49,7 +60,7 @@ class LoadLabelMap:
             self.bind_to(*caller)
         begin_record(results)
         name = results.get('img_name') or '/'.join(PurePath(results['img_path']).parts[-2:])
-        results[LABEL_MAP] = read_map(os.path.join(self.root, map_name(name)), self.manifest)
+        results[LABEL_MAP] = self._read(results, name)
         if self.manifest:
             results['num_classes'] = self.manifest.num_classes
         return results
@@ -67,6 +78,10 @@ class LoadLabelMap:
         """Find now what would otherwise stop the run when it reached the sample."""
         if self.manifest and not named:
             self._refuse(_id_difference(self.manifest, names, labels))
+        command = shlex.join(['mmbatch', 'label', folder, self.root])
+        if self._store:
+            self._check_strangers(self._store, folder, names, command)
+            return
         wanted = map_names(names)
         if outside := [image for image in names if image.startswith('../')]:
             raise InputError(
@@ -74,8 +89,31 @@ class LoadLabelMap:
                 'Set data_root to a folder that holds all the images.'
             )
         if missing := wanted.keys() - present_maps(self.root, wanted):
-            command = shlex.join(['mmbatch', 'label', folder, self.root])
             raise missing_map(os.path.join(self.root, min(missing)), len(missing) - 1, command)
+
+    def _read(self, results: Results, name: str) -> np.ndarray:
+        if self._store is None:
+            return read_map(os.path.join(self.root, map_name(name)), self.manifest)
+        path = os.fspath(results['img_path'])
+        if (number := self._store.find(path, name)) is None:
+            raise self._unlabelled(path, 'mmbatch label')
+        return self._store.read(number)
+
+    def _check_strangers(
+        self, store: MapStore, folder: str, names: Sequence[str], command: str
+    ) -> None:
+        strangers = store.strangers(names)
+        for name in strangers[:: len(strangers) // _STRANGERS_READ + 1]:
+            if store.find(path := os.path.join(folder, name), name) is None:
+                with contextlib.suppress(DamagedFileError):  # The loader passes over it.
+                    raise self._unlabelled(path, command)
+
+    def _unlabelled(self, path: str, command: str) -> InputError:
+        read_image(path)  # A damaged image is told as such.
+        return InputError(
+            f'{self.root} has no label map for {path}, which is new or has changed. Run '
+            f'`{command}` with the same teacher; it makes only what is missing.'
+        )
 
     def _refuse(self, difference: str | None) -> None:
         if difference and self.manifest:

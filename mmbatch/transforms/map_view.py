@@ -65,10 +65,18 @@ def _resample(label_map: np.ndarray, moves: Sequence[Move], shape: Sequence[int]
     ys, y_weights = _neighbours(points[1] / height, map_rows)
     cells = (ys[:, None] * map_cols + xs).reshape(4, -1).T
     weights = ((y_weights[:, None] * x_weights).reshape(4, -1) * shown).T
-    scores, classes = label_map.reshape(2, k, -1).transpose(0, 2, 1).take(cells, axis=1)
-    scores *= weights.astype(np.float32)[..., None]
-    merged = _merge(scores.reshape(-1, 4 * k), classes.reshape(-1, 4 * k), k)
-    return np.ascontiguousarray(merged.transpose(0, 2, 1)).reshape(2, k, rows, cols)
+    planes, weights = label_map.reshape(2, k, -1), weights.astype(np.float32)
+    # A plane of one class needs no merging, and stays whole: a crop's mean needs its low scores.
+    whole = (planes[1] == planes[1, :, :1]).all(1)
+    result = np.empty((2, k, rows * cols), np.float32)
+    result[0, whole] = np.einsum('knc,nc->kn', planes[0, whole].take(cells, axis=1), weights)
+    result[1, whole] = planes[1, whole, :1]
+    if rest := k - int(whole.sum()):
+        scores, classes = planes[:, ~whole].transpose(0, 2, 1).take(cells, axis=1)
+        scores *= weights[..., None]
+        merged = _merge(scores.reshape(-1, 4 * rest), classes.reshape(-1, 4 * rest), rest)
+        result[:, ~whole] = merged.transpose(0, 2, 1)
+    return result.reshape(2, k, rows, cols)
 
 
 def _neighbours(places: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

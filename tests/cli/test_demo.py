@@ -2,6 +2,7 @@ import re
 
 from mmbatch.cli.main import main
 from mmbatch.demo import token_labels
+from tests.harness.token_runs import stored_maps
 
 
 def test_the_demo_trains_on_mixed_sources_and_sizes(tmp_path, capsys, monkeypatch):
@@ -10,7 +11,8 @@ def test_the_demo_trains_on_mixed_sources_and_sizes(tmp_path, capsys, monkeypatc
     printed = capsys.readouterr().out
     assert 'day 75.0%, night 25.0%. Batches: 2 of 40 px, 2 of 48 px, 2 of 64 px' in printed
     assert re.search(r'Student accuracy on unseen images: \d+\.\d%', printed)
-    assert len(list(tmp_path.glob('maps/*/*/*.pt'))) == 66
+    folders = [(tmp_path / 'train' / name, tmp_path / 'maps' / name) for name in ('day', 'night')]
+    assert [len(stored_maps(*pair)) for pair in folders] == [60, 6]
 
 
 def test_the_demo_writes_over_nothing(tmp_path, capsys):

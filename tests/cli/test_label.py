@@ -2,23 +2,34 @@ import argparse
 import contextlib
 import io
 import json
-import os
+import re
 import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from mmengine.dataset import pseudo_collate
 from PIL import Image
 
 import mmbatch
+from benchmarks.map_fidelity import MapFidelity
 from mmbatch.cli.main import main
 from mmbatch.engine.launcher import load_config, train
+from mmbatch.engine.teacher import trained_teacher
 from mmbatch.errors import InputError
-from tests.harness.token_runs import colour_teacher, label_folder, paint_blocks, write_image
+from tests.harness.token_runs import (
+    colour_teacher,
+    damage_map,
+    label_folder,
+    paint_blocks,
+    stored_maps,
+    write_image,
+)
+from tests.label_maps.test_label_map_files import VERSION_1
 
 TEACHER = 'resnet18.a1_in1k'
 TRAIN = Path(__file__).parents[2] / 'tools' / 'train.py'
@@ -84,10 +95,10 @@ def test_four_images_and_a_three_class_teacher_label_load_and_train(own, tmp_pat
     manifest = json.loads((own[1] / 'manifest.json').read_text())
     assert manifest['classes'] == ['0red', '1green', '2blue']
     assert manifest['scale'] == [48, 32]
-    assert torch.load(own[1] / '0red/3.pt', weights_only=True).shape == (2, 3, 8, 12)
+    assert stored_maps(*own[:2])['0red/3.png'].shape == (2, 3, 8, 12)
     config = small_config(tmp_path, {'type': 'mmbatch.LoadLabelMap', 'root': str(own[1])})
     runner = train(load_config(str(config)))
-    assert 0 < runner.message_hub.get_scalar('train/loss_token').current() < 10
+    assert 0 < runner.message_hub.get_scalar('train/loss_token').current() / 4**2 < 10
 
 
 def test_unreadable_images_are_listed_and_the_rest_are_done(own, capsys):
@@ -97,46 +108,76 @@ def test_unreadable_images_are_listed_and_the_rest_are_done(own, capsys):
     (images / '0red' / '[red]empty.jpg').touch()
     (images / '2blue' / 'text.png').write_text('no image')
     assert label(*own, '--workers', 1, '--batch-size', 3) == 1
-    assert {path.name for path in maps.rglob('*.pt')} == {
-        *(f'{number}.pt' for number in range(4)),
-        "[b]é v1.2's $x.pt",
-        'cmyk.pt',
-    }
     errors = capsys.readouterr().err
     assert '[red]empty.jpg' in errors and 'text.png' in errors
+    assert len(mmbatch.ImageFolder(images, [mmbatch.LoadLabelMap(maps)])) == 8
+    (images / '0red' / '[red]empty.jpg').unlink()
+    (images / '2blue' / 'text.png').unlink()
+    assert len(stored_maps(images, maps)) == 6
 
 
 def test_a_second_run_makes_only_what_is_missing_and_shards_make_the_same(own, tmp_path, capsys):
     label(*own, '--batch-size', 3)
-    whole = files_of(own[1])
-    (own[1] / '1green/1.pt').rename(own[1] / '1green/1.part')
-    assert label(*own, '--batch-size', 3) == 0
+    shared = (own[0], tmp_path / 'shared', *own[2:], '--batch-size', 3)
+    label(*shared, '--shard', '1/2')
     assert 'Wrote 1 label maps' in capsys.readouterr().out
-    assert files_of(own[1]) == whole
-    for shard in ('1/2', '0/2'):
-        label(own[0], tmp_path / 'shared', *own[2:], '--batch-size', 3, '--shard', shard)
-    assert files_of(tmp_path / 'shared') == whole
-
-
-def test_a_replaced_image_is_labelled_again(own, capsys):
-    label(*own)
-    os.utime(own[1] / '0red/0.pt', (0, time.time() - 5))
-    shutil.copyfile(own[0] / '1green/1.png', own[0] / '0red/0.png')
+    label(*shared, '--shard', '0/2')
+    np.testing.assert_equal(stored_maps(*shared[:2]), stored_maps(*own[:2]))
+    write_image(own[0] / '0red/0.jpg')  # Beside 0.png.
     assert label(*own) == 0
-    assert 'Wrote 1 label maps' in capsys.readouterr().out
-    maps = (torch.load(own[1] / name, weights_only=True) for name in ('0red/0.pt', '1green/1.pt'))
-    torch.testing.assert_close(next(maps)[0], next(maps)[0], atol=0.01, rtol=0)
+    assert f'Wrote 1 label maps to {own[1]}; 4 were there' in capsys.readouterr().out
+    assert len(stored_maps(*own[:2])) == 5
+
+
+def test_a_damaged_file_of_maps_is_made_again(own, capsys):
+    label(*own)
+    before, part = stored_maps(*own[:2]), damage_map(own[1])
+    assert label(*own) == 0
+    assert f'Removed the damaged {part}' in capsys.readouterr().out
+    np.testing.assert_equal(stored_maps(*own[:2]), before)
+
+
+def test_a_folder_of_format_1_is_labelled_again_and_keeps_its_files(own, capsys):
+    shutil.copytree(VERSION_1 / 'maps', own[1])
+    assert label(*own) == 1
+    assert files_of(own[1]) == files_of(VERSION_1 / 'maps')
+    manifest = json.loads((own[1] / 'manifest.json').read_text())
+    manifest['weights_sha256'] = trained_teacher(str(own[3])).fingerprint()
+    (own[1] / 'manifest.json').write_text(json.dumps(manifest))
+    assert label(*own) == 0
+    assert 'has format 1' in capsys.readouterr().out
+    assert len(stored_maps(*own[:2])) == 4 and len(list(own[1].rglob('*.pt'))) == 3
+    assert manifest.items() <= json.loads((own[1] / 'manifest-v1.json').read_text()).items()
 
 
 def test_a_missing_map_is_told_with_the_command_that_makes_it(own):
-    label(own[0].parent, *own[1:])  # One folder too high.
+    label(*own, '--batch-size', 1, '--shard', '0/2')
     with pytest.raises(InputError, match=f'`mmbatch label {own[0]} {own[1]}`'):
         mmbatch.ImageFolder(own[0], [mmbatch.LoadLabelMap(own[1])])
 
 
+def test_a_teacher_that_knows_nothing_is_called_weak_before_the_labelling(own, capsys):
+    label(*own, '--size', 16)
+    assert 'too weak' in capsys.readouterr().out.partition('The size is 16x16')[0]
+
+
+def test_a_subset_keeps_the_teachers_logits_of_its_classes_in_its_order(own, tmp_path, capsys):
+    (subset := tmp_path / 'subset.txt').write_text('2blue\n0red\n')
+    label(*own)
+    assert label(own[0], tmp_path / 'two', *own[2:], '--subset', subset) == 0
+    assert mmbatch.LoadLabelMap(tmp_path / 'two').manifest.classes == ['2blue', '0red']
+    three, two = (stored_maps(own[0], tmp_path / name)['0red/0.png'][0] for name in ('maps', 'two'))
+    np.testing.assert_allclose(two[0] - two[1], three[2] - three[0], atol=0.002)
+    assert label(*own, '--subset', subset) == 1
+    assert 'with classes' in capsys.readouterr().err
+    subset.write_text('0red\npink\n')
+    assert label(*own, '--subset', subset) == 1
+    assert "'pink', which is no class" in capsys.readouterr().err
+
+
 def test_a_folder_is_never_finished_by_another_teacher(own, tmp_path, capsys):
     label_folder(colour_teacher(), own[0], own[1])
-    (own[1] / '0red/0.pt').unlink()
+    write_image(own[0] / '0red/new.png')
     before = files_of(own[1])
     assert label(*own) == 1
     assert 'started by the teacher colours' in capsys.readouterr().err
@@ -144,12 +185,6 @@ def test_a_folder_is_never_finished_by_another_teacher(own, tmp_path, capsys):
     (own[1] / 'manifest.json').unlink()
     assert label(*own) == 1
     assert 'teacher is unknown' in capsys.readouterr().err
-
-
-def test_two_images_with_one_stem_are_an_error(own, capsys):
-    write_image(own[0] / '0red' / '0.jpg')
-    assert label(*own) == 1
-    assert '0red/0.jpg and 0red/0.png' in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -210,12 +245,30 @@ def photos(real_data, tmp_path_factory):
     """The ImageNet samples, and their maps from a published teacher."""
     pytest.importorskip('timm')
     images, maps = real_data / 'imagenet-samples', tmp_path_factory.mktemp('photos')
-    with contextlib.redirect_stderr(io.StringIO()) as errors:
+    with (
+        contextlib.redirect_stderr(io.StringIO()) as errors,
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
         status = label(images, maps, '--teacher', TEACHER)
     if "timm can't make" in errors.getvalue():
         pytest.skip(f'{TEACHER} could not be downloaded')
     assert status == 0, errors.getvalue()
-    return images, maps
+    return images, maps, printed.getvalue()
+
+
+def test_the_chosen_size_is_finer_than_the_teachers_own_and_its_maps_are_reported(photos):
+    assert 'The size is 288x288 pixels, for maps of 9x9 cells' in photos[2]
+    report = photos[2].splitlines()[-1]
+    top, own, right = map(float, re.findall(r'\d[\d.]*\d', report))
+    assert report.startswith('In the new maps') and top >= own > 0.6 and right > 70
+
+
+def test_the_maps_keep_the_teachers_opinion_in_few_bytes(photos, tmp_path):
+    found = MapFidelity(photos[0], photos[1], TEACHER, tmp_path, every=3)
+    ours, old = found.distances(found.ours), found.distances(found.top5)
+    assert max(ours['whole image'], ours['random crop']) <= 0.15
+    assert all(ours[view] <= old[view] for view in old)
+    assert found.our_bytes <= 2 * found.top5_bytes
 
 
 def test_the_whole_image_target_is_the_teachers_prediction(photos):
@@ -233,16 +286,16 @@ def test_the_whole_image_target_is_the_teachers_prediction(photos):
     assert (targets[:, :, 1].argmax(1) == predicted).float().mean() >= 0.75
 
 
-def test_killed_halfway_and_run_again_it_gives_the_same_files(photos, tmp_path):
-    arguments = [photos[0], tmp_path, '--teacher', TEACHER]
+def test_killed_part_way_and_run_again_it_gives_the_same_maps(photos, tmp_path, capsys):
+    arguments = [photos[0], tmp_path, '--teacher', TEACHER, '--size', 288]
     command = [sys.executable, '-m', 'mmbatch', 'label', *map(str, arguments), '--device', 'cpu']
     with subprocess.Popen(command) as process:
-        while process.poll() is None and len(list(tmp_path.glob('*/*.pt'))) < 55:
-            time.sleep(0.002 if any(tmp_path.glob('*/')) else 0.1)
+        while process.poll() is None and not any(tmp_path.glob('*.safetensors')):
+            time.sleep(0.01)
         process.kill()
-    assert 55 <= len(list(tmp_path.glob('*/*.pt'))) < 120
     assert label(*arguments) == 0
-    assert files_of(tmp_path) == files_of(photos[1])
+    assert 0 < int(re.search(r'Wrote (\d+)', capsys.readouterr().out)[1]) < 120
+    np.testing.assert_equal(stored_maps(photos[0], tmp_path), stored_maps(*photos[:2]))
 
 
 def test_a_timm_vit_learns_from_the_maps_through_tools_train(photos, tmp_path):

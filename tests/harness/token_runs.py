@@ -3,14 +3,16 @@
 import cv2
 import numpy as np
 import torch
+from safetensors.numpy import load_file
 from torch import nn
 
+from benchmarks.top5_maps import write_map
 from mmbatch.demo.shapes import SHAPES, draw_shapes
 from mmbatch.engine.labelling import find_images, label_images
 from mmbatch.engine.teacher import Teacher
-from mmbatch.label_maps.files import write_map
 from mmbatch.models.small_cnn import SmallCNN
 from mmbatch.models.token_label_classifier import TokenLabelClassifier
+from mmbatch.transforms.load_label_map import LoadLabelMap
 
 #: BGR. Class i is channel i of the RGB that a model gets.
 COLOURS = np.array([[0, 0, 255], [0, 255, 0], [255, 0, 0]], np.uint8)
@@ -89,6 +91,38 @@ def colour_model(stride, **options):
 def colour_teacher(stride=4, scale=(128, 128)):
     model = colour_model(stride, token_head=False)
     return Teacher('colours', model.eval(), ['0red', '1green', '2blue'], scale)
+
+
+def hue_teacher(count=30, scale=(128, 96)):
+    """A teacher of many classes, each of which likes its own mix of red, green and blue."""
+    statistics = {'mean': (0, 0, 0), 'std': (25.5,) * 3}
+    model = TokenLabelClassifier(
+        nn.AvgPool2d(16), count, token_head=False, data_preprocessor=statistics
+    )
+    model.backbone.head.weight.data = (torch.arange(count * 3.0).view(count, 3) ** 2).sin()
+    nn.init.zeros_(model.backbone.head.bias)
+    classes = ['0red', '1green', '2blue', *map(str, range(3, count))]
+    return Teacher('hues', model.eval(), classes, scale)
+
+
+def stored_maps(images, maps):
+    """The map that training gets for each image, by the image's name."""
+    step = LoadLabelMap(maps)
+    return {
+        name: step({'img_path': str(images / name), 'img_name': name})['label_map']
+        for name in find_images(str(images))
+    }
+
+
+def damage_map(maps, count=1):
+    """Spoil the last ``count`` maps in a folder's first file. Returns the file."""
+    part = min(maps.glob('*.safetensors'))
+    tensors = load_file(part)
+    data, length = bytearray(part.read_bytes()), tensors['maps'].shape[1]
+    for number in range(count):
+        data[-1 - number * length] ^= 1
+    part.write_bytes(data)
+    return part
 
 
 def paint_blocks(folder, count, seed=0):

@@ -7,7 +7,8 @@ import torch
 
 import mmbatch
 from mmbatch.errors import InputError
-from mmbatch.label_maps.files import Manifest, encode_maps, read_map
+from mmbatch.label_maps.files import read_map
+from mmbatch.label_maps.manifest import Manifest
 
 #: Written at format version 1. Never write it again: later releases must open it as it is.
 VERSION_1 = Path(__file__).parent / 'label_maps_v1'
@@ -30,7 +31,7 @@ def test_a_folder_of_format_version_1_opens():
 
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
-    (tmp_path / 'manifest.json').write_text(json.dumps({'format_version': 2}))
+    (tmp_path / 'manifest.json').write_text(json.dumps({'format_version': 3}))
     with pytest.raises(InputError, match='Upgrade'):
         mmbatch.LoadLabelMap(tmp_path)
 
@@ -40,27 +41,6 @@ def test_a_damaged_manifest_is_named(tmp_path, text):
     (tmp_path / 'manifest.json').write_text(text)
     with pytest.raises(InputError, match='manifest.json'):
         mmbatch.LoadLabelMap(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ('classes', 'dtype'),
-    [(6, torch.half), (2048, torch.half), (2049, torch.float), (21843, torch.float)],
-)
-def test_scores_are_logits_less_the_log_mean_exponential_of_the_rest(classes, dtype):
-    logits = torch.randn(1, classes, 2, 3, generator=torch.Generator().manual_seed(0)) * 3 - 9
-    logits[:, -1] += 40
-    ordered, ids = logits.double().sort(1, descending=True)
-    expected = ordered[:, :5] - ordered[:, 5:].exp().mean(1, keepdim=True).log()
-    maps = encode_maps(logits, 5)
-    assert maps.dtype == dtype
-    assert torch.equal(maps[:, 1].long(), ids[:, :5])
-    torch.testing.assert_close(maps[:, 0].double(), expected, atol=1e-4, rtol=1e-3)
-
-
-@pytest.mark.parametrize('classes', [1, 3, 5])
-def test_k_classes_or_fewer_are_all_kept_as_they_are(classes):
-    logits = torch.linspace(-4, 3, classes * 4).view(1, classes, 2, 2)
-    assert torch.equal(encode_maps(logits, 5)[:, 0], logits.flip(1).half())
 
 
 @pytest.mark.parametrize('zipped', [True, False])

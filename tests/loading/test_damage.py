@@ -16,7 +16,7 @@ from tests.harness.in_process import log_of, recorded_steps, train
 from tests.harness.pose_runs import pose_config
 from tests.harness.processes import launch, output
 from tests.harness.recorder import Recorder
-from tests.harness.token_runs import write_token_run
+from tests.harness.token_runs import damage_map, write_token_run
 
 GOOD = cv2.imencode('.png', np.arange(192, dtype=np.uint8).reshape(8, 8, 3))[1].tobytes()
 DAMAGES = {'empty': b'', 'cut short': GOOD[:60], 'garbage': b'<html>404</html>'}
@@ -132,10 +132,10 @@ def damage(folder, pattern, count=1):
     return files
 
 
-@pytest.mark.parametrize('pattern', ['day/*/*', 'day_maps/*/*.pt'], ids=['image', 'map'])
-def test_a_run_goes_on_logs_the_file_once_and_resumes_exactly(tmp_path, pattern):
+@pytest.mark.parametrize('kind', ['image', 'map'])
+def test_a_run_goes_on_logs_the_file_once_and_resumes_exactly(tmp_path, kind):
     cfg = load_config(write_token_run(tmp_path), {'randomness.seed': 0})
-    (file,) = damage(tmp_path, pattern)
+    file = damage(tmp_path, 'day/*/*')[0] if kind == 'image' else damage_map(tmp_path / 'day_maps')
     cfg.custom_hooks = [dict(type='Recorder', whole=True)]
     runner = train(cfg, launched=True)
     log = log_of(runner)

@@ -160,9 +160,11 @@ def test_a_crop_and_a_mirror_of_a_two_class_map(tmp_path):
     assert top_classes(RandomFlip(1)).tolist() == [[1, 1, 0, 0]] * 4
 
 
-def test_a_resampled_map_is_the_bilinear_map():
+@pytest.mark.parametrize('whole_planes', [0, 2, 4])
+def test_a_resampled_map_is_the_bilinear_map(whole_planes):
     draws = np.random.default_rng(0)
-    classes = draws.permuted(np.tile(np.arange(4.0)[:, None, None], (1, 17, 20)), axis=0)
+    classes = np.tile(np.arange(4.0)[:, None, None], (1, 17, 20))
+    classes[whole_planes:] = draws.permuted(classes[whole_planes:], axis=0)
     label_map = np.stack([draws.normal(size=classes.shape), classes]).astype(np.float32)
 
     def dense(maps):
@@ -254,8 +256,7 @@ def test_a_hosts_dataset_gets_the_same_checks(painted):
 @pytest.mark.parametrize(
     ('change', 'message'),
     [
-        (lambda f: (f / 'maps/1green/4.pt').unlink(), r'1green/4\.pt is missing'),
-        (lambda f: write_image(f / 'images/0red/0.jpg'), r'0\.jpg and 0red/0\.png'),
+        (lambda f: write_image(f / 'images/0red/new.jpg'), r'no label map for .*0red/new\.jpg'),
         (lambda f: shutil.rmtree(f / 'images/2blue'), 'teacher has 3 classes and the dataset 2'),
         (lambda f: (f / 'images/2blue').rename(f / 'images/2sky'), "'2blue' to the teacher"),
         (lambda f: shutil.rmtree(f / 'maps'), 'mmbatch label'),
@@ -265,6 +266,17 @@ def test_maps_that_do_not_fit_stop_the_run_before_it_starts(painted, tmp_path, c
     shutil.copytree(painted, tmp_path, dirs_exist_ok=True)
     change(tmp_path)
     with pytest.raises(InputError, match=message):
+        dataset_of(tmp_path)
+
+
+def test_published_maps_that_are_missing_or_shared_stop_the_run_before_it_starts(tmp_path):
+    write_plain_map(tmp_path / 'maps/a/x.pt', [[0]])
+    for name in ('x.png', 'y.png'):
+        write_image(tmp_path / 'images/a' / name)
+    with pytest.raises(InputError, match=r'a/y\.pt is missing'):
+        dataset_of(tmp_path)
+    (tmp_path / 'images/a/y.png').rename(tmp_path / 'images/a/x.jpg')
+    with pytest.raises(InputError, match=r'x\.jpg and a/x\.png'):
         dataset_of(tmp_path)
 
 
