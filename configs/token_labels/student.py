@@ -7,6 +7,7 @@ model = dict(
     backbone='deit_small_patch16_224.fb_in1k',
     token_head=True,
     timm_args=dict(drop_path_rate=0.1),
+    # ground_truth applies only with class_target='teacher', as when such a checkpoint is resumed.
     loss=dict(dense_weight=0.5, ground_truth=True),
 )
 train_dataloader = dict(

@@ -1,10 +1,13 @@
-# ImageNet with the training settings of LV-ViT-S (Jiang et al. 2021): 8 devices of 128 images.
+# ImageNet with the schedule and augmentation of LV-ViT-S (Jiang et al. 2021): 8 devices of 128.
 #
+#   export LABEL_MAPS=data/imagenet/label_maps
+#   mmbatch label data/imagenet/train $LABEL_MAPS --teacher resnet50.a1_in1k
 #   tools/dist_train.sh mmbatch::token_labels/vit-s16_imagenet.py 8 --amp
 #
-# It reads <DATA_ROOT>/{train,val}/<wnid>/, and the published maps or those of `mmbatch label` in
-# <LABEL_MAPS>. The model is timm's ViT at LV-ViT-S's depth and width. LV-ViT's convolutional stem
-# and residual scaling are not in timm, so its 83.3% is not to be expected.
+# It reads <DATA_ROOT>/{train,val}/<wnid>/. The class head learns the true label, and the tokens the
+# maps. For the published maps, use vit-s16_imagenet_lv-vit.py.
+# The model is timm's ViT at LV-ViT-S's depth and width. LV-ViT's convolutional stem and residual
+# scaling are not in timm, so its 83.3% is not to be expected.
 
 _base_ = '../_base_/image_folder.py'
 

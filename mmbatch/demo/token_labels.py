@@ -116,7 +116,7 @@ def _config(folder: Path, steps: int, student: bool) -> Config:
             'backbone': {'type': 'mmbatch.SmallCNN', 'widths': widths},
             'num_classes': len(SHAPES),
             'token_head': student,
-            'loss': {'dense_weight': 0.5, 'ground_truth': student},
+            'loss': {'dense_weight': 0.5},
         },
         'train_dataloader': train,
         'val_dataloader': {

@@ -63,7 +63,12 @@ def test_the_manuals_commands_take_a_folder_to_a_student(tmp_path, monkeypatch):
     assert 'loss_token' in next(Path('work_dirs/student').rglob('scalars.json')).read_text()
 
 
-def test_the_imagenet_recipe_trains_on_maps_in_the_published_layout(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ('recipe', 'settings'), [('', ('label', 4, 0)), ('_lv-vit', ('teacher', 1, 0.5))]
+)
+def test_the_imagenet_recipe_trains_on_maps_in_the_published_layout(
+    tmp_path, monkeypatch, recipe, settings
+):
     monkeypatch.chdir(tmp_path)
     for name in ('n01/a', 'n01/b', 'n02/c', 'n02/d'):
         for split in ('train', 'val'):
@@ -79,7 +84,8 @@ def test_the_imagenet_recipe_trains_on_maps_in_the_published_layout(tmp_path, mo
         'train_cfg.val_interval': 7,
         'default_hooks.checkpoint.interval': 7,
     }
-    runner, record = run('token_labels/vit-s16_imagenet.py', options)
+    runner, record = run(f'token_labels/vit-s16_imagenet{recipe}.py', options)
+    assert runner.model.settings == settings
     assert record.rates[0] == pytest.approx(1e-6)
     assert max(record.rates) == pytest.approx(1.6e-3) == record.rates[10]
     assert runner.message_hub.get_scalar('train/loss_token').current() > 0

@@ -9,8 +9,10 @@ from mmengine.structures import BaseDataElement
 from torch.nn import functional
 
 import mmbatch
+from mmbatch.engine.launcher import build_runner, load_config, train
+from mmbatch.engine.resume.reading import read_checkpoint
 from mmbatch.errors import InputError
-from tests.harness.token_runs import colour_model
+from tests.harness.token_runs import colour_model, write_token_run
 
 LV_VIT = {'class_target': 'teacher', 'temperature': 1, 'token_vote': 0.5}
 DRAWS = torch.Generator().manual_seed(0)
@@ -102,3 +104,18 @@ def test_a_wrong_record_is_named():
     model = colour_model(8)
     with pytest.raises(InputError, match='token_settings'):
         model.load_state_dict({**model.state_dict(), 'token_settings': torch.zeros(2)})
+
+
+def test_a_run_without_a_record_resumes_and_tests_with_lv_vits_settings(tmp_path):
+    config, path = write_token_run(tmp_path), tmp_path / 'work/epoch_1.pth'
+    common = {'randomness.seed': 0, 'custom_hooks': [{'type': 'EMAHook', 'strict_load': True}]}
+    given = {f'model.{name}': value for name, value in LV_VIT.items()}
+    unbroken = train(load_config(config, {**common, **given})).model
+    stored = read_checkpoint(str(path))
+    del stored['state_dict']['token_settings'], stored['ema_state_dict']['module.token_settings']
+    torch.save(stored, path)
+    loading = {**common, 'load_from': str(path), 'work_dir': str(tmp_path / 'later')}
+    resumed = train(load_config(config, {**loading, 'resume': True})).model
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
+    (runner := build_runner(load_config(config, loading))).test()
+    assert runner.model.settings._asdict() == LV_VIT
