@@ -95,11 +95,7 @@ class _Batches(Dataset):
         return _Batch(pixels, loaded, unreadable, len(names) - len(loaded) - len(unreadable))
 
     def load(self, workers: int) -> Iterator[_Batch]:
-        return iter(DataLoader(self, None, num_workers=workers, collate_fn=_unchanged))
-
-
-def _unchanged(batch: _Batch) -> _Batch:
-    return batch
+        return iter(DataLoader(self, None, num_workers=workers))
 
 
 def _in_batches(images: list[str], size: int) -> list[list[str]]:

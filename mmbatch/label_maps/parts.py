@@ -114,7 +114,7 @@ class PartWriter:
         start, count = time.monotonic(), len(self._keys)
         # An interrupt may have come between a map and its keys.
         maps = np.frombuffer(self._maps, np.uint8).reshape(-1, self._bytes.record.itemsize)[:count]
-        tensors = {'keys': np.array(self._keys, np.int64), 'maps': maps}
+        tensors: dict[str, np.ndarray] = {'keys': np.array(self._keys, np.int64), 'maps': maps}
         # No other part begins with this image: it would not have been labelled again.
         content, _, name, _ = self._keys[0]
         path = self.folder / f'maps-{(content ^ name) % 2**64:016x}.safetensors'
