@@ -1,0 +1,1 @@
+"""The token-label experiment. ``docs/experiments.md`` has the method and results."""
