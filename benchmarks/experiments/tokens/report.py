@@ -56,9 +56,8 @@ def _mean(runs: Sequence[Run], name: str) -> float:
 
 def _spread(runs: Sequence[Run]) -> str:
     values = [run['accuracy'] for run in runs]
-    return f'{statistics.fmean(values):.1f}' + (
-        f' ± {statistics.stdev(values):.1f}' if values[1:] else ''
-    )
+    spread = f' ± {statistics.stdev(values):.1f}' if len(values) > 1 else ''
+    return f'{statistics.fmean(values):.1f}{spread}'
 
 
 def _setting(trial: Mapping[str, object]) -> str:
