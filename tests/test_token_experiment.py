@@ -6,9 +6,6 @@ from benchmarks.experiments.tokens.study import TokenStudy
 from mmbatch.demo.shapes import draw_shapes
 from tests.test_experiments import idx, threads_kept  # noqa: F401
 
-# MMEngine names a run by the second in which it starts, and these are quicker than that.
-pytestmark = pytest.mark.filterwarnings('ignore:.*instance named of')
-
 TINY = {
     'experiment.seeds': [1],
     'model.backbone.widths': [4, 4, 4],

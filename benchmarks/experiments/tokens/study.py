@@ -91,7 +91,7 @@ class TokenStudy:
         folder = self._place(values)
         if not (result := folder / 'result.json').exists():
             folder.mkdir(exist_ok=True)
-            config = folder / 'run.py'
+            config = folder / f'{folder.name}.py'  # MMEngine tells runs apart by this name.
             config.write_text(''.join(f'{name} = {value!r}\n' for name, value in values.items()))
             seconds = _command('train', config, '--work-dir', folder)
             last = max(folder.rglob('scalars.json')).read_text().splitlines()[-1]
