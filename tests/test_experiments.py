@@ -52,8 +52,6 @@ def threads_kept():
         # 32 images of 28 by 28 pixels, and of 16 by 16, round to 0.0 megapixels; 96 don't.
         ('progressive', ['experiment.epoch_sizes=[96]'], ['fixed 28 | 96 | 0.1', 'ive | 96 | 0.0']),
         ('long_tail', ['experiment.data.imbalance=4'], ['| balance 0.5 |', '| balance 1 |']),
-        ('token_labels', ['experiment.teacher.train_dataloader.sampler.epoch_size=32'],
-         ['| teacher |', '| token labels |']),
     ],
 )  # fmt: skip
 def test_an_experiment_rewrites_only_its_part_of_the_page(idx, tmp_path, name, options, rows):

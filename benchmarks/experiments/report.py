@@ -75,19 +75,8 @@ def long_tail(arms: Arms, axes: Axes) -> list[str]:
     return [_table(['Sampling', ACCURACY, *GROUPS], rows)]
 
 
-def token_labels(arms: Arms, axes: Axes) -> list[str]:
-    for arm, runs in arms.items():
-        axes.plot(_column(runs, 'seconds'), _column(runs, 'accuracy'), 'o', label=arm)
-    axes.set(xlabel=f'{SECONDS} (a point for each seed)', xlim=(0, None))
-    rows = [[arm, *_cells(runs, 'accuracy', 'seconds')] for arm, runs in arms.items()]
-    return [
-        _table(['Training', ACCURACY, SECONDS], rows),
-        f'Labelling took {arms["teacher"][0]["label_seconds"]:.1f} s more.',
-    ]
-
-
 REPORTS: dict[str, Callable[[Arms, Axes], list[str]]] = {
-    report.__name__: report for report in (progressive, long_tail, token_labels)
+    report.__name__: report for report in (progressive, long_tail)
 }
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,6 @@ from mmengine.config import Config
 
 from benchmarks.experiments.data import write_splits
 from benchmarks.experiments.runs import measure
-from mmbatch.cli.main import main as mmbatch
 from mmbatch.engine.launcher import load_config
 from mmbatch.errors import InputError
 
@@ -42,7 +40,7 @@ class Study:
         self.write_data(idx)
         # A process's first step also pays for torch's lazy imports, so it is left untimed.
         measure(self.config({**next(iter(self.plan.arms.values())), EPOCH_SIZE: 1}))
-        runs = [self.teach()] if 'teacher' in self.plan else []
+        runs = []
         rates = {}
         for arm in self.plan.arms:
             tried = [self.run(arm, 'val', rate, TUNING_SEED) for rate in self.plan.rates]
@@ -61,17 +59,6 @@ class Study:
             stamp.write_text(wanted)
         elif stamp.read_text() != wanted:
             raise InputError(f'{self.root} holds other data than {wanted}. Use a new folder.')
-
-    def teach(self) -> Run:
-        """Train the teacher on plain labels, and label the training images with it."""
-        run = self._measured({**self.plan.teacher, **_scored_on('test')})
-        start = time.process_time()
-        folders = [str(self.root / name) for name in ('train', 'label_maps')]
-        teacher = Path(self.root, 'teacher', 'last_checkpoint').read_text()
-        if mmbatch(['label', *folders, '--teacher', teacher, '--workers', '0']):
-            raise InputError(f'Labelling {folders[0]} failed.')
-        labelling = self._kept(teacher, lambda: {'label_seconds': time.process_time() - start})
-        return _shown({'arm': 'teacher', 'split': 'test', **run, **labelling})
 
     def run(self, arm: str, split: str, rate: float, seed: int, size: int | None = None) -> Run:
         options = {'optim_wrapper.optimizer.lr': rate, 'randomness.seed': seed}
