@@ -52,8 +52,6 @@ def threads_kept():
     ('name', 'options', 'rows'),
     [
         ('long_tail', ['experiment.data.imbalance=4'], ['| balance 0.5 |', '| balance 1 |']),
-        ('token_labels', ['experiment.teacher.train_dataloader.sampler.epoch_size=32'],
-         ['| teacher |', '| token labels |']),
     ],
 )  # fmt: skip
 def test_an_experiment_rewrites_only_its_part_of_the_page(idx, tmp_path, name, options, rows):

@@ -126,6 +126,7 @@ class PlannedLoader:
         self._warn_of_a_lost_seed()
         fetcher, own, handover = self._fetcher(shared=not self._open), cursor.begin(), None
         self._open.append(own)
+        training = Training  # A pass may be closed at exit, when the module's names are gone.
         try:
             for handover, data in fetcher.fetch(plan, *own.start[:2], endless):
                 if handover.damaged and not self.reserved:
@@ -141,8 +142,8 @@ class PlannedLoader:
                 cursor.move(own.epoch + 1)
         finally:
             self._open = [other for other in self._open if other is not own]
-            if Training.current is handover:
-                Training.current = before if self._open else None
+            if training.current is handover:
+                training.current = before if self._open else None
             if cursor.current is own and not own.finished:
                 self._forget_if_a_look(own)
 
