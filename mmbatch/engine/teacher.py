@@ -130,7 +130,9 @@ def trained_teacher(path: str, config: Mapping[str, Any] | None = None) -> Teach
     steps = nested_dicts([config.get('val_dataloader'), config.get('train_dataloader')], '')
     scale = next((step['scale'] for _, step in steps if step.get('scale')), model.backbone.side)
     names = list(map(str, classes)) if classes else None
-    return Teacher(os.path.basename(path), model.eval(), names, check_scale('scale', scale), config)
+    return Teacher(
+        os.path.basename(path), model.eval(), names, check_scale('scale', scale), config=config
+    )
 
 
 def is_safe_to_build(part: object) -> bool:
