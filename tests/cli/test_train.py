@@ -40,7 +40,7 @@ def test_two_epochs_of_12_and_4_take_four_steps_each_validate_twice_and_end(caps
         seen = sorted(item for step in epoch for item in step['ids'])
         assert seen == [*range(12), *range(1000, 1004)]
     assert [each['metrics']['toy/count'] for each in records('run', kind='val')] == [5, 5]
-    assert 'mmbatch.EpochBasedTrainLoop takes the place of' in capsys.readouterr().out
+    assert '-> mmbatch.EpochBasedTrainLoop' in capsys.readouterr().out
 
 
 def test_a_run_resumes_with_safe_loading_still_on(monkeypatch):
@@ -213,7 +213,10 @@ def test_missing_data_is_named_before_anything_is_built(capsys, tmp_path):
     [
         ({'val_dataloader.dataset.data_prefix.img': 'val2071'}, ['val2071', 'does not exist']),
         (
-            {'model.data_preprocessor.batch_augments.0.random_size_range': (100, 120)},
+            {
+                'model.data_preprocessor.batch_augments.0.type': 'mmbatch.BatchSyncRandomResize',
+                'model.data_preprocessor.batch_augments.0.random_size_range': (100, 120),
+            },
             ['100', '120', '32'],
         ),
         (
