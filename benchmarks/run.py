@@ -101,7 +101,8 @@ def section(area: str, all_threads: bool) -> str:
 def write_section(area: str, text: str) -> None:
     pieces = re.split(r'\n<!-- (\w+) -->\n', PAGE.read_text('utf-8')) if PAGE.exists() else ['']
     sections = dict(zip(pieces[1::2], pieces[2::2], strict=True)) | {area: text}
-    body = ''.join(f'\n<!-- {name} -->\n{sections[name]}' for name in sorted(sections))
+    order = sorted(sections, key=lambda name: (not name.startswith('pipelines'), name))
+    body = ''.join(f'\n<!-- {name} -->\n{sections[name]}' for name in order)
     PAGE.write_text(INTRODUCTION + body, 'utf-8')
     plot_ratios(body, PAGE.parent / 'images' / 'benchmarks.png')
 
