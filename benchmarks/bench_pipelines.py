@@ -149,8 +149,8 @@ def cases():
     with laid_out(DATA, LARGE):
         for name in MOSAICS:
             yield from stock_case(name, 'large data', 2)
-            yield from stock_case(name, 'large data', 5, warm=256, recent=True)
-        yield from stock_case('RTMDet', 'large data', 3, warm=256)
+            yield from stock_case(name, 'large data', 5, warm=768, recent=True)
+        yield from stock_case('RTMDet', 'large data', 3, warm=768)
         for name in ('RTMPose', 'HRNet'):
             yield from stock_case(name, 'large data', 1.2, 128)
         yield from worker_case('large data', recent=True)

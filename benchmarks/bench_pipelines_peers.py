@@ -80,7 +80,7 @@ def ultralytics_case(data, mixup, cache, target):
 
     with launched(step_for_step(mixup)) as (ours, _):
         peer, mine = endless(ultralytics_loader(mixup, cache)), endless(ours)
-        taking(mine, 17)()
+        taking(mine, 24)()
         peer, mine = shapes(peer, 'img'), shapes(mine, 'inputs')
         peer(), peer()
         work = f'Pose recipe {"with" if mixup else "without"} MixUp, {data}'

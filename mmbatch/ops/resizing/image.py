@@ -20,7 +20,7 @@ def resize_image(img: np.ndarray, scale: tuple[int, int], interpolation: str) ->
     if img.shape[1::-1] == scale:
         return img
     # torch's vectorised uint8 kernel needs dense channels-last memory.
-    batch = torch.from_numpy(np.require(img, requirements='CW'))[None].permute(0, 3, 1, 2)
+    batch = torch.from_numpy(np.require(img, requirements=['C', 'W']))[None].permute(0, 3, 1, 2)
     resized = F.interpolate(batch, scale[::-1], mode=interpolation, antialias=True)
     return resized.permute(0, 2, 3, 1)[0].contiguous().numpy()
 
