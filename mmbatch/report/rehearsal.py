@@ -23,6 +23,7 @@ from mmbatch.hosts.pipelines import pipeline_steps
 from mmbatch.hosts.records import host_named
 from mmbatch.hosts.runner import pretend_rank
 from mmbatch.loading.fetching import NO_BATCH
+from mmbatch.patching import replaced
 from mmbatch.report.recorded_run import RecordedRun
 from mmbatch.report.stand_ins import Anything, NoModel, PretendedGroup, pretended_ranks
 
@@ -93,15 +94,16 @@ class Rehearsal(Runner):
         """Load a step's batch in this process and preprocess it, as ``rank`` does."""
         pretend_rank(self, rank)
         self.group.rank, loader = rank, self.loop.dataloader
-        loader.sampler = loader.sampler.on_rank(rank)
         vars(loader).update(_IN_THIS_PROCESS)
         self.message_hub.update_info('iter', iteration)
-        self.loop.seek(epoch, step, iteration)
-        for handover, data in loader.take():
-            self.loop.enter_step(handover)
-            arguments = self.model.data_preprocessor(data, True)
-            handover.settle()
-            return arguments
+        # A host's batch sampler keeps its half-filled batches, which the next rank must not get.
+        with replaced(loader, 'sampler', loader.sampler.on_rank(rank)):
+            self.loop.seek(epoch, step, iteration)
+            for handover, data in loader.take():
+                self.loop.enter_step(handover)
+                arguments = self.model.data_preprocessor(data, True)
+                handover.settle()
+                return arguments
         raise InputError(NO_BATCH)
 
     def call_hook(self, fn_name: str, **kwargs: object) -> None:

@@ -82,6 +82,8 @@ def test_inspect_points_out_the_traps_of_a_yolox_config(tmp_path):
     pipeline = cfg.train_dataloader.dataset.pipeline
     pipeline[:] = [step.get('transform', step) for step in pipeline]
     cfg.model.data_preprocessor.batch_augments[0].type = 'BatchSyncRandomResize'
+    assert "The host's BatchSyncRandomResize" not in str(summarise(cfg)['findings'])
+    cfg.train_cfg.swap = False
     told = ' '.join(finding['text'] for finding in summarise(cfg)['findings'])
     assert 'Images that are mixed in have the same shares' in told
     assert "The host's BatchSyncRandomResize" in told

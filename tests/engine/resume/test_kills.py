@@ -179,7 +179,8 @@ def test_a_run_saved_on_2_ranks_goes_on_with_the_same_batches_on_1_and_4(tmp_pat
         run_toy(tmp_path / 'half', 1, 4, *resume, **options)
     advice = str(refusal.value).split()[-2:]
     assert advice == ['--cfg-options', 'train_cfg.on_plan_change=next_epoch']
-    assert len(run_toy(tmp_path / 'advised', 1, 4, *resume, *advice, **options)[0]) == 10
+    # Three fifths of the second epoch are left, and the third.
+    assert len(run_toy(tmp_path / 'advised', 1, 4, *resume, *advice, **options)[0]) == 6 + 10
 
 
 def test_two_ranks_run_the_logged_total_of_steps_at_changing_batch_sizes(tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from mmengine import MessageHub
 from mmengine.config import Config
 
 from mmbatch import compat
@@ -166,7 +167,13 @@ def test_planned_scales_keep_the_sources_apart(tmp_path):
     assert evaluate(cfg) == expected and 'source_1/accuracy/top1' in expected
 
 
-def test_each_validation_logs_its_own_figures_though_the_name_holds_time(tmp_path):
+def test_each_validation_logs_its_own_figures_though_the_name_holds_time(tmp_path, monkeypatch):
+    def rising(metric, results):
+        epoch = MessageHub.get_current_instance().get_info('epoch')
+        return {key: value + epoch for key, value in compute(metric, results).items()}
+
+    compute = Accuracy.compute_metrics
+    monkeypatch.setattr(Accuracy, 'compute_metrics', rising)
     cfg = load_config(write_token_run(tmp_path), {'randomness.seed': 0})
     cfg.val_dataloader.dataset = dict(
         type='ConcatDataset', datasets=named([cfg.val_dataloader.dataset] * 2)
@@ -186,7 +193,7 @@ def test_a_source_whose_metric_fails_leaves_the_others_theirs(tmp_path, monkeypa
     scope, sources, joiner, main = classification(tmp_path)
     compute = Accuracy.compute_metrics
     monkeypatch.setattr(
-        Accuracy, 'compute_metrics', lambda self, got: compute(self, got) if got[4] >= 0 else {}
+        Accuracy, 'compute_metrics', lambda self, got: compute(self, got) if got[4] else {}
     )
     metrics = evaluate(config(tmp_path, scope, joiner, named(sources)))
     assert {main, f'daytime/{main}'} <= metrics.keys() and not of_source(metrics, 'night')
