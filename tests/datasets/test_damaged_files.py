@@ -12,7 +12,7 @@ from benchmarks.top5_maps import write_map
 from mmbatch.datasets.images import read_image
 from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.label_maps.files import read_map
-from tests.token_runs import write_image
+from tests.harness.token_runs import write_image
 
 NOISE = np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8)
 DAMAGES = {

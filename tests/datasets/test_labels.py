@@ -6,7 +6,7 @@ import pytest
 import mmbatch
 from mmbatch.datasets.labels import find_labels
 from mmbatch.errors import InputError
-from tests.token_runs import write_image
+from tests.harness.token_runs import write_image
 
 NAMES = ['cat', 'cat', 'cat', 'dog']
 

@@ -1,5 +1,5 @@
 from mmbatch.cli.main import main
-from tests.token_runs import write_token_run
+from tests.harness.token_runs import write_token_run
 
 
 def test_an_unknown_title_is_named_beside_a_model_of_one_class_fewer(tmp_path, capsys):
