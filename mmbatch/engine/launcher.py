@@ -64,6 +64,9 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
         if loader := cfg.get(key):
             _complete_loader(loader, cfg.get('default_scope'))
     flexible = 'FlexibleRunner' in str(cfg.get('runner_type'))
+    loop = cfg.get('train_cfg')
+    if trains and loop and not {'type', 'by_epoch'} & loop.keys():
+        raise InputError(f'train_cfg needs by_epoch=True or False, or a type, but is {dict(loop)}.')
     swaps = [] if flexible else swap_parts(cfg, trains)
     join_ranks(cfg)
     if 'runner_type' in cfg:

@@ -46,8 +46,8 @@ def _swap_loop(loop: dict[str, object]) -> Iterator[Swap]:
         )
     elif 'by_epoch' in loop:
         name = _LOOPS[not loop['by_epoch']]
-    else:
-        raise InputError(f'train_cfg needs by_epoch=True or False, or a type, but is {dict(loop)}.')
+    else:  # MMEngine can't train by such a config, but can test by it.
+        return
     # Many base configs say by_epoch, which MMEngine refuses beside a type.
     if name.removeprefix('mmbatch.') in _LOOPS:
         loop.pop('by_epoch', None)

@@ -7,7 +7,7 @@ from mmengine.runner import IterBasedTrainLoop
 
 from mmbatch.engine.launch.checks import check_data
 from mmbatch.engine.launch.swaps import swap_parts
-from mmbatch.engine.launcher import evaluate, load_config
+from mmbatch.engine.launcher import build_runner, evaluate, load_config
 from mmbatch.errors import InputError
 from tests.harness.configs import toy_config
 
@@ -89,6 +89,13 @@ def test_only_stock_loops_are_replaced(given, expected):
     cfg = Config({'train_cfg': {**given, 'val_interval': 5}})
     swap_parts(cfg)
     assert cfg.train_cfg == {'type': expected, 'val_interval': 5}
+
+
+def test_a_config_that_names_no_loop_is_refused_only_for_training():
+    cfg = Config({'train_cfg': {'max_epochs': 10}})
+    assert swap_parts(cfg) == []
+    with pytest.raises(InputError, match='train_cfg needs by_epoch'):
+        build_runner(cfg)
 
 
 def test_a_schedule_that_would_be_merged_into_a_list_is_refused_in_plain_words(tmp_path):
