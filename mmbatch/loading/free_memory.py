@@ -24,7 +24,17 @@ def default_cap(root: Path = Path('/')) -> int:
             if controller in _GROUP_FILES:
                 free += _free_in(root / 'sys/fs/cgroup' / controller, Path(group[1:]), controller)
     ranks = int(os.environ.get('LOCAL_WORLD_SIZE') or min(get_world_size(), 16))
-    return max(int(min(free) * _PART) // ranks, 0)
+    return max(min([int(min(free) * _PART) // ranks, *_process_caps(root)]), 0)
+
+
+def _process_caps(root: Path) -> list[int]:
+    """The cache is one file, all of which is mapped, so ``ulimit -f`` and ``-v`` bound it too."""
+    import resource  # Windows lacks it.
+
+    file, space = (resource.getrlimit(of)[0] for of in (resource.RLIMIT_FSIZE, resource.RLIMIT_AS))
+    unmapped = space - _entry(root / 'proc/self/status', 'VmSize:') * 1024
+    caps = (file, file), (space, int(unmapped * _PART))
+    return [cap for limit, cap in caps if limit != resource.RLIM_INFINITY]
 
 
 def _free_in(top: Path, group: Path, controller: str) -> list[int]:

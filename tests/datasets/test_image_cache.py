@@ -152,3 +152,21 @@ def test_two_ranks_share_a_quarter_of_what_is_free_under_any_limit(
         (tmp_path / name).write_text(text + '\n')
     monkeypatch.setenv('LOCAL_WORLD_SIZE', '2')
     assert default_cap(tmp_path) == free // 8
+
+
+@pytest.mark.parametrize('name', ['RLIMIT_AS', 'RLIMIT_FSIZE'])
+def test_the_default_cap_fits_under_a_ulimit(name):
+    def use_it():
+        import resource
+
+        mapped = int(Path('/proc/self/statm').read_text().split()[0]) * os.sysconf('SC_PAGESIZE')
+        limit = 10**8 + mapped * (name == 'RLIMIT_AS')
+        resource.setrlimit(getattr(resource, name), (limit, limit))
+        cache, decoded = ImageCache(default_cap(), 1, 0), []
+        read(cache, 0), read(cache, 1), read(cache, 0, decoded)
+        assert not decoded
+
+    process = FORK.Process(target=use_it)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
