@@ -1,12 +1,13 @@
 """A twin of a dataset, whose pipelines run on pictures."""
 
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 from mmengine.dataset import BaseDataset
 
 from mmbatch.hosts.pipelines import own_steps, with_nested
-from mmbatch.hosts.records import host_named, is_among
+from mmbatch.hosts.records import PARTNER_METHODS, host_named, is_among
 from mmbatch.hosts.wrappers import every_dataset, layers, parts
 from mmbatch.samplers.partners import unwrapped
 from mmbatch.transforms.swapping.in_flight import with_pixels
@@ -52,7 +53,7 @@ def swapped_dataset(dataset: Any, gives_pictures: bool = False, hides_images: bo
         )
     twin = twin_of(dataset, own)
     swapper = Swapper(twin, hides_images)
-    asking = partial(_Asking, swapper)
+    asking = partial(_Asking, swapper, dataset)
     return twin
 
 
@@ -99,11 +100,17 @@ class _Pipeline:
 class _Asking:
     """A step as a mixing wrapper needs it: with the method by which it asks for partners."""
 
-    def __init__(self, swapper: Swapper, step: object) -> None:
-        self._step, self._swapper = step, swapper
+    def __init__(self, swapper: Swapper, wrapper: Any, step: Any) -> None:
+        self._step, self._swapper, self._wrapper = step, swapper, wrapper
 
     def __call__(self, results: Any) -> object:
+        if self._swapper.is_left_alone(self._step):
+            # The wrapper tries again with the same sample, of which it made only a quick copy.
+            return self._step(deepcopy(with_pixels(results)))
         return self._swapper.apply(self._step, results)
 
     def __getattr__(self, name: str) -> object:
-        return getattr(self._step, name)
+        found = getattr(self._step, name)
+        if name in PARTNER_METHODS and self._swapper.is_left_alone(self._step):
+            return lambda twin: found(self._wrapper.dataset)  # The twin gives pictures.
+        return found

@@ -15,16 +15,15 @@ Results = dict[str, Any]
 def make_picture(results: Results) -> bool:
     """Whether the sample's image is a picture, now that it has been made one if it could be."""
     if Picture.fits(results.get('img')):
-        results['img'] = Picture(Pixels(results['img']))
-        if type(results.get('gt_masks')).__name__ == 'BitmapMasks':
-            masks = results['gt_masks']
-            results['gt_masks'] = StencilMasks.of(
-                type(masks), masks.masks, masks.height, masks.width
-            )
+        # The step that gave this array may write to it again before it is rendered.
+        results['img'] = Picture(Pixels(results['img'].copy()))
+    is_picture, masks = type(results.get('img')) is Picture, results.get('gt_masks')
+    if is_picture and masks is not None and type(masks).__name__ == 'BitmapMasks':
+        results['gt_masks'] = StencilMasks.of(type(masks), masks.masks, masks.height, masks.width)
     for sample in (results, *results.get('mix_results', ())):
         if 'gt_masks' not in sample:  # Masks make boxes by their registered class.
             quicken(sample.get('gt_bboxes'))
-    return type(results.get('img')) is Picture
+    return is_picture
 
 
 def with_pixels(results: Any) -> Any:

@@ -32,6 +32,10 @@ def way_of(step: object) -> Way | None:
     is_patched = any(isinstance(value, FunctionType) for value in vars(step).values())
     if is_patched or not host_named(own.__module__):
         return None
+    codecs = getattr(step, 'encoder', ())
+    for codec in codecs if isinstance(codecs, (list, tuple)) else [codecs]:
+        if 'img' in getattr(codec, 'auxiliary_encode_keys', ()):
+            return None
     # A random resize holds the step that resizes.
     return None if hasattr(step, 'resize') and not way_of(step.resize) else way
 
@@ -67,6 +71,9 @@ class Swapper:
             self._swapped[id(step)] = step, self._swap(step)
         return self._swapped[id(step)][1]
 
+    def is_left_alone(self, step: object) -> bool:
+        return isinstance(self.swapped(step), _LeftAlone)
+
     def _swap(self, step: Any) -> Any:
         way = way_of(step)
         if way == 'container' and type(step).__name__ == 'Compose':
@@ -78,7 +85,7 @@ class Swapper:
         if way == 'blind':
             return step
         if way is None:
-            return lambda results: step(with_pixels(results))
+            return _LeftAlone(step)
         if way == 'loading':
             return getattr(step, 'shared', None) or Loading(step, self._hides_images)
         return partial(_recolour if way == 'colour' else _pack, step)
@@ -104,6 +111,14 @@ class Swapper:
                 make_picture(results)
                 return results
         raise RuntimeError(f'The pipeline rejected {_MOST_REJECTED} partners in a row.')
+
+
+class _LeftAlone:
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+    def __call__(self, results: Results) -> Any:
+        return self.step(with_pixels(results))
 
 
 class _Traced:
@@ -166,8 +181,9 @@ class _RecentSamples:
 def _recolour(step: Any, results: Results) -> Any:
     if step.hue_delta > MOST_HUE_GAIN or not make_picture(results):
         return step(with_pixels(results))
-    if any(gains := step._get_hsv_gains().tolist()):
-        results['img'] = Picture(Recoloured(results['img'].layer, tuple(gains)))
+    # Even with no gains, the way through HSV and back moves a colour by several levels.
+    gains = tuple(step._get_hsv_gains().tolist())
+    results['img'] = Picture(Recoloured(results['img'].layer, gains))
     return results
 
 
@@ -187,7 +203,7 @@ def _pack(step: Any, results: Results) -> Any:
     packed['inputs'], sample = channels_first(picture.view()), packed['data_samples']
     for key in step.meta_keys:
         if key in results:
-            sample.set_field(quick_copy(results[key], 1), key, field_type='metainfo')
+            sample.set_field(as_real(quick_copy(results[key], 1)), key, field_type='metainfo')
     for part in sample.values():
         fields = getattr(part, '__dict__', {})
         fields.update({name: as_real(fields[name]) for name in fields.keys() & {'bboxes', 'masks'}})
