@@ -1,12 +1,13 @@
 """A twin of a dataset, whose pipelines run on pictures."""
 
+from collections.abc import Iterator
 from copy import deepcopy
 from functools import partial
 from typing import Any
 
 from mmengine.dataset import BaseDataset
 
-from mmbatch.hosts.pipelines import own_steps, with_nested
+from mmbatch.hosts.pipelines import own_steps
 from mmbatch.hosts.records import PARTNER_METHODS, host_named, is_among
 from mmbatch.hosts.wrappers import every_dataset, layers, parts
 from mmbatch.samplers.partners import unwrapped
@@ -62,7 +63,7 @@ def swap_table(dataset: object) -> dict[str, bool]:
     table: dict[str, bool] = {}
     replayed = replayed_steps(dataset)
     for inner in every_dataset(dataset):
-        for step in with_nested(own_steps(inner)):
+        for step in _reached(own_steps(inner)):
             name = type(unwrapped(step)).__name__
             if name != 'Compose' and not type(step).__module__.startswith('mmbatch.transforms.'):
                 table[name] = table.get(name, True) and (
@@ -75,6 +76,14 @@ def replayed_steps(dataset: object) -> list[object]:
     """The steps with a memory that take the plan's recent draws in its place."""
     owners = (inner for inner in every_dataset(dataset) if isinstance(inner, BaseDataset))
     return [step for inner in owners for step in own_steps(inner) if way_of(step) == 'cached']
+
+
+def _reached(steps: Any) -> Iterator[object]:
+    """The steps, and those in their containers. What lies in any other step is left alone."""
+    for step in steps if isinstance(steps, (list, tuple)) else [steps]:
+        yield step
+        if way_of(step) == 'container' and step.transforms is not None:
+            yield from _reached(step.transforms)
 
 
 def _is_hosts(kind: type, name: str) -> bool:

@@ -188,11 +188,8 @@ def _recolour(step: Any, results: Results) -> Any:
 
 
 def _pack(step: Any, results: Results) -> Any:
-    picture = results.get('img')
-    if type(picture) is not Picture or 'img' in (
-        *step.meta_keys,
-        *getattr(step, 'algorithm_keys', ()),
-    ):
+    picture, kept = results.get('img'), {*step.meta_keys, *getattr(step, 'algorithm_keys', ())}
+    if type(picture) is not Picture or kept & {'img', 'gt_bboxes', 'gt_masks'}:
         return step(with_pixels(results))
     if getattr(step, 'input_key', 'img') != 'img':
         return step(with_pixels(results))
@@ -203,7 +200,7 @@ def _pack(step: Any, results: Results) -> Any:
     packed['inputs'], sample = channels_first(picture.view()), packed['data_samples']
     for key in step.meta_keys:
         if key in results:
-            sample.set_field(as_real(quick_copy(results[key], 1)), key, field_type='metainfo')
+            sample.set_field(quick_copy(results[key], 1), key, field_type='metainfo')
     for part in sample.values():
         fields = getattr(part, '__dict__', {})
         fields.update({name: as_real(fields[name]) for name in fields.keys() & {'bboxes', 'masks'}})

@@ -9,6 +9,7 @@ from mmengine.dataset import BaseDataset
 from mmengine.registry import TRANSFORMS
 from PIL import Image
 
+from mmbatch.transforms.swapping.datasets import swap_table
 from tests.transforms.swapping.test_same_samples import (
     DET_LOADING,
     build,
@@ -139,3 +140,9 @@ def test_gains_of_0_change_the_colours_as_the_host_does(folder):
     dataset = build('mmdet', coco(folder, [*DET_LOADING, idle]))
     for ours, hosts in zip(samples(dataset, 0), samples(dataset, 0, swap=False), strict=True):
         assert np.abs(ours['img'].astype(int) - hosts['img']).max() <= 1
+
+
+def test_the_table_claims_no_step_that_lies_in_one_that_is_left_alone(folder):
+    inside = dict(type='KeyMapper', transforms=[FLIP], mapping=dict(img='img'), auto_remap=True)
+    table = swap_table(build('mmdet', coco(folder, [DET_LOADING[0], inside])))
+    assert table == dict(LoadImageFromFile=True, KeyMapper=False)

@@ -51,6 +51,8 @@ def assert_alike(ours, hosts, where='sample'):
             assert_alike(*pair, where)
     elif isinstance(hosts, (np.ndarray, torch.Tensor)):
         assert (ours.shape, ours.dtype) == (hosts.shape, hosts.dtype), where
+        if np.array_equal(ours, hosts):  # Masks are slow to compare as floats.
+            return
         np.testing.assert_allclose(
             np.asarray(ours, float), np.asarray(hosts, float), 0, 0.01, err_msg=where
         )
@@ -61,6 +63,10 @@ def assert_alike(ours, hosts, where='sample'):
 
 
 def assert_same_pixels(ours, hosts, _):
+    if isinstance(hosts, list):  # Several views
+        for pair in zip(ours, hosts, strict=True):
+            assert_same_pixels(*pair, _)
+        return
     assert (type(ours), ours.shape, ours.dtype) == (type(hosts), hosts.shape, hosts.dtype)
     if isinstance(hosts, torch.Tensor):
         assert ours.is_contiguous()
