@@ -63,6 +63,12 @@ def assert_alike(ours, hosts, where='sample'):
 
 
 def assert_same_pixels(ours, hosts, _):
+    if isinstance(hosts, dict):  # Several branches, of which some are None
+        assert [*ours] == [*hosts]
+        ours, hosts = [*ours.values()], [*hosts.values()]
+    if hosts is None:
+        assert ours is None
+        return
     if isinstance(hosts, list):  # Several views
         for pair in zip(ours, hosts, strict=True):
             assert_same_pixels(*pair, _)
