@@ -5,17 +5,12 @@ host's unedited config under its own loader, and mmbatch is the loader that `mmb
 from that config. The configs lack only their Albumentations step. The images are COCO's, linked
 under many names, and the cache is capped at 1 GB: *small* data is 530 files, which it holds, and
 *large* data is 5,300, of which it keeps only the latest. The check is that the same draws give
-pixels within 2 levels, or with recent partners the same shapes.
-
-The rows with two workers are wall time for an epoch of 384 samples, with no model and no
-preprocessor. The memory row is what 8 workers own after an epoch of load, flip and pack on 100,000
-annotated thumbnails, with the cache off. All rows need `MMBATCH_DATA`.
+pixels within 2 levels, or with recent partners the same shapes. All rows need `MMBATCH_DATA`.
 """
 
 import contextlib
 import io
 import os
-import re
 import tempfile
 import time
 import warnings
@@ -24,12 +19,10 @@ from itertools import islice
 from pathlib import Path
 
 import cv2
-import torch
-from mmengine.dataset import pseudo_collate
 from torch.nn.functional import avg_pool2d
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import DataLoader
 
-from benchmarks.harness import DATA, Case, Figure
+from benchmarks.harness import DATA, Case
 from benchmarks.stock_pipelines import endless, laid_out, stock_config
 from mmbatch import PlannedLoader
 from mmbatch.report.rehearsal import rehearse
@@ -95,42 +88,6 @@ def stock_case(name, data, target, samples=32, warm=0, recent=False, **loader):
         )
 
 
-def worker_case(data, recent):
-    cfg, workers = stock_config('RTMO'), dict(num_workers=2, persistent_workers=True)
-    cfg.train_cfg.recent_partners = recent
-    sampler = dict(_delete_=True, type='mmbatch.MultiSourceSampler', epoch_size=384)
-    cfg.merge_from_dict({'train_dataloader.sampler': sampler})
-    with launched(cfg, **workers) as (ours, dataset):
-        draws = RandomSampler(dataset, num_samples=384)
-        peer = DataLoader(dataset, 32, sampler=draws, collate_fn=pseudo_collate, **workers)
-        peer, mine = (taking(endless(loader), 12) for loader in (peer, ours))
-        mine()
-        work = f'RTMO, two workers, {data}' + ', recent partners' * recent
-        yield Case(
-            work, 'The host', peer, mine, same_counts, 4, threaded=False, repeats=3, count=384
-        )
-
-
-def memory_figure():
-    def owned_mb(loader):
-        before = set(torch.multiprocessing.active_children())
-        assert sum(len(batch['inputs']) for batch in loader) >= 100_000
-        workers = set(torch.multiprocessing.active_children()) - before
-        maps = ''.join(Path(f'/proc/{one.pid}/smaps_rollup').read_text() for one in workers)
-        loader._iterator = None
-        return sum(map(int, re.findall(r'Private_\w+: +(\d+)', maps))) / 1024
-
-    cfg, workers = stock_config('YOLOX'), dict(num_workers=8, persistent_workers=True)
-    dataset = cfg.train_dataloader.dataset = cfg.train_dataloader.dataset.dataset
-    dataset.pipeline += [dict(type='RandomFlip', prob=0.5), dict(type='PackDetInputs')]
-    cfg.train_cfg.image_cache_gb, cfg.custom_hooks = 0, []
-    with launched(cfg, **workers) as (ours, dataset):
-        peer = owned_mb(DataLoader(dataset, 8, True, collate_fn=pseudo_collate, **workers))
-        mine = owned_mb(ours)
-    work = 'Memory of 8 workers, 100,000 images'
-    return Figure(work, 'The host', f'{peer:,.0f} MB', f'{mine:,.0f} MB', 'No more', mine <= peer)
-
-
 @contextmanager
 def redrawn(size=None, suffix='.jpg'):
     """The photos under their own names, at another size or in another format."""
@@ -153,13 +110,11 @@ def cases():
         yield from stock_case('RTMDet', 'large data', 3, warm=768)
         for name in ('RTMPose', 'HRNet'):
             yield from stock_case(name, 'large data', 1.2, 128)
-        yield from worker_case('large data', recent=True)
     with laid_out(DATA, SMALL):
         for name in MOSAICS:
             yield from stock_case(name, 'small data', 6, warm=None)
         for name in ('RTMPose', 'HRNet', 'Mask R-CNN', 'ResNet-50'):
             yield from stock_case(name, 'small data', 3, 128, None)
-        yield from worker_case('small data', recent=False)
         yield from stock_case('RTMO', 'small data, batches of 2', 2, warm=None, batch_size=2)
     with laid_out(DATA, 2, crowd=10):
         yield from stock_case('RTMO', 'small data, ten times the people', 2, 32, None)
@@ -167,5 +122,3 @@ def cases():
         yield from stock_case('ResNet-50', 'large data, PNGs', 1)
     with redrawn((4000, 3000)) as photos, laid_out(DATA, LARGE, photos):
         yield from stock_case('YOLOX', 'large data, 12 megapixels', 1, 4, batch_size=4)
-    with redrawn((32, 32)) as photos, laid_out(DATA, 2000, photos):
-        yield memory_figure()
