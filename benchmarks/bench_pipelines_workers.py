@@ -2,7 +2,8 @@
 
 The timed rows are wall time for a sample, over epochs of 384 samples, with no model and no
 preprocessor. The memory row is what 8 workers own after an epoch of load, flip and pack on 100,000
-annotated thumbnails, with the cache off. The data is that of [the pipelines](#pipelines).
+annotated thumbnails, with the cache off and no batch sent back. The data is that of
+[the pipelines](#pipelines).
 """
 
 import re
@@ -37,7 +38,7 @@ def worker_case(data, recent):
 def memory_figure():
     def owned_mb(loader):
         before = set(torch.multiprocessing.active_children())
-        assert sum(len(batch['inputs']) for batch in loader) >= 100_000
+        assert sum(loader) >= 100_000
         workers = set(torch.multiprocessing.active_children()) - before
         maps = ''.join(Path(f'/proc/{one.pid}/smaps_rollup').read_text() for one in workers)
         loader._iterator = None
@@ -47,8 +48,9 @@ def memory_figure():
     dataset = cfg.train_dataloader.dataset = cfg.train_dataloader.dataset.dataset
     dataset.pipeline += [dict(type='RandomFlip', prob=0.5), dict(type='PackDetInputs')]
     cfg.train_cfg.image_cache_gb, cfg.custom_hooks = 0, []
-    with launched(cfg, **workers) as (ours, dataset):
-        peer = owned_mb(DataLoader(dataset, 8, True, collate_fn=pseudo_collate, **workers))
+    with launched(cfg, batch_size=64, **workers) as (ours, dataset):
+        peer = owned_mb(DataLoader(dataset, 64, True, collate_fn=len, **workers))
+        ours.collate_fn = len
         mine = owned_mb(ours)
     work = 'Memory of 8 workers, 100,000 images'
     return Figure(work, 'The host', f'{peer:,.0f} MB', f'{mine:,.0f} MB', 'No more', mine <= peer)
