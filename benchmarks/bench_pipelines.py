@@ -10,8 +10,8 @@ pixels within 2 levels, or with recent partners the same shapes. All rows need `
 Most of a mosaic's cost is pixels, near their floor. For RTMO on small data, the warp, the
 partner's resize, the blend and HSV take over half of the time, and the host's own code for the
 annotations most of the rest. Large data adds 2 ms for each decode: up to five for a sample, and one
-with recent partners, whose images are also copied into the cache and out of it. A classifier on large
-data gains nothing, as it only decodes and crops.
+with recent partners, whose images are also copied into the cache and out of it. A classifier on
+large data gains nothing, as it only decodes and crops.
 """
 
 import contextlib
