@@ -1,6 +1,7 @@
 """One timed run of ``mmbatch train``."""
 
 import json
+import secrets
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -58,6 +59,8 @@ def measure(cfg: Config) -> dict[str, Any]:
     folder = Path(cfg.work_dir)
     folder.mkdir(parents=True, exist_ok=True)
     cfg.custom_hooks = [{'type': 'Measure'}]
+    # MMEngine hands a run the visualizer of one with the same name in the same second.
+    cfg.experiment_name = secrets.token_hex(4)
     cfg.dump(config := folder / 'experiment.py')
     if mmbatch(['train', str(config)]):
         raise InputError(f'`mmbatch train {config}` failed.')
