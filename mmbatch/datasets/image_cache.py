@@ -4,10 +4,12 @@ It lies in an anonymous file in memory, which needs no ``/dev/shm`` and goes wit
 Its lock is the system's, so a process that is killed lets go of it. An entry's key is written last.
 """
 
+import ctypes
 import hashlib
 import mmap
 import os
 import struct
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing import context, reduction
@@ -23,6 +25,7 @@ _HEAD = struct.Struct('5Q')
 #: A key, where its pixels lie, whether that is in the ring, and their height and width.
 _ENTRY = struct.Struct('16sQ?II')
 _NO_KEY = bytes(16)
+_CLOSE_ON_EXEC = 1
 _PROBES, _MOST_SLOTS = 8, 2**22
 # Samples often share a file, and even a third of the data is worth keeping.
 _OVERSIZE = 3
@@ -56,7 +59,7 @@ class ImageCache:
         self.cap, self.samples, self.recent = cap, samples, recent
         self._slots = min(4 * (samples + recent), _MOST_SLOTS, cap // (16 * _ENTRY.size)) + 1
         self._start = _HEAD.size + self._slots * _ENTRY.size
-        self._file = os.memfd_create('mmbatch-images') if file is None else file
+        self._file = _memory_file() if file is None else file
         os.ftruncate(self._file, max(cap, self._start))
         self._memory = mmap.mmap(self._file, 0, access=mmap.ACCESS_READ)
         self._latest: tuple[bytes, np.ndarray] | None = None
@@ -155,6 +158,18 @@ class ImageCache:
             yield
         finally:
             fcntl.lockf(self._file, fcntl.LOCK_UN)
+
+
+def is_supported() -> bool:
+    return sys.platform == 'linux' and hasattr(ctypes.CDLL(None), 'memfd_create')
+
+
+def _memory_file() -> int:
+    # conda's Python is built without os.memfd_create.
+    file = ctypes.CDLL(None, use_errno=True).memfd_create(b'mmbatch-images', _CLOSE_ON_EXEC)
+    if file < 0:
+        raise OSError(ctypes.get_errno(), "Can't make the image cache. Set image_cache_gb=0")
+    return int(file)
 
 
 def _rebuild(cap: int, samples: int, recent: int, shared: Any) -> ImageCache:

@@ -1,9 +1,8 @@
 """The settings by which a planned loader does less work."""
 
-import os
 from dataclasses import dataclass
 
-from mmbatch.datasets.image_cache import ImageCache
+from mmbatch.datasets.image_cache import ImageCache, is_supported
 from mmbatch.errors import check_flag, check_number
 from mmbatch.loading.free_memory import default_cap
 
@@ -37,7 +36,7 @@ class Speedups:
         return cls(**{name: options.pop(name) for name in names})  # type: ignore[arg-type]
 
     def make_cache(self, samples: int, recent: int) -> ImageCache | None:
-        if not hasattr(os, 'memfd_create'):  # Only Linux has it.
+        if not is_supported():
             return None
         cap = default_cap() if self.image_cache_gb is None else int(self.image_cache_gb * _GB)
         return ImageCache(cap, samples, recent) if cap else None

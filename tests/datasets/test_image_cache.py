@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmbatch import ImageFolder, MultiSourceSampler, PlannedLoader
-from mmbatch.datasets.image_cache import ImageCache
+from mmbatch.datasets.image_cache import ImageCache, is_supported
 from mmbatch.loading.free_memory import default_cap
 from tests.harness.token_runs import write_image
 
-pytestmark = pytest.mark.skipif(not hasattr(os, 'memfd_create'), reason='the cache needs Linux')
+pytestmark = pytest.mark.skipif(not is_supported(), reason='the cache needs Linux')
 FORK = multiprocessing.get_context('fork')
 
 
