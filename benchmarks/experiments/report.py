@@ -106,13 +106,18 @@ def write_report(name: str, runs: list[Run], machine: str, page: Path) -> str:
 
     plot = f'![Test accuracy in the {name} experiment]({picture})'
     body = '\n\n'.join([*tables, plot, _tuning(_grouped(splits['val'], 'arm')), machine])
+    rewrite(page, name, body)
+    return body
+
+
+def rewrite(page: Path, name: str, body: str) -> None:
+    """Put ``body`` between the markers of ``name``, which are added if the page lacks them."""
     begin, end = f'<!-- {name} -->', f'<!-- end of {name} -->'
     text = page.read_text('utf-8') if page.exists() else ''
     if begin not in text:
         text += f'\n{begin}\n{end}\n'
     section = f'{begin}\n{body}\n{end}'
     page.write_text(re.sub(f'{begin}.*{end}', lambda _: section, text, flags=re.DOTALL), 'utf-8')
-    return body
 
 
 def _tuning(arms: Arms) -> str:

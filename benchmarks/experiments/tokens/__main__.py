@@ -7,7 +7,8 @@ from tempfile import TemporaryDirectory
 
 from mmengine.config import DictAction
 
-from benchmarks.experiments.tokens.report import rewrite, tables
+from benchmarks.experiments.report import rewrite
+from benchmarks.experiments.tokens.report import tables
 from benchmarks.experiments.tokens.study import TokenStudy
 from benchmarks.run import machine, set_threads
 from mmbatch.errors import InputError

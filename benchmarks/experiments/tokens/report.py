@@ -1,9 +1,7 @@
 """The token-label experiment's tables, and their place in the page."""
 
-import re
 import statistics
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from benchmarks.experiments.tokens.study import Run
 
@@ -38,16 +36,6 @@ def tables(runs: Sequence[Run]) -> str:
             accuracy = f'{mark}{run["accuracy"]:.1f}{mark}'
             lines.append(f'| {run["arm"]} | {_setting(run["trial"])} | {accuracy} |')
     return '\n'.join(lines)
-
-
-def rewrite(page: Path, name: str, body: str) -> None:
-    """Put ``body`` between the markers of ``name``, which are added if the page lacks them."""
-    begin, end = f'<!-- {name} -->', f'<!-- end of {name} -->'
-    text = page.read_text('utf-8') if page.exists() else ''
-    if begin not in text:
-        text += f'\n{begin}\n{end}\n'
-    section = f'{begin}\n{body}\n{end}'
-    page.write_text(re.sub(f'{begin}.*{end}', lambda _: section, text, flags=re.DOTALL), 'utf-8')
 
 
 def _mean(runs: Sequence[Run], name: str) -> float:
