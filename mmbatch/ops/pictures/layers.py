@@ -15,8 +15,8 @@ from mmbatch.ops.memory import empty_array
 
 Colour = tuple[int, int, int]
 UINT8 = np.dtype(np.uint8)
-# Before OpenCV 5 a warp costs four times a resize for each pixel, and pays only for a small window.
-_WARPED_PART = 0.25 if cv2.getVersionMajor() < 5 else 0.9
+# A part of a resized image lies within one of this many steps of a pixel from its true place.
+_SUBPIXELS = 32
 # Several passes over this many pixels stay in the cache.
 _BAND_PIXELS = 2**15
 #: The greatest gain for which a hue stays in a byte.
@@ -157,13 +157,29 @@ class Resized:
     interpolation: int
 
     def render(self, window: Window) -> np.ndarray:
-        is_small = math.prod(window.size) < _WARPED_PART * math.prod(self.size)
-        if is_small and self.interpolation == cv2.INTER_LINEAR:
-            x, y = (new / old for new, old in zip(self.size, self.layer.size, strict=True))
-            matrix = np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]])
-            return Warped(self.layer, self.size, matrix, None).render(window)
-        pixels, resized = self.layer.render(whole(self.layer)), new_pixels(self.size)
-        return window.of(cv2.resize(pixels, self.size, resized, interpolation=self.interpolation))
+        (old_width, old_height), (width, height) = self.layer.size, self.size
+        x, y = width / old_width, height / old_height
+        x1, x2 = _needed(window.x1, window.x2, old_width, width)
+        y1, y2 = _needed(window.y1, window.y2, old_height, height)
+        source, size = Window(x1, y1, x2, y2), (round((x2 - x1) * x), round((y2 - y1) * y))
+        # OpenCV would only copy a part whose size doesn't change.
+        if self.interpolation != cv2.INTER_LINEAR or size == source.size:
+            source, size = whole(self.layer), self.size
+        pixels = self.layer.render(source)
+        resized = cv2.resize(pixels, None, new_pixels(size), x, y, self.interpolation)
+        return window.moved(-round(source.x1 * x), -round(source.y1 * y)).of(resized)
+
+
+def _needed(start: int, end: int, old: int, new: int) -> tuple[int, int]:
+    """The span of ``old`` pixels that gives this span of ``new`` ones.
+
+    A resize, which takes half the time of a warp, can't shift by a part of a pixel. So the span
+    begins where the edges of an old and a new pixel meet.
+    """
+    first, slack = max(int((start + 0.5) * old / new - 0.5), 0), min(old, new) / _SUBPIXELS
+    while slack < first * new % old < old - slack:
+        first -= 1
+    return first, min(end * old // new + 2, old)
 
 
 @dataclass
@@ -172,13 +188,13 @@ class Warped:
 
     Attributes:
         matrix: 3×3, from the layer's pixel centres to these.
-        colour: What lies outside the layer. None repeats its edge.
+        colour: What lies outside the layer.
     """
 
     layer: Layer
     size: tuple[int, int]
     matrix: np.ndarray
-    colour: Colour | None
+    colour: Colour
 
     def render(self, window: Window) -> np.ndarray:
         layer, matrix = self.layer, self.matrix
@@ -187,8 +203,8 @@ class Warped:
             layer = layer.layer
         source = _bounds(cv2.invertAffineTransform(matrix[:2]), window).within(whole(layer))
         reached = _bounds(matrix, Window(-1, -1, *whole(layer).moved(1, 1)[2:])).within(window)
-        if self.colour is None or reached == window and not source.is_empty:
-            pixels, reached = new_pixels(window.size), window
+        if reached == window and not source.is_empty:
+            pixels = new_pixels(window.size)
         else:
             pixels = filled(window.size, self.colour)
         if not (source.is_empty or reached.is_empty):
@@ -200,8 +216,8 @@ class Warped:
                 reached.size,
                 reached.moved(-window.x1, -window.y1).of(pixels),
                 cv2.INTER_LINEAR,
-                cv2.BORDER_REPLICATE if self.colour is None else cv2.BORDER_CONSTANT,
-                self.colour or 0,
+                cv2.BORDER_CONSTANT,
+                self.colour,
             )
         return pixels
 
