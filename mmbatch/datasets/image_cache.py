@@ -20,6 +20,7 @@ import numpy as np
 from mmbatch.step import current_sample
 
 Decode = Callable[[], np.ndarray | None]
+Look = Callable[[Any], Any]
 #: Bytes and images ever offered, bytes kept, bytes ever put in the ring, and the ring's length.
 _HEAD = struct.Struct('5Q')
 #: A key, where its pixels lie, whether that is in the ring, and their height and width.
@@ -33,17 +34,25 @@ _OVERSIZE = 3
 _USUAL_BYTES = 2**20
 
 
-def cached_image(path: str, how: object, decode: Decode | None) -> Any:
-    """``decode()``, from the cache of the loader that asks. The result is not to be written.
+def _as_it_is(pixels: object) -> object:
+    return pixels
+
+
+def current_cache() -> 'ImageCache | None':
+    """That of the loader which is loading a sample."""
+    sample = current_sample.get()
+    return sample.cache if sample else None
+
+
+def cached_image(path: str, how: object, decode: Decode, look: Look = _as_it_is) -> Any:
+    """``look(decode())``, from the cache of the loader that asks. It is not to be written.
 
     Args:
         how: All that the pixels depend on but the file.
-        decode: With None, a miss gives None.
+        look: Takes what is wanted of the image. The rest need not be copied out of the cache.
     """
-    sample = current_sample.get()
-    if sample is None or sample.cache is None:
-        return decode() if decode else None
-    return sample.cache.get(path, how, decode)
+    cache = current_cache()
+    return cache.get(path, how, decode, look) if cache else look(decode())
 
 
 class ImageCache:
@@ -77,31 +86,39 @@ class ImageCache:
         """The bytes of memory that it takes."""
         return os.fstat(self._file).st_blocks * 512
 
-    def get(self, path: str, how: object, decode: Decode | None) -> np.ndarray | None:
+    def get(self, path: str, how: object, decode: Decode, look: Look = _as_it_is) -> Any:
         if (key := _key(path, how)) is None:
-            return decode() if decode else None
+            return look(decode())
         if self._latest is not None and self._latest[0] == key:  # mmdet's MixUp reads twice.
-            return self._latest[1]
-        if (pixels := self._find(key)) is None:
-            decoded = decode() if decode else None
-            if decoded is None or decoded.dtype != np.uint8 or decoded.shape[2:] != (3,):
-                return decoded
-            pixels = np.ascontiguousarray(decoded)
-            pixels.flags.writeable = False
-            if key == _key(path, how):  # Else the file changed as it was read.
-                self._put(key, pixels)
-        self._latest = key, pixels
-        return pixels
-
-    def _find(self, key: bytes) -> np.ndarray | None:
+            return look(self._latest[1])
         with self._locked(shared=True):
-            *_, written, ring = _HEAD.unpack_from(self._memory)
-            for place in self._places(key):
-                found, at, in_ring, height, width = _ENTRY.unpack_from(self._memory, place)
-                if found == key and not (in_ring and written > at + ring):
-                    start = self.cap - ring + at % ring if in_ring else at
-                    pixels = np.ndarray((height, width, 3), np.uint8, self._memory, start)
-                    return pixels.copy() if in_ring else pixels
+            if found := self._find(key):
+                pixels, in_ring = found
+                return look(pixels).copy() if in_ring else look(pixels)
+        decoded = decode()
+        if decoded is None or decoded.dtype != np.uint8 or decoded.shape[2:] != (3,):
+            return look(decoded)
+        pixels = np.ascontiguousarray(decoded)
+        pixels.flags.writeable = False
+        if key == _key(path, how):  # Else the file changed as it was read.
+            self._put(key, pixels)
+        self._latest = key, pixels
+        return look(pixels)
+
+    def peek(self, path: str, how: object) -> tuple[np.ndarray, bool] | None:
+        """The image, and whether it is in the ring, where only its shape may be relied on."""
+        if (key := _key(path, how)) is None:
+            return None
+        with self._locked(shared=True):
+            return self._find(key)
+
+    def _find(self, key: bytes) -> tuple[np.ndarray, bool] | None:
+        *_, written, ring = _HEAD.unpack_from(self._memory)
+        for place in self._places(key):
+            found, at, in_ring, height, width = _ENTRY.unpack_from(self._memory, place)
+            if found == key and not (in_ring and written > at + ring):
+                start = self.cap - ring + at % ring if in_ring else at
+                return np.ndarray((height, width, 3), np.uint8, self._memory, start), in_ring
         return None
 
     def _put(self, key: bytes, pixels: np.ndarray) -> None:

@@ -3,6 +3,7 @@
 Clusters and torchrun signal every process, and a dead worker would end the run before it had saved.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -53,6 +54,7 @@ class _ObeyOwner:
         threading.Thread(target=self._wait_for_owner, daemon=True).start()
         # Else a batch that can't be sent is dropped, and the training process waits for ever.
         queues.Queue._on_queue_feeder_error = staticmethod(_end_worker)  # type: ignore[attr-defined]
+        gc.freeze()  # A collection would make the worker copy every page of objects that it shares.
         if self._then is not None:
             self._then(worker_id)
 

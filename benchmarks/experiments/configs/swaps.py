@@ -66,11 +66,11 @@ model = dict(
     test_cfg=dict(score_thr=0.05),
 )
 
-train_cfg = dict(max_epochs=4, val_interval=3, dynamic_intervals=None)
+train_cfg = dict(max_epochs=8, val_interval=7, dynamic_intervals=None)
 optim_wrapper = dict(optimizer=dict(lr=0.008))
 param_scheduler = [
     dict(type='LinearLR', start_factor=0.05, by_epoch=False, end=30),
-    dict(type='CosineAnnealingLR', eta_min=0.0001, begin=1, end=3, convert_to_iter_based=True),
+    dict(type='CosineAnnealingLR', eta_min=0.0001, begin=3, end=8, convert_to_iter_based=True),
 ]
 default_hooks = dict(logger=dict(interval=50), checkpoint=None)
 

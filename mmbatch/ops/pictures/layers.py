@@ -83,10 +83,10 @@ class Deferred:
     """An image that is decoded only if it comes into sight."""
 
     size: tuple[int, int]
-    decode: Callable[[], np.ndarray]
+    read: Callable[[Window], np.ndarray]
 
     def render(self, window: Window) -> np.ndarray:
-        return window.of(self.decode())
+        return self.read(window)
 
 
 @dataclass

@@ -20,6 +20,7 @@ class Stencil:
     patch: np.ndarray
     rows: np.ndarray
     columns: np.ndarray
+    dtype = np.dtype(np.uint8)
 
     @classmethod
     def of(cls, mask: np.ndarray) -> 'Stencil':
@@ -30,10 +31,27 @@ class Stencil:
         patch = np.array(mask[y : y + height, x : x + width], order='C')
         return cls(patch, np.arange(mask.shape[0]) - y, np.arange(mask.shape[1]) - x)
 
+    @classmethod
+    def of_runs(cls, runs: np.ndarray, height: int, width: int) -> 'Stencil':
+        """``runs`` are the lengths of 0s and 1s in turn, down the columns. Some must be 1s."""
+        skipped, runs = int(runs[0]) // height, runs.copy()
+        runs[[0, -1] if len(runs) % 2 else 0] %= height
+        columns = np.repeat(np.arange(len(runs)).astype(np.uint8) & 1, runs).reshape(-1, height)
+        part = cls.of(columns.T)
+        return replace(part, columns=np.arange(width) + part.columns[0] - skipped)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), len(self.columns)
+
     def moved(self, rows: np.ndarray, columns: np.ndarray) -> 'Stencil':
         """The mask whose rows and columns are these of this one's. -1 is an empty one."""
         taken = np.append(self.rows, -1)[rows], np.append(self.columns, -1)[columns]
         return replace(self, rows=taken[0], columns=taken[1])
+
+    def __array__(self, dtype: type | None = None, copy: bool | None = None) -> np.ndarray:
+        self.draw(blank := np.zeros(self.shape, dtype or self.dtype))
+        return blank
 
     def draw(self, blank: np.ndarray) -> None:
         rows, columns = (

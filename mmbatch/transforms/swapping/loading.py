@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from PIL.JpegImagePlugin import JpegImageFile
 
-from mmbatch.datasets.image_cache import cached_image
+from mmbatch.datasets.image_cache import cached_image, current_cache
 from mmbatch.errors import InputError
-from mmbatch.ops.pictures.layers import Deferred, Pixels
+from mmbatch.ops.pictures.layers import Deferred, Pixels, Window
 from mmbatch.ops.pictures.picture import Picture
 from mmbatch.transforms.swapping.in_flight import Results, with_pixels
 
@@ -34,25 +34,35 @@ class Loading:
         path = results.get('img_path')
         if 'img' in results or not isinstance(path, str):
             return self._step(with_pixels(results))
-        image: Any = cached_image(path, self._options, None) if self._defers else None
-        if image is None and self._defers and (size := _upright_jpeg_size(path)):
-            image = Picture(Deferred(size, partial(self._pixels_of_size, path, size)))
-        elif image is None and (image := self._pixels(path)) is None:
+        image: Any = self._deferred(path) if self._defers else None
+        if image is None:
+            image = cached_image(path, self._options, partial(self._decode, path))
+        if image is None:
             return None
         results['img'] = Picture(Pixels(image)) if Picture.fits(image) else image
         results['img_shape'] = results['ori_shape'] = image.shape[:2]
         return results
 
-    def _pixels(self, path: str) -> np.ndarray | None:
-        return cached_image(
-            path, self._options, lambda: (self._step({'img_path': path}) or {}).get('img')
-        )
+    def _deferred(self, path: str) -> Picture | None:
+        cache = current_cache()
+        pixels, in_ring = (cache and cache.peek(path, self._options)) or (None, True)
+        if pixels is not None and not in_ring:
+            return Picture(Pixels(pixels))
+        size = _upright_jpeg_size(path) if pixels is None else (pixels.shape[1], pixels.shape[0])
+        return Picture(Deferred(size, partial(self._read, path, size))) if size else None
 
-    def _pixels_of_size(self, path: str, size: tuple[int, int]) -> np.ndarray:
-        pixels = self._pixels(path)
-        if pixels is None or pixels.shape[1::-1] != size:
-            raise InputError(f"{path} changed as it was read, or its header's size is not its own.")
-        return pixels
+    def _decode(self, path: str) -> np.ndarray | None:
+        return (self._step({'img_path': path}) or {}).get('img')
+
+    def _read(self, path: str, size: tuple[int, int], window: Window) -> np.ndarray:
+        def look(pixels: np.ndarray | None) -> np.ndarray:
+            if pixels is None or pixels.shape[1::-1] != size:
+                raise InputError(
+                    f"{path} changed as it was read, or its header's size is not its own."
+                )
+            return window.of(pixels)
+
+        return cached_image(path, self._options, partial(self._decode, path), look)
 
 
 def _upright_jpeg_size(path: str) -> tuple[int, int] | None:

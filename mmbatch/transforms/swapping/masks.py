@@ -19,11 +19,12 @@ class StencilMasks:
         self.kind, self.stencils, self.height, self.width = kind, stencils, int(height), int(width)
 
     @classmethod
-    def of(cls, kind: type, masks: Sequence[np.ndarray], height: int, width: int) -> object:
-        """As ``kind(masks, height, width)``."""
+    def of(cls, kind: type, masks: Sequence[Any], height: int, width: int) -> object:
+        """As ``kind(masks, height, width)``. Some of the masks may be stencils already."""
         if all(mask.dtype == np.uint8 and mask.shape == (height, width) for mask in masks):
-            return cls(kind, [Stencil.of(mask) for mask in masks], height, width)
-        return kind(masks, height, width)
+            stencils = [mask if type(mask) is Stencil else Stencil.of(mask) for mask in masks]
+            return cls(kind, stencils, height, width)
+        return kind([np.asarray(mask) for mask in masks], height, width)
 
     def real(self) -> Any:
         masks = self.kind([], self.height, self.width)  # Given masks, it would copy them.
@@ -100,3 +101,25 @@ class StencilMasks:
     def _taken(self, rows: np.ndarray, columns: np.ndarray) -> 'StencilMasks':
         moved = [stencil.moved(rows, columns) for stencil in self.stencils]
         return StencilMasks(self.kind, moved, len(rows), len(columns))
+
+
+def decoded(decode: Callable[[Any], np.ndarray], rle: Any) -> Stencil | np.ndarray:
+    """As COCO's ``decode``, which fills the whole mask a byte at a time."""
+    if isinstance(rle, dict) and isinstance(rle['counts'], bytes) and rle['counts']:
+        runs, (height, width) = _runs(rle['counts']), rle['size']
+        if runs.min() >= 0 and runs[1::2].any() and runs.sum() == height * width:
+            return Stencil.of_runs(runs, height, width)
+    return decode(rle)
+
+
+def _runs(text: bytes) -> np.ndarray:
+    """Each is a signed number in digits of 5 bits, whose sixth bit says that more follow."""
+    codes = np.frombuffer(text, np.uint8).astype(np.int64) - 48
+    is_last = codes < 32
+    starts = np.flatnonzero(np.append(True, is_last[:-1]))
+    places = np.arange(len(codes)) - np.repeat(starts, np.diff(starts, append=len(codes)))
+    digits = (codes & 31) - 32 * (is_last & (codes >= 16))
+    runs = np.add.reduceat(digits << 5 * places, starts)
+    # From the fourth on, it is the difference from the last run of the same kind.
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs

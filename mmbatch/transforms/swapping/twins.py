@@ -8,10 +8,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from operator import itemgetter
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
-from mmbatch.transforms.swapping.masks import StencilMasks
+from mmbatch.transforms.swapping.masks import StencilMasks, decoded
 from mmbatch.transforms.swapping.stand_ins import FUNCTIONS, TRUNCATED_NORMAL, Rendering
 
 T = TypeVar('T')
@@ -75,6 +75,8 @@ def _traced_cell(cell: CellType) -> CellType:
 def stand_in(value: Any) -> Any:
     if id(value) in FUNCTIONS:
         return FUNCTIONS[id(value)]
+    if isinstance(value, ModuleType) and value.__name__ == 'pycocotools.mask':
+        return SimpleNamespace(**vars(value) | {'decode': partial(decoded, value.decode)})
     if isinstance(value, ModuleType):
         return Rendering(value, stand_in) if value.__name__ in _PIXEL_MODULES else value
     if isinstance(value, FunctionType) and value.__module__ == _TRACED_MODULE:
