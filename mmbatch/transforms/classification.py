@@ -23,12 +23,14 @@ from mmbatch.hosts.records import KINDS
 from mmbatch.hosts.targets import resize_fields
 from mmbatch.hosts.unknown_fields import may_be_geometry
 from mmbatch.ops.checks import check_span
-from mmbatch.ops.resizing.image import INTERPOLATIONS, resize_image
+from mmbatch.ops.pictures.layers import Window
+from mmbatch.ops.pictures.moves import Cropped, Mirrored
+from mmbatch.ops.resizing.image import INTERPOLATIONS
 from mmbatch.ops.resizing.targets import Stretch
 from mmbatch.ops.tokens.label_maps import LabelMaps
 from mmbatch.registry import TRANSFORMS
 from mmbatch.step import take_planned_scale
-from mmbatch.transforms.geometry import LABEL_MAP, MOVES, REDUCTION, ImageStep, record_move
+from mmbatch.transforms.geometry import LABEL_MAP, MOVES, REDUCTION, ImageStep, move
 from mmbatch.transforms.map_view import view_map
 
 _ATTEMPTS, _TINY = 10, 1e-9
@@ -90,12 +92,9 @@ class _Crop(ImageStep):
         raise NotImplementedError
 
     def __call__(self, results: Results) -> Results:
-        img = self.image(results)
-        scale = take_planned_scale() or self.scale
-        x, y, w, h = self.choose(img.shape[1], img.shape[0], scale[0] / scale[1])
-        sx, sy = scale[0] / w, scale[1] / h
-        cut = resize_image(img[y : y + h, x : x + w], scale, self.interpolation)
-        record_move(results, cut, [[sx, 0, -x * sx], [0, sy, -y * sy], [0, 0, 1]])
+        layer, scale = self.layer(results), take_planned_scale() or self.scale
+        x, y, w, h = self.choose(*layer.size, scale[0] / scale[1])
+        move(results, Cropped(layer, Window(x, y, x + w, y + h), scale, self.interpolation))
         return results
 
 
@@ -162,13 +161,9 @@ class RandomFlip(ImageStep):
         self.direction = check_choice('direction', direction, ('horizontal', 'vertical'))
 
     def __call__(self, results: Results) -> Results:
-        img = self.image(results)
+        layer, is_across = self.layer(results), self.direction == 'horizontal'
         if random.random() < self.prob:
-            height, width = img.shape[:2]
-            if self.direction == 'horizontal':
-                record_move(results, cv2.flip(img, 1), [[-1, 0, width], [0, 1, 0], [0, 0, 1]])
-            else:
-                record_move(results, cv2.flip(img, 0), [[1, 0, 0], [0, -1, height], [0, 0, 1]])
+            move(results, Mirrored(layer, is_across, not is_across))
         return results
 
 

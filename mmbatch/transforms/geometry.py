@@ -1,8 +1,4 @@
-"""The record of how a pipeline has moved a sample's pixels, and the guard that keeps it whole.
-
-Coordinates are continuous (x, y): an image of width w spans 0 to w, so a resize is a pure scaling
-and a mirror is x -> w - x.
-"""
+"""How a step moves a sample's pixels, the record of that, and the guard that keeps it whole."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +8,8 @@ import numpy as np
 from mmbatch.errors import InputError
 from mmbatch.hosts.elements import Results
 from mmbatch.hosts.records import host_named, names_in
+from mmbatch.ops.pictures.layers import Layer, Pixels, whole
+from mmbatch.ops.pictures.moves import Moving
 from mmbatch.ops.pictures.picture import Picture
 from mmbatch.transforms.orientation import find_turn
 
@@ -31,13 +29,21 @@ class ImageStep:
     records_moves = True
 
     def image(self, results: Results) -> np.ndarray:
+        image = self._found(results)
+        return image.view() if isinstance(image, Picture) else image
+
+    def layer(self, results: Results) -> Layer:
+        """The image, on which to put a layer for ``move``."""
+        image = self._found(results)
+        return image.layer if isinstance(image, Picture) else Pixels(image)
+
+    def _found(self, results: Results) -> np.ndarray | Picture:
         if 'img' not in results:
             raise InputError(
                 f"{type(self).__name__} found no 'img' among {sorted(map(str, results))}. Put it "
                 'after a step that loads the image, such as mmbatch.LoadImage, and before packing.'
             )
-        image = results['img']
-        return image.view() if isinstance(image, Picture) else image
+        return results['img']
 
     def __repr__(self) -> str:
         options = ', '.join(f'{name}={value!r}' for name, value in vars(self).items())
@@ -51,13 +57,14 @@ class Move(NamedTuple):
     shape: tuple[int, ...]
 
 
-def record_move(results: Results, img: np.ndarray, matrix: np.ndarray | list[list[float]]) -> None:
-    """Replace the sample's image by ``img``, into which the 3×3 ``matrix`` takes the old one."""
-    matrix = np.asarray(matrix, np.float64)
-    results[MOVES] = [*results.get(MOVES, ()), Move(matrix, results['img'].shape[:2])]
+def move(results: Results, layer: Moving) -> None:
+    """Make ``layer`` the sample's image. It is rendered now, unless the image is a picture."""
+    matrix = layer.matrix
+    results[MOVES] = [*results.get(MOVES, ()), Move(matrix, layer.layer.size[::-1])]
     results[HOMOGRAPHY] = matrix @ results[HOMOGRAPHY] if HOMOGRAPHY in results else matrix
-    results['img'] = img
-    results['img_shape'] = img.shape[:2]
+    is_picture = isinstance(results['img'], Picture)
+    results['img'] = Picture(layer) if is_picture else layer.render(whole(layer))
+    results['img_shape'] = layer.size[::-1]
 
 
 def begin_record(results: Results) -> None:

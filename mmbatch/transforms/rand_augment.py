@@ -9,9 +9,10 @@ import numpy as np
 
 from mmbatch.errors import InputError, check_choice, check_int, check_number
 from mmbatch.hosts.elements import Results
+from mmbatch.ops.pictures.moves import Warped
 from mmbatch.registry import TRANSFORMS
 from mmbatch.step import current_sample
-from mmbatch.transforms.geometry import ImageStep, record_move
+from mmbatch.transforms.geometry import ImageStep, move
 
 _LEVELS = np.arange(256)
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
@@ -83,14 +84,6 @@ MOVING_OPS: dict[str, Callable[[float, int, int], list[list[float]]]] = {
 }
 
 
-def warp(img: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """Move an image by a 3×3 affine matrix, and fill what it uncovers."""
-    # OpenCV puts the first pixel's centre at 0, and the record of moves at 0.5.
-    indexed = matrix[:2].copy()
-    indexed[:, 2] += (indexed[:, 0] + indexed[:, 1] - 1) / 2
-    return cv2.warpAffine(img, indexed, img.shape[1::-1], borderValue=FILL)
-
-
 @TRANSFORMS.register_module()
 class RandAugment(ImageStep):
     """The defaults are timm's ``rand-m9-mstd0.5-inc1``.
@@ -141,12 +134,10 @@ class RandAugment(ImageStep):
             # Unlike gauss(), normalvariate() keeps no value from one sample for the next.
             magnitude = min(max(random.normalvariate(mean, self.magnitude_std), 0), 10)
             strength = random.choice((-1, 1)) * magnitude / 10
-            img = results['img']
             if name in COLOUR_OPS:
-                results['img'] = COLOUR_OPS[name](img, strength)
+                results['img'] = COLOUR_OPS[name](self.image(results), strength)
             else:
-                matrix = np.array(
-                    [*MOVING_OPS[name](strength, *img.shape[1::-1]), [0, 0, 1]], float
-                )
-                record_move(results, warp(img, matrix), matrix)
+                layer = self.layer(results)
+                matrix = np.array([*MOVING_OPS[name](strength, *layer.size), [0, 0, 1]], float)
+                move(results, Warped(layer, layer.size, matrix, FILL))
         return results

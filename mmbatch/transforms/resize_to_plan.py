@@ -21,13 +21,14 @@ from mmbatch.hosts.elements import Results
 from mmbatch.hosts.records import KINDS
 from mmbatch.hosts.targets import resize_fields, resize_maps
 from mmbatch.hosts.unknown_fields import refuse_unknown_geometry
+from mmbatch.ops.pictures.moves import Fitted
 from mmbatch.ops.resizing.image import INTERPOLATIONS, Shape, fit_array, fit_tensor
 from mmbatch.ops.resizing.targets import Stretch
 from mmbatch.registry import TRANSFORMS
 from mmbatch.step import Scale, take_planned_scale
-from mmbatch.transforms.geometry import ImageStep, record_move
+from mmbatch.transforms.geometry import ImageStep, move
 
-Picture = np.ndarray | torch.Tensor | Image.Image
+AnyImage = np.ndarray | torch.Tensor | Image.Image
 
 
 @TRANSFORMS.register_module()
@@ -72,7 +73,7 @@ class ResizeToPlan(ImageStep):
             None if default_scale is None else check_scale('default_scale', default_scale)
         )
 
-    def __call__(self, sample: Results | Picture) -> Results | Picture:
+    def __call__(self, sample: Results | AnyImage) -> Results | AnyImage:
         planned = take_planned_scale(None if self.default_scale else 'ResizeToPlan')
         full = cast(Scale, planned or self.default_scale)[::-1]
         if isinstance(sample, dict):
@@ -98,11 +99,11 @@ class ResizeToPlan(ImageStep):
         if resize_targets is not False:
             self._resize_targets(results, stretch, old)
 
-        image = self._resize_image(results['img'], filled, full)
-        if isinstance(image, np.ndarray):
-            record_move(results, image, stretch.homography())
+        if isinstance(results['img'], np.ndarray):
+            how = self.interpolation, bool(self.antialias), self.pad_val
+            move(results, Fitted(self.layer(results), filled[::-1], full[::-1], *how))
         else:
-            results.update(img=image, img_shape=full)
+            results.update(img=self._resize_image(results['img'], filled, full), img_shape=full)
         earlier = results.get('scale_factor', (1, 1))
         results['scale_factor'] = (earlier[0] * stretch.x, earlier[1] * stretch.y)
         results['valid_ratio'] = results.get('valid_ratio', 1.0) * filled[1] / full[1]
@@ -117,7 +118,7 @@ class ResizeToPlan(ImageStep):
         for name in listed:
             results[name] = resize_maps(name, results[name], stretch, False, fill)
 
-    def _resize_image(self, image: Picture, filled: Shape, full: Shape) -> Picture:
+    def _resize_image(self, image: AnyImage, filled: Shape, full: Shape) -> AnyImage:
         mode, pad_val = self.interpolation, self.pad_val
         if isinstance(image, np.ndarray):
             return fit_array(image, filled, full, mode, bool(self.antialias), pad_val)

@@ -6,7 +6,10 @@ import pytest
 from PIL import Image
 
 from mmbatch.step import SampleContext, current_sample
-from mmbatch.transforms.rand_augment import COLOUR_OPS, FILL, MOVING_OPS, RandAugment, warp
+from mmbatch.ops.pictures.layers import Pixels
+from mmbatch.ops.pictures.moves import Warped
+from mmbatch.ops.pictures.picture import Picture
+from mmbatch.transforms.rand_augment import COLOUR_OPS, FILL, MOVING_OPS, RandAugment
 
 COARSE = np.random.default_rng(0).integers(30, 220, (12, 16, 3), np.uint8)
 IMAGE = cv2.resize(COARSE, (160, 120), interpolation=cv2.INTER_LINEAR)
@@ -25,7 +28,7 @@ def test_each_operation_gives_timms_pixels(name, strength, monkeypatch):
         img, ours = NOISY, COLOUR_OPS[name](NOISY, strength)
     else:
         matrix = np.array([*MOVING_OPS[name](strength, 160, 120), [0, 0, 1]], float)
-        img, ours = IMAGE, warp(IMAGE, matrix)
+        img, ours = IMAGE, Picture(Warped(Pixels(IMAGE), (160, 120), matrix, FILL)).view()
     expected = np.asarray(operation(Image.fromarray(img[..., ::-1])), int)[..., ::-1]
     assert np.abs(expected - img).mean() > 1.5
     assert np.abs(expected - ours).mean() < (1 if name in COLOUR_OPS else 2)

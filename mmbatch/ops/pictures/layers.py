@@ -3,7 +3,6 @@
 Pixels are (height, width, 3) uint8. What ``render`` returns may be shared: never write to it.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -15,8 +14,6 @@ from mmbatch.ops.memory import empty_array
 
 Colour = tuple[int, int, int]
 UINT8 = np.dtype(np.uint8)
-# A part of a resized image lies within one of this many steps of a pixel from its true place.
-_SUBPIXELS = 32
 # Several passes over this many pixels stay in the cache.
 _BAND_PIXELS = 2**15
 #: The greatest gain for which a hue stays in a byte.
@@ -119,117 +116,6 @@ def filled(size: tuple[int, int], colour: Colour) -> np.ndarray:
         pixels[:1] = colour
         pixels[1:] = pixels[0]
     return pixels
-
-
-@dataclass
-class Mirrored:
-    layer: Layer
-    across: bool
-    down: bool
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.layer.size
-
-    @property
-    def matrix(self) -> np.ndarray:
-        """From the layer's pixel centres to these."""
-        (width, height), across, down = self.size, self.across, self.down
-        rows = [1 - 2 * across, 0, (width - 1) * across], [0, 1 - 2 * down, (height - 1) * down]
-        return np.array([*rows, [0, 0, 1]], np.float64)
-
-    def render(self, window: Window) -> np.ndarray:
-        (x1, y1, x2, y2), (width, height) = window, self.size
-        if self.across:
-            x1, x2 = width - x2, width - x1
-        if self.down:
-            y1, y2 = height - y2, height - y1
-        code = -1 if self.across and self.down else int(self.across)
-        return cv2.flip(self.layer.render(Window(x1, y1, x2, y2)), code, new_pixels(window.size))
-
-
-@dataclass
-class Resized:
-    """As ``cv2.resize`` with one of its interpolations."""
-
-    layer: Layer
-    size: tuple[int, int]
-    interpolation: int
-
-    def render(self, window: Window) -> np.ndarray:
-        (old_width, old_height), (width, height) = self.layer.size, self.size
-        x, y = width / old_width, height / old_height
-        x1, x2 = _needed(window.x1, window.x2, old_width, width)
-        y1, y2 = _needed(window.y1, window.y2, old_height, height)
-        source, size = Window(x1, y1, x2, y2), (round((x2 - x1) * x), round((y2 - y1) * y))
-        # OpenCV would only copy a part whose size doesn't change.
-        if self.interpolation != cv2.INTER_LINEAR or size == source.size:
-            source, size = whole(self.layer), self.size
-        pixels = self.layer.render(source)
-        resized = cv2.resize(pixels, None, new_pixels(size), x, y, self.interpolation)
-        return window.moved(-round(source.x1 * x), -round(source.y1 * y)).of(resized)
-
-
-def _needed(start: int, end: int, old: int, new: int) -> tuple[int, int]:
-    """The span of ``old`` pixels that gives this span of ``new`` ones.
-
-    A resize, which takes half the time of a warp, can't shift by a part of a pixel. So the span
-    begins where the edges of an old and a new pixel meet.
-    """
-    first, slack = max(int((start + 0.5) * old / new - 0.5), 0), min(old, new) / _SUBPIXELS
-    while slack < first * new % old < old - slack:
-        first -= 1
-    return first, min(end * old // new + 2, old)
-
-
-@dataclass
-class Warped:
-    """As a bilinear ``cv2.warpAffine``.
-
-    Attributes:
-        matrix: 3×3, from the layer's pixel centres to these.
-        colour: What lies outside the layer.
-    """
-
-    layer: Layer
-    size: tuple[int, int]
-    matrix: np.ndarray
-    colour: Colour
-
-    def render(self, window: Window) -> np.ndarray:
-        layer, matrix = self.layer, self.matrix
-        while isinstance(layer, Mirrored):
-            matrix = matrix @ layer.matrix
-            layer = layer.layer
-        source = _bounds(cv2.invertAffineTransform(matrix[:2]), window).within(whole(layer))
-        reached = _bounds(matrix, Window(-1, -1, *whole(layer).moved(1, 1)[2:])).within(window)
-        if reached == window and not source.is_empty:
-            pixels = new_pixels(window.size)
-        else:
-            pixels = filled(window.size, self.colour)
-        if not (source.is_empty or reached.is_empty):
-            shifted = matrix[:2].copy()
-            shifted[:, 2] += matrix[:2, :2] @ source[:2] - reached[:2]
-            cv2.warpAffine(
-                layer.render(source),
-                shifted,
-                reached.size,
-                reached.moved(-window.x1, -window.y1).of(pixels),
-                cv2.INTER_LINEAR,
-                cv2.BORDER_CONSTANT,
-                self.colour,
-            )
-        return pixels
-
-
-def _bounds(matrix: np.ndarray, window: Window) -> Window:
-    """The window that holds where ``window`` goes, with the neighbours that blending needs."""
-    (a, b, c), (d, e, f) = matrix[:2].tolist()
-    corners = [(x, y) for x in window[::2] for y in window[1::2]]
-    xs, ys = [a * x + b * y + c for x, y in corners], [d * x + e * y + f for x, y in corners]
-    return Window(
-        math.floor(min(xs)) - 1, math.floor(min(ys)) - 1, int(max(xs)) + 3, int(max(ys)) + 3
-    )
 
 
 @dataclass

@@ -14,12 +14,11 @@ from mmbatch.ops.pictures.layers import (
     Canvas,
     Colour,
     Layer,
-    Mirrored,
     Pixels,
-    Resized,
     Window,
     whole,
 )
+from mmbatch.ops.pictures.moves import Mirrored, Resized
 
 _ALL = slice(None)
 

@@ -39,9 +39,9 @@ def fit_array(
         cv2.resize(pixels, (width, height), result[:height, :width], interpolation=flag)
     if filled != full:
         padding = _padding(pad_val, pixels.shape[2], image.dtype == np.uint8)
-        margin = result[height:] if height < full[0] else result[:, width:]
-        margin[0] = padding
-        margin[1:] = margin[0]  # Whole rows are copied many times faster than single pixels.
+        for margin in (result[height:], result[:height, width:]):
+            margin[:1] = padding
+            margin[1:] = margin[:1]  # Whole rows are copied many times faster than single pixels.
     return result if image.ndim == 3 else result[..., 0]
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from mmbatch.ops.pictures.layers import Canvas, Colour, Resized, Warped
+from mmbatch.ops.pictures.layers import Canvas, Colour
+from mmbatch.ops.pictures.moves import Resized, Warped, recentred
 from mmbatch.ops.pictures.picture import Picture, as_colour, rendered
 
 
@@ -67,7 +68,7 @@ def _warping(real: Callable[..., object]) -> Callable[..., object]:
             and 1e-12 < abs(a * e - b * d) < 1e12
         ):
             return real(rendered(src), matrix, dsize, **options)
-        affine = np.array([[a, b, c], [d, e, f], [0, 0, 1]])
+        affine = recentred(np.array([[a, b, c], [d, e, f], [0, 0, 1]], float), 0.5)
         return Picture(Warped(src.layer, (int(dsize[0]), int(dsize[1])), affine, colour))
 
     return warp
