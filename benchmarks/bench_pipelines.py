@@ -7,16 +7,17 @@ under many names, and the cache is capped at 1 GB: *small* data is 530 files, wh
 *large* data is 5,300, of which it keeps only the latest. The check is that the same draws give
 pixels within 2 levels, or with recent partners the same shapes. All rows need `MMBATCH_DATA`.
 
-Most of a mosaic's cost is pixels, near their floor. For RTMO on small data, the warp, the
-partner's resize, the blend and HSV take over half of the time, and the host's own code for the
-annotations most of the rest. Large data adds 2 ms for each decode: up to five for a sample, and one
-with recent partners, whose images are also copied into the cache and out of it. A classifier on
-large data gains nothing, as it only decodes and crops.
+The second table splits mmbatch's time in the rows that are near or below their targets. Decoding
+and OpenCV's other calls (warp, resize, blend, HSV) are the floor, which no Python code can lower.
+The rest is mostly the host's own code for draws and annotations, which runs so that the samples are
+the same. A classifier on large data gains nothing, as it only decodes and crops.
 """
 
 import contextlib
+import cProfile
 import io
 import os
+import pstats
 import tempfile
 import time
 import warnings
@@ -28,7 +29,7 @@ import cv2
 from torch.nn.functional import avg_pool2d
 from torch.utils.data import DataLoader
 
-from benchmarks.harness import DATA, Case
+from benchmarks.harness import DATA, Case, Figure
 from benchmarks.stock_pipelines import endless, laid_out, stock_config
 from mmbatch import PlannedLoader
 from mmbatch.report.rehearsal import rehearse
@@ -72,7 +73,29 @@ def taking(batches, count):
     return lambda: sum(len(batch['inputs']) for batch in islice(batches, count))
 
 
-def stock_case(name, data, target, samples=32, warm=0, recent=False, **loader):
+def floor(case):
+    """How much of mmbatch's time in ``case`` goes to decoding, and to OpenCV's other calls."""
+
+    def ms(call):
+        start = time.process_time()
+        call()
+        return (time.process_time() - start) * 1000 / case.count
+
+    profile, peer, ours, rounds = cProfile.Profile(time.process_time), 0, 0, 5
+    for _ in range(rounds):
+        peer, ours = peer + ms(case.peer) / rounds, ours + ms(case.ours) / rounds
+        profile.runcall(case.ours)
+    own = {
+        name.strip('<>'): seconds * 1000 / rounds / case.count
+        for (_, _, name), (_, _, seconds, *_) in pstats.Stats(profile).stats.items()
+    }
+    least, decoding = sum(own[name] for name in own.keys() & dir(cv2)), own.get('imdecode', 0)
+    split = f'{decoding:.1f} + {least - decoding:.1f} + {ours - least:.1f}'
+    work = f'{case.work}: ms of decoding + pixels + the rest'
+    return Figure(work, case.peer_name, f'{peer:.1f}', split, f'{peer / least:.1f}× at the floor')
+
+
+def stock_case(name, data, target, samples=64, warm=0, recent=False, **loader):
     cfg = stock_config(name)
     cfg.train_cfg.recent_partners = recent
     with launched(cfg, **loader) as (ours, dataset):
@@ -81,7 +104,7 @@ def stock_case(name, data, target, samples=32, warm=0, recent=False, **loader):
         peer = DataLoader(dataset, size, True, collate_fn=ours.collate_fn, drop_last=True)
         peer, mine, count = endless(peer), endless(ours), -(-samples // size)
         taking(mine, len(ours) if warm is None else warm // size)()
-        yield Case(
+        case = Case(
             f'{name}, {data}' + ', recent partners' * recent,
             'The host',
             taking(peer, count),
@@ -92,6 +115,9 @@ def stock_case(name, data, target, samples=32, warm=0, recent=False, **loader):
             count=count * size,
             clock=time.process_time,
         )
+        yield case
+        if name in ('RTMO', 'RTMDet', 'Mask R-CNN') and data.endswith('data'):
+            yield floor(case)
 
 
 @contextmanager
@@ -123,7 +149,7 @@ def cases():
             yield from stock_case(name, 'small data', 3, 128, None)
         yield from stock_case('RTMO', 'small data, batches of 2', 2, warm=None, batch_size=2)
     with laid_out(DATA, 2, crowd=10):
-        yield from stock_case('RTMO', 'small data, ten times the people', 2, 32, None)
+        yield from stock_case('RTMO', 'small data, ten times the people', 2, warm=None)
     with redrawn(suffix='.png') as photos, laid_out(DATA, LARGE, photos):
         yield from stock_case('ResNet-50', 'large data, PNGs', 1)
     with redrawn((4000, 3000)) as photos, laid_out(DATA, LARGE, photos):

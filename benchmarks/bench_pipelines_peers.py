@@ -23,7 +23,7 @@ from mmengine.dataset import pseudo_collate
 from torch.utils.data import DataLoader
 
 import mmbatch
-from benchmarks.bench_pipelines import LARGE, SMALL, launched, taking
+from benchmarks.bench_pipelines import LARGE, SMALL, floor, launched, taking
 from benchmarks.harness import DATA, PEERS, Case
 from benchmarks.stock_pipelines import endless, laid_out, stock_config
 
@@ -85,7 +85,8 @@ def ultralytics_case(data, mixup, cache, target):
         peer(), peer()
         work = f'Pose recipe {"with" if mixup else "without"} MixUp, {data}'
         name = 'Ultralytics 8.4' + ", `cache='ram'`" * bool(cache)
-        yield Case(work, name, peer, mine, np.testing.assert_equal, target, count=96, **TIMING)
+        case = Case(work, name, peer, mine, np.testing.assert_equal, target, count=96, **TIMING)
+        yield from (case, floor(case))
 
 
 def dali_case(data, copies, target):
@@ -110,7 +111,7 @@ def dali_case(data, copies, target):
             mmbatch.PlannedLoader(dataset, sampler, collate_fn=pseudo_collate, image_cache_gb=1)
         )
         taking(ours, 20)()
-        yield Case(
+        case = Case(
             f'Random resized crop and flip, {data}',
             'DALI 2.4',
             lambda: sum(len(theirs.run()[0]) for _ in range(8)),
@@ -120,6 +121,9 @@ def dali_case(data, copies, target):
             count=256,
             **TIMING,
         )
+        yield case
+        if data == 'large data':
+            yield floor(case)
 
 
 def cases():

@@ -172,4 +172,3 @@ def cases():
     yield roi_case(128, (2, 256, 200, 304), stride=4, longest=80, size=14)
     yield roi_case(16, (1, 64, 100, 152), stride=8, longest=800)
     yield roi_case(8, (1, 3, 800, 1216), stride=1, size=224)
-    yield roi_case(2, (1, 16, 25, 38), stride=32)

@@ -151,16 +151,24 @@ class Recoloured:
     def render(self, window: Window) -> np.ndarray:
         source, result = self.layer.render(window), new_pixels(window.size)
         band = window.size[0], max(_BAND_PIXELS // window.size[0], 1)
-        gains = np.clip(self.gains, -255, 255)
-        up, down = (filled(band, tuple(np.maximum(part, 0).tolist())) for part in (gains, -gains))
-        turn = filled(band, (180, 0, 0)) if gains[0] < 0 else None
-        for top in range(0, len(result), len(up)):
-            rows = result[top : top + len(up)]
-            count = len(cv2.cvtColor(source[top : top + len(up)], cv2.COLOR_BGR2HSV, rows))
-            # OpenCV wraps a hue past 180 by itself, so only one below 0 needs a turn added.
-            if turn is not None:
+        # OpenCV wraps a hue past 180 by itself, so only one below 0 needs a turn added.
+        turn = filled(band, (180, 0, 0)) if self.gains[0] < 0 else None
+        up, down = (_amounts(band, self.gains, sign) for sign in (1, -1))
+        for top in range(0, len(result), band[1]):
+            rows = result[top : top + band[1]]
+            count = len(cv2.cvtColor(source[top : top + band[1]], cv2.COLOR_BGR2HSV, rows))
+            if turn is not None and down is not None:
                 below = cv2.compare(rows, down[:count], cv2.CMP_LT)
                 cv2.add(rows, cv2.bitwise_and(below, turn[:count], below), rows)
-            cv2.subtract(cv2.add(rows, up[:count], rows), down[:count], rows)
+            if up is not None:
+                cv2.add(rows, up[:count], rows)
+            if down is not None:
+                cv2.subtract(rows, down[:count], rows)
             cv2.cvtColor(rows, cv2.COLOR_HSV2BGR, rows)
         return result
+
+
+def _amounts(size: tuple[int, int], gains: Sequence[int], sign: int) -> np.ndarray | None:
+    """The gains of one sign as an image, which OpenCV 5 adds five times as fast as a scalar."""
+    hue, saturation, value = (min(max(sign * gain, 0), 255) for gain in gains)
+    return filled(size, (hue, saturation, value)) if hue or saturation or value else None

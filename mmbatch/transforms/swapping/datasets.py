@@ -91,7 +91,7 @@ def _is_hosts(kind: type, name: str) -> bool:
 
 
 def _swapped(swapper: Swapper, pipeline: object, gives_pictures: bool) -> object:
-    if way_of(pipeline) != 'container':
+    if swapper.is_left_alone(pipeline) or not hasattr(pipeline, 'transforms'):
         return pipeline
     return _Pipeline(swapper, pipeline, gives_pictures)
 

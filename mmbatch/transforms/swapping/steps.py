@@ -93,9 +93,8 @@ class Swapper:
     def _nested(self, steps: object) -> object:
         if isinstance(steps, list):
             return [self._nested(step) for step in steps]
-        if steps is None or way_of(steps) != 'traced':
-            return steps and self.swapped(steps)
-        return self.swapped(steps).twin  # type: ignore[attr-defined]
+        swapped = steps and self.swapped(steps)
+        return swapped.twin if type(swapped) is _Traced else swapped
 
     def _twin(self, step: object, **more: object) -> Any:
         views = {name: seen_as(name, self._nested) for name in ('pre_transform', 'resize')}
