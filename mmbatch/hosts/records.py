@@ -11,6 +11,7 @@ from typing import Literal
 Role = Literal[
     'wrappers', 'joiners', 'mixing_wrappers', 'mixing_steps', 'containers', 'switches', 'sharders',
     'batch_resizers', 'smoothing_losses', 'still_steps', 'augmentations', 'class_packers',
+    'groupers',
 ]  # fmt: skip
 
 #: ``traced`` steps run their own code on pictures, and ``blind`` ones don't look at the image.
@@ -35,6 +36,7 @@ class Host:
         class_packers: The steps that end a classifier's pipeline.
         once: The wrappers' options that repeat samples, with the values that don't.
         switches: Hooks that change the data at the start of an epoch.
+        groupers: Batch samplers that only put images of like shape together.
         batch_resizers: Batch augments that choose a size of their own.
         smoothing_losses: Losses that smooth the labels they get, by ``label_smooth_val``.
         sharders: What deals a sampler's output to the ranks, in a loader that it takes over.
@@ -66,6 +68,7 @@ class Host:
     class_packers: str = ''
     once: Mapping[str, object] = field(default_factory=dict)
     switches: str = ''
+    groupers: str = ''
     batch_resizers: str = ''
     smoothing_losses: str = ''
     sharders: str = ''
@@ -163,6 +166,7 @@ HOSTS = (
         wrappers='MultiImageMixDataset',
         mixing_wrappers='MultiImageMixDataset',
         partner_method='get_indexes',
+        groupers='AspectRatioBatchSampler',
         labels='instances',
         equivalents='DetDataPreprocessor BatchSyncRandomResize',
         still_steps='AutoContrast Brightness Color ColorTransform Contrast CutOut Equalize Invert '

@@ -9,6 +9,16 @@ from mmbatch.plan.ragged import runs, starts_of
 WINDOW = 64
 # Ratios this close count as alike, so that a sample's neighbours change from epoch to epoch.
 _TOLERANCE = 0.05
+# Steps of √2, which part 4:3 from 3:2. As in mmdet, a square counts as wide.
+_BANDS = np.array([0.25, 0.354, 0.5, 0.707, 1, 1.414, 2, 2.828, 4])
+
+
+def banded(ratios: np.ndarray) -> np.ndarray:
+    """One ratio for all that lie in a band, so that a band's samples meet at random.
+
+    Sorting by exact ratios would fill a batch with the copies of an image that is drawn often.
+    """
+    return np.append(_BANDS[0] / 2, _BANDS)[np.searchsorted(_BANDS, ratios, side='right')]
 
 
 def window_span(first: int, stop: int, steps: int) -> tuple[int, int]:

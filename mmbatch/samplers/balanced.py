@@ -27,6 +27,8 @@ class DistributedBalancedSampler(IndexSampler):
         labels: A label or a list of labels for each sample, or the data list's field that has them.
         shuffle: If False, classes take turns and each is walked in order.
         repeat_threshold: The fraction of images below which a class is repeated.
+        group_by_aspect: Puts like shapes into a batch, which then needs less padding.
+        aspect_ratios: Each sample's width / height, in place of the dataset's fields.
         epoch_size: The samples in an epoch, over all ranks. None is the dataset's length.
         seed: None takes the Runner's, or else fresh entropy shared by the ranks.
     """
@@ -42,6 +44,8 @@ class DistributedBalancedSampler(IndexSampler):
         labels: object = None,
         shuffle: bool = True,
         repeat_threshold: float = 0.001,
+        group_by_aspect: bool = False,
+        aspect_ratios: object = None,
         epoch_size: int | None = None,
         seed: int | None = None,
     ) -> None:
@@ -57,4 +61,5 @@ class DistributedBalancedSampler(IndexSampler):
             check_number('repeat_threshold', repeat_threshold, 0, 1),
             check_flag('shuffle', shuffle),
         )
-        super().__init__(dataset, shares, batch_size, True, epoch_size, seed, num_replicas, rank)
+        rest = seed, num_replicas, rank, group_by_aspect, aspect_ratios
+        super().__init__(dataset, shares, batch_size, True, epoch_size, *rest)

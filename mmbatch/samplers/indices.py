@@ -6,16 +6,19 @@ from typing import Any
 
 from mmengine.dist import get_dist_info
 
-from mmbatch.errors import InputError, check_int
+from mmbatch.datasets.aspect_ratios import find_aspect_ratios
+from mmbatch.errors import InputError, check_flag, check_int
 from mmbatch.hosts.callers import configured_batch_size
 from mmbatch.hosts.fallback import Seed
 from mmbatch.hosts.records import is_a
 from mmbatch.hosts.wrappers import find_layout, source_name
 from mmbatch.plan.classes import Classes
+from mmbatch.plan.grouping import banded
 from mmbatch.plan.layout import Layout
 from mmbatch.plan.permutation import MAX_SIZE
 from mmbatch.plan.ragged import Ragged
-from mmbatch.plan.shares import Shares
+from mmbatch.plan.shares import Shares, digest
+from mmbatch.plan.turns import Turns
 from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH, BatchPlan
 from mmbatch.samplers.cursor import Cursor
 from mmbatch.samplers.partners import follow_shares
@@ -42,6 +45,8 @@ class IndexSampler(BatchPlan):
         seed: int | None,
         num_replicas: int | None,
         rank: int | None,
+        group_by_aspect: bool,
+        aspect_ratios: object,
     ) -> None:
         self.dataset, self.shares, self.round_up = dataset, shares, round_up
         self.epoch_size = check_int(
@@ -59,6 +64,8 @@ class IndexSampler(BatchPlan):
             )
         if (given := configured_batch_size() if batch_size is None else batch_size) is not None:
             self.take_batch_size(given)
+        if check_flag('group_by_aspect', group_by_aspect):
+            self.aspect_ratios = banded(find_aspect_ratios(dataset, aspect_ratios))
         self._has_partners = follow_shares(dataset, shares)
 
     @property
@@ -112,6 +119,11 @@ class IndexSampler(BatchPlan):
         self._seed = Seed(seeds[-1])
 
     @property
+    def turns(self) -> Turns:
+        # Grouping draws by this seed, and an unshuffled order is the same under every seed.
+        return Turns(self.steps, seed=self.seed if self.shuffle else 0)
+
+    @property
     def is_unseeded(self) -> bool:
         """Whether the same program would give it another seed."""
         return self._seed.is_entropy
@@ -149,10 +161,12 @@ class IndexSampler(BatchPlan):
         return self._walk(self._index_chunks, self.batch_size)
 
     def fingerprint(self) -> Fingerprint:
+        ratios = self.aspect_ratios
         return {
             **self.shares.fingerprint,
             'global batch size': self.batch_size * self.world_size,
             'steps in an epoch': self.steps,
+            **({} if ratios is None else {'aspect ratios': digest(ratios)}),
         }
 
     def on_rank(self, rank: int) -> 'IndexSampler':

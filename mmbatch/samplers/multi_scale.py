@@ -106,6 +106,11 @@ class MultiScaleSampler(BatchPlan):
         self.sampler = sampler
         self._inner: IndexSampler | ForeignPlan
         if isinstance(sampler, IndexSampler):
+            if sampler.aspect_ratios is not None:
+                raise InputError(
+                    f'MultiScaleSampler makes the batches, so {type(sampler).__name__} cannot '
+                    'group them. Move group_by_aspect=True to MultiScaleSampler.'
+                )
             sampler.offer_batch_size(size)
             self._inner = sampler
         else:

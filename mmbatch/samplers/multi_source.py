@@ -42,6 +42,8 @@ class MultiSourceSampler(IndexSampler):
         repeat_threshold: The threshold of ``balance='repeat_factor'``.
         single_source: Takes each global batch from one source, and shares out the steps.
         num_repeats: Repeated augmentation: the copies of each draw in its global batch.
+        group_by_aspect: Puts like shapes into a batch, which then needs less padding.
+        aspect_ratios: Each sample's width / height, in place of the dataset's fields.
         epoch_size: The samples in an epoch, over all ranks. None is the dataset's length.
         num_replicas: The number of ranks. None takes the process group's.
         rank: This rank. None takes the process group's.
@@ -62,6 +64,8 @@ class MultiSourceSampler(IndexSampler):
         repeat_threshold: float = 0.001,
         single_source: bool = False,
         num_repeats: int = 1,
+        group_by_aspect: bool = False,
+        aspect_ratios: object = None,
         epoch_size: int | None = None,
         num_replicas: int | None = None,
         rank: int | None = None,
@@ -89,9 +93,8 @@ class MultiSourceSampler(IndexSampler):
             check_int('num_repeats', num_repeats, 1, MAX_GLOBAL_BATCH),
         )
         round_up = check_flag('round_up', round_up)
-        super().__init__(
-            dataset, shares, batch_size, round_up, epoch_size, seed, num_replicas, rank
-        )
+        rest = seed, num_replicas, rank, group_by_aspect, aspect_ratios
+        super().__init__(dataset, shares, batch_size, round_up, epoch_size, *rest)
         self.source_ratio = source_ratio
 
 

@@ -9,20 +9,23 @@ from mmengine.registry import MODELS, DefaultScope
 
 from mmbatch.engine.launch.config import nested_dicts
 from mmbatch.errors import InputError, check_flag
-from mmbatch.hosts.records import host_named
+from mmbatch.hosts.records import host_named, names_in
 
 _LOOPS = ('EpochBasedTrainLoop', 'IterBasedTrainLoop')
+_SAMPLERS = ('MultiSourceSampler', 'DistributedBalancedSampler')
 #: A key of the config, the stock part there, and ours.
 Swap = tuple[str, str, str]
 
 
 def swap_parts(cfg: Config, trains: bool = True) -> list[Swap]:
-    """Change ``cfg``, unless ``train_cfg.swap`` is False. The loop is swapped all the same."""
+    """Change ``cfg``. With ``train_cfg.swap=False``, only the loop and the batch sampler."""
     if not (loop := cfg.get('train_cfg')):
         return []
     swaps = list(_swap_loop(loop)) if trains else []
+    loader = cfg.get('train_dataloader') or {}
+    swaps += _swap_grouping(loader)
     if check_flag('train_cfg.swap', loop.get('swap', True)):
-        swaps += _swap_collate(cfg.get('train_dataloader') or {})
+        swaps += _swap_collate(loader)
         swaps += _swap_preprocessor(cfg)
     if trains and not str(loop.get('type')).startswith('mmbatch.'):
         loop.pop('swap', None)  # A loop of the user's own doesn't take it.
@@ -31,9 +34,8 @@ def swap_parts(cfg: Config, trains: bool = True) -> list[Swap]:
 
 def swaps_table(swaps: list[Swap]) -> str:
     rows = [f'  {key:<42} {stock} -> {ours}' for key, stock, ours in swaps]
-    return '\n'.join(
-        ['mmbatch takes the place of these parts (--no-swap keeps all but the loop):', *rows]
-    )
+    head = 'mmbatch replaces these parts (--no-swap keeps all but the loop and the batch sampler):'
+    return '\n'.join([head, *rows])
 
 
 def _swap_loop(loop: dict[str, object]) -> Iterator[Swap]:
@@ -54,6 +56,19 @@ def _swap_loop(loop: dict[str, object]) -> Iterator[Swap]:
     if name in _LOOPS:
         loop['type'] = f'mmbatch.{name}'
         yield 'train_cfg', name, f'mmbatch.{name}'
+
+
+def _swap_grouping(loader: dict[str, Any]) -> Iterator[Swap]:
+    """A host's batch sampler would break the quotas of our sampler, which can group by itself."""
+    sampler, batches = loader.get('sampler'), loader.get('batch_sampler')
+    if not all(isinstance(part, dict) and 'type' in part for part in (sampler, batches)):
+        return
+    ours, stock = _name(loader['sampler']['type']), _name(loader['batch_sampler']['type'])
+    name, stock = ours.rpartition('.')[2], stock.rpartition('.')[2]
+    if ours.startswith('mmbatch.') and name in _SAMPLERS and stock in names_in('groupers'):
+        loader['batch_sampler'] = None
+        groups = loader['sampler'].setdefault('group_by_aspect', True)
+        yield 'train_dataloader.batch_sampler', stock, f'mmbatch.{name}(group_by_aspect={groups})'
 
 
 def _swap_collate(loader: dict[str, Any]) -> Iterator[Swap]:

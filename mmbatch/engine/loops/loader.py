@@ -80,8 +80,8 @@ def _find_plan(batches: object, seed: int) -> BatchPlan:
     if not keeps_order(batches):
         raise InputError(
             f'The batch_sampler, {type(batches).__name__}, regroups the indices of '
-            f'{type(sampler).__name__}, which breaks its quotas. Set batch_sampler=None or, to '
-            'keep like shapes together, use mmbatch.MultiScaleSampler with group_by_aspect=True.'
+            f'{type(sampler).__name__}, which breaks its quotas. Set batch_sampler=None. To keep '
+            'like shapes together, give the sampler group_by_aspect=True.'
         )
     sampler.take_batch_size(size)
     return sampler
