@@ -1,4 +1,4 @@
-"""Finds the labels of a dataset's samples without loading any."""
+"""Finds the labels of a dataset's samples without loading any image."""
 
 from collections.abc import Collection, Sized
 from contextlib import suppress
@@ -7,8 +7,11 @@ from functools import partial
 import numpy as np
 from mmengine.dataset import BaseDataset
 
+from mmbatch.datasets.mask_values import values_in_masks
 from mmbatch.errors import InputError, InputTypeError
+from mmbatch.hosts.checks.segmentation import IGNORED, class_table
 from mmbatch.hosts.wrappers import data_info, per_sample
+from mmbatch.plan.classes import NOTHING_TO_LEARN
 from mmbatch.plan.ragged import Ragged
 
 _SEVERAL = (list, tuple, set, frozenset, np.ndarray)
@@ -33,6 +36,8 @@ def _read(dataset: Sized) -> Ragged:
                 break
     else:
         found = _stored(dataset)
+    if found is None and (table := class_table(dataset)) is not None:
+        return _read_masks(dataset, table)
     if found is None:
         with suppress(KeyError):
             found = _read_each(dataset)
@@ -43,6 +48,22 @@ def _read(dataset: Sized) -> Ragged:
             "targets, get_cat_ids(index) or a 'gt_label' field in its data list."
         )
     return rows
+
+
+def _read_masks(dataset: Sized, table: np.ndarray) -> Ragged:
+    """The classes that the loss sees in each mask. ``table`` has the class of each value."""
+    paths = [data_info(dataset, index).get('seg_map_path') for index in range(len(dataset))]
+    if None in paths:
+        raise InputError(
+            f'Class balance needs labels, and sample {paths.index(None)} of '
+            f'{type(dataset).__name__} has no mask. Give its data_prefix a seg_map_path, or pass '
+            'labels= to the sampler.'
+        )
+    found = values_in_masks(list(map(str, paths)), getattr(dataset, 'backend_args', None))
+    count = len(getattr(dataset, 'metainfo', {}).get('classes') or ()) or IGNORED
+    found &= (table < count) & ~np.isin(table, [IGNORED, getattr(dataset, 'ignore_index', IGNORED)])
+    found = np.column_stack([found, ~found.any(axis=1)])
+    return Ragged(np.append(table, NOTHING_TO_LEARN)[found.nonzero()[1]], found.sum(axis=1))
 
 
 def _stored(dataset: Sized) -> object:

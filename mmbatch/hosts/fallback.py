@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from mmengine import dist
 from mmengine.logging import MessageHub
-from torch import distributed
 
 from mmbatch.errors import check_seed
 from mmbatch.hosts.callers import calling_runner
 from mmbatch.hosts.runner import run_seed
+from mmbatch.hosts.sharing import group_store
 from mmbatch.step import Handover, Step, Training
 
 # A step that is read more often than this belongs to a pass that someone left unfinished.
@@ -34,9 +34,8 @@ class Seed:
         self._value = secrets.randbits(31) if given is None else check_seed(given)
 
     def __int__(self) -> int:
-        if not self.is_shared and distributed.is_available() and distributed.is_initialized():
-            # The first rank to ask decides. A broadcast would hang if only some of them asked.
-            store = distributed.distributed_c10d._get_default_store()
+        if not self.is_shared and (store := group_store()) is not None:
+            # The first rank to ask decides.
             self._value = int(store.compare_set('mmbatch/seed', '', str(self._value)))
             self.is_shared = True
         return self._value

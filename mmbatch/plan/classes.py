@@ -4,10 +4,12 @@ import math
 
 import numpy as np
 
-from mmbatch.errors import InputTypeError, check_number
+from mmbatch.errors import InputError, InputTypeError, check_number
 from mmbatch.plan.ragged import Ragged, starts_of
 
 REPEAT_FACTOR = 'repeat_factor'
+#: The label of a sample that is in no class, such as one whose every pixel is ignored.
+NOTHING_TO_LEARN = -(2**63)
 Balance = float | str
 
 
@@ -43,6 +45,14 @@ class Classes:
             pairs = pairs[np.append(True, pairs[1:] != pairs[:-1])]
             classes, self.members = np.divmod(pairs, self.num_items)
         self.sizes = np.bincount(classes)
+        if self.names[:1].tolist() == [NOTHING_TO_LEARN]:
+            self.members = self.members[self.sizes[0] :]
+            self.names, self.sizes = self.names[1:], self.sizes[1:]
+            if not len(self.sizes):
+                raise InputError(
+                    'Class balance finds no class in the masks of a source: every pixel is '
+                    'ignored. Check its classes, ignore_index and reduce_zero_label.'
+                )
         self.starts = starts_of(self.sizes)
 
     def weights(self, balance: float) -> np.ndarray:

@@ -1,0 +1,118 @@
+"""Finds the values that occur in each of a segmenter's masks, and keeps them on disk."""
+
+import hashlib
+import io
+import logging
+import os
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from mmengine.fileio import BaseStorageBackend, LocalBackend, get_file_backend
+from mmengine.logging import print_log
+from PIL import Image
+
+from mmbatch.errors import InputError
+from mmbatch.hosts.sharing import share_out
+
+# A mask's record: 8 bytes for its path, 8 for its size and times, and a bit for each of 256 values.
+_PATH, _STAMP, _RECORD = 8, 16, 48
+_MASKS_IN_A_PART, _THREADS, _SECONDS_TO_A_LINE = 64, 4, 30
+#: Records by the bytes for their path.
+Records = dict[bytes, bytes]
+
+
+def values_in_masks(paths: Sequence[str], backend_args: Mapping[str, object] | None) -> np.ndarray:
+    """(len(paths), 256) flags. A local file is decoded only if it has changed since it last was."""
+    backend = get_file_backend(paths[0], backend_args=dict(backend_args or {}))
+    count, last_line = -(-len(paths) // _MASKS_IN_A_PART), time.monotonic()
+    with _kept(paths, backend) as known, ThreadPoolExecutor(_THREADS) as threads:
+
+        def read_part(part: int) -> bytes:
+            nonlocal last_line
+            first = part * _MASKS_IN_A_PART
+            if time.monotonic() - last_line > _SECONDS_TO_A_LINE:
+                last_line = time.monotonic()
+                print_log(f'Class balance has read {first:,} of {len(paths):,} masks.', 'current')
+            some = paths[first : first + _MASKS_IN_A_PART]
+            return b''.join(threads.map(partial(_record, backend, known), some))
+
+        name = _short('\0'.join(paths)).hex()
+        records = b''.join(share_out(f'masks/{name}', count, read_part))
+        known.update(_by_path(records))
+    bits = np.frombuffer(records, np.uint8).reshape(-1, _RECORD)[:, _STAMP:]
+    return np.unpackbits(bits, axis=1).view(bool)
+
+
+def _record(backend: BaseStorageBackend, known: Records, path: str) -> bytes:
+    try:
+        # The times are read first, so that a change during the read shows the next time.
+        stat = os.stat(path) if isinstance(backend, LocalBackend) else None
+        key = _short(os.path.abspath(path))
+        head = key + _short(str(stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)))
+        if stat and known.get(key, b'').startswith(head):
+            return known[key]
+        with Image.open(io.BytesIO(backend.get(path))) as mask:
+            if len(mask.getbands()) > 1:
+                raise ValueError('it holds colours, where class ids are needed')
+            # mmseg takes the lowest byte. Pillow counts bytes several times as fast as NumPy.
+            counts = Image.fromarray(np.asarray(mask).astype(np.uint8, copy=False)).histogram()
+    except Exception as error:  # Damaged bytes fail in many ways.
+        raise InputError(
+            f"Class balance can't read the mask {path}: {error}. `mmbatch check` lists all such "
+            'files. For masks in another format, give the sampler labels=.'
+        ) from error
+    known[key] = head + np.packbits(np.array(counts) > 0).tobytes()
+    return known[key]
+
+
+@contextmanager
+def _kept(paths: Sequence[str], backend: BaseStorageBackend) -> Iterator[Records]:
+    """The records of the masks' folder. Those that the caller adds are saved, even on an error."""
+    if not isinstance(backend, LocalBackend):  # Nothing would show that a mask has changed.
+        yield {}
+        return
+    folder = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
+    home = os.environ.get('XDG_CACHE_HOME') or os.path.expanduser('~/.cache')
+    file = Path(home, 'mmbatch', 'masks', f'{_short(folder).hex()}.npz')
+    stored: Records = {}
+    with suppress(Exception), np.load(file) as arrays:  # The archive's checksum shows damage.
+        stored = _by_path(arrays['records'].tobytes())
+    known = dict(stored)
+    try:
+        yield known
+    finally:
+        if known != stored:
+            _save(known, file)
+
+
+def _save(records: Records, file: Path) -> None:
+    """Any number of processes may save at once, as each renames a whole file into place."""
+    own = file.with_suffix(f'.{secrets.token_hex(8)}.npz')
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(own, records=np.frombuffer(b''.join(records.values()), np.uint8))
+        own.replace(file)
+    except OSError as error:
+        with suppress(OSError):
+            own.unlink()
+        print_log(
+            f"The masks' classes can't be kept ({error}), so the next run reads them again. Set "
+            'XDG_CACHE_HOME to a folder that you can write to.',
+            'current',
+            logging.WARNING,
+        )
+
+
+def _by_path(records: bytes) -> Records:
+    starts = range(0, len(records), _RECORD)
+    return {records[at : at + _PATH]: records[at : at + _RECORD] for at in starts}
+
+
+def _short(text: str) -> bytes:
+    return hashlib.sha256(os.fsencode(text)).digest()[:_PATH]
