@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from mmengine.model import BaseDataPreprocessor
 from mmengine.registry import MODELS
-from torch import nn
+from torch import Tensor, nn
 
+from mmbatch.hosts.records import is_a
 from mmbatch.ops.resizing.stack import Stacker
 
 Augments = Sequence[nn.Module | Mapping[str, object]]
@@ -13,6 +14,21 @@ Augments = Sequence[nn.Module | Mapping[str, object]]
 
 def build_augments(given: Augments) -> nn.ModuleList:
     return nn.ModuleList(MODELS.build(dict(a)) if isinstance(a, Mapping) else a for a in given)
+
+
+class _InTurn(nn.ModuleList):
+    def forward(self, inputs: Tensor, samples: object) -> tuple[Tensor, object]:
+        for augment in self:
+            inputs, samples = augment(inputs, samples)
+        return inputs, samples
+
+
+def build_listed_augments(model: nn.Module) -> None:
+    """mmseg's preprocessor keeps its ``batch_augments`` as configs, and then calls their list."""
+    for part in list(model.modules()):
+        given = vars(part).get('batch_augments')
+        if is_a(part, 'SegDataPreProcessor') and isinstance(given, (list, tuple)):
+            part.batch_augments = _InTurn(build_augments(given)).train(part.training)
 
 
 def swaps_channels(preprocessor: object) -> bool:

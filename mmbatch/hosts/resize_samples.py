@@ -101,6 +101,9 @@ def _resize_sample(sample: BaseDataElement, stretch: Stretch, new: tuple[int, in
     for name in ('img_shape', 'pad_shape'):
         if name in fields:
             fields[name] = (*stretch.shape(fields[name]), *fields[name][2:])
+    if 'padding_size' in fields:  # mmseg's, which pads at the right and the bottom.
+        height, width = fields['img_shape'][:2]
+        fields['padding_size'] = (0, new[1] - width, 0, new[0] - height)
     if 'input_size' in fields:
         fields['input_size'] = stretch.shape(fields['input_size'][::-1])[::-1]
     if isinstance(factor := fields.get('scale_factor'), tuple) and len(factor) == 2:

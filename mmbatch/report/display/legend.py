@@ -4,14 +4,16 @@ import colorsys
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import cast
 
 from matplotlib import colormaps
 
 from mmbatch.hosts.checks.reading import metainfo_of
+from mmbatch.hosts.checks.segmentation import IGNORED, class_table
 from mmbatch.hosts.checks.sides import side_and_part
+from mmbatch.hosts.wrappers import holders
 from mmbatch.report.census import class_names
 
 Colour = tuple[float, float, float]
@@ -23,11 +25,25 @@ _GOLDEN = 0.618034
 
 @dataclass(frozen=True)
 class Legend:
-    """``sides`` has 'left', 'right' or None for each keypoint."""
+    """How to show a dataset's targets.
+
+    Attributes:
+        sides: 'left', 'right' or None for each keypoint.
+        palette: A segmenter's own colours for its classes, as RGB bytes.
+        ignored: The value of a pixel that the loss ignores, beside 255.
+    """
 
     names: Sequence[str]
     skeleton: Sequence[tuple[int, int]]
     sides: Sequence[str | None]
+    palette: Sequence[Sequence[int]] = ()
+    ignored: int = IGNORED
+
+    def colour_of(self, label: int) -> Colour:
+        if not 0 <= label < len(self.palette):
+            return colour_of(label)
+        red, green, blue = self.palette[label]
+        return red / 255, green / 255, blue / 255
 
     def name_of(self, label: object) -> str:
         if isinstance(label, int):
@@ -44,7 +60,11 @@ def legend_of(dataset: object, keypoint_names: Sequence[str] | None = None) -> L
     names = own if keypoint_names is None else keypoint_names
     links = cast(list[tuple[int, int]], metainfo.get('skeleton_links', []))
     sides = [side_and_part(name)[0] for name in names]
-    return Legend(class_names(dataset), links if len(own) == len(names) else [], sides)
+    legend = Legend(class_names(dataset), links if len(own) == len(names) else [], sides)
+    if class_table(first := holders(dataset)[0]) is None:
+        return legend
+    palette = cast(list[list[int]], metainfo_of(first).get('palette') or [])
+    return replace(legend, palette=palette, ignored=getattr(first, 'ignore_index', IGNORED))
 
 
 def colour_of(label: int) -> Colour:

@@ -11,7 +11,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
 
 from mmbatch.report.display.canvas import canvas, shortened
-from mmbatch.report.display.legend import SIDE_COLOURS, Colour, colour_of, ink_on
+from mmbatch.report.display.legend import SIDE_COLOURS, Colour, ink_on
 from mmbatch.report.display.tiles import Tile
 from mmbatch.report.wording import Values, step_headline
 
@@ -61,7 +61,7 @@ def _draw_tile(axes: Axes, tile: Tile) -> None:
         axes.imshow(glow, extent=extent)
     if targets.classes is not None:
         labels, places = np.unique(targets.classes, return_inverse=True)
-        tints = np.array([(*colour_of(label), 0.5 * (label >= 0)) for label in labels.tolist()])
+        tints = np.array([(*tile.legend.colour_of(k), 0.5 * (k >= 0)) for k in labels.tolist()])
         axes.imshow(
             tints[places.reshape(targets.classes.shape)], extent=extent, interpolation='none'
         )
@@ -90,7 +90,8 @@ def _draw_instances(axes: Axes, tile: Tile) -> None:
     targets = tile.targets
 
     def colour(number: int) -> Colour:
-        return _PLAIN if targets.box_labels is None else colour_of(int(targets.box_labels[number]))
+        labels = targets.box_labels
+        return _PLAIN if labels is None else tile.legend.colour_of(int(labels[number]))
 
     for number, mask in enumerate(targets.masks or ()):
         outlines = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
@@ -127,7 +128,7 @@ def _draw_tokens(axes: Axes, tile: Tile, tokens: np.ndarray, certainty: np.ndarr
     x, y = (columns + 0.5) * width / tokens.shape[1], (rows + 0.5) * height / tokens.shape[0]
     colours = np.full((*tokens.shape, 3), 0.6)
     for label in _name_commonest(axes, tile, tokens, 3):
-        colours[tokens == label] = colour_of(label)
+        colours[tokens == label] = tile.legend.colour_of(label)
     largest = min(0.6 * 72 * _SIDE / max(tokens.shape), 14) ** 2
     areas = largest * certainty.clip(0.1)
     axes.scatter(x, y, areas, colours.reshape(-1, 3), edgecolors='white', linewidths=0.5)
@@ -142,7 +143,7 @@ def _name_commonest(axes: Axes, tile: Tile, classes: np.ndarray, most: int) -> l
 
 
 def _tag(axes: Axes, tile: Tile, label: int, at: tuple[float, float], lines_up: int = 0) -> None:
-    colour, name = colour_of(label), shortened(tile.legend.name_of(label), 24)
+    colour, name = tile.legend.colour_of(label), shortened(tile.legend.name_of(label), 24)
     ground = {'facecolor': colour, 'edgecolor': 'none', 'pad': 1}
     tag = axes.annotate(name, at, (1, 10 * lines_up - 1), textcoords='offset points')
     tag.set(va='top', size=7, c=ink_on(colour), bbox=ground, clip_on=True, annotation_clip=False)

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from mmengine.structures import BaseDataElement
 
-from mmbatch.hosts.checks.segmentation import IGNORED
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops.tokens.label_maps import stack_targets
 from mmbatch.ops.tokens.targets import TokenTargets
@@ -27,7 +26,7 @@ class Targets:
         boxes: (N, 4), with a class id each in ``box_labels`` if there are any.
         keypoints: (N, K, 2), NaN where a keypoint isn't trained on.
         masks: (N, H, W).
-        classes: (H, W), each pixel's class, or -1 where the loss ignores it.
+        classes: (H, W), each pixel's class, which a tile has as -1 where the loss ignores it.
         heat: (h, w), the greatest of the heatmaps.
         tokens: (rows, columns), each token's likeliest class, or -1 if all are alike.
         certainty: (rows, columns), that class's probability.
@@ -75,8 +74,7 @@ def _of_sample(sample: BaseDataElement, shape: tuple[int, int]) -> Targets:
     elif 'gt_label' in sample:
         targets.labels = dict.fromkeys(np.ravel(sample.get('gt_label')).tolist(), 1.0)
     if (pixels := sample.get('gt_sem_seg')) is not None and len(maps := pixels.values()):
-        classes = np.asarray(maps[0])[0].astype(np.int16)
-        targets.classes = np.where(classes == IGNORED, np.int16(-1), classes)
+        targets.classes = np.asarray(maps[0])[0].astype(np.int16)
     # mmpose's gt_instances are not what it trains on, and may lie in the original image.
     if (instances := sample.get('gt_instance_labels', sample.get('gt_instances'))) is None:
         return targets

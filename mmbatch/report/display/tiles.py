@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from mmbatch.errors import InputError
+from mmbatch.hosts.checks.segmentation import IGNORED
 from mmbatch.hosts.preprocessors import swaps_channels
 from mmbatch.hosts.sources.names import find_source, shown_names
 from mmbatch.hosts.wrappers import find_layout
@@ -149,6 +150,7 @@ def _tiles(batch: RankBatch, arguments: Any, rows: list[dict[str, Any]]) -> list
             targets.masks = [shrunk(mask.astype(np.uint8)) for mask in targets.masks]
         if targets.classes is not None:
             targets.classes = shrunk(targets.classes, exact=True)
+            targets.classes[np.isin(targets.classes, [IGNORED, legend.ignored])] = -1
         tiles.append(Tile('', shrunk(_as_rgb(image, preprocessor)), shape, targets, legend))
     return tiles
 

@@ -75,7 +75,8 @@ def test_a_segmenters_classes_lie_on_their_pixels_and_not_on_the_padding(tmp_pat
         assert np.array_equal(tile.targets.classes[:48], tile.image[:48, :, 0] // 90)
         assert (tile.targets.classes[48:] == -1).all()
     draw_page('', tiles, tmp_path / 'page.png', set())
-    assert all(len(columns_in(tmp_path / 'page.png', colour_of(label))) for label in range(3))
+    palette = np.divide(tiles[0].legend.palette, 255)
+    assert len(palette) == 3 and all(len(columns_in(tmp_path / 'page.png', c)) for c in palette)
 
 
 def test_each_branch_of_a_batch_is_listed_and_drawn(tmp_path, capsys):
