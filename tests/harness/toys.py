@@ -11,6 +11,7 @@ from mmengine.dataset import BaseDataset
 from mmengine.evaluator import BaseMetric
 from mmengine.model import BaseModel
 from mmengine.registry import DATA_SAMPLERS, DATASETS, METRICS, MODELS, TRANSFORMS
+from mmengine.utils.dl_utils.parrots_wrapper import SyncBatchNorm
 from torch import nn
 from torch.utils.data import BatchSampler
 
@@ -73,7 +74,7 @@ class TinyNet(BaseModel):
 
     def __init__(self, dropout=0.5, sync_norm=False):
         super().__init__()
-        norm = nn.SyncBatchNorm if sync_norm else nn.BatchNorm1d
+        norm = SyncBatchNorm if sync_norm else nn.BatchNorm1d
         self.net = nn.Sequential(nn.Linear(4, 8), norm(8), nn.Dropout(dropout), nn.Linear(8, 1))
         self.gain = 1.0
         self.seen = []

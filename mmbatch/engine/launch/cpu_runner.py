@@ -20,7 +20,8 @@ class CpuRunner(Runner):
             if self.cfg.pop('sync_bn', None) is not None:
                 model = convert_sync_batchnorm(model)
             for module in model.modules():
-                if type(module) is nn.SyncBatchNorm:
+                # A config's SyncBN is a subclass, of MMEngine's.
+                if type(module).forward is nn.SyncBatchNorm.forward:
                     module.__class__ = CpuSyncBatchNorm  # type: ignore[assignment]
             stock_defaults = {
                 'broadcast_buffers': False,
