@@ -220,7 +220,7 @@ def test_missing_data_is_named_before_anything_is_built(capsys, tmp_path):
             ['100', '120', '32'],
         ),
         (
-            {'train_dataloader.batch_sampler': {'type': 'mmdet.AspectRatioBatchSampler'}},
+            {'train_dataloader.batch_sampler': {'type': 'mmdet.TrackAspectRatioBatchSampler'}},
             ['group_by_aspect'],
         ),
     ],

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from mmbatch import compat
-from mmbatch.errors import InputError
 from mmbatch.report.display.tiles import describe_step
 from mmbatch.report.step import batches_at
 from mmbatch.report.summary import summarise
@@ -91,11 +90,36 @@ def test_inspect_points_out_the_traps_of_a_yolox_config(tmp_path):
     assert 'switches before the first step' in str(summarise(cfg)['findings'])
 
 
-def test_the_batch_sampler_of_the_base_configs_is_refused_beside_a_ratio(tmp_path):
-    cfg = recipes.mask_rcnn(tmp_path)
+def with_stock_batches(folder, sampler):
+    """SOLO with its own batch sampler, on 16 wide and tall images, in 2 epochs of 4 steps."""
+    cfg = recipes.solo(folder)
+    for source in cfg.train_dataloader.dataset.datasets:
+        source.pipeline[3] = dict(type='Resize', scale=(96, 64), keep_ratio=True)
+    cfg.train_dataloader.update(batch_size=4)
+    cfg.train_dataloader.sampler = sampler
     cfg.train_dataloader.batch_sampler = dict(type='AspectRatioBatchSampler')
-    with pytest.raises(InputError, match='group_by_aspect'):
-        summarise(cfg)
+    cfg.train_cfg.max_epochs = 2
+    cfg.default_hooks.checkpoint.update(by_epoch=False, interval=5)
+    return cfg
+
+
+def assert_resumes_and_is_inspected(cfg, steps):
+    resumed = recorded_steps(cfg, Path(cfg.work_dir, 'iter_5.pth'))
+    assert list(resumed) == [6, 7, 8]
+    assert_same_steps(resumed, steps)
+    assert torch.equal(inspected_pixels(cfg, 6), steps[6].inputs)
+
+
+def test_our_sampler_groups_in_place_of_the_base_configs_batch_sampler(tmp_path):
+    cfg = with_stock_batches(tmp_path, dict(type='mmbatch.MultiSourceSampler'))
+    cfg.train_cfg.swap = False
+    steps = recorded_steps(cfg)
+    (log,) = tmp_path.rglob('*.log')
+    assert 'AspectRatioBatchSampler -> mmbatch.MultiSourceSampler(group_by' in log.read_text()
+    assert [sources_of(step) for step in steps.values()] == [{'red': 3, 'blue': 1}] * 8
+    shapes = Counter(step.inputs.shape[2:] for step in steps.values())
+    assert shapes == {(64, 96): 4, (96, 64): 4}, 'No batch is padded.'
+    assert_resumes_and_is_inspected(cfg, steps)
 
 
 @pytest.mark.parametrize('resizer', ['pipeline', 'preprocessor'])
@@ -123,14 +147,8 @@ def test_a_mask_model_gets_the_planned_shapes_with_masks_on_their_blocks(tmp_pat
     assert torch.equal(inspected_pixels(cfg, 3), steps[3].inputs)
 
 
-def test_a_stock_loader_is_inspected_on_each_rank_as_it_runs(tmp_path):
-    cfg = recipes.solo(tmp_path)
-    for source in cfg.train_dataloader.dataset.datasets:
-        source.pipeline[3] = dict(type='Resize', scale=(96, 64), keep_ratio=True)
-    stock = dict(sampler=dict(type='DefaultSampler'), batch_size=3)
-    cfg.train_dataloader = {**cfg.train_dataloader, **stock, 'batch_sampler': None}
-    cfg.train_dataloader.batch_sampler = dict(type='AspectRatioBatchSampler')
-    steps = recorded_steps(cfg)
-    assert torch.equal(inspected_pixels(cfg, 2), steps[2].inputs)
+def test_a_stock_loader_resumes_exactly_and_is_inspected_on_each_rank(tmp_path):
+    cfg = with_stock_batches(tmp_path, dict(type='DefaultSampler'))
+    assert_resumes_and_is_inspected(cfg, recorded_steps(cfg))
     together = [batch.indices for batch in batches_at(cfg, 1, world_size=2)]
     assert together == [batches_at(cfg, 1, world_size=2, rank=r)[0].indices for r in range(2)]

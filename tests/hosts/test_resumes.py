@@ -103,7 +103,12 @@ def _small(value):
     return [_small(item) for item in value] if isinstance(value, list) else value
 
 
-def test_soft_teacher_resumes_with_its_own_sampler_and_hook(tmp_path):
+@pytest.mark.parametrize(
+    'sampler',
+    [{}, dict(type='mmbatch.MultiSourceSampler', group_by_aspect=True)],
+    ids=['own', 'ours'],
+)
+def test_soft_teacher_resumes_with_its_hook_and_either_sampler(tmp_path, sampler):
     host('mmdet.models')
     if not compat.mmcv_is_compiled():
         pytest.skip("Faster R-CNN needs mmcv's compiled operators")
@@ -114,7 +119,7 @@ def test_soft_teacher_resumes_with_its_own_sampler_and_hook(tmp_path):
         'model.detector.roi_head.bbox_head': dict(num_classes=2, fc_out_channels=8),
         'model.detector.train_cfg.rpn_proposal.max_per_img': 8,
         'model.detector.test_cfg.rpn.max_per_img': 8,
-        'train_dataloader.sampler': dict(batch_size=4, source_ratio=[1, 3]),
+        'train_dataloader.sampler': dict(batch_size=4, source_ratio=[1, 3], **sampler),
         'train_cfg.max_iters': 5,
         'optim_wrapper.optimizer.lr': 1e-5,
         'default_hooks.checkpoint': dict(type='CheckpointHook', by_epoch=False, interval=3),

@@ -35,6 +35,11 @@ BALANCE_OPTIONS = {
     'balanced in order': {'balance': {0: 0.3, 2: 1}, 'shuffle': False},
     'repeat factor': {'balance': 'repeat_factor', 'repeat_threshold': 0.5},
 }
+GROUPED_OPTIONS = {
+    'ratio, grouped': {'source_ratio': [3, 2, 1], 'group_by_aspect': True},
+    'square root, grouped': {'balance': 0.5, 'group_by_aspect': True},
+}
+ONE_SOURCE = [*BALANCE_OPTIONS, 'square root, grouped']
 SCALE_OPTIONS = {
     'no scales': None,
     'scales': {},
@@ -47,6 +52,7 @@ SCALE_OPTIONS = {
     },
 }
 OURS = [(inner, outer) for inner in SOURCE_OPTIONS | BALANCE_OPTIONS for outer in SCALE_OPTIONS]
+OURS += [(inner, 'no scales') for inner in GROUPED_OPTIONS]
 FOREIGN = [('foreign', outer) for outer in SCALE_OPTIONS if outer != 'no scales']
 FIXED_SIZE = [kind for kind in OURS if 'budget' not in kind[1]]
 
@@ -70,16 +76,17 @@ class Setup:
         inner, outer = kind
         dataset = ConcatDataset([range(size) for size in self.sizes])
         shared = {'num_replicas': self.world_size, 'rank': rank, 'seed': self.seed}
+        ratios = [0.4 + i * 37 % 23 / 10 for i in range(len(dataset))]
         ours = {'batch_size': self.batch_size, 'labels': self.labels, **shared}
+        ours |= (SOURCE_OPTIONS | BALANCE_OPTIONS | GROUPED_OPTIONS).get(inner, {})
         if inner == 'foreign':
             sampler = DistributedSampler(dataset, **shared)
-        elif inner in SOURCE_OPTIONS:
-            sampler = MultiSourceSampler(dataset, **ours, **SOURCE_OPTIONS[inner])
+        elif inner in ONE_SOURCE:
+            sampler = DistributedBalancedSampler(dataset, **ours, aspect_ratios=ratios)
         else:
-            sampler = DistributedBalancedSampler(dataset, **ours, **BALANCE_OPTIONS[inner])
+            sampler = MultiSourceSampler(dataset, **ours, aspect_ratios=ratios)
         if SCALE_OPTIONS[outer] is None:
             return sampler
-        ratios = [0.4 + i * 37 % 23 / 10 for i in range(len(dataset))]
         scales = [48, 32, 64]
         return MultiScaleSampler(
             sampler, self.batch_size, scales, aspect_ratios=ratios, **SCALE_OPTIONS[outer]
@@ -209,8 +216,8 @@ def test_ranks_split_one_global_batch(kind, setup):
 @few
 @given(SETUPS)
 def test_nothing_repeats_while_something_in_its_pool_waits(kind, setup):
-    by_class = kind[0] in BALANCE_OPTIONS or 'balance' in kind[0]
-    sources = [0] * len(setup.labels) if kind[0] in BALANCE_OPTIONS else setup.sources
+    by_class = kind[0] in ONE_SOURCE or 'balance' in kind[0]
+    sources = [0] * len(setup.labels) if kind[0] in ONE_SOURCE else setup.sources
     pools = [
         (source, by_class and label) for source, label in zip(sources, setup.labels, strict=True)
     ]
@@ -316,6 +323,8 @@ GOLDEN = {
     'square root': 'bf41e8748a2493ff',
     'balanced in order': '1d01aad084ad6a9d',
     'repeat factor': '283a4edc87de3e71',
+    'ratio, grouped': 'db137e9dedefb851',
+    'square root, grouped': '05ccfb5c64cd0028',
 }
 
 
@@ -323,7 +332,7 @@ def golden_digest(inner):
     small, large = Setup(seed=1), Setup((30_000, 5_000, 70), 50, 3, 2**40)
     hashed = hashlib.sha256()
     for setup in (small, large):
-        for outer in SCALE_OPTIONS:
+        for outer in ['no scales'] if inner in GROUPED_OPTIONS else SCALE_OPTIONS:
             sampler = setup.build((inner, outer), rank=1)
             for batch in (*sampler.batches(0), *sampler.batches(3)):
                 keys = batch.scale, batch.key, batch.step_key, batch.places.tolist()
@@ -331,6 +340,6 @@ def golden_digest(inner):
     return hashed.hexdigest()[:16]
 
 
-@pytest.mark.parametrize('inner', SOURCE_OPTIONS | BALANCE_OPTIONS)
+@pytest.mark.parametrize('inner', SOURCE_OPTIONS | BALANCE_OPTIONS | GROUPED_OPTIONS)
 def test_batches_are_the_same_in_every_release_and_environment(inner):
     assert golden_digest(inner) == GOLDEN[inner]
