@@ -4,7 +4,8 @@ Each side is built from its arguments and then yields one rank's whole epoch as 
 the row says "first batch". Datasets are stand-ins that have only a length, since no sampler loads
 a sample. The long tail has Zipf-like class counts. Memory is how far that work raises the peak of
 a new process. Padding is the share of all pixels in ten epochs that are
-not image, when each of IIIT5K's 5,000 crops is 32 high and a batch is as wide as planned.
+not image, when each of IIIT5K's 5,000 crops is 32 high and a batch is as wide as planned. For the
+detectors it is over one epoch of COCO's image sizes on one rank, resized as in their configs.
 """
 
 from collections import deque
@@ -19,6 +20,7 @@ from mmpose.datasets import samplers as mmpose_samplers
 from timm.data.scheduled_sampler import ScheduledBatchSampler
 from torch.utils.data import RandomSampler, WeightedRandomSampler
 
+from benchmarks import det_padding
 from benchmarks.harness import DATA, Case, Figure, peak_growth
 from mmbatch import DistributedBalancedSampler, MultiScaleSampler, MultiSourceSampler
 
@@ -123,6 +125,17 @@ def padding():
     return Figure(work, 'random batches', f'{peer:.1%}', f'{ours:.1%}', '12% or less', ours <= 0.12)
 
 
+def detector_padding():
+    sizes = det_padding.coco_sizes(DATA)
+    for work, peer, (theirs, ours) in (
+        ('Mask R-CNN, batches of 2', 'AspectRatioBatchSampler', det_padding.mask_rcnn(sizes)),
+        ('Mask R-CNN, batches of 8', 'AspectRatioBatchSampler', det_padding.mask_rcnn(sizes, 8)),
+        ('Soft Teacher', 'GroupMultiSourceSampler', det_padding.soft_teacher(sizes)),
+    ):
+        shares = f'{theirs:.1%}', f'{ours:.1%}'
+        yield Figure(f'Padding of {work}', f'mmdet `{peer}`', *shares, 'No more', ours <= theirs)
+
+
 def cases():
     big, ratio = [6_000_000, 3_000_000, 1_000_000], [2, 1, 1]
     # First, as the heap that the timed rows leave behind would hide some of the growth.
@@ -153,3 +166,4 @@ def cases():
     )
     if DATA:
         yield padding()
+        yield from detector_padding()
