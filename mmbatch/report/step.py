@@ -123,7 +123,7 @@ def _check_seed(cfg: Config) -> None:
         raise InputError(
             'The config sets no seed, so each run has other batches. Give one of the checkpoints '
             'of your run with --checkpoint, or the seed at the top of its log with --cfg-options '
-            'randomness.seed=SEED.'
+            'randomness.seed=SEED. Before a run, any seed shows what its batches will be like.'
         )
     foreign = 'mmbatch' not in str(sampler.get('type')) and sampler.get('seed') is None
     if foreign and cfg.randomness.get('diff_rank_seed'):
