@@ -1,20 +1,19 @@
 """Finds the labels of a dataset's samples without loading any image."""
 
-from collections.abc import Collection, Sized
+from collections.abc import Sized
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
 from mmengine.dataset import BaseDataset
 
+from mmbatch.datasets.label_rows import as_rows
 from mmbatch.datasets.mask_values import values_in_masks
-from mmbatch.errors import InputError, InputTypeError
+from mmbatch.errors import InputError
 from mmbatch.hosts.checks.segmentation import IGNORED, class_table
 from mmbatch.hosts.wrappers import data_info, per_sample
 from mmbatch.plan.classes import NOTHING_TO_LEARN
 from mmbatch.plan.ragged import Ragged
-
-_SEVERAL = (list, tuple, set, frozenset, np.ndarray)
 
 
 def find_labels(dataset: Sized, labels: object) -> Ragged:
@@ -23,7 +22,7 @@ def find_labels(dataset: Sized, labels: object) -> Ragged:
         return per_sample(dataset, _read, 'Class balance')
     if isinstance(labels, str):
         return per_sample(dataset, partial(_read_field, labels), 'Class balance')
-    return _as_rows(labels, len(dataset), 'labels=')
+    return as_rows(labels, len(dataset), 'labels=')
 
 
 def _read(dataset: Sized) -> Ragged:
@@ -41,7 +40,7 @@ def _read(dataset: Sized) -> Ragged:
     if found is None:
         with suppress(KeyError):
             found = _read_each(dataset)
-    if found is None or not (rows := _as_rows(found, len(dataset), name)).values.size:
+    if found is None or not (rows := as_rows(found, len(dataset), name)).values.size:
         raise InputError(
             f'Class balance needs labels, and {name} gives none. Pass labels= to the sampler, with '
             'a label or a list of labels for each sample, or give the dataset get_labels(), '
@@ -96,73 +95,11 @@ def _read_each(dataset: Sized) -> list[object] | None:
 def _read_field(field: str, dataset: Sized) -> Ragged:
     columns = getattr(dataset, 'column_names', None) or ()
     if field in columns:
-        return _as_rows(_column(dataset, field), len(dataset), f'The column {field!r}')
+        return as_rows(_column(dataset, field), len(dataset), f'The column {field!r}')
     found = [data_info(dataset, index).get(field) for index in range(len(dataset))]
     if all(label is None for label in found):
         raise InputError(
             f'labels={field!r} must name a field of the data list, but those of '
             f'{type(dataset).__name__} are {sorted(columns or data_info(dataset, 0))}.'
         )
-    return _as_rows(found, len(dataset), f'The field {field!r}')
-
-
-def _as_rows(labels: object, size: int, origin: str) -> Ragged:
-    if isinstance(labels, (str, dict, set)) or not isinstance(labels, Collection):
-        raise InputTypeError(
-            f'{origin} must give a list with the labels of each sample, but gave {labels!r:.80}.'
-        )
-    if len(labels) != size:
-        raise InputError(
-            f'{origin} gives labels for {len(labels):,} samples, but the dataset has {size:,}.'
-        )
-    lengths = None
-    if hasattr(labels, '__array__'):
-        array = np.asarray(labels)
-        if array.ndim > 1 and array.size != size:
-            raise InputError(
-                f'{origin} gives an array of shape {array.shape}, which could hold class ids or '
-                'one-hot rows. Give one label, or a list of class ids, for each sample.'
-            )
-        # pandas gives names as Python objects, and NumPy 2 may as strings of any length.
-        if array.dtype.kind not in 'OT':
-            return Ragged(_checked(array.reshape(-1), origin))
-        listed = array.reshape(-1).tolist()
-    else:
-        listed = list(labels)
-    if set(map(type, listed)) <= {int, str}:
-        values = np.asarray(listed)
-    else:
-        rows = [_as_row(label) for label in listed]
-        lengths = np.fromiter(map(len, rows), np.int64, size)
-        flat = [label for row in rows for label in row]
-        values = np.asarray(flat)
-        # Among names, NumPy would spell a missing value as the class 'nan'.
-        if values.dtype.kind == 'U' and any(isinstance(label, float) for label in flat):
-            values = np.asarray(flat, object)
-    return Ragged(_checked(values, origin), lengths)
-
-
-def _as_row(label: object) -> Collection[object]:
-    if hasattr(label, 'tolist'):
-        label = label.tolist()
-    if label is None:
-        return ()
-    return label if isinstance(label, _SEVERAL) else (label,)
-
-
-def _checked(values: np.ndarray, origin: str) -> np.ndarray:
-    kind = values.dtype.kind
-    if values.ndim == 1 and kind in 'US':
-        return values
-    whole = kind in 'biu' or (kind == 'f' and np.isfinite(values).all() and not (values % 1).any())
-    if values.ndim != 1 or not whole:
-        odd = [each for each in values.tolist() if not _is_a_label(each)] or values.tolist()
-        raise InputTypeError(
-            f'Labels must be whole numbers or strings, but {origin} gives {odd[:5]}. A sample '
-            'without a label has None.'
-        )
-    return values.astype(np.int64, copy=False)
-
-
-def _is_a_label(value: object) -> bool:
-    return isinstance(value, (int, str)) or (isinstance(value, float) and value.is_integer())
+    return as_rows(found, len(dataset), f'The field {field!r}')
