@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from torch import Tensor, nn
 
 from mmbatch.errors import InputError
-from mmbatch.hosts.preprocessors import build_listed_augments
 from mmbatch.hosts.records import is_a, is_among
 from mmbatch.step import Scale, Training
 
@@ -18,9 +17,8 @@ def fit_preprocessor(model: nn.Module, scales: Iterable[Sequence[int]]) -> None:
 
     Args:
         model: The model, bare or wrapped.
-        scales: The plan's (width, height) pairs, before any grouping. There may be none.
+        scales: The plan's (width, height) pairs, before any grouping. With none, nothing is done.
     """
-    build_listed_augments(model)
     planned = {(int(width), int(height)) for width, height in scales}
     owner = next((part for part in model.modules() if hasattr(part, 'data_preprocessor')), None)
     if not planned or owner is None:

@@ -23,6 +23,7 @@ from mmbatch.engine.resume.run_state import RunStateHook
 from mmbatch.engine.resume.saving import save_now, use_safe_checkpoint_hooks
 from mmbatch.errors import InputError, check_choice
 from mmbatch.hosts.padding import fit_preprocessor
+from mmbatch.hosts.preprocessors import build_listed_augments
 from mmbatch.hosts.runner import run_seed, seeds_differ_by_rank, set_nominal_batch_size
 from mmbatch.hosts.smoothing import smooth_once
 from mmbatch.loading.loader import PlannedLoader
@@ -118,6 +119,7 @@ class PlannedLoop(BaseLoop):
             planned.sampler.set_seeds(self._loader.sampler.seeds)
             planned.seek(*self._loader.position)
             planned.damaged = self._loader.damaged
+        build_listed_augments(self.runner.model)
         fit_preprocessor(self.runner.model, planned.sampler.scales)
         smooth_once(self.runner.model, planned.collate_fn)
         self._loader = planned
