@@ -18,6 +18,7 @@ from mmengine.logging import print_log
 from PIL import Image
 
 from mmbatch.errors import InputError
+from mmbatch.hosts.checks.segmentation import bytes_in
 from mmbatch.hosts.sharing import share_out
 
 # A mask's record: 8 bytes for its path, 8 for its size and times, and a bit for each of 256 values.
@@ -60,14 +61,13 @@ def _record(backend: BaseStorageBackend, known: Records, path: str) -> bytes:
         with Image.open(io.BytesIO(backend.get(path))) as mask:
             if len(mask.getbands()) > 1:
                 raise ValueError('it holds colours, where class ids are needed')
-            # mmseg takes the lowest byte. Pillow counts bytes several times as fast as NumPy.
-            counts = Image.fromarray(np.asarray(mask).astype(np.uint8, copy=False)).histogram()
+            found = bytes_in(np.asarray(mask))
     except Exception as error:  # Damaged bytes fail in many ways.
         raise InputError(
             f"Class balance can't read the mask {path}: {error}. `mmbatch check` lists all such "
             'files. For masks in another format, give the sampler labels=.'
         ) from error
-    known[key] = head + np.packbits(np.array(counts) > 0).tobytes()
+    known[key] = head + np.packbits(found).tobytes()
     return known[key]
 
 

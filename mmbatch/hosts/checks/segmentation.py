@@ -1,8 +1,15 @@
 """How mmseg turns the values in a mask file into class ids."""
 
 import numpy as np
+from PIL import Image
 
 IGNORED = 255
+
+
+def bytes_in(mask: np.ndarray) -> np.ndarray:
+    """(256,) flags: the values of an (H, W) mask, of which mmseg takes the lowest byte."""
+    # Pillow counts bytes several times as fast as NumPy.
+    return np.array(Image.fromarray(mask.astype(np.uint8, copy=False)).histogram()) > 0
 
 
 def class_table(dataset: object) -> np.ndarray | None:

@@ -7,7 +7,7 @@ from PIL import Image
 
 from mmbatch.hosts.checks.labels import Finding
 from mmbatch.hosts.checks.reading import metainfo_of
-from mmbatch.hosts.checks.segmentation import IGNORED, class_table
+from mmbatch.hosts.checks.segmentation import IGNORED, bytes_in, class_table
 
 
 class MaskClasses:
@@ -43,8 +43,7 @@ class MaskClasses:
         if values.ndim != 2:
             told = f'has a mask of colours, where class ids are needed: {path}'
             return Finding('unknown_class', 'fault', told, image)
-        # Pillow counts bytes several times as fast as NumPy.
-        found = np.flatnonzero(Image.fromarray(values.astype(np.uint8, copy=False)).histogram())
+        found = np.flatnonzero(bytes_in(values))
         found = found[self._table[found] != self._ignored]
         if self._count and len(odd := found[self._table[found] >= self._count]):
             told = (
