@@ -26,14 +26,6 @@ def real_data():
     return Path(os.environ['MMBATCH_DATA']).resolve()
 
 
-@pytest.fixture(scope='session')
-def own_cache(tmp_path_factory):
-    """Keeps the classes of drawn masks out of the user's cache."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv('XDG_CACHE_HOME', str(tmp_path_factory.mktemp('cache')))
-        yield
-
-
 @pytest.fixture(autouse=True)
 def no_run_left_over():
     """A Runner leaves its message hub and scope behind as the process's current ones."""
@@ -44,3 +36,11 @@ def no_run_left_over():
     MMLogger._instance_dict.clear()
     MessageHub._instance_dict.clear()
     DefaultScope._instance_dict.clear()
+
+
+@pytest.fixture(scope='session')
+def own_cache(tmp_path_factory):
+    """Keeps the classes of drawn masks out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv('XDG_CACHE_HOME', str(tmp_path_factory.mktemp('cache')))
+        yield

@@ -7,6 +7,7 @@ import pytest
 from mmbatch.engine.launcher import load_config
 from mmbatch.report.step import batches_at
 from tests.harness import ROOT
+from tests.harness.masks import draw_masks
 from tests.hosts import recipes
 
 PAGE = (ROOT / 'docs' / 'hosts.md').read_text('utf-8')
@@ -33,12 +34,22 @@ def test_the_yolox_example_mixes_three_to_one(tmp_path):
     assert batch.arguments['inputs'].shape[2] in range(480, 801, 32)
 
 
-def test_the_mask_example_gives_masks_at_a_planned_height(tmp_path):
-    cfg = example(tmp_path, 'mmdet: mask models')
+def test_the_detector_example_groups_by_shape(tmp_path):
+    cfg = example(tmp_path, 'mmdet: other detectors')
     on_blocks(
         cfg.train_dataloader.dataset, recipes.draw_blocks(tmp_path, (4, 1), [])['datasets'][0]
     )
     (batch,) = batches_at(cfg, 1)
-    masks = batch.arguments['data_samples'][0].gt_instances.masks
-    assert batch.indices.scale[1] in (640, 704, 800)
-    assert (masks.height, masks.width) == batch.arguments['inputs'].shape[2:]
+    assert len({sample.img_shape for sample in batch.arguments['data_samples']}) == 1
+    assert batch.run.cfg.train_dataloader.sampler.group_by_aspect
+
+
+def test_the_mmseg_example_resizes_masks_with_the_batch(tmp_path, own_cache):
+    cfg = example(tmp_path, 'mmseg')
+    drawn = draw_masks(tmp_path, 2)
+    cfg.train_dataloader.dataset.update(
+        {key: drawn[key] for key in ('data_root', 'data_prefix', 'img_suffix', 'serialize_data')}
+    )
+    (batch,) = batches_at(cfg, 1)
+    shape = batch.arguments['inputs'].shape[2:]
+    assert batch.arguments['data_samples'][0].gt_sem_seg.shape == shape != (512, 512)
