@@ -36,3 +36,11 @@ def no_run_left_over():
     MMLogger._instance_dict.clear()
     MessageHub._instance_dict.clear()
     DefaultScope._instance_dict.clear()
+
+
+@pytest.fixture(scope='session')
+def own_cache(tmp_path_factory):
+    """Keeps the classes of drawn masks out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv('XDG_CACHE_HOME', str(tmp_path_factory.mktemp('cache')))
+        yield
