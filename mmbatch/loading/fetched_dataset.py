@@ -1,9 +1,12 @@
 """The dataset that a planned loader's workers read."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from mmbatch.datasets.image_cache import ImageCache
 from mmbatch.errors import InputError
@@ -92,6 +95,10 @@ class FetchedDataset(PlannedDataset):
                 swapped_dataset(self.dataset) if self.options.swap else self.dataset
             )
         return self._twin
+
+    def _order(self, seeds: np.ndarray) -> Sequence[int]:
+        """At random if a step mixes in the batch's earlier samples, which may lie by source."""
+        return super()._order(seeds) if self._recent is None else seeds.argsort().tolist()
 
     def _load_seeded(self, context: SampleContext, key: int, own: list[OwnGenerators]) -> object:
         first, others = context.index, None

@@ -65,9 +65,10 @@ class PlannedDataset(Dataset[object]):
             setattr(samples, name, getattr(batch, name))
         seeds = extend_keys(make_key(batch.step_key, 'sample'), np.asarray(batch.places))
         pipelines = own_generators(pipeline_steps(self.dataset))
-        for index, seed in zip(batch, seeds.tolist(), strict=True):
-            context = SampleContext(batch.scale, batch.epoch, index, self, self.partners)
-            samples.append(self._load_seeded(context, seed, pipelines))
+        samples += [None] * len(batch)
+        for place in self._order(seeds):
+            context = SampleContext(batch.scale, batch.epoch, batch[place], self, self.partners)
+            samples[place] = self._load_seeded(context, int(seeds[place]), pipelines)
             scale_owed |= not (batch.scale is None or context.scale_taken or self.model_resizes)
         return samples, scale_owed
 
@@ -83,6 +84,9 @@ class PlannedDataset(Dataset[object]):
         else:
             for owner in pipeline_owners(self.dataset) if name == 'pipeline' else [self.dataset]:
                 setattr(owner, name, value)
+
+    def _order(self, seeds: np.ndarray) -> Sequence[int]:
+        return range(len(seeds))
 
     def _load_seeded(self, context: SampleContext, key: int, own: list[OwnGenerators]) -> object:
         seed_sample(key, own)

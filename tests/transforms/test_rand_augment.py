@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mmbatch.step import SampleContext, current_sample
 from mmbatch.ops.pictures.layers import Pixels
 from mmbatch.ops.pictures.moves import Warped
 from mmbatch.ops.pictures.picture import Picture
+from mmbatch.step import SampleContext, current_sample
 from mmbatch.transforms.rand_augment import COLOUR_OPS, FILL, MOVING_OPS, RandAugment
 
 COARSE = np.random.default_rng(0).integers(30, 220, (12, 16, 3), np.uint8)

@@ -9,11 +9,12 @@ import numpy as np
 
 from mmbatch.datasets.images import channels_first
 from mmbatch.hosts.records import PARTNER_METHODS, Way, host_named, listed_as
-from mmbatch.ops.pictures.layers import MOST_HUE_GAIN, Recoloured
+from mmbatch.ops.pictures.layers import MOST_HUE_GAIN, Deferred, Recoloured
 from mmbatch.ops.pictures.picture import Picture
 from mmbatch.samplers.partners import PlannedPartners, mixes_by_plan, recent_index, unwrapped
 from mmbatch.transforms.swapping.in_flight import Results, as_real, make_picture, with_pixels
 from mmbatch.transforms.swapping.loading import Loading
+from mmbatch.transforms.swapping.memory import PlannedMemory
 from mmbatch.transforms.swapping.stand_ins import quick_copy
 from mmbatch.transforms.swapping.twins import seen_as, stand_in, traced_methods, twin_of
 
@@ -138,43 +139,19 @@ class _Traced:
 
 
 class _Remembering(_Traced):
-    """A step that mixes in the samples that it has seen, which are the plan's recent draws here."""
+    """A step that mixes in the samples that it has seen."""
 
     def __init__(self, step: Any, make_twin: Callable[..., Any]) -> None:
-        self._recent = _RecentSamples(max(step.max_cached_images, 5))
-        super().__init__(step, make_twin, results_cache=property(lambda _: self._recent))
+        self._memory = PlannedMemory(step.max_cached_images)
+        super().__init__(step, make_twin, results_cache=property(lambda _: self._memory))
 
     def __call__(self, results: Results, earlier: Callable[[], Results] | None = None) -> Any:
         if earlier is None or not make_picture(results):
             return self.step(with_pixels(results))
-        self._recent.draw = earlier
-        try:
+        if not isinstance(results['img'].layer, Deferred):
+            results['img'].view()  # Once, for this sample and those that mix it in.
+        with self._memory.opened(earlier):
             return self._transform(results)
-        finally:
-            self._recent.drawn.clear()
-
-
-class _RecentSamples:
-    """A full cache, each of whose entries is made when it is first read."""
-
-    draw: Callable[[], Results]
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.drawn: dict[int, Results] = {}
-
-    def __len__(self) -> int:
-        return self.size
-
-    def __getitem__(self, place: int) -> Results:
-        if place not in self.drawn:
-            self.drawn[place] = self.draw()
-        return self.drawn[place]
-
-    def append(self, entry: object) -> None:
-        pass
-
-    pop = append
 
 
 def _recolour(step: Any, results: Results) -> Any:

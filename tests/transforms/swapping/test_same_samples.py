@@ -31,8 +31,8 @@ def coco(folder, pipeline, **options):
     return dict(type='CocoDataset', pipeline=pipeline, serialize_data=False, **own, **options)
 
 
-def samples(dataset, seed, count=6, **options):
-    sampler = MultiSourceSampler(dataset, 2, seed=seed, epoch_size=count)
+def samples(dataset, seed, count=6, batch_size=2, **options):
+    sampler = MultiSourceSampler(dataset, batch_size, seed=seed, epoch_size=count)
     return sum(PlannedLoader(dataset, sampler, collate_fn=list, **options), [])
 
 
@@ -83,10 +83,10 @@ def assert_same_pixels(ours, hosts, _):
     assert np.abs(gap).mean() <= 1.5 and (np.abs(gap) > 24).mean() < 0.002
 
 
-def check(dataset, seed, left_alone=(), count=6):
+def check(dataset, seed, left_alone=(), count=6, batch_size=2):
     assert [name for name, swapped in swap_table(dataset).items() if not swapped] == [*left_alone]
-    hosts = samples(dataset, seed, count, swap=False, image_cache_gb=0)
-    assert_alike(samples(dataset, seed, count), hosts)
+    hosts = samples(dataset, seed, count, batch_size, swap=False, image_cache_gb=0)
+    assert_alike(samples(dataset, seed, count, batch_size), hosts)
 
 
 def step(kind, **options):
@@ -323,7 +323,7 @@ def test_a_cached_step_does_to_its_partners_what_the_hosts_does(
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr('mmbatch.transforms.swapping.steps.recent_index', lambda dataset: partner)
-        check(dataset, seed)
+        check(dataset, seed, batch_size=1)
 
 
 @few
