@@ -10,6 +10,7 @@ from mmengine.dist import get_world_size
 from torch.utils.data import DataLoader
 
 from mmbatch.errors import InputError, InputTypeError
+from mmbatch.hosts.lightning_state import take_withheld_state
 from mmbatch.loading.damage import DamagedFiles
 from mmbatch.loading.fetched_dataset import FetchedDataset
 from mmbatch.loading.fetching import Fetcher
@@ -108,6 +109,10 @@ class PlannedLoader:
         if self.reserved:
             batches = self._fetcher(shared=False).fetch(plan.on_rank(plan.rank), plan.epoch, 0)
         else:
+            if (state := take_withheld_state(self)) is not None:
+                epoch = plan.epoch  # Lightning has set it already, and that wins over the state's.
+                self.load_state_dict(state)
+                self.set_epoch(epoch)
             batches = self.take()
         for _, data in batches:
             yield data

@@ -127,6 +127,7 @@ LIGHTNING = {
     'a limit': ({'limit_train_batches': 2}, {}),
     'a limit, by step': ({'limit_train_batches': 2}, {'every_n_train_steps': 1}),
     'validation in mid-epoch': ({'val_check_interval': 2}, {}),
+    'a schedule that counts the steps': ({'counts_steps': True}, {'every_n_train_steps': 1}),
 }
 
 
@@ -155,6 +156,7 @@ def test_lightning_is_warned_of_a_seed_that_it_did_not_restore(tmp_path, recwarn
 def fit(folder, options, saving, checkpoint=None):
     """Two epochs of Lightning in this process. Returns the batches, and their unseeded sampler."""
     lightning = pytest.importorskip('lightning.pytorch')
+    counts_steps = (options := dict(options)).pop('counts_steps', False)
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -169,6 +171,8 @@ def fit(folder, options, saving, checkpoint=None):
             pass
 
         def configure_optimizers(self):
+            if counts_steps:
+                assert self.trainer.estimated_stepping_batches
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
         def on_save_checkpoint(self, checkpoint):
