@@ -120,6 +120,8 @@ def _check_evaluation(loop: object, trained_on: Numberings) -> None:
     if isinstance(evaluator, SourceEvaluator):
         for part in evaluator.parts.values():
             check_pose_evaluation(part.dataset, part.evaluator.metrics)
+            if not evaluator.files:  # The overall metric's file must then hold every source.
+                check_pose_evaluation(part.dataset, evaluator.metrics)
     else:
         check_pose_evaluation(dataset, getattr(evaluator, 'metrics', ()))
     _check_class_ids(trained_on, _numberings(dataset))

@@ -51,7 +51,7 @@ class SourceEvaluator(Evaluator):
         if overall is not None:
             self.dataset_meta, self.metrics = overall.dataset_meta, overall.metrics
         self.overall, self.parts = overall, parts
-        self._size, self._files, self._seen = size, files, 0
+        self._size, self.files, self._seen = size, files, 0
         for part in parts.values():
             for metric in part.evaluator.metrics:
                 compute = partial(_or_nothing, metric.compute_metrics, part.prefix)
@@ -89,9 +89,9 @@ class SourceEvaluator(Evaluator):
         return {**metrics, **by_source}
 
     def _renumbered(self, sample: BaseDataElement, source: int) -> BaseDataElement:
-        if not self._files:
+        if not self.files:
             return sample
-        new = joined_id(sample.img_id, self._files[source], max(self._files.values()) + 1)
+        new = joined_id(sample.img_id, self.files[source], max(self.files.values()) + 1)
         (copied := copy_element(sample)).set_field(new, 'img_id', field_type='metainfo')
         return copied
 

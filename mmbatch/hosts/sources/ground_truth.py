@@ -44,7 +44,7 @@ def write_joined(sources: Sequence[Source], path: Path) -> bool:
             images, annotations, categories = (coco[part] for part in joined)
         except (OSError, ValueError, KeyError, TypeError):
             return False
-        ids, categories = _categories(source, categories)
+        ids, categories = _categories(source, categories, annotations)
         joined['categories'] = list(
             {c['id']: c for c in joined['categories'] + categories}.values()
         )
@@ -64,10 +64,12 @@ def write_joined(sources: Sequence[Source], path: Path) -> bool:
     return True
 
 
-def _categories(source: Source, listed: list[Entry]) -> tuple[dict[object, object], list[Entry]]:
+def _categories(
+    source: Source, listed: list[Entry], annotations: list[Entry]
+) -> tuple[dict[object, object], list[Entry]]:
     """Each category's new id. mmdet's sources may have other ids for the same labels."""
     if not hasattr(source, 'cat_ids'):
-        return {category['id']: category['id'] for category in listed}, listed
+        return {each['category_id']: each['category_id'] for each in annotations}, listed
     ids: dict[object, object] = {id_: label + 1 for label, id_ in enumerate(source.cat_ids)}
     return ids, [{**c, 'id': ids[c['id']]} for c in listed if c['id'] in ids]
 
