@@ -68,7 +68,8 @@ def test_the_manuals_config_trains_and_tests_a_skeleton_of_ones_own(tmp_path):
 
     test = ['test', 'mice.py', 'work_dirs/mice/epoch_1.pth', '--out', 'metrics.json']
     assert main([*test, '--cfg-options', *SMALL]) == 0
-    assert 'coco/AP' in json.loads((tmp_path / 'metrics.json').read_text())
+    metrics = json.loads((tmp_path / 'metrics.json').read_text())
+    assert {'coco/AP', 'lab/coco/AP', 'field/coco/AP'} <= metrics.keys()
 
 
 def edit(file, part, **values):
@@ -159,6 +160,6 @@ def test_a_mapping_that_swaps_left_and_right_is_pointed_out(capsys):
 
 def test_a_converter_that_the_mode_switch_would_drop_is_refused(capsys):
     with open('mice.py', 'a') as file:
-        file.write("train_dataloader['dataset']['pipeline'] = sources[0]['pipeline']\n")
+        file.write("train_dataloader['dataset']['pipeline'] = sources['train'][0]['pipeline']\n")
     assert main(['train', 'mice.py', '--cfg-options', *SMALL]) == 1
     assert 'drops its KeypointConverter' in capsys.readouterr().err
