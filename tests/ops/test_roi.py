@@ -15,7 +15,7 @@ from mmbatch import RoIAlign
 from mmbatch.errors import InputError
 from mmbatch.ops import roi_align
 from mmbatch.ops.roi import backends as roi_backends
-from mmbatch.ops.roi.align import choose_backend
+from mmbatch.ops.roi.align import _first_that_works
 from tests.ops import torch_npu_stand_in
 from tests.ops.definitions import assert_close
 
@@ -33,7 +33,7 @@ def backend(request):
         if request.param == 'torch_npu':
             patch.setitem(sys.modules, 'torch_npu', torch_npu_stand_in)
         yield request.param
-    choose_backend.cache_clear()
+    _first_that_works.cache_clear()
 
 
 @given(
@@ -113,10 +113,10 @@ def test_a_back_end_without_a_kernel_is_passed_over_and_the_choice_is_logged_onc
     for name in ('mmcv', 'torchvision', 'sparse'):
         monkeypatch.setitem(roi_backends.BACKENDS, name, no_kernel)
     maps, rois = torch.ones(1, 1, 4, 4), torch.tensor([[0, 0, 0, 2, 2]])
-    choose_backend.cache_clear()
+    _first_that_works.cache_clear()
     with caplog.at_level(logging.INFO, 'mmbatch'), torch.inference_mode():
         assert [roi_align(maps, rois, 1).item() for _ in range(2)] == [1, 1]
-    choose_backend.cache_clear()
+    _first_that_works.cache_clear()
     (line,) = caplog.messages
     assert 'uses matrix' in line and 'device cpu not found' in line
     with pytest.raises(InputError, match="can't use mmcv .*not found.* Leave out backend="):

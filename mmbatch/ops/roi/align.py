@@ -74,9 +74,16 @@ class Choice(NamedTuple):
     explanation: str
 
 
-@cache
 def choose_backend(device: torch.device, wanted: str | None = None) -> Choice:
     """The first back end that works on ``device``. The choice is logged, once."""
+    if wanted is None and device.type != 'cpu' and torch.are_deterministic_algorithms_enabled():
+        # The kernels' gradients vary from run to run, and torchvision would compile a substitute.
+        wanted = 'matrix'
+    return _first_that_works(device, wanted)
+
+
+@cache
+def _first_that_works(device: torch.device, wanted: str | None) -> Choice:
     reasons: list[str] = []
     for backend in [wanted] if wanted else candidates(device):
         if (reason := why_unusable(backend, device)) is None:
