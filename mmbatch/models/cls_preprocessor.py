@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from mmengine.model import BaseDataPreprocessor
+from mmengine.utils import apply_to
 from torch import Tensor
 
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_number
 from mmbatch.hosts.preprocessors import Augments, build_augments, stacker_of
 from mmbatch.models.batch_resize import take_first_resize
 from mmbatch.models.token_label_mixup import TokenLabelMixup
+from mmbatch.ops.devices import move
 from mmbatch.ops.eager import uncompiled
+from mmbatch.ops.resizing.stack import Images
 from mmbatch.registry import MODELS
 
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
@@ -76,11 +79,12 @@ class ClsDataPreprocessor(BaseDataPreprocessor):
         function of the token grid, which only the model knows. ``views`` counts each image's views.
         """
         images, samples = data['inputs'], data.get('data_samples')
+        stacker = stacker_of(self)
         more: dict[str, object] = {}
         if images[0].ndim == 4:
             more['views'] = [len(views) for views in images]
-            images = [view for views in images for view in views]
-        images = list(images)
+            stacked = isinstance(images, Tensor)
+            images = images.flatten(0, 1) if stacked else [v for views in images for v in views]
         given = _common_shape(images)
         if 'targets' in data:
             if self.mixups:
@@ -88,10 +92,14 @@ class ClsDataPreprocessor(BaseDataPreprocessor):
                     'The batch was mixed by its collate_fn, and batch_augments would mix it again. '
                     'Keep one of the two.'
                 )
-            more['targets'] = self.cast_data(data['targets'])
+            more['targets'] = apply_to(
+                data['targets'],
+                torch.is_tensor,
+                lambda part: move(part, self.device, stacker.non_blocking),
+            )
         augments = list(self.batch_augments) if training else []
         shape, mode, samples = take_first_resize(augments, given, samples)
-        inputs = stacker_of(self)(images, given, shape, mode)
+        inputs = stacker(images, given, shape, mode)
         for augment in augments:
             if isinstance(augment, TokenLabelMixup):
                 mix = augment.mix_images(inputs)
@@ -101,7 +109,7 @@ class ClsDataPreprocessor(BaseDataPreprocessor):
         return {'inputs': inputs, 'data_samples': samples, **more}
 
 
-def _common_shape(images: Sequence[Tensor]) -> tuple[int, int]:
+def _common_shape(images: Images) -> tuple[int, int]:
     shapes = sorted({tuple(image.shape) for image in images})
     if len(shapes) > 1 or shapes[0][:-2] != (3,):
         raise InputError(

@@ -27,20 +27,21 @@ def move_samples(
         fields = vars(moved)
         for name in fields.keys() & data_names(moved):
             value = fields[name]
-            if type(value) is Tensor and value.device == device:
-                continue
-            plain = type(value) is Tensor and value.layout == torch.strided and value.is_cpu
-            if plain and not value.requires_grad and value.numel() < _JOINED_VALUES:
-                waiting[value.dtype].append((fields, name))
-            elif hasattr(type(value), 'to'):
-                fields[name] = move(value)
+            if type(value) is not Tensor or value.layout != torch.strided:
+                if hasattr(type(value), 'to'):
+                    fields[name] = move(value)
+            elif value.device != device:
+                if value.is_cpu and not value.requires_grad and value.numel() < _JOINED_VALUES:
+                    waiting[value.dtype].append((fields, name))
+                else:
+                    fields[name] = devices.move(value, device, non_blocking)
         return moved
 
     moved = [move(sample) for sample in samples]
     for places in waiting.values():
         tensors = [fields[name] for fields, name in places]
         joined = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        joined = devices.move(joined, device) if non_blocking else joined.to(device)
+        joined = devices.move(joined, device, non_blocking)
         parts = joined.split([tensor.numel() for tensor in tensors])
         for (fields, name), part in zip(places, parts, strict=True):
             # Views share a version counter: a head that edits one in place would spoil the

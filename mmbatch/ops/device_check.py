@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mmbatch.ops.devices import move
+from mmbatch.ops.memory import CPU
 from mmbatch.ops.mixing.images import mix_batch
 from mmbatch.ops.mixing.mixer import Mixer
 from mmbatch.ops.resizing.batches import MODES, resize_images, resize_nearest
@@ -21,7 +23,6 @@ Make = Callable[..., Tensor]
 Operation = Callable[[Make], list[Tensor]]
 #: The largest difference allowed, as a fraction of the largest value.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-_CPU = torch.device('cpu')
 
 
 class DeviceCheck(NamedTuple):
@@ -52,7 +53,7 @@ def maker(device: torch.device, dtype: torch.dtype) -> Make:
     def make(*shape: int) -> Tensor:
         # Sixteenths are exact in every dtype, so all start from the same values.
         values = torch.randint(-64, 64, shape, generator=generator) / 16
-        return values.to(dtype).to(device)
+        return move(values.to(dtype), device)
 
     return make
 
@@ -72,7 +73,7 @@ def _compare(
     device: torch.device,
     dtypes: Sequence[torch.dtype],
 ) -> DeviceCheck:
-    expected = reference(maker(_CPU, torch.float32))
+    expected = reference(maker(CPU, torch.float32))
     labels = [str(dtype).removeprefix('torch.') for dtype in dtypes]
     for dtype, label in zip(dtypes, labels, strict=True):
         try:

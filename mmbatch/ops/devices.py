@@ -1,23 +1,48 @@
 """Moving and splitting tensors in the way that suits their device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from mmbatch.ops.memory import CPU, empty
+
+#: The devices that read pinned memory by themselves, while the host goes on.
+_PINNING = ('cuda', 'npu')
 _CACHE_ELEMENTS = 2**18
 _ACCELERATOR_ELEMENTS = 2**25
 _VECTOR_LENGTH = 16
 
 
-def move(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy to ``device`` without waiting for the work that is queued there."""
+def move(tensor: Tensor, device: torch.device, non_blocking: bool = True) -> Tensor:
+    """Copy to ``device``: on CUDA and an NPU, without waiting for the work that is queued there.
+
+    Unless ``tensor`` is pinned, it may be written to as soon as this returns.
+    """
     if tensor.device == device:
         return tensor
-    if device.type == 'cuda' and tensor.is_cpu and not tensor.is_pinned():
-        # From pageable memory the driver may wait for the stream, whatever non_blocking says.
-        tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-    return tensor.to(device, non_blocking=device.type not in ('cpu', 'mps'))
+    if not (non_blocking and device.type in _PINNING):
+        return tensor.to(device)
+    if tensor.is_cpu:
+        if device.type == 'npu':
+            tensor = tensor.contiguous()  # torch_npu would, into pageable memory.
+        # From pageable memory, CUDA may wait for the stream. torch_npu may instead read it later,
+        # when a loader's worker has filled it with another batch.
+        if not tensor.is_pinned():
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return tensor.to(device, non_blocking=True)
+
+
+def empty_to_move(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An empty tensor on the host, which ``move`` takes to ``device`` with no other copy."""
+    if device.type in _PINNING:
+        return torch.empty(shape, dtype=dtype, device=CPU, pin_memory=True)
+    return empty(shape, dtype)
+
+
+def lies_pageable(tensor: Tensor, device: torch.device) -> bool:
+    """Whether ``tensor`` is on the host, and not pinned for ``device``."""
+    return tensor.is_cpu and not (device.type in _PINNING and tensor.is_pinned())
 
 
 def blocks(count: int, elements_each: int, device: torch.device) -> Iterator[slice]:

@@ -8,8 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmbatch.ops.devices import empty_to_move, lies_pageable, move
 from mmbatch.ops.memory import empty
 from mmbatch.ops.resizing.batches import OPENCV_MODES, fill_margins, for_each_image, resize_images
+
+#: (C, H, W) images of any sizes, or a stacked (B, C, H, W) batch.
+Images = Sequence[Tensor] | Tensor
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Stacker:
         mean, std: (C or 1, 1, 1) on ``device``, in the batch's channel order, or None.
         pad_value: The padding's value after normalising.
         swap: Whether to reverse the order of the channels.
+        non_blocking: Whether copies to the device return at once.
     """
 
     device: torch.device
@@ -30,29 +35,40 @@ class Stacker:
     non_blocking: bool = False
 
     def __call__(
-        self, images: Sequence[Tensor], padded: tuple[int, int], shape: tuple[int, int], mode: str
+        self, images: Images, padded: tuple[int, int], shape: tuple[int, int], mode: str
     ) -> Tensor:
-        """Pad each (C, H, W) image to ``padded``, then resize the batch to ``shape``."""
-        are_bytes = all(image.dtype == torch.uint8 and image.is_cpu for image in images)
-        if self.device.type != 'cpu' or not are_bytes:
+        """Pad each image to ``padded``, then resize the batch to ``shape``."""
+        if self.device.type != 'cpu' or not all(
+            i.dtype == torch.uint8 and i.is_cpu for i in images
+        ):
             return resize_images(self._on_device(images, padded), shape, mode)
         in_one_pass = shape if mode in OPENCV_MODES else padded
         return resize_images(self._by_planes(images, padded, in_one_pass, mode), shape, mode)
 
-    def _on_device(self, images: Sequence[Tensor], padded: tuple[int, int]) -> Tensor:
+    def _on_device(self, images: Images, padded: tuple[int, int]) -> Tensor:
+        """A stacked batch crosses in one copy, and so do pageable images, gathered on the host.
+
+        Images that a loader has pinned cross one by one, which spares the host a pass over them.
+        """
+        parts = [images] if isinstance(images, Tensor) else [image[None] for image in images]
         # Bytes cross to the device, a quarter of what floats would take.
-        dtype = torch.uint8 if all(i.dtype == torch.uint8 for i in images) else torch.float32
-        batch = empty((len(images), len(images[0]), *padded), dtype, self.device)
-        for i, image in enumerate(images):
-            height, width = image.shape[1:]
-            batch[i, :, :height, :width].copy_(image, self.non_blocking)
+        dtype = torch.uint8 if all(part.dtype == torch.uint8 for part in parts) else torch.float32
+        gathers = len(parts) > 1 and all(lies_pageable(part, self.device) for part in parts)
+        shape = (len(images), parts[0].shape[1], *padded)
+        batch = (empty_to_move if gathers else empty)(shape, dtype, self.device)
+        count = len(parts[0])
+        for i, part in enumerate(parts):
+            moved = part if gathers else move(part.to(dtype), self.device, self.non_blocking)
+            batch[i : i + count, :, : part.shape[2], : part.shape[3]] = moved
+        batch = move(batch, self.device, self.non_blocking)
         batch = self._normalise((batch.flip(1) if self.swap else batch).float())
-        for i, image in enumerate(images):
-            fill_margins(batch[i], image.shape[1], image.shape[2], self.pad_value)
+        for i, part in enumerate(parts):
+            if part.shape[2:] != padded:
+                fill_margins(batch[i : i + count], part.shape[2], part.shape[3], self.pad_value)
         return batch
 
     def _by_planes(
-        self, images: Sequence[Tensor], padded: tuple[int, int], shape: tuple[int, int], mode: str
+        self, images: Images, padded: tuple[int, int], shape: tuple[int, int], mode: str
     ) -> Tensor:
         """One plane at a time, so that only the bytes and the result pass through main memory."""
         channels = len(images[0])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mmbatch.ops.devices import move
 from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.roi.matrix import box_weights, pool
 from mmbatch.ops.roi.sparse import Pooling, SparsePool
@@ -92,7 +93,7 @@ def why_unusable(backend: str, device: torch.device) -> str | None:
     try:
         with torch.inference_mode(False), torch.enable_grad():
             maps = torch.ones(1, 1, 2, 2, dtype=torch.float32, device=device, requires_grad=True)
-            rois = torch.tensor([[0, 0, 0, 1, 1]], dtype=torch.float32).to(device)
+            rois = move(torch.tensor([[0, 0, 0, 1, 1]], dtype=torch.float32), device)
             result = BACKENDS[backend](maps, rois, Pooling((1, 1), 1.0, 0, True))
             torch.autograd.grad(result.sum(), maps)
     except Exception as error:  # A package that is missing or built wrongly can raise anything.
