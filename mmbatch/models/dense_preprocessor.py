@@ -71,7 +71,8 @@ class PoseDataPreprocessor(ImgDataPreprocessor):
 
         augments = list(self.batch_augments or ()) if training else []
         shape, mode, samples = take_first_resize(augments, padded, samples)
-        inputs = stacker(images, padded, shape, mode)
+        stacked = isinstance(data['inputs'], Tensor)
+        inputs = stacker(data['inputs'] if stacked else images, padded, shape, mode)
         for augment in augments:
             inputs, samples = augment(inputs, samples)
         return {'inputs': inputs, 'data_samples': samples}
