@@ -12,6 +12,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
+from mmbatch.ops.device_check import OPERATIONS, check_device, maker
+from mmbatch.ops.memory import CPU
+from mmbatch.ops.roi.align import choose_backend
+from tests.device import work
 from tests.ops import torch_npu_stand_in
 
 aten = torch.ops.aten
@@ -37,12 +42,20 @@ class NpuTensor(torch.Tensor):
 
 class Npu(TorchDispatchMode):
     reading_allowed = True
+    #: The pinned storages by their addresses, and the dtype of each copy from the host.
+    pinned, copies = {}, []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return self.run(func, args, kwargs or {})
 
     @classmethod
     def run(cls, func, args, kwargs):
+        if func.overloadpacket is aten.is_pinned:
+            return args[0].untyped_storage().data_ptr() in cls.pinned
+        if kwargs.get('pin_memory'):
+            storage = (made := func(*args, **kwargs | {'pin_memory': False})).untyped_storage()
+            cls.pinned[storage.data_ptr()] = storage
+            return made
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         ours = {id(tensor.host): tensor for tensor in tensors if isinstance(tensor, NpuTensor)}
         asked = kwargs.get('device')
@@ -52,6 +65,9 @@ class Npu(TorchDispatchMode):
         operator = func.overloadpacket
         if operator is aten.copy_:
             to_npu = isinstance(args[0], NpuTensor)
+        if operator in TRANSFERS and to_npu and not isinstance(tensors[-1], NpuTensor):
+            blocks = not (kwargs.get('non_blocking') or any(args[2:]))
+            cls.check_copy(tensors[-1], kwargs.get('dtype') or args[0].dtype, blocks)
         masked = operator in INDEXING and any(t.dtype == torch.bool for t in tensors[1:])
         if not cls.reading_allowed and (operator in READS or masked or not to_npu):
             raise RuntimeError(f'{func} makes the host wait for the device')
@@ -73,6 +89,16 @@ class Npu(TorchDispatchMode):
         return tree_map(wrap, result)
 
     @classmethod
+    def check_copy(cls, source, dtype, blocks):
+        """torch_npu converts a source, or makes it contiguous, into pageable memory."""
+        cls.copies.append(str(source.dtype).removeprefix('torch.'))
+        if blocks and not cls.reading_allowed:
+            raise RuntimeError('a blocking copy makes the host wait for the device')
+        is_pinned = source.untyped_storage().data_ptr() in cls.pinned
+        if not (blocks or is_pinned and source.is_contiguous() and source.dtype == dtype):
+            raise RuntimeError('a copy that does not block would read pageable memory later')
+
+    @classmethod
     @contextlib.contextmanager
     def no_reading(cls):
         cls.reading_allowed = False
@@ -82,31 +108,57 @@ class Npu(TorchDispatchMode):
             cls.reading_allowed = True
 
 
-def main():
-    from mmbatch.ops.device_check import OPERATIONS, check_device, maker
-    from mmbatch.ops.roi.align import choose_backend
-    from tests.ops.test_devices import training_step
+def refusal(call):
+    try:
+        call()
+    except RuntimeError as error:
+        return str(error)
+    return 'none'
 
+
+def preprocessing(device, form):
+    prepare, batch = work.preprocessor(device), work.loaded_batch(form)
+    Npu.copies.clear()
+    with Npu.no_reading():
+        result = prepare(batch, True)
+    copies = list(Npu.copies)
+    gap = work.received(result) - work.received(work.preprocessor(CPU)(batch, True))
+    return dict(copies=copies, gap=gap.abs().max().item())
+
+
+def main():
     torch.utils.backend_registration._setup_privateuseone_for_python_backend('npu')
     sys.modules['torch_npu'] = torch_npu_stand_in
     device, report = torch.device('npu:0'), {}
     with Npu():
+        report['backend'] = choose_backend(device).backend
+        report['pageable'] = refusal(lambda: torch.ones(1).to(device, non_blocking=True))
         with Npu.no_reading():
-            report['backend'] = choose_backend(device).backend
             for run in OPERATIONS.values():
                 run(maker(device, torch.float16))
-            try:
-                torch.ones(1, device=device).item()
-            except RuntimeError as error:
-                report['reading'] = str(error)
+            report['reading'] = refusal(lambda: torch.ones(1, device=device).item())
         report['checks'] = check_device(device)
-        for kind in ('listed', 'teacher'):
+        for kind in ('maps', 'teacher'):
             torch_npu_stand_in.calls.clear()
-            results = training_step(device, kind, Npu.no_reading)
+            results = work.training_step(device, kind, Npu.no_reading)
             report[kind] = dict(
-                gap=(results - training_step(torch.device('cpu'), kind)).abs().max().item(),
+                gap=(results - work.training_step(CPU, kind)).abs().max().item(),
                 calls=sorted(set(torch_npu_stand_in.calls)),
             )
+        report |= {form: preprocessing(device, form) for form in work.FORMS}
+
+        # As mixing in the workers hands a batch over, with its targets' classes last in memory.
+        mixed = dict(inputs=work.loaded_batch('stacked')['inputs'], targets=torch.ones(5, 6, 7).mT)
+        prepare = ClsDataPreprocessor().to(device)
+        Npu.copies.clear()
+        with Npu.no_reading():
+            prepare(mixed, True)
+        report['classifier'] = list(Npu.copies)
+
+        torch.use_deterministic_algorithms(True)
+        torch_npu_stand_in.calls.clear()
+        OPERATIONS['token targets'](maker(device, torch.float32))
+        report['deterministic'] = torch_npu_stand_in.calls
     print(json.dumps(report))
 
 

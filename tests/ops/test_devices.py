@@ -1,4 +1,3 @@
-import contextlib
 import json
 import os
 import re
@@ -10,55 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from mmbatch.models.token_label_classifier import TokenLabelClassifier
 from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops import device_check, roi_align
 from mmbatch.ops.device_check import OPERATIONS, TOLERANCES, check_device, maker
-from mmbatch.ops.devices import move
 from mmbatch.ops.roi import backends as roi_backends
+from tests.device.work import FORMS
 from tests.ops import torch_npu_stand_in
-from tests.ops.definitions import assert_close, pack, random_maps
+from tests.ops.definitions import pack, random_maps
 
-CPU, META = torch.device('cpu'), torch.device('meta')
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a CUDA GPU')
-
-
-def training_step(device, kind, guard=contextlib.nullcontext):
-    """Train a small ViT for a step, from uint8 images. Returns the losses and gradients."""
-    from mmengine.structures import BaseDataElement
-
-    torch.manual_seed(0)
-    mixup = dict(type='mmbatch.TokenLabelMixup', cutmix_alpha=1, mode='elem', num_classes=120)
-    model = TokenLabelClassifier(
-        'vit_tiny_patch16_224',
-        120,
-        timm_args=dict(img_size=(32, 48), patch_size=8, embed_dim=12, depth=1),
-        loss=dict(ground_truth=True),
-        data_preprocessor=dict(batch_augments=[dict(mixup, seed=0)]),
-    )
-    teacher = torch.nn.Conv2d(3, 120, 8, 8)
-    images, maps = torch.randint(256, (5, 3, 32, 48), dtype=torch.uint8), random_maps(0, 5, 120)
-    # As MMEngine's own `to` does, without its look-up of the machine's Ascend toolkit.
-    torch.nn.Module.to(model, device)
-    model._set_device(device)
-    teacher.to(device)
-    with guard():
-        if kind == 'listed':
-            samples = [
-                BaseDataElement(label_maps=maps._make(parts)) for parts in zip(*maps, strict=True)
-            ]
-            batch = model.data_preprocessor(dict(inputs=list(images), data_samples=samples), True)
-        else:
-            images = images.to(device) / 255
-            online = maps._replace(scores=teacher(images.clone()), classes=None)
-            batch = model.data_preprocessor.mixups[0](
-                dict(inputs=images, targets=online), None, (4, 6)
-            )
-        losses = list(model(**batch, mode='loss').values())
-        sum(losses).backward()
-    gradients = [p.grad for p in (*model.parameters(), *teacher.parameters()) if p.grad is not None]
-    return torch.cat([tensor.detach().cpu().flatten() for tensor in losses + gradients])
+META = torch.device('meta')
 
 
 @pytest.fixture(scope='module')
@@ -85,8 +45,28 @@ def test_every_operator_equals_the_cpu_on_the_simulated_npu(npu):
 
 
 def test_a_training_step_runs_on_the_simulated_npu_without_waiting_for_it(npu):
-    assert npu['listed']['gap'] < 1e-4 and npu['teacher']['gap'] < 1e-4
+    assert npu['maps']['gap'] < 1e-4 and npu['teacher']['gap'] < 1e-4
     assert npu['teacher']['calls'] == ['npu_roi_align', 'npu_roi_alignbk']
+
+
+def test_the_simulated_npu_refuses_a_copy_from_pageable_memory_that_does_not_block(npu):
+    assert 'pageable' in npu['pageable']
+
+
+def test_images_cross_as_bytes_in_one_copy_unless_the_loader_has_pinned_each(npu):
+    copies = {form: npu[form]['copies'] for form in FORMS}
+    boxes = 'float32'
+    assert copies == {
+        'stacked': [boxes, 'uint8'],
+        'listed': [boxes, 'uint8'],
+        'pinned': [boxes, *['uint8'] * 5],
+    }
+    assert max(npu[form]['gap'] for form in FORMS) < 1e-3
+    assert npu['classifier'] == ['float32', 'uint8']
+
+
+def test_deterministic_mode_pools_by_matrices_on_an_accelerator(npu):
+    assert npu['deterministic'] == []
 
 
 def test_the_stand_in_has_the_schemas_of_the_real_torch_npu():
@@ -130,12 +110,6 @@ def test_no_running_sum_of_floats_is_taken_as_deterministic_cuda_refuses_it(monk
     assert floats and not any(floats)
 
 
-def test_the_device_check_passes_on_the_cpu():
-    checks = check_device('cpu')
-    assert [check for check in checks if not check.ok] == []
-    assert {'resize', 'RoIAlign (torchvision)', 'RoIAlign (matrix)'} <= {c.name for c in checks}
-
-
 @pytest.mark.parametrize(
     ('spoil', 'detail'),
     [
@@ -152,56 +126,3 @@ def test_the_device_check_finds_a_kernel_that_is_wrong(monkeypatch, spoil, detai
     monkeypatch.setattr(device_check, 'why_unusable', lambda name, _: {'mmcv': 'no'}.get(name))
     (failed,) = (check for check in check_device('cpu') if not check.ok)
     assert failed.name == 'RoIAlign (torchvision)' and detail in failed.detail
-
-
-@needs_cuda
-def test_a_host_tensor_may_change_as_soon_as_it_has_been_moved_to_cuda():
-    source = torch.ones(2**22)
-    torch.cuda._sleep(10**8)
-    moved = move(source, torch.device('cuda'))
-    source.zero_()
-    assert moved.all()
-
-
-@needs_cuda
-def test_token_targets_work_on_cuda_in_deterministic_mode():
-    torch.use_deterministic_algorithms(True)
-    try:
-        results = OPERATIONS['token targets'](maker(torch.device('cuda'), torch.float32))
-    finally:
-        torch.use_deterministic_algorithms(False)
-    expected = OPERATIONS['token targets'](maker(CPU, torch.float32))
-    assert_close([result.cpu() for result in results], expected, 1e-4)
-
-
-@needs_cuda
-def test_every_operator_equals_the_cpu_on_cuda():
-    assert [check for check in check_device('cuda') if not check.ok] == []
-
-
-@needs_cuda
-@pytest.mark.parametrize('kind', ['listed', 'teacher'])
-def test_a_training_step_on_cuda_equals_one_on_the_cpu(kind):
-    pytest.importorskip('timm')
-    assert_close(training_step(torch.device('cuda'), kind), training_step(CPU, kind), 1e-2)
-
-
-@needs_cuda
-@pytest.mark.parametrize('dtype', [torch.float16, torch.bfloat16])
-def test_mixing_and_the_loss_never_wait_for_cuda_and_are_right_under_autocast(dtype):
-    maps, outputs = random_maps(0, 5, 300), torch.randn(5, 13, 300).to(dtype)
-
-    def loss_of(images, outputs):
-        mixup = TokenLabelMixup(1, 1, mode='elem', num_classes=300, patch_size=4, seed=0)
-        loss = TokenLabelCrossEntropy()((outputs[:, 0], outputs[:, 1:]), mixup(images, maps)[1])
-        return loss, *torch.autograd.grad(loss, outputs)
-
-    images, moved = torch.zeros(5, 3, 12, 16), outputs.cuda().requires_grad_()
-    moved_images = images.cuda()
-    torch.cuda.set_sync_debug_mode('error')
-    try:
-        with torch.autocast('cuda', dtype):
-            results = loss_of(moved_images, moved)
-    finally:
-        torch.cuda.set_sync_debug_mode('default')
-    assert_close([part.cpu() for part in results], loss_of(images, outputs.requires_grad_()), 1e-2)
