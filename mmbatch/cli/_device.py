@@ -15,16 +15,21 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_device(args: argparse.Namespace) -> tuple[str, int]:
     """A device that works, and the number of workers."""
-    import torch
     from mmengine.device import get_device
 
     device = args.device or get_device()
+    if told := why_unusable(device):
+        raise InputError(f"--device {device} can't be used here: {told}. Try --device cpu.")
+    usual = 0 if device == 'cpu' else min(8, os.cpu_count() or 1)
+    return device, usual if args.workers is None else check_int('--workers', args.workers, 0)
+
+
+def why_unusable(device: str) -> str | None:
+    """The reason why torch can't compute on a device, or None."""
+    import torch
+
     try:
         torch.zeros(1, device=device).item()
     except Exception as error:  # Each back end fails in its own way.
-        raise InputError(
-            f"--device {device} can't be used here: {str(error).splitlines()[0]:.200}. "
-            'Try --device cpu.'
-        ) from error
-    usual = 0 if device == 'cpu' else min(8, os.cpu_count() or 1)
-    return device, usual if args.workers is None else check_int('--workers', args.workers, 0)
+        return (str(error).strip() or repr(error)).splitlines()[0][:200]
+    return None

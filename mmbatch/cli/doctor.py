@@ -2,7 +2,8 @@
 
 import argparse
 
-from mmbatch.cli._diagnosis import HOSTS, diagnose
+from mmbatch.cli._diagnosis import diagnose
+from mmbatch.cli._remedies import HOSTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
