@@ -6,6 +6,7 @@
 pose_sources = [
     dict(
         type='CocoDataset',
+        source_name='coco',
         data_root='data/coco/',
         data_mode='bottomup',
         ann_file='annotations/person_keypoints_train2017.json',
@@ -16,6 +17,7 @@ pose_sources = [
     ),
     dict(
         type='CrowdPoseDataset',
+        source_name='crowdpose',
         data_root='data/crowdpose/',
         data_mode='bottomup',
         ann_file='annotations/mmpose_crowdpose_trainval.json',
@@ -29,6 +31,7 @@ pose_sources = [
     ),
     dict(
         type='AicDataset',
+        source_name='aic',
         data_root='data/aic/',
         data_mode='bottomup',
         ann_file='annotations/aic_train.json',
