@@ -1,11 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-PIP = $(BIN)/python -m pip
+PIP = $(BIN)/python -m pip --quiet
 INSTALLED = $(VENV)/.installed
 PEERS = .peers/.installed
+DEMO = work_dirs/yoloxpose_stick_figures
+WHEELS = .device/wheels
+MACHINE ?= $(shell uname -m)
+DOWNLOAD = $(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest $(WHEELS) \
+	--platform manylinux2014_$(MACHINE)
 
-.PHONY: install test lint demo bench peers
+.PHONY: install test lint demo bench peers check-device device-wheels
 
 install: $(INSTALLED)
 
@@ -41,9 +46,27 @@ lint: install
 # One thread trains while a worker loads: more only get in each other's way on so small a model.
 demo: install
 	$(BIN)/python -m mmbatch.demo.stick_figures data/stick-figures
-	OMP_NUM_THREADS=1 $(BIN)/python tools/train.py configs/demo/yoloxpose_stick_figures.py
+	@mkdir -p $(DEMO)
+	OMP_NUM_THREADS=1 $(BIN)/python -W ignore tools/train.py \
+		configs/demo/yoloxpose_stick_figures.py >$(DEMO)/demo.log
+	@printf '\nThe full log is in %s.\n\n' $(DEMO)/demo.log
+	@sed -n '/^The model received/,$$p' $(DEMO)/demo.log
 
 bench: install peers
 	$(PIP) install --no-deps --upgrade --target .peers/bench -r requirements/bench-peers.txt
 	MMBATCH_PEERS=$(CURDIR)/.peers $(BIN)/python -m benchmarks.run
 	$(if $(MMBATCH_DATA),$(BIN)/python -m benchmarks.experiments growing "$(MMBATCH_DATA)/flowers")
+
+# It runs on $(PYTHON)'s own torch, and installs nothing outside .device.
+check-device:
+	rm -rf .device/packages
+	$(PYTHON) -m pip install --quiet --no-deps --target .device/packages -r requirements/device.txt \
+		$(if $(wildcard $(WHEELS)),--no-index --find-links $(WHEELS))
+	PYTHONPATH="$(CURDIR):$(CURDIR)/.device/packages$${PYTHONPATH:+:$$PYTHONPATH}" \
+		MMBATCH_PEERS=.device/packages $(PYTHON) -m benchmarks.device work_dirs/check-device
+
+# For check-device with no network. PyYAML alone has a wheel for each version of Python.
+device-wheels:
+	rm -rf $(WHEELS)
+	$(DOWNLOAD) --python-version 3.10 -r requirements/device.txt
+	for version in 3.11 3.12 3.13 3.14; do $(DOWNLOAD) --python-version $$version pyyaml || exit; done

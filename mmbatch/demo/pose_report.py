@@ -1,5 +1,6 @@
 """The pose demo's last words: what the model received, its AP and a picture of its predictions."""
 
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,6 +35,13 @@ class PoseDemoReport(Hook):
         if batch['mode'] == 'loss':
             self.sources.update(each.get('source_name') for each in batch['data_samples'])
             self.sizes[tuple(batch['inputs'].shape[2:])] += 1
+
+    def after_train_epoch(self, runner: Runner) -> None:
+        if runner.rank == 0:
+            loss = runner.message_hub.get_scalar('train/loss').mean(50)
+            # Not on stdout, which `make demo` sends to a file.
+            told = f'Epoch {runner.epoch + 1} of {runner.max_epochs}, loss {loss:.2f}'
+            print(told, file=sys.stderr)
 
     def after_val_iter(
         self, runner: Runner, batch_idx: int, data_batch: object, outputs: Sequence[BaseDataElement]

@@ -72,8 +72,9 @@ def test_a_batch_arrives_whole_though_its_memory_is_used_again(form):
     assert_close(received(result), wanted, 1e-3)
 
 
-@pytest.mark.parametrize('pinned', [False, pytest.param(True, marks=needs_pinning)])
-def test_a_worker_never_refills_a_batch_that_is_on_its_way(pinned):
+@pytest.mark.parametrize('memory', ['shared', pytest.param('pinned', marks=needs_pinning)])
+def test_a_worker_never_refills_a_batch_that_is_on_its_way(memory):
+    pinned = memory == 'pinned'
     samples = [dict(inputs=torch.full((3, 96, 96), i, dtype=torch.uint8)) for i in range(48)]
     loader = DataLoader(samples, 2, num_workers=1, collate_fn=fast_collate, pin_memory=pinned)
     prepare, results = preprocessor(DEVICE), []
@@ -93,7 +94,7 @@ def test_a_host_tensor_may_change_as_soon_as_it_has_been_moved():
     assert moved.cpu().all()
 
 
-def test_a_steps_seed_decides_the_devices_random_numbers():
+def test_the_seed_of_a_step_decides_the_random_numbers_on_the_device():
     def draws(key):
         seed_process(key)
         return torch.dropout(torch.rand(64, device=DEVICE), 0.5, True).tolist()

@@ -38,9 +38,8 @@ class Stacker:
         self, images: Images, padded: tuple[int, int], shape: tuple[int, int], mode: str
     ) -> Tensor:
         """Pad each image to ``padded``, then resize the batch to ``shape``."""
-        if self.device.type != 'cpu' or not all(
-            i.dtype == torch.uint8 and i.is_cpu for i in images
-        ):
+        on_cpu = self.device.type == 'cpu'
+        if not (on_cpu and all(image.dtype == torch.uint8 and image.is_cpu for image in images)):
             return resize_images(self._on_device(images, padded), shape, mode)
         in_one_pass = shape if mode in OPENCV_MODES else padded
         return resize_images(self._by_planes(images, padded, in_one_pass, mode), shape, mode)
