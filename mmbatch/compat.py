@@ -168,6 +168,22 @@ def reduce_unused_parameters(model: Any) -> None:
         model.no_sync = nullcontext
 
 
+def return_step_counts(optimiser: object) -> None:
+    """MMEngine up to 0.10.7: a resume loads Adam's step counts onto the accelerator.
+
+    torch leaves them there, and would wait for the device twice for each parameter at every step.
+    """
+    from torch import is_tensor, optim
+
+    if not isinstance(optimiser, (optim.Adam, optim.AdamW)):
+        return
+    for group in optimiser.param_groups:
+        if not (group.get('fused') or group.get('capturable')):
+            for state in (optimiser.state.get(parameter, {}) for parameter in group['params']):
+                if is_tensor(state.get('step')):
+                    state['step'] = state['step'].cpu()
+
+
 def let_gloo_settle() -> None:
     """torch 2.1 to 2.14: a gloo thread needs the GIL to free its last collective's tensors.
 

@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from mmbatch import compat
 from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
 from mmbatch.ops.device_check import OPERATIONS, check_device, maker
 from mmbatch.ops.memory import CPU
@@ -126,6 +127,15 @@ def preprocessing(device, form):
     return dict(copies=copies, gap=gap.abs().max().item())
 
 
+def step_count_after_a_resume(device, **options):
+    weight = torch.ones(2, device=device)
+    optimiser = torch.optim.AdamW([weight], **options)
+    optimiser.state[weight]['step'] = torch.full((), 7.0, device=device)
+    compat.return_step_counts(optimiser)
+    step = optimiser.state[weight]['step']
+    return step.device.type, step.item()
+
+
 def main():
     torch.utils.backend_registration._setup_privateuseone_for_python_backend('npu')
     sys.modules['torch_npu'] = torch_npu_stand_in
@@ -154,6 +164,8 @@ def main():
         with Npu.no_reading():
             prepare(mixed, True)
         report['classifier'] = list(Npu.copies)
+
+        report['steps'] = [step_count_after_a_resume(device, capturable=c) for c in (False, True)]
 
         torch.use_deterministic_algorithms(True)
         torch_npu_stand_in.calls.clear()

@@ -65,6 +65,10 @@ def test_images_cross_as_bytes_in_one_copy_unless_the_loader_has_pinned_each(npu
     assert npu['classifier'] == ['float32', 'uint8']
 
 
+def test_adams_step_counts_return_to_the_host_unless_it_reads_them_on_the_device(npu):
+    assert npu['steps'] == [['cpu', 7], ['npu', 7]]
+
+
 def test_deterministic_mode_pools_by_matrices_on_an_accelerator(npu):
     assert npu['deterministic'] == []
 

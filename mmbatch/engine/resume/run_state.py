@@ -8,7 +8,9 @@ from mmengine import dist
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from mmbatch import compat
 from mmbatch.engine.resume.memory import Memories, Memory
+from mmbatch.engine.resume.optimisers import optim_wrappers, own_share
 from mmbatch.engine.resume.rank_state import RankState, gather_rank_states, restore_rank_state
 from mmbatch.engine.resume.schedules import Schedules
 from mmbatch.errors import InputError
@@ -79,6 +81,8 @@ class RunStateHook(Hook):
         self._has_begun = True
         if not runner.iter:
             self._loaded = None
+        for wrapper in optim_wrappers(runner).values():
+            compat.return_step_counts(own_share(wrapper) or wrapper.optimizer)
         if (state := self._loaded) is not None:
             check_version(state)
             runner.train_dataloader.sampler.set_seeds(state['seeds'])
