@@ -132,9 +132,12 @@ def test_the_mappings_join_keypoints_of_the_same_name(recipe):
     from mmpose.registry import DATASETS
 
     def names(source):
-        return parse_pose_metainfo(DATASETS.get(source['type']).METAINFO)['keypoint_id2name']
+        return parse_pose_metainfo(DATASETS.get(source['dataset_type']).METAINFO)[
+            'keypoint_id2name'
+        ]
 
     sources = load_config(f'mmbatch::pose/{recipe}_mixed.py').train_dataloader.dataset.datasets
+    assert [source['source_name'] for source in sources] == list(MIXED)
     coco = names(sources[0])
     for source in sources:
         own = names(source)
