@@ -17,10 +17,12 @@ def shared_modules() -> dict[str, dict[str, str]]:
 
     pip lets a fork and its original write over each other, as their names differ.
     """
-    owners: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    owners: dict[str, dict[str, str]] = defaultdict(dict)
+    homes: dict[str, str] = {}
     for found in metadata.distributions():
-        record = found.read_text('RECORD') or ''
+        record, folder = found.read_text('RECORD') or '', str(found.locate_file(''))
         for module in re.findall(r'^(mm\w+)/__init__\.py,', record, re.MULTILINE):
-            name = re.sub(r'[_.]', '-', found.metadata['Name']).lower()
-            owners[module, str(found.locate_file(''))][name] = found.version
-    return {module: names for (module, _), names in owners.items() if len(names) > 1}
+            if homes.setdefault(module, folder) == folder:  # The first on the path is imported.
+                name = re.sub(r'[_.]', '-', found.metadata['Name']).lower()
+                owners[module][name] = found.version
+    return {module: names for module, names in owners.items() if len(names) > 1}
