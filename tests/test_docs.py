@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 import pytest
 
 import mmbatch
+from mmbatch import compat
 from mmbatch.cli.main import main
 from mmbatch.demo.stick_figures import draw_sets
 from mmbatch.engine.launch.config import nested_dicts
@@ -77,6 +78,7 @@ def build_examples(text, folder):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
+    compat.apply()  # A page's parts are built in mmdet's scope, which imports its models.
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
