@@ -137,4 +137,4 @@ def _config(folder: Path, steps: int, student: bool) -> Config:
         'randomness': {'seed': 0},
         'work_dir': str(folder / ('student' if student else 'teacher')),
     }
-    return Config(settings)
+    return Config(settings, format_python_code=False)
