@@ -30,7 +30,7 @@ $(PEERS): requirements/peers.txt | $(INSTALLED)
 	touch $@
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist loadscope
+	$(BIN)/python -m pytest -n 2 --dist loadscope --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check
