@@ -1,4 +1,6 @@
+import gc
 import os
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -24,6 +26,14 @@ def real_data():
     if not os.environ.get('MMBATCH_DATA'):
         pytest.skip('set MMBATCH_DATA to the folder of real test data')
     return Path(os.environ['MMBATCH_DATA']).resolve()
+
+
+@pytest.fixture(scope='module', autouse=True)
+def no_time_lost():
+    """Takes the harness's shortcuts, and keeps the garbage collector off all that is imported."""
+    import_module('tests.harness.shortcuts')
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

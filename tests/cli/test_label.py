@@ -21,6 +21,7 @@ from mmbatch.cli.main import main
 from mmbatch.engine.launcher import load_config, train
 from mmbatch.engine.teacher import trained_teacher
 from mmbatch.errors import InputError
+from tests.harness.processes import finish
 from tests.harness.token_runs import (
     colour_teacher,
     damage_map,
@@ -32,7 +33,6 @@ from tests.harness.token_runs import (
 from tests.label_maps.test_label_map_files import VERSION_1
 
 TEACHER = 'resnet18.a1_in1k'
-TRAIN = Path(__file__).parents[2] / 'tools' / 'train.py'
 
 
 def label(*arguments):
@@ -315,7 +315,7 @@ train_cfg = dict(by_epoch=True, max_epochs=16)
 optim_wrapper = dict(optimizer=dict(type='AdamW', lr=0.003))
 randomness = dict(seed=0)
 """)
-    subprocess.run([sys.executable, TRAIN, 'config.py'], cwd=tmp_path, check=True, timeout=240)
+    finish('train', tmp_path / 'config.py', tmp_path / 'run')
     log = next(tmp_path.rglob('scalars.json')).read_text().splitlines()
     first, *_, last = map(json.loads, log)
     assert last['loss_cls'] < first['loss_cls'] - 0.3

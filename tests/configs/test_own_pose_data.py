@@ -48,7 +48,6 @@ def write_dataset(folder, count, keypoints):
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr('gc.collect', int)  # MMEngine's for each dataset takes most of the time.
     page = (ROOT / 'docs/pose.md').read_text('utf-8')
     blocks = re.findall(r'```python\n(.*?)```', page, flags=re.DOTALL)
     for name, text in zip(('skeleton.py', 'mice.py'), blocks, strict=True):

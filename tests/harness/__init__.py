@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tests.harness import hooks, recorder, toys
+from tests.harness import hooks, recorder, shortcuts, toys
 
-__all__ = ['ROOT', 'hooks', 'recorder', 'toys']
+__all__ = ['ROOT', 'hooks', 'recorder', 'shortcuts', 'toys']
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -1,5 +1,6 @@
 """Runs the scripts of ``tools/`` in real processes, forked from one that has done the imports."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -7,7 +8,9 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest.mock import patch
 
 from tests.harness import ROOT
 
@@ -18,9 +21,18 @@ _CONTEXT.set_forkserver_preload(
         'mmbatch.apply_compat',
         'mmbatch.engine.loops.train',
         'mmbatch.engine.launcher',
-        'tests.harness',
+        'mmbatch.engine.launch.run_checks',
+        'mmbatch.cli.train',
+        'tests.harness.processes',
+        'tests.harness.token_runs',
+        'lightning',
+        'mmdet.apis',
+        'mmpose.apis',
+        'mmpose.engine',
         'mmpose.models',
+        'pytest',
         'torch._dynamo',
+        'torchvision',
     ]
 )
 
@@ -39,6 +51,9 @@ def run_script(argv, folder, work_dir, ranks=1, timeout=240, **variables):
     """As ``launch``, for any script, which runs in ``folder``."""
     Path(work_dir).mkdir(parents=True, exist_ok=True)
     shared = environment(WORLD_SIZE=str(ranks), **variables)
+    # Whatever the current folder is, the server must find the harness.
+    with patch.dict(os.environ, PYTHONPATH=shared['PYTHONPATH']):
+        forkserver.ensure_running()
     processes = [
         _CONTEXT.Process(
             target=_rank,
@@ -95,6 +110,7 @@ def _log(work_dir, rank):
 
 
 def _rank(argv, folder, variables, log):
+    gc.freeze()
     os.setsid()
     os.environ.update(variables)
     os.chdir(folder)

@@ -5,12 +5,9 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import torch
-from mmengine.config import Config
-from mmengine.runner import Runner
 
 from tests.harness.configs import write_config
 from tests.harness.in_process import inspected_pixels
@@ -41,13 +38,10 @@ def run_here(monkeypatch):
     steps = {}
     monkeypatch.setattr(Recorder, 'after_run', lambda hook, _: steps.update(hook.steps))
     monkeypatch.setenv('LOCAL_RANK', '0')
-    # Reporting the environment takes longer than the run.
-    monkeypatch.setattr(Runner, '_log_env', lambda *_: None)
 
     def run(*command):
         monkeypatch.setattr(sys, 'argv', list(command))
-        with patch.object(Config, 'pretty_text', ''):
-            runpy.run_path(command[0], run_name='__main__')
+        runpy.run_path(command[0], run_name='__main__')
         return steps
 
     return run

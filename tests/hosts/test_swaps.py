@@ -120,7 +120,8 @@ def test_the_command_swaps_unless_told_not_to(tmp_path, flags):
 
 def test_one_line_asks_for_the_same_under_a_hosts_own_script(tmp_path):
     cfg = recipes.yolox(tmp_path)
-    cfg.train_cfg.max_epochs, cfg.custom_imports = 3, dict(imports=['mmbatch.swap'])
+    cfg.train_cfg.max_epochs = 3
+    cfg.custom_imports = dict(imports=['mmbatch.swap', 'tests.harness.shortcuts'])
     command = [sys.executable, tool_of('mmdet'), write_config(cfg, tmp_path)]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-3000:]

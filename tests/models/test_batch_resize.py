@@ -24,7 +24,7 @@ FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 
 def heights(resize, steps):
-    images = torch.zeros(1, 1, 8, 8, device='meta')
+    images = torch.zeros(1, 1, 8, 8)
     return [resize(images, None)[0].shape[2] for _ in range(steps)]
 
 

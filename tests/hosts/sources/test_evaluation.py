@@ -96,10 +96,8 @@ def of_source(metrics, name):
 
 
 @pytest.fixture(autouse=True)
-def quick(monkeypatch):
+def oracles():
     import tests.harness.oracles  # noqa: F401
-
-    monkeypatch.setattr('gc.collect', int)
 
 
 @pytest.mark.parametrize('task', [pose, detection, segmentation, classification])

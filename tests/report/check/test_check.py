@@ -25,9 +25,8 @@ NAN = float('nan')
 
 
 @pytest.fixture(autouse=True)
-def quick(tmp_path, monkeypatch):
+def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr('gc.collect', int)
     compat.apply()
 
 
