@@ -1,14 +1,19 @@
-"""Turns off three of MMEngine's chores, which take longer than the tests' runs and decide nothing.
+"""Turns off the chores of a run that take longer than the tests' steps, and decide nothing.
 
 A new interpreter whose config doesn't import the harness still does them.
 """
 
 import ast
+import os
 from types import SimpleNamespace
 
 from mmengine.config import config
 from mmengine.dataset import base_dataset
+from mmengine.hooks import runtime_info_hook
 from mmengine.runner import runner
+from mmengine.visualization import Visualizer
+
+_FIGURE = Visualizer._initialize_fig(None, {'frameon': False})
 
 
 def _unformatted(text, **style):
@@ -20,5 +25,10 @@ def _unformatted(text, **style):
 config.FormatCode = _unformatted
 # Each dataset runs the garbage collector over all of torch and the hosts.
 base_dataset.gc = SimpleNamespace(collect=int)
-# Each Runner starts compilers to log their versions.
+# Each Runner starts compilers to log their versions, and each checkpoint starts git.
 runner.collect_env = dict
+runner.get_git_hash = runtime_info_hook.get_git_hash = str
+# Each Runner's visualiser makes a figure, which it clears before it draws.
+Visualizer._initialize_fig = lambda visualiser, options: _FIGURE
+# Each checkpoint waits for the disk three times. That guards against a power cut, not a kill.
+os.fsync = lambda file: None

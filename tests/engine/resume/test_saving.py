@@ -2,6 +2,7 @@
 
 import errno
 import math
+import os
 import shutil
 import time
 from pathlib import Path
@@ -303,3 +304,10 @@ def test_a_full_disk_is_told_and_leaves_no_partial_file(tmp_path, unbroken):
         train(config_of(tmp_path, dict(type='FillDisk', step=8)))
     assert names(tmp_path) == ['iter_3.pth', 'iter_6.pth'] and not list(tmp_path.glob('*.partial'))
     assert_goes_on_as(resumed(config_of(tmp_path)), unbroken, 6)
+
+
+def test_a_checkpoint_is_on_the_disk_before_it_has_its_name(tmp_path, monkeypatch):
+    synced, path = {}, tmp_path / 'iter_15.pth'
+    monkeypatch.setattr(os, 'fsync', lambda file: synced.update({os.fstat(file)[1]: path.exists()}))
+    train(config_of(tmp_path, interval=15))
+    assert synced[path.stat().st_ino] is False
