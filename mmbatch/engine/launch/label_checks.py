@@ -4,9 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 
-from mmengine import dist
 from mmengine.logging import MMLogger
 
+from mmbatch.engine.rank_0 import on_rank_0
 from mmbatch.errors import InputError
 from mmbatch.hosts.checks.labels import KINDS
 from mmbatch.hosts.checks.survey import TEST, Survey, survey
@@ -14,17 +14,16 @@ from mmbatch.hosts.checks.survey import TEST, Survey, survey
 
 def check_labels(datasets: Mapping[str, object], logger: MMLogger) -> None:
     """All ranks call this, and the first does the work. ``datasets`` has one for each split."""
-    refusal: list[str | None] = [None]
-    try:
-        if dist.is_main_process():
+
+    def check() -> None:
+        try:
             _log(survey(datasets, folders=False), logger)
-    except InputError as error:
-        refusal = [str(error)]
-    except Exception as error:  # A dataset of the user's may list its samples in any way.
-        logger.warning(f"The labels couldn't be checked: {type(error).__name__}: {error}")
-    dist.broadcast_object_list(refusal)
-    if refusal[0]:
-        raise InputError(refusal[0])
+        except InputError:
+            raise
+        except Exception as error:  # A dataset of the user's may list its samples in any way.
+            logger.warning(f"The labels couldn't be checked: {type(error).__name__}: {error}")
+
+    on_rank_0(check)
 
 
 def _log(surveys: list[Survey], logger: MMLogger) -> None:

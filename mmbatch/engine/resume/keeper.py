@@ -8,12 +8,13 @@ from mmengine import dist
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.runner import Runner
 
+from mmbatch.engine.rank_0 import on_rank_0
 from mmbatch.engine.resume.finding import Meta, came_before, entries_up_to, find_last, meta_of
 from mmbatch.engine.resume.finite import Divergence
 from mmbatch.engine.resume.ledger import BEST, Entry, Ledger, absolute, digest_of, lies_in
 from mmbatch.engine.resume.optimisers import optimisers_gathered
 from mmbatch.engine.resume.run_state import RunStateHook
-from mmbatch.engine.resume.writing import on_rank_0, write_checkpoint
+from mmbatch.engine.resume.writing import write_checkpoint
 from mmbatch.errors import InputError
 from mmbatch.hosts.runner import bare_model, is_resuming
 

@@ -13,6 +13,7 @@ from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
 from torch import Tensor
 
+from mmbatch.engine.rank_0 import from_rank_0
 from mmbatch.engine.resume.optimisers import is_accumulating
 from mmbatch.hosts.runner import bare_model
 
@@ -98,6 +99,5 @@ def _buffers_unlike_rank_0s(runner: Runner) -> RankState:
         name: hashlib.sha256(buffer.contiguous().view(-1).view(torch.uint8).numpy().data).digest()
         for name, buffer in buffers.items()
     }
-    first = [digests]
-    dist.broadcast_object_list(first)
-    return {name: buffer for name, buffer in buffers.items() if digests[name] != first[0].get(name)}
+    first = from_rank_0(digests)
+    return {name: buffer for name, buffer in buffers.items() if digests[name] != first.get(name)}

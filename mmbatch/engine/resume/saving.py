@@ -13,9 +13,9 @@ from mmengine import dist
 from mmengine import hooks as stock
 from mmengine.runner import Runner
 
+from mmbatch.engine.rank_0 import from_rank_0, on_rank_0
 from mmbatch.engine.resume.keeper import CheckpointKeeper
 from mmbatch.engine.resume.ledger import BEST, Entry, absolute, lies_in
-from mmbatch.engine.resume.writing import on_rank_0
 from mmbatch.patching import replaced
 
 
@@ -84,8 +84,7 @@ class CheckpointHook(stock.CheckpointHook):
         if not self.save_best:
             return
         # A validation loss is each rank's own, and they must agree on whether to save.
-        agreed = [metrics]
-        dist.broadcast_object_list(agreed)
+        metrics = from_rank_0(metrics)
         before = list(self._bests().values())
         sparing = SimpleNamespace(
             join_path=self.file_backend.join_path, isfile=lambda _: False, isdir=lambda _: False
@@ -96,7 +95,7 @@ class CheckpointHook(stock.CheckpointHook):
             replaced(self, 'file_backend', sparing),
             replaced(self, '_save_checkpoint_with_step', lambda *call: again.append(call)),
         ):
-            super()._save_best_checkpoint(_SavingBest(runner), agreed[0])
+            super()._save_best_checkpoint(_SavingBest(runner), metrics)
         for _, step, meta in again:
             self._save_checkpoint_with_step(runner, step, meta)
         beaten = {absolute(p) for p in before if p and p not in self._bests().values()}

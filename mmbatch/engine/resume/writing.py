@@ -1,48 +1,12 @@
-"""Writes one checkpoint, whole or not at all. All ranks take part, and fail together."""
+"""Writes one checkpoint, whole or not at all."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
-from mmengine import dist
 from mmengine.fileio import LocalBackend, get_file_backend
 from mmengine.runner import Runner
 
 from mmbatch.engine.resume.ledger import PARTIAL, Entry, Ledger, commit, digest_of
-from mmbatch.errors import InputError
-
-T = TypeVar('T')
-
-
-class StorageError(InputError, OSError):
-    """A checkpoint can't be written or read, as on a full disk."""
-
-
-def on_rank_0(action: Callable[[], T], failure: str) -> T:
-    """Rank 0 acts, and every rank gets its result or an error.
-
-    Args:
-        failure: The message for an error from the system, with ``{}`` where the reason goes.
-    """
-    result, error = None, None
-    cause: BaseException | None = None
-    if dist.is_main_process():
-        try:
-            result = action()
-        except InputError as refusal:
-            error, cause = refusal, refusal.__cause__
-        except OSError as fault:
-            told = failure.replace('{}', fault.strerror or str(fault), 1)
-            error, cause = StorageError(told), fault
-        except Exception as bug:
-            dist.broadcast_object_list([None, InputError(f'Rank 0 has failed: {bug!r}')])
-            raise
-    shared = [result, error]
-    dist.broadcast_object_list(shared)
-    if isinstance(shared[1], InputError):
-        raise shared[1] from cause
-    return shared[0]  # type: ignore[return-value]
 
 
 def write_checkpoint(
