@@ -5,8 +5,12 @@ import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mmbatch.errors import InputError
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
 
 
 def add_output_arguments(parser: argparse.ArgumentParser, default: str) -> None:
@@ -22,6 +26,12 @@ def add_output_arguments(parser: argparse.ArgumentParser, default: str) -> None:
 def check_output(args: argparse.Namespace) -> None:
     if args.output is not None and args.output.suffix.lower() != '.png':
         raise InputError(f'--output must name a .png file, but got {args.output}.')
+
+
+def figure_path(args: argparse.Namespace, cfg: 'Config', name: str) -> Path:
+    from mmbatch.engine.launcher import work_dir_of
+
+    return (args.output or work_dir_of(cfg) / f'{name}.png').expanduser()
 
 
 def missing_font(characters: set[str]) -> str:

@@ -8,7 +8,7 @@ import sys
 from contextlib import redirect_stdout
 
 from mmbatch.cli._config import add_config_arguments, read_config
-from mmbatch.cli._output import add_output_arguments, check_output, missing_font, show
+from mmbatch.cli._output import add_output_arguments, check_output, figure_path, missing_font, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,14 +31,12 @@ def run(args: argparse.Namespace) -> int:
     # Configs and datasets print as they like.
     with redirect_stdout(sys.stderr):
         cfg = read_config(args)
-        from mmbatch.engine.launcher import work_dir_of
         from mmbatch.report.check.result import check
         from mmbatch.report.check.sheet import draw_sheets
         from mmbatch.report.check.table import print_check
 
         checked = check(cfg, args.checkpoint, args.workers)
-        path = (args.output or work_dir_of(cfg) / 'check.png').expanduser()
-        figures = draw_sheets(checked, path, missing)
+        figures = draw_sheets(checked, figure_path(args, cfg, 'check'), missing)
     result = checked.describe([missing_font(missing)] if missing else [])
     show(args, {'config': cfg.filename, **result}, figures, print_check)
     return 1 if result['faults'] else 0

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from mmbatch.cli._config import add_config_arguments, read_config
-from mmbatch.cli._output import add_output_arguments, check_output, missing_font, show
+from mmbatch.cli._output import add_output_arguments, check_output, figure_path, missing_font, show
 from mmbatch.errors import InputError
 
 
@@ -72,7 +72,6 @@ def _report(args: argparse.Namespace) -> tuple[dict[str, object], list[Path]]:
         from mmbatch.report.profile import profile
 
         return profile(cfg, args.profile, args.world_size), []
-    from mmbatch.engine.launcher import work_dir_of
     from mmbatch.report.display.figure import draw_summary
     from mmbatch.report.display.picture import draw_step
     from mmbatch.report.display.tiles import describe_step
@@ -82,7 +81,7 @@ def _report(args: argparse.Namespace) -> tuple[dict[str, object], list[Path]]:
 
     is_whole = args.step is None and args.source is None
     name = 'inspect' if is_whole else 'source' if args.step is None else f'step_{args.step}'
-    paths = [(args.output or work_dir_of(cfg) / f'{name}.png').expanduser()]
+    paths = [figure_path(args, cfg, name)]
     missing: set[str] = set()
     if is_whole:
         report = summarise(cfg, args.world_size, args.checkpoint)

@@ -47,12 +47,14 @@ def run(args: argparse.Namespace) -> int:
 def _use_mixed_precision(cfg: 'Config') -> None:
     from mmengine.device import get_device
 
+    from mmbatch.engine.launch.config import type_name
+
     if get_device() in ('cpu', 'mps'):
         raise InputError(
             f'--amp needs a GPU or NPU, but the device is {get_device()}. Leave it out.'
         )
     wrapper = cfg.optim_wrapper.get('type', 'OptimWrapper')
-    if getattr(wrapper, '__name__', wrapper) not in ('OptimWrapper', 'AmpOptimWrapper'):
+    if type_name(wrapper) not in ('OptimWrapper', 'AmpOptimWrapper'):
         raise InputError(
             f"--amp can't replace the config's optim_wrapper, {wrapper}. Leave it out, and set "
             "mixed precision in that wrapper's own arguments."
@@ -72,9 +74,10 @@ def _scale_learning_rate(cfg: 'Config') -> None:
 
 def _resume(cfg: 'Config', checkpoint: str) -> None:
     from mmbatch.engine.launcher import work_dir_of
+    from mmbatch.engine.resume.ledger import POINTER
 
     if checkpoint != 'auto':
         cfg.resume, cfg.load_from = True, checkpoint
     # A job that always says --resume must still start from the config's load_from the first time.
-    elif not cfg.get('load_from') or (work_dir_of(cfg) / 'last_checkpoint').exists():
+    elif not cfg.get('load_from') or (work_dir_of(cfg) / POINTER).exists():
         cfg.resume, cfg.load_from = True, None

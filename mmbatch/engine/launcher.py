@@ -9,7 +9,7 @@ from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
 from mmbatch import compat
-from mmbatch.engine.launch.checks import check_data, check_host
+from mmbatch.engine.launch.checks import TRAINING_DATA, check_data, check_host
 from mmbatch.engine.launch.config import load_config, use_source_names
 from mmbatch.engine.launch.cpu_runner import CpuRunner
 from mmbatch.engine.launch.errors import explaining_mistakes
@@ -29,7 +29,7 @@ def train(cfg: Config) -> Runner:
 
     _require(cfg, 'train', 'model', 'train_dataloader', 'train_cfg', 'optim_wrapper')
     check_host(cfg)
-    check_data(cfg, 'train_dataloader', 'val_dataloader', 'val_evaluator')
+    check_data(cfg, *TRAINING_DATA)
     with explaining_mistakes():
         runner = build_runner(cfg)
         runner.register_hook(TrainChecks())

@@ -5,7 +5,8 @@ from typing import Any
 
 from mmengine.config import Config
 
-from mmbatch.engine.launch.checks import check_data
+from mmbatch.engine.launch.checks import TRAINING_DATA, check_data
+from mmbatch.engine.launch.config import type_name
 from mmbatch.errors import InputError
 from mmbatch.hosts.records import is_a, is_among
 from mmbatch.models.batch_resize import BatchSyncRandomResize
@@ -157,7 +158,7 @@ def _learning_rate(summary: Summary, cfg: Config) -> Iterator[str]:
     for scheduler in [given] if isinstance(given, Mapping) else given:
         unit = 'epoch' if scheduler.get('by_epoch', True) else 'step'
         if (end := scheduler.get('end', 0)) > (length := summary[f'{unit}s']):
-            kind = getattr(scheduler['type'], '__name__', scheduler['type'])
+            kind = type_name(scheduler['type'])
             yield (
                 f'The run stops after {counted(length, unit)}, but its {kind} goes on to {unit} '
                 f'{end:,}. Fit param_scheduler to the length of the run.'
@@ -166,6 +167,6 @@ def _learning_rate(summary: Summary, cfg: Config) -> Iterator[str]:
 
 def _missing_data(cfg: Config) -> Iterator[str]:
     try:
-        check_data(cfg, 'train_dataloader', 'val_dataloader', 'val_evaluator')
+        check_data(cfg, *TRAINING_DATA)
     except InputError as error:
         yield str(error)

@@ -17,7 +17,7 @@ from mmbatch.engine.launch.checks import check_host
 from mmbatch.engine.launch.errors import explaining_mistakes, failed_to_build
 from mmbatch.engine.launcher import build_runner
 from mmbatch.engine.loops.train import IterBasedTrainLoop, PlannedLoop
-from mmbatch.engine.resume.replay import hooks_to_replay
+from mmbatch.engine.resume.replay import allows_replay, hooks_to_replay
 from mmbatch.errors import InputError, check_int
 from mmbatch.hosts.pipelines import pipeline_steps
 from mmbatch.hosts.records import host_named
@@ -201,8 +201,7 @@ def _unfollowed(run: Runner) -> Iterator[tuple[str, dict[str, str]]]:
         stages = [
             stage for stage in _OTHER_STAGES if not host_named(getattr(hook, stage).__module__)
         ]
-        is_replayed = getattr(hook, 'replay_on_resume', True)
-        if not (is_replayed or host_named(hook.before_train_epoch.__module__)):
+        if not (allows_replay(hook) or host_named(hook.before_train_epoch.__module__)):
             stages.append('before_train_epoch')
         if stages:
             yield type(hook).__name__, {'skipped': f'is not called here at {", ".join(stages)}'}

@@ -12,6 +12,9 @@ from mmbatch.engine.launch.config import nested_dicts, require_package
 from mmbatch.engine.launch.errors import broken_import
 from mmbatch.errors import InputError
 
+#: The parts of a config that name the data which a training run reads.
+TRAINING_DATA = ('train_dataloader', 'val_dataloader', 'val_evaluator')
+
 
 def check_host(cfg: Config) -> None:
     """Check that the OpenMMLab package that ``default_scope`` names can be imported."""

@@ -96,6 +96,11 @@ def nested_dicts(value: object, where: str) -> Iterator[tuple[str, Mapping[str, 
             yield from nested_dicts(item, f'{where}.{position}')
 
 
+def type_name(kind: object) -> str:
+    """A config's ``type``, a class or a text, without any scope or module before it."""
+    return str(getattr(kind, '__name__', kind)).rpartition('.')[2]
+
+
 def _refuse_idle_options(cfg: Config, options: Mapping[str, object]) -> None:
     """``max_epochs=5`` sets a variable that the config has already used, and so does nothing."""
     for key, value in options.items():

@@ -6,7 +6,7 @@ from numbers import Real
 
 from mmengine.config import Config
 
-from mmbatch.engine.launch.config import nested_dicts
+from mmbatch.engine.launch.config import nested_dicts, type_name
 from mmbatch.errors import InputError, check_int, check_number
 
 _LOADER = {'batch_size': (1, 2**24), 'num_workers': (0, 1024), 'prefetch_factor': (1, 2**16)}
@@ -75,8 +75,7 @@ def _check_optimisation(where: str, node: Mapping[str, object]) -> None:
 
 
 def _check_hook(where: str, hook: Mapping[str, object]) -> None:
-    kind = hook.get('type')
-    name = str(getattr(kind, '__name__', kind)).rpartition('.')[2]
+    name = type_name(hook.get('type'))
     if name == 'CheckpointHook' or where == 'default_hooks.checkpoint':
         # Below 1, these two mean never and no limit.
         _check_interval(f'{where}.interval', hook.get('interval', -1), -math.inf)

@@ -6,7 +6,12 @@ from dataclasses import dataclass, field
 from mmengine.runner import Runner
 from torch import Tensor, nn
 
-from mmbatch.engine.resume.optimisers import is_accumulating, optim_wrappers, own_share
+from mmbatch.engine.resume.optimisers import (
+    is_accumulating,
+    moving_averages,
+    optim_wrappers,
+    own_share,
+)
 from mmbatch.hosts.runner import bare_model
 
 
@@ -43,12 +48,11 @@ class Divergence:
                 by_design.add(name)
         # An average of infinities is NaN.
         by_design |= self._infinite | self._undefined
-        for hook in runner.hooks:
-            if hasattr(hook, 'ema_model'):
-                for key, tensor in _floats(hook.ema_model.state_dict()):
-                    name = key.removeprefix('module.')
-                    if name not in by_design and not tensor.isfinite().all():
-                        return f'the moving average of {name}'
+        for average in moving_averages(runner):
+            for key, tensor in _floats(average.state_dict()):
+                name = key.removeprefix('module.')
+                if name not in by_design and not tensor.isfinite().all():
+                    return f'the moving average of {name}'
         return _diverged_in_optimisers(runner, model)
 
 

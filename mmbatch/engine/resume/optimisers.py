@@ -1,10 +1,11 @@
-"""Reaches a run's optimisers, whether there is one, a dict of them, or ZeRO's shares."""
+"""Reaches a run's optimisers (one, a dict of them, or ZeRO's shares) and its moving averages."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.runner import Runner
+from torch import nn
 from torch.optim import Optimizer
 
 from mmbatch.patching import replaced
@@ -16,6 +17,10 @@ def optim_wrappers(runner: Runner) -> dict[str, OptimWrapper]:
     if isinstance(wrapper, OptimWrapperDict):
         return dict(wrapper.items())
     return {'': wrapper} if isinstance(wrapper, OptimWrapper) else {}
+
+
+def moving_averages(runner: Runner) -> list[nn.Module]:
+    return [hook.ema_model for hook in runner.hooks if hasattr(hook, 'ema_model')]
 
 
 def is_accumulating(runner: Runner) -> bool:

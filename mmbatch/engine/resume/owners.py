@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
 from mmbatch.engine.resume.packing import GENERATORS
+from mmbatch.engine.resume.replay import allows_replay
 from mmbatch.hosts.pipelines import has_a_memory, pipeline_steps, with_nested
 from mmbatch.hosts.records import HOSTS, host_named
 from mmbatch.hosts.runner import bare_model
@@ -96,7 +97,7 @@ def never_exact(runner: Runner) -> list[str]:
 
 
 def _is_followed(hook: Hook) -> bool:
-    if isinstance(hook, CheckpointHook) or not getattr(hook, 'replay_on_resume', True):
+    if isinstance(hook, CheckpointHook) or not allows_replay(hook):
         return False
     return not _is_shipped(hook) or bool(remembered(hook))
 

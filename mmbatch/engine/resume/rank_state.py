@@ -14,7 +14,7 @@ from mmengine.runner import Runner
 from torch import Tensor
 
 from mmbatch.engine.rank_0 import from_rank_0
-from mmbatch.engine.resume.optimisers import is_accumulating
+from mmbatch.engine.resume.optimisers import is_accumulating, moving_averages
 from mmbatch.hosts.runner import bare_model
 
 RankState = dict[str, Tensor]
@@ -85,9 +85,8 @@ def _mean_gradients(parameters: dict[str, Tensor]) -> RankState:
 
 
 def _buffers(runner: Runner) -> RankState:
-    averages = [hook.ema_model for hook in runner.hooks if hasattr(hook, 'ema_model')]
     found: RankState = {}
-    for number, module in enumerate([bare_model(runner), *averages]):
+    for number, module in enumerate([bare_model(runner), *moving_averages(runner)]):
         saved = module.state_dict()
         found |= {f'buffer/{number}/{n}': b for n, b in module.named_buffers() if n in saved}
     return found

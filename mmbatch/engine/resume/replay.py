@@ -12,19 +12,22 @@ from torch import Tensor
 from mmbatch.engine.resume.optimisers import optim_wrappers, own_share
 
 
+def allows_replay(hook: Hook) -> bool:
+    return bool(getattr(hook, 'replay_on_resume', True))
+
+
 def hooks_to_replay(runner: Runner) -> list[Hook]:
-    """Hooks with a ``before_train_epoch`` from outside MMEngine, whose own switch nothing."""
+    """Hooks with a ``before_train_epoch`` from outside MMEngine. MMEngine's switch nothing."""
     return [
         hook
         for hook in runner.hooks
-        if getattr(hook, 'replay_on_resume', True)
-        and not hook.before_train_epoch.__module__.startswith('mmengine.')
+        if allows_replay(hook) and not hook.before_train_epoch.__module__.startswith('mmengine.')
     ]
 
 
 @contextmanager
 def training_state_kept(runner: Runner) -> Iterator[None]:
-    """Undo any change to weights and optimiser: the checkpoint holds that of the first time."""
+    """Undo what replayed hooks do to the weights and the optimiser: the checkpoint has it."""
     if not hooks_to_replay(runner):
         yield
         return

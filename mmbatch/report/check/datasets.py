@@ -8,7 +8,7 @@ from typing import cast
 from mmengine.config import Config
 from mmengine.registry import DATASETS
 
-from mmbatch.engine.launch.config import nested_dicts
+from mmbatch.engine.launch.config import nested_dicts, type_name
 from mmbatch.hosts.checks.coco_file import no_search_for_cycles
 from mmbatch.hosts.records import HOSTS, names_in
 
@@ -69,5 +69,4 @@ def _calmed(step: Options) -> Options:
 
 
 def _name(step: object) -> str:
-    kind = step.get('type') if isinstance(step, Mapping) else type(step)
-    return str(getattr(kind, '__name__', kind)).rpartition('.')[2]
+    return type_name(step.get('type') if isinstance(step, Mapping) else type(step))
