@@ -5,7 +5,8 @@ import pytest
 from mmbatch import compat
 from mmbatch.errors import InputError
 from mmbatch.hosts.checks.coco_file import check_coco_file, read_coco_file
-from mmbatch.hosts.checks.pose import check_pose_evaluation, check_pose_training
+from mmbatch.hosts.checks.pose import check_pose_training
+from mmbatch.hosts.checks.pose_metric import check_pose_evaluation
 from mmbatch.hosts.checks.survey import survey
 
 NAN = float('nan')

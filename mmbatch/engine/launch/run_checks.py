@@ -9,7 +9,8 @@ from torch import nn
 
 from mmbatch.engine.launch.label_checks import check_labels
 from mmbatch.errors import InputError
-from mmbatch.hosts.checks.pose import check_pose_evaluation, check_pose_training
+from mmbatch.hosts.checks.pose import check_pose_training
+from mmbatch.hosts.checks.pose_metric import check_pose_evaluation
 from mmbatch.hosts.checks.survey import TEST, TRAINING, VALIDATION
 from mmbatch.hosts.records import is_a
 from mmbatch.hosts.runner import bare_model

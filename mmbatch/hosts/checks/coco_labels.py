@@ -98,12 +98,8 @@ def _has_any(labels: Labels, annotations: np.ndarray) -> np.ndarray:
     )
 
 
-def _frames(labels: Labels) -> np.ndarray:
-    return np.tile(np.vstack([labels.scales, [np.nan] * 2])[labels.image], 2)
-
-
 def _by_mmpose(coco: CocoFile, labels: Labels, dataset: CocoDataset) -> _Verdict:
-    clipped = labels.boxes.clip(0, _frames(labels) - 1)
+    clipped = labels.boxes.clip(0, np.tile(labels.frames, 2) - 1)
     said_none = np.array([each.get('num_keypoints') == 0 for each in coco.annotations], bool)
     has_none = labels.keypoints[..., :2].max((1, 2), initial=0) <= 0
     is_read = (labels.image >= 0) & coco.boxes.given & coco.keypoints.given
@@ -135,7 +131,7 @@ def _by_mmdet(coco: CocoFile, labels: Labels, dataset: CocoDataset) -> _Verdict:
     numbers = {id_: label for label, id_ in enumerate(dataset.cat_ids)}
     given = (_key(each.get('category_id')) for each in coco.annotations)
     labels.box_classes = np.array([numbers.get(id_, -1) for id_ in given], int)
-    clipped = labels.boxes.clip(0, _frames(labels))
+    clipped = labels.boxes.clip(0, np.tile(labels.frames, 2))
     dropped: dict[str, np.ndarray] = {
         _NO_IMAGE: labels.image < 0,
         'it is marked as ignored': _flags(coco, 'ignore'),

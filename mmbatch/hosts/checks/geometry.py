@@ -51,7 +51,7 @@ def _filled(text: str, labels: Labels, place: int) -> str:
 
 def _rules(labels: Labels) -> Iterator[tuple[str, Level, np.ndarray, str]]:
     low, high, has_box = labels.boxes[:, :2], labels.boxes[:, 2:], labels.has_box
-    sides, frame = high - low, np.vstack([labels.scales, [np.nan] * 2])[labels.image]
+    sides, frame = high - low, labels.frames
     visibility = labels.keypoints[..., 2]
     labelled = visibility > 0
     count = labelled.sum(1)

@@ -88,6 +88,11 @@ class Labels:
     dropped_images: dict[str, np.ndarray] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
+    @property
+    def frames(self) -> np.ndarray:
+        """(M, 2), the width and height of each annotation's image, or NaN."""
+        return np.vstack([self.scales, [np.nan] * 2])[self.image]
+
     def about(self, place: int, kind: str, level: Level, text: str, stops: bool = False) -> Finding:
         """A finding on the annotation at ``place``."""
         image = int(self.image[place])

@@ -1,7 +1,6 @@
-"""Checks on COCO-format keypoint data, whose mistakes mmpose meets late, obscurely or never."""
+"""Checks that each keypoint source fits the model's head, and that its converter fits it."""
 
 import logging
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol, cast
 
@@ -9,9 +8,10 @@ import numpy as np
 from mmengine.logging import print_log
 
 from mmbatch.errors import InputError
-from mmbatch.hosts.checks.coco_file import check_coco_file
+from mmbatch.hosts.checks.reading import names_in_file
 from mmbatch.hosts.checks.sides import side_and_part
 from mmbatch.hosts.records import is_a
+from mmbatch.hosts.sources.ground_truth import Converter
 from mmbatch.hosts.wrappers import data_info, every_dataset, layers, parts, spread_infos
 
 _KNOWN = ('mmpose.', 'mmdet.', 'mmbatch.')
@@ -25,33 +25,15 @@ class _Source(Protocol):
     """mmpose's ``BaseCocoStyleDataset``."""
 
     ann_file: str
-    data_mode: str
     pipeline: _Pipeline
     metainfo: Mapping[str, Sequence[Mapping[str, Sequence[str]]]]
 
     def __len__(self) -> int: ...
 
 
-class _Converter(Protocol):
-    num_keypoints: int
-    mapping: Sequence[tuple[int | Sequence[int], int]]
-
-
 class _Head(Protocol):
     num_classes: int
     num_keypoints: int
-
-
-class _Coco(Protocol):
-    anno_file: Sequence[str]
-    imgs: Mapping[object, Mapping[str, str]]
-    anns: Mapping[object, Mapping[str, int]]
-
-
-class _Metric(Protocol):
-    coco: _Coco
-    format_only: bool
-    use_area: bool
 
 
 def check_pose_training(dataset: object, model: object, hooks: Iterable[object] = ()) -> None:
@@ -75,40 +57,6 @@ def check_pose_training(dataset: object, model: object, hooks: Iterable[object] 
         _check_converters(
             sources, whole.pipeline.transforms if is_a(whole, 'CombinedDataset') else (), hooks
         )
-
-
-def check_pose_evaluation(whole: object, metrics: Iterable[object]) -> None:
-    """Check that ``CocoMetric`` can score its images."""
-    dataset: _Source = layers(whole)[-1]
-    if not is_a(dataset, 'BaseCocoStyleDataset'):
-        return
-    for metric in cast(Iterable[_Metric], metrics):
-        # mmdet's metric of that name has no such attribute.
-        if not is_a(metric, 'CocoMetric') or not getattr(metric, 'coco', 0) or metric.format_only:
-            continue
-        (file,), labels = metric.coco.anno_file, metric.coco.anns.values()
-        if not os.path.exists(file):  # A copy with converted keypoints, which has been read.
-            file = dataset.ann_file
-        if file != dataset.ann_file:
-            check_coco_file(file, scored=True)
-        for info in spread_infos(dataset):
-            listed = metric.coco.imgs.get(info['img_id'], {}).get('file_name')
-            if listed is None or not str(np.ravel(info['img_path'])[0]).endswith(listed):
-                raise InputError(
-                    f"The evaluator reads {file}, which doesn't have {info['img_path']} of "
-                    f'{dataset.ann_file} as image {info["img_id"]}. Give both the same ann_file.'
-                )
-        if metric.use_area and (bare := [label for label in labels if 'area' not in label]):
-            raise InputError(
-                f'Annotation {bare[0]["id"]} of {file} has no "area". Add it, or set '
-                'use_area=False in the evaluator.'
-            )
-        found = {label['category_id'] for label in labels}
-        if dataset.data_mode == 'bottomup' and found and 1 not in found:
-            raise InputError(
-                f'{file} has the category_id {min(found)}, but mmpose scores its predictions as '
-                'category 1, so the AP would be 0. Change the id to 1 in the file.'
-            )
 
 
 def _check_converters(
@@ -148,7 +96,7 @@ def _keypoints_given(source: _Source, whole: object, names: Mapping[int, str]) -
     outer = getattr(whole, 'pipeline', None) if parts(whole) else None
     for step in (*source.pipeline.transforms, *getattr(outer, 'transforms', ())):
         if is_a(step, 'KeypointConverter') and count:
-            _check_mapping(source, count, converter := cast(_Converter, step), names)
+            _check_mapping(source, count, converter := cast(Converter, step), names)
             count = converter.num_keypoints
         elif not type(step).__module__.startswith(_KNOWN) or is_a(step, 'SingleHandConverter'):
             return None
@@ -156,10 +104,9 @@ def _keypoints_given(source: _Source, whole: object, names: Mapping[int, str]) -
 
 
 def _check_mapping(
-    source: _Source, count: int, converter: _Converter, names: Mapping[int, str]
+    source: _Source, count: int, converter: Converter, names: Mapping[int, str]
 ) -> None:
-    categories = source.metainfo.get('CLASSES') or ()
-    own = next((c['keypoints'] for c in categories if len(c.get('keypoints', ())) == count), None)
+    own = names_in_file(source, count)
     for start, end in converter.mapping:
         if np.max(start) >= count or end >= converter.num_keypoints:
             raise InputError(
@@ -177,9 +124,9 @@ def _check_mapping(
             )
 
 
-def _other_side(name: object, other: str) -> bool:
+def _other_side(name: str, other: str) -> bool:
     """Whether the two name one body part, on the left and on the right."""
-    sides, body_parts = zip(side_and_part(str(name)), side_and_part(other), strict=True)
+    sides, body_parts = zip(side_and_part(name), side_and_part(other), strict=True)
     return set(sides) == {'left', 'right'} and body_parts[0] == body_parts[1]
 
 

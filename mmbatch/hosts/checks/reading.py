@@ -37,7 +37,7 @@ def read_labels(dataset: Sized, trains: bool) -> Labels:
         faults = malformed(coco, scored=not trains)
         labels.findings[:0] = [Finding('malformed', 'fault', text, stops=True) for text in faults]
     if count := labels.keypoints.shape[1]:
-        labels.keypoint_names = keypoint_names(dataset, count)
+        labels.keypoint_names = _keypoint_names(dataset, count)
     return labels
 
 
@@ -56,13 +56,17 @@ def metainfo_of(dataset: object) -> Mapping[str, object]:
     return metainfo[0] if isinstance(metainfo, list) else metainfo
 
 
-def keypoint_names(dataset: object, count: int) -> Sequence[str]:
-    """The file's own if it has ``count``, as its metainfo may be that of the model's skeleton."""
-    metainfo = metainfo_of(dataset)
-    categories = cast(list[dict[str, list[str]]], metainfo.get('CLASSES') or [])
-    known = list(cast(dict[int, str], metainfo.get('keypoint_id2name', {})).values())
+def names_in_file(dataset: object, count: int) -> list[str]:
+    """The keypoints' names in the annotation file, if a category lists ``count`` of them."""
+    categories = cast(list[dict[str, list[str]]], metainfo_of(dataset).get('CLASSES') or [])
     listed = (category.get('keypoints') or () for category in categories)
-    return next((list(map(str, names)) for names in (*listed, known) if len(names) == count), ())
+    return next((list(map(str, names)) for names in listed if len(names) == count), [])
+
+
+def _keypoint_names(dataset: object, count: int) -> Sequence[str]:
+    """The file's names come first, as the metainfo may be that of the model's skeleton."""
+    known = cast(dict[int, str], metainfo_of(dataset).get('keypoint_id2name', {})).values()
+    return names_in_file(dataset, count) or (list(map(str, known)) if len(known) == count else ())
 
 
 def is_on_this_machine(dataset: object, labels: Labels) -> bool:
