@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, get_worker_info
 
 from mmbatch.errors import InputError
 from mmbatch.hosts.pipelines import bind_steps, pipeline_owners, pipeline_steps
-from mmbatch.hosts.sources.names import SourceMarker
+from mmbatch.hosts.sources.marking import SourceMarker
 from mmbatch.loading.seeding import OwnGenerators, host_state_kept, own_generators, seed_sample
 from mmbatch.plan.hashing import extend_keys, make_key
 from mmbatch.plan.partners import Partners

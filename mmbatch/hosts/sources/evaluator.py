@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mmbatch.hosts.elements import copy_element
 from mmbatch.hosts.sources.ground_truth import joined_id
-from mmbatch.hosts.sources.names import SOURCE_INDEX, elements_in
+from mmbatch.hosts.sources.marking import SOURCE_INDEX, elements_in
 
 Metrics = dict[str, object]
 

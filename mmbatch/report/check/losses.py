@@ -23,7 +23,7 @@ from mmbatch.hosts.checks.labels import Finding
 from mmbatch.hosts.checks.survey import Survey
 from mmbatch.hosts.pipelines import bind_steps
 from mmbatch.hosts.records import HOSTS, is_a
-from mmbatch.hosts.sources.names import elements_in
+from mmbatch.hosts.sources.marking import elements_in
 from mmbatch.hosts.wrappers import data_info
 from mmbatch.loading.seeding import seed_host
 from mmbatch.step import SampleContext, Scale, current_sample

@@ -10,8 +10,8 @@ from mmbatch.datasets.images import read_image
 from mmbatch.errors import InputError
 from mmbatch.hosts.checks.labels import KINDS
 from mmbatch.hosts.checks.survey import Survey
+from mmbatch.report.check.checked import Checked
 from mmbatch.report.check.masks import MaskClasses
-from mmbatch.report.check.result import Checked
 from mmbatch.report.display.canvas import shortened
 from mmbatch.report.display.legend import Legend, legend_of
 from mmbatch.report.display.picture import draw_page
