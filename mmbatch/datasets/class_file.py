@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from mmbatch.datasets.typed_text import (
     as_class_id,
+    column_title,
     loose_name,
     read_lines,
     trimmed,
@@ -63,7 +64,7 @@ def _column(lines: Lines, path: str) -> Lines | None:
     if separator is None:
         return None
     header, *rows = (next(csv.reader([text[:10_000]], delimiter=separator)) for _, text in lines)
-    titles = [re.sub(r'[\W_]', '', cell.casefold()) for cell in header]
+    titles = [column_title(cell) for cell in header]
     names, ids = (
         [
             place

@@ -12,15 +12,12 @@ from mmbatch.datasets.listed_files import ListedFiles
 from mmbatch.datasets.typed_text import (
     as_class_id,
     loose_name,
-    normal_name,
     read_lines,
     trimmed,
     typed_name,
     unquoted,
 )
 from mmbatch.errors import InputError
-
-__all__ = ['SPLITS', 'LabelList', 'normal_name', 'read_label_list']
 
 SPLITS = {'train', 'training', 'val', 'valid', 'validation', 'dev', 'eval', 'test', 'testing'}
 _SUFFIX = '|'.join(map(re.escape, ALL_SUFFIXES))

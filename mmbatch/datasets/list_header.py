@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from mmbatch.datasets.images import ALL_SUFFIXES
-from mmbatch.datasets.typed_text import unquoted
+from mmbatch.datasets.typed_text import column_title, unquoted
 from mmbatch.errors import InputError
 
 # Each in the order of preference, for a name's small letters and digits.
@@ -73,7 +73,7 @@ def names_a_label_column(line: str) -> bool:
 
 
 def _names(line: str, separator: str) -> list[str]:
-    return [re.sub(r'[\W_]', '', cell.casefold()) for cell in _cells(line, separator)]
+    return [column_title(cell) for cell in _cells(line, separator)]
 
 
 def _places(names: list[str], patterns: tuple[str, ...]) -> list[int]:

@@ -40,6 +40,11 @@ def unquoted(text: str) -> str | None:
     return cell[1].strip() if (cell := re.fullmatch('[“„‘](.*)[”“’]', text)) else None
 
 
+def column_title(cell: str) -> str:
+    """A header cell's small letters and digits."""
+    return re.sub(r'[\W_]', '', cell.casefold())
+
+
 def read_lines(path: str) -> list[tuple[int, str]]:
     """A text file's lines with their numbers, without the blank ones."""
     try:
