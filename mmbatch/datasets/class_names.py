@@ -36,12 +36,12 @@ def read_classes(
         )
     if not isinstance(given, (str, os.PathLike)):
         names = [str(name) for name in given]
-    elif not os.path.isdir(given):
-        names = read_class_file(os.fspath(given), labels)
-    elif manifest := Manifest.read(given):
+    elif not os.path.isdir(path := os.path.expanduser(given)):
+        names = read_class_file(path, labels)
+    elif manifest := Manifest.read(path):
         names = manifest.classes or []
     else:
-        names = class_folders(os.fspath(given))
+        names = class_folders(path)
     if not names:
         raise InputError(f'classes={given!r} names no class.')
     names = [normal_name(name) for name in names]

@@ -48,16 +48,12 @@ class ImageFolder(BaseDataset):
         indices: Indices = None,
         **kwargs: object,
     ) -> None:
-        self.folder = os.path.normpath(os.path.join(os.path.expanduser(data_root), data_prefix))
+        root, prefix, listed = map(os.path.expanduser, (data_root, data_prefix, ann_file or ''))
+        self.folder = os.path.normpath(os.path.join(root, prefix))
         self.with_sizes = check_flag('with_sizes', with_sizes)
         self._classes, self._chosen = classes, indices
         self._labels = np.empty(0, np.int64)
-        super().__init__(
-            ann_file=os.fspath(ann_file or ''),
-            data_root=os.path.expanduser(data_root),
-            pipeline=list(pipeline),
-            **kwargs,
-        )
+        super().__init__(ann_file=listed, data_root=root, pipeline=list(pipeline), **kwargs)
 
     def load_data_list(self) -> list[dict[str, object]]:
         if not os.path.isdir(self.folder):

@@ -317,3 +317,14 @@ def test_a_folder_around_the_class_folders_is_no_class(tmp_path):
         write_image(tmp_path / name)
     with pytest.raises(InputError, match="'pets'.*data_prefix"):
         ImageFolder(tmp_path)
+
+
+def test_a_list_a_class_file_and_a_prefix_may_begin_at_the_home_folder(folder, monkeypatch):
+    monkeypatch.setenv('HOME', str(folder))
+    (folder / 'list.txt').write_text(lines('{} {}\n'))
+    (folder / 'names.txt').write_text('one\ntwo\nthree')
+    dataset = ImageFolder(
+        'elsewhere', ann_file='~/list.txt', data_prefix='~', classes='~/names.txt'
+    )
+    assert contents(dataset) == list(zip(NAMES, LABELS, strict=True))
+    assert dataset.metainfo['classes'] == ('one', 'two', 'three')
