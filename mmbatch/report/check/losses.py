@@ -26,6 +26,7 @@ from mmbatch.hosts.records import HOSTS, is_a
 from mmbatch.hosts.sources.marking import elements_in
 from mmbatch.hosts.wrappers import data_info
 from mmbatch.loading.seeding import seed_host
+from mmbatch.samplers.multi_scale import MultiScaleSampler
 from mmbatch.step import SampleContext, Scale, current_sample
 
 #: With as many failures before the first loss, the cause is not in the samples.
@@ -156,10 +157,12 @@ class _Samples(Dataset[object]):
 
 
 def _planned_scale(loader: Mapping[str, Any]) -> Scale | None:
-    if not (scales := (loader.get('batch_sampler') or {}).get('scales')):
+    """The largest, rounded as for training."""
+    given = loader.get('batch_sampler') or {}
+    if not given.get('scales'):
         return None
-    width, height = np.broadcast_to(max(scales, key=np.prod), 2).tolist()
-    return width, height
+    options = {name: given[name] for name in ('scales', 'divided_factor') if name in given}
+    return max(MultiScaleSampler(range(1), 1, **options).scales, key=math.prod)
 
 
 @torch.no_grad()

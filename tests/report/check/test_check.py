@@ -11,9 +11,10 @@ from mmengine.registry import MODELS, DefaultScope
 
 from mmbatch import compat
 from mmbatch.cli.main import main
-from mmbatch.demo.shapes import draw_shapes
+from mmbatch.demo.shapes import SHAPES, draw_shapes
 from mmbatch.demo.stick_figures import draw_sets
 from mmbatch.engine.launcher import load_config
+from mmbatch.models.small_cnn import SmallCNN
 from mmbatch.report.check import files
 from mmbatch.report.check.result import check
 from tests.harness.configs import write_config
@@ -283,3 +284,21 @@ def test_swapped_labels_have_the_highest_losses(tmp_path, capsys):
     assert result['figures'] == ['run/check_loss.png']
     assert main([*command, '--cfg-options', 'model.backbone.depth=2']) == 1
     assert "doesn't fit the config's model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ('scales', 'shape'), [([32, (24, 16)], (32, 32)), ([(45, 39), 16], (32, 40))]
+)
+def test_losses_are_measured_at_the_largest_scale_that_training_uses(monkeypatch, scales, shape):
+    draw_shapes(Path('day'), 'day', 6)
+    model = dict(type='mmbatch.TokenLabelClassifier', backbone=dict(type='mmbatch.SmallCNN'))
+    cfg = config('mmengine', shapes('day', dict(type='mmbatch.ResizeToPlan')), model=model)
+    cfg.model.num_classes = len(SHAPES)
+    cfg.train_dataloader.batch_sampler = dict(type='mmbatch.MultiScaleSampler', scales=scales)
+    torch.save(MODELS.build(cfg.model).state_dict(), 'weights.pth')
+    seen, forward = set(), SmallCNN.forward
+    monkeypatch.setattr(
+        SmallCNN, 'forward', lambda net, x: seen.add(x.shape[2:]) or forward(net, x)
+    )
+    check(cfg, 'weights.pth')
+    assert seen == {shape}
