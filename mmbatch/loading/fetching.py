@@ -63,7 +63,7 @@ class Fetcher:
 
 
 class _Source:
-    """A loader with workers calls ``iter()`` twice, and must get the same batches."""
+    """Gives the same iterator at each ``iter()``, which a loader with workers calls twice."""
 
     batches: Iterator[Request]
 

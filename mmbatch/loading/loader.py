@@ -184,7 +184,7 @@ class PlannedLoader:
         check_version(state)
         if 'world_size' not in state:
             raise InputError("This is a sampler's state. Give it to the sampler's load_state_dict.")
-        if state['world_size'] > 1 == get_world_size() == self.sampler.world_size:
+        if state['world_size'] > 1 and get_world_size() == self.sampler.world_size == 1:
             self._unchecked = state  # The process group may be yet to come.
         else:
             refuse_changes(self.changes_since(state), state['epoch'])

@@ -46,7 +46,7 @@ def seed_sample(key: int, pipelines: Iterable[OwnGenerators]) -> None:
 
 @contextmanager
 def host_state_kept() -> Iterator[None]:
-    """Put those three generators back as they were."""
+    """Put the generators of ``seed_host`` back as they were."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield

@@ -29,7 +29,7 @@ def shield_workers(loader: object) -> None:
 
 
 class _ShieldedLoader(DataLoader[object]):
-    """A worker inherits the blocked signal. A spawned one takes seconds to reach its own code."""
+    """Starts its workers with SIGTERM blocked: a spawned one takes seconds to block it itself."""
 
     def __iter__(self) -> _BaseDataLoaderIter:
         method = (self.multiprocessing_context or multiprocessing).get_start_method()

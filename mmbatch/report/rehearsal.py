@@ -3,7 +3,7 @@
 import copy
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -114,7 +114,7 @@ class Rehearsal(Runner):
             except (InputError, FileNotFoundError):
                 raise
             except Exception as error:
-                # A pipeline that can't be built would end the run too. Else the model is missed.
+                # A real run would fail to build it too. Other errors come of having no model.
                 if failed_to_build(error):
                     raise
                 told = f'failed here without a model ({type(error).__name__}: {error!s:.200})'
@@ -122,7 +122,7 @@ class Rehearsal(Runner):
             if list(map(id, before)) != list(map(id, self._data_parts())):
                 self._switches.append(name)
 
-    def build_model(self, model: Any) -> NoModel:
+    def build_model(self, model: Mapping[str, object]) -> NoModel:
         return NoModel(model)
 
     def wrap_model(self, model_wrapper_cfg: object, model: NoModel) -> NoModel:

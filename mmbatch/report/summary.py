@@ -67,7 +67,7 @@ def summarise(cfg: Config, world_size: int | None = None, checkpoint: str | None
 
 
 def _sources_and_stages(counted: Counted) -> tuple[list[Row], list[Row]]:
-    """A source that a switch keeps is known again by its name and its distinct samples."""
+    """Sources of two stages count as one if they have the same name and distinct samples."""
     sources: dict[tuple[str, int, int], Row] = {}
     stage_rows = []
     for stage, census, tally in counted:
@@ -138,7 +138,7 @@ def _classes(counted: Counted, loader: Mapping[str, Any]) -> list[Row]:
     return sorted(rows.values(), key=lambda row: -row['size'])
 
 
-def _class_row(label: Any, name: str) -> Row:
+def _class_row(label: object, name: str) -> Row:
     return {'label': label, 'name': name, 'size': 0, 'samples': 0, 'last_stage_share': 0.0}
 
 

@@ -43,9 +43,8 @@ class LossCheckHook(Hook):
 def _skips_such_steps(runner: Runner) -> bool:
     for wrapper in optim_wrappers(runner).values():
         scaler = getattr(wrapper, 'loss_scaler', None)
-        if not (
-            scaler.is_enabled() if scaler else hasattr(wrapper, 'opt_level')
-        ):  # That is Apex's.
+        is_apex = hasattr(wrapper, 'opt_level')
+        if not (scaler.is_enabled() if scaler else is_apex):
             return False
     return True
 
@@ -57,7 +56,7 @@ def _inspect_command(runner: Runner, step: int) -> str:
     if runner.world_size > 1:
         words += ['--world-size', str(runner.world_size), '--rank', str(runner.rank)]
     seed = run_seed(runner)
-    # A folder's pointer may be an earlier run's, so it serves only where the seed alone won't do.
+    # last_checkpoint may be an earlier run's. Use it only if the sampler has a seed of its own.
     if runner.train_dataloader.sampler.seed != seed and (
         last := find_latest_checkpoint(runner.work_dir)
     ):

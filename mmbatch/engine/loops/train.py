@@ -108,7 +108,7 @@ class PlannedLoop(BaseLoop):
 
     @property
     def dataloader(self) -> PlannedLoader:
-        """One that a hook assigns is checked too, and keeps the seeds and the position."""
+        """A loader that a hook assigns is planned too, and takes over the seeds and position."""
         return self._loader
 
     @dataloader.setter
@@ -161,7 +161,8 @@ class PlannedLoop(BaseLoop):
         use_safe_checkpoint_hooks(runner)
         plan_evaluation(runner.val_loop)
         self._state.take_up(runner)
-        self._loader.state_dict()  # The first takes seconds, which a SIGTERM may not leave.
+        # Fingerprinting the data takes seconds, and a save after a SIGTERM may not have them.
+        self._loader.state_dict()
         with self._preemption.listening():
             try:
                 with self._state.memory.starting(runner):

@@ -34,7 +34,7 @@ def use_compute_clock(runner: Runner, spend: Callable[[Runner, int], None]) -> N
 
 
 def advance(runner: Runner, iteration: int, lengths: Mapping[_ParamScheduler, int]) -> None:
-    """Step each scheduler as far through the run as its first ``iteration`` steps' pixels are.
+    """Step each scheduler to the share of the run's pixels that ``iteration`` steps have used.
 
     Args:
         lengths: The whole run, in each scheduler's own steps.

@@ -75,7 +75,7 @@ def _located(entry: Entry, folders: list[str]) -> Entry | None:
 
 
 def _places(path: str, folders: list[str]) -> list[str]:
-    """Where a file is if its folder has moved with the run, and else."""
+    """Where a file is now if its folder has moved with the run, and last ``path`` itself."""
     *_, parent, name = '', *Path(path).parts
     # A filename_tmpl may name a subfolder.
     moved = [Path(folder, *tail) for tail in ([parent, name], [name]) for folder in folders]
@@ -93,7 +93,7 @@ def _unlisted_places(ledger: Ledger, last: str, folders: list[str]) -> Iterator[
 
 
 def _unlisted_previous(last: str, folders: list[str]) -> str | None:
-    """The beginning of a file that is cut short still holds its experiment's name."""
+    """The latest sound file of the experiment whose name the damaged one begins with."""
     damaged = Path(_places(last, folders)[0])
     if not damaged.is_file() or not any(lies_in(str(damaged), folder) for folder in folders):
         return None
@@ -113,6 +113,6 @@ def _is_in_another_work_folder(ledger: Ledger, path: str) -> bool:
 
 
 def _has_its_log(ledger: Ledger, path: str) -> bool:
-    """An experiment's name ends with the time that names its folder of logs."""
+    """Whether the work folder has the checkpoint's logs, which are named by its run's start."""
     started = str(meta_of(path).get('experiment_name', ''))[-len('YYYYmmdd_HHMMSS') :]
     return bool(started) and os.path.isdir(os.path.join(ledger.work_dir, started))

@@ -109,7 +109,7 @@ class Memory:
             values, failed, logs = _changes(owner, start)
             lost += [f'{_title(name, owner)}.{key}' for key in failed + logs]
             undone |= bool(failed) and not isinstance(owner, Hook)
-            # Half a memory, such as a cache's key without its value, is worse than none.
+            # Store all of an owner's changes or none: a cache's key is wrong without its value.
             if values and not failed:
                 kept[name] = Kept(
                     kind=start.kind,
@@ -175,7 +175,7 @@ def _put_back(owner: Any, start: _Start, kept: Kept, same_setup: bool, undone: b
     new_options = _differing(kept['given'], _digests(start.given))
     for key, packed in kept['values'].items():
         is_option = new_options and kept['started'][key] != digest(start.started.get(key))
-        # A hook that isn't told of its lost change may make it again.
+        # A hook's flag may say that a lost change is made. Left unset, the hook makes it again.
         is_spent_flag = undone and isinstance(owner, Hook) and isinstance(packed, bool)
         try:
             if key == _OWN_STATE:

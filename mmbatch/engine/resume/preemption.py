@@ -10,6 +10,7 @@ from types import FrameType
 import torch
 from mmengine import dist
 
+#: One sum carries two counts: of signalled ranks in its low bits, and of those with news above.
 _NEWS = 2**32
 # The handlers that listeners have replaced.
 _replaced: list[Callable[[int, FrameType | None], object] | int] = []
@@ -49,7 +50,7 @@ class Preemption:
             signal.signal(signal.SIGTERM, _replaced.pop())
 
     def begin_step(self, has_news: bool) -> None:
-        """``has_news`` asks all ranks to hear this one when the step ends."""
+        """Cast this rank's vote. ``has_news`` says that it has met a new damaged file."""
         self._has_news = has_news
         if self._device is not None:
             # A fill, as a copy from the host would wait for the device.

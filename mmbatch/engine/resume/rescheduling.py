@@ -52,7 +52,7 @@ class Schedule:
     def match(
         self, runner: Runner, before: list[Settings] | None, states: list[Any], meta: Group
     ) -> list[Group]:
-        """For each scheduler, that of the saved ``states`` which still holds."""
+        """For each scheduler, the part of its saved state that fits its present settings."""
         if before is None or len(before) != len(states):
             before = self.settings if len(states) == len(self.settings) else [{}] * len(states)
         left, matched = list(zip(before, states, strict=True)), []
@@ -83,7 +83,7 @@ class Schedule:
         return matched
 
     def follow(self, runner: Runner, progress: int | None) -> None:
-        """As ``Schedules.follow``."""
+        """Work out again each option whose settings or end have changed."""
         stale, self._stale = self._stale, {}
         resumed_cuts, self._may_hold_cuts = self._may_hold_cuts, set()
         if self._live(runner) != self._schedulers:
@@ -113,7 +113,7 @@ class Schedule:
             runner.logger.info(f'By the new schedule, {option} is {value} at step {runner.iter}.')
 
     def spend(self, runner: Runner, iteration: int) -> None:
-        """As ``Schedules.spend``."""
+        """Bring the schedulers to the compute of ``iteration`` steps."""
         live = self._live(runner)
         lengths = {one: runner.max_epochs if one.by_epoch else runner.max_iters for one in live}
         if isinstance(runner.train_loop, EpochBasedTrainLoop):  # An epoch's length may change.

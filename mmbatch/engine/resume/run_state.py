@@ -106,7 +106,7 @@ class RunStateHook(Hook):
 
 
 def _epoch_length(checkpoint: dict[str, Any]) -> int | None:
-    """Where it isn't stored, it follows from the steps and the epochs that were left."""
+    """For a checkpoint that lacks it: the steps that were left, over the epochs left."""
     try:
         totals, meta = checkpoint['message_hub']['runtime_info'], checkpoint['meta']
         left = totals['max_iters'] - meta['iter'] + checkpoint[KEY]['step']

@@ -135,7 +135,7 @@ def _base(group: Group, option: str) -> Any:
 
 
 def _changed_options(each: Schedule, saved: list[Group], names: Iterable[str]) -> set[str]:
-    """Only those that a changed setting can reach, as a hook or the optimiser may move others."""
+    """The options that a changed setting moves. Others may differ because a hook moved them."""
     options = set()
     for name in names:
         options.add(name.rpartition('.')[2])
@@ -180,7 +180,7 @@ def _refuse_other_state(
 
 
 def _pending_weight(before: Mapping[str, Any], now: Mapping[str, Any], iteration: int) -> float:
-    """What makes a half-accumulated gradient stand for the batches of the new setting."""
+    """The factor that fits a half-accumulated gradient to the new ``accumulative_counts``."""
     scaling = [
         (
             'Amp' in settings.get('optim_wrapper.type', ''),

@@ -79,7 +79,7 @@ class CocoFile:
 
 @contextmanager
 def no_search_for_cycles() -> Iterator[None]:
-    """Python would search annotations, which have none, again and again as they are loaded."""
+    """Pause the garbage collector, which would go through annotations often as they load."""
     was_searching = gc.isenabled()
     gc.disable()
     try:

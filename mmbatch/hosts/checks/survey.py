@@ -56,7 +56,7 @@ def survey(datasets: Mapping[str, object], folders: bool = True) -> list[Survey]
 
 
 def _missing_files(labels: Labels) -> Iterator[Finding]:
-    """One listing of a folder is far quicker than a question for each file, on a server most."""
+    """Lists each folder once, which is far quicker than asking for each file."""
 
     @lru_cache(maxsize=4096)
     def listing(folder: str) -> frozenset[str]:

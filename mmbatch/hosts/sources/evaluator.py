@@ -97,7 +97,7 @@ class SourceEvaluator(Evaluator):
 
 
 def _sources(outputs: Sequence[BaseDataElement], batch: object) -> list[int]:
-    """A model may return new data samples. Views of one batch come one after another."""
+    """Each output's source, or -1. The batch is asked first, as a model may drop the marks."""
     given = batch.get('data_samples') if isinstance(batch, Mapping) else None
     for samples in (list(elements_in(given)), outputs):
         found = [getattr(sample, SOURCE_INDEX, None) for sample in samples[: len(outputs)]]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 from mmengine.structures import BaseDataElement
@@ -14,6 +14,12 @@ from mmbatch.hosts.wrappers import find_layout, source_name
 
 #: The metainfo keys under which a data sample holds its source's number and name.
 SOURCE_INDEX, SOURCE_NAME = 'source_index', 'source_name'
+
+
+class Indexed(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> object: ...
 
 
 class SourceMarker:
@@ -49,7 +55,7 @@ def elements_in(packed: object) -> Iterator[BaseDataElement]:
 class MarkedDataset(Dataset[object]):
     """Marks the samples for a loader that has no plan. All other attributes are the dataset's."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Indexed) -> None:
         self.dataset, self._marker = dataset, SourceMarker(dataset)
 
     def __len__(self) -> int:

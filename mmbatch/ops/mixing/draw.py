@@ -49,7 +49,7 @@ def common(blends: Sequence[Blend]) -> Blend | None:
 
 
 class MixRule:
-    """timm's options for mixing, which ``TokenLabelMixup`` documents, and the draws they give."""
+    """timm's options for mixing, which ``Mixer`` documents, and the draws they give."""
 
     def __init__(
         self,

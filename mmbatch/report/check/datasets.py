@@ -2,7 +2,7 @@
 
 import copy
 import gc
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from typing import cast
 
 from mmengine.config import Config
@@ -11,6 +11,7 @@ from mmengine.registry import DATASETS
 from mmbatch.engine.launch.config import nested_dicts, type_name
 from mmbatch.hosts.checks.coco_file import no_search_for_cycles
 from mmbatch.hosts.records import HOSTS, names_in
+from mmbatch.hosts.sources.marking import Indexed
 
 Options = dict[str, object]
 _LEFT_OUT = names_in('augmentations') | names_in('still_steps') - {'Normalize'}
@@ -19,8 +20,8 @@ _CALMED = {name: options for host in HOSTS for name, options in host.calmed.item
 
 
 @no_search_for_cycles()
-def build_dataset(config: Mapping[str, object]) -> Sized:
-    """Without the wrappers' repeats."""
+def build_dataset(config: Mapping[str, object]) -> Indexed:
+    """Build it with each sample once, however often its wrappers would repeat it."""
     config = copy.deepcopy(config)
     for _, node in nested_dicts(config, ''):
         cast(Options, node).pop('with_sizes', None)  # It would stop at the first damaged file.

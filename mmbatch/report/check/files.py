@@ -83,7 +83,7 @@ def usable_cores() -> int:
 
 
 def _jobs(surveys: Sequence[Survey]) -> tuple[list[_Job], list[_Job]]:
-    """Those of the validation data, and those that only training has."""
+    """The validation data's files, and those that only training has."""
     users: dict[str, list[tuple[Survey, int]]] = {}
     counts = []
     for split in (VALIDATION, TRAINING):
@@ -96,7 +96,7 @@ def _jobs(surveys: Sequence[Survey]) -> tuple[list[_Job], list[_Job]]:
 
 
 def _decoded(path: str) -> tuple[np.ndarray, tuple[int, int]]:
-    """With its true scale. A large JPEG shows the same damage at a fraction of its size."""
+    """The image and its true scale. A large JPEG is decoded smaller, which shows damage too."""
     with suppress(OSError):
         if path.lower().endswith(('.jpg', '.jpeg')) and os.path.getsize(path) > _LARGE_FILE:
             return read_image(path, min_side=SAMPLED_SIDE), read_image_scale(path)

@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -23,7 +23,7 @@ from mmbatch.hosts.checks.labels import Finding
 from mmbatch.hosts.checks.survey import Survey
 from mmbatch.hosts.pipelines import bind_steps
 from mmbatch.hosts.records import HOSTS, is_a
-from mmbatch.hosts.sources.marking import elements_in
+from mmbatch.hosts.sources.marking import Indexed, elements_in
 from mmbatch.hosts.wrappers import data_info
 from mmbatch.loading.seeding import seed_host
 from mmbatch.samplers.multi_scale import MultiScaleSampler
@@ -84,7 +84,7 @@ def load_model(cfg: Config, checkpoint: str) -> BaseModel:
 
 def measure_losses(
     model: BaseModel,
-    dataset: Sized,
+    dataset: Indexed,
     surveys: Sequence[Survey],
     loader: Mapping[str, Any],
     workers: int,
@@ -122,7 +122,7 @@ def measure_losses(
 
 
 def _blame(one: Survey, image: int, failure: str) -> None:
-    """A sample on which training would fail too is a finding, unless its cause is one already."""
+    """Add a finding for a sample that gave no loss, unless its image has a fault already."""
     findings = one.labels.findings
     if image >= 0 and not any(f.image == image and f.level == 'fault' for f in findings):
         findings.append(Finding('no_loss', 'doubt', f'gives no loss: {failure:.300}', image))
@@ -139,7 +139,7 @@ def _as_it_is(sample: object) -> object:
 class _Samples(Dataset[object]):
     """Gives the text of its error in place of a sample that fails."""
 
-    def __init__(self, dataset: Any, scale: Scale | None) -> None:
+    def __init__(self, dataset: Indexed, scale: Scale | None) -> None:
         self._dataset, self._scale = dataset, scale
 
     def __len__(self) -> int:
