@@ -14,7 +14,7 @@ from mmbatch.cli.main import main
 from mmbatch.demo.shapes import SHAPES, draw_shapes
 from mmbatch.demo.stick_figures import draw_sets
 from mmbatch.engine.launcher import load_config
-from mmbatch.models.small_cnn import SmallCNN
+from mmbatch.models.token_label_classifier import TokenLabelClassifier
 from mmbatch.report.check import files
 from mmbatch.report.check.result import check
 from tests.harness.configs import write_config
@@ -296,9 +296,12 @@ def test_losses_are_measured_at_the_largest_scale_that_training_uses(monkeypatch
     cfg.model.num_classes = len(SHAPES)
     cfg.train_dataloader.batch_sampler = dict(type='mmbatch.MultiScaleSampler', scales=scales)
     torch.save(MODELS.build(cfg.model).state_dict(), 'weights.pth')
-    seen, forward = set(), SmallCNN.forward
-    monkeypatch.setattr(
-        SmallCNN, 'forward', lambda net, x: seen.add(x.shape[2:]) or forward(net, x)
-    )
+    seen, forward = set(), TokenLabelClassifier.forward
+
+    def watched(model, inputs, *args, **options):
+        seen.add(inputs.shape[2:])
+        return forward(model, inputs, *args, **options)
+
+    monkeypatch.setattr(TokenLabelClassifier, 'forward', watched)
     check(cfg, 'weights.pth')
     assert seen == {shape}
