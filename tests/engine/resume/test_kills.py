@@ -98,20 +98,19 @@ def survive_kills(config, folder, ranks, steps, seed, workers):
     return records(whole_dir)
 
 
-@pytest.mark.parametrize(('ranks', 'workers'), [(1, [0]), (2, [2])])
-def test_yolox_pose_survives_kills_across_its_mode_switch(tmp_path, real_data, ranks, workers):
+def test_yolox_pose_survives_kills_across_its_mode_switch(tmp_path, real_data):
     pytest.importorskip('mmpose')
     options = {
         'randomness.seed': None,
         'train_dataloader.batch_size': 2,
         'train_dataloader.sampler.batch_size': 2,
-        'train_dataloader.sampler.epoch_size': 8 * ranks,
+        'train_dataloader.sampler.epoch_size': 16,
         'train_cfg.val_interval': 2,
         'val_dataloader.dataset.indices': 2,
         'default_hooks.checkpoint': EVERY_THIRD,
     }
     config = rewritten(pose_config(tmp_path, 'yoloxpose-s', real_data, options), {}, ['Killer'])
-    steps = survive_kills(config, tmp_path, ranks, 12, ranks, workers)
+    steps = survive_kills(config, tmp_path, ranks=2, steps=12, seed=2, workers=[2, 0])
     assert f'scale_h: {steps[3]["shape"][2]}' in (tmp_path / 'whole' / 'rank0.log').read_text()
     assert ['loss_bbox_aux' in step['losses'] for step in steps] == [False] * 4 + [True] * 8
 

@@ -118,7 +118,8 @@ def test_spawned_workers_outlive_a_sigterm_to_the_whole_group(tmp_path):
     log = (broken / 'rank0.log').read_text()
     assert '2 workers by spawn' in log and 'Traceback' not in log, log
     assert last_checkpoint(broken)['meta']['iter'] == 7
-    finish('train', config, broken, '--resume')
+    forked = ('--cfg-options', 'env_cfg.mp_cfg.mp_start_method=fork')
+    finish('train', config, broken, '--resume', *forked)
     assert records(broken) == records(whole)
     assert_same_end(broken, whole)
 
