@@ -81,7 +81,7 @@ def test_test_refuses_to_evaluate_random_weights(capsys):
 def test_auto_scale_lr_scales_by_the_batch_size():
     assert train('--auto-scale-lr', options=['auto_scale_lr.base_batch_size=8']) == 0
     assert torch.load('run/epoch_2.pth')['optimizer']['param_groups'][0]['lr'] == pytest.approx(
-        0.05
+        0.01
     )
 
 

@@ -3,7 +3,7 @@
 custom_imports = dict(imports=['tests.harness'])
 
 model = dict(type='TinyNet')
-optim_wrapper = dict(type='OptimWrapper', optimizer=dict(type='SGD', lr=0.1, momentum=0.9))
+optim_wrapper = dict(type='OptimWrapper', optimizer=dict(type='SGD', lr=0.02, momentum=0.9))
 train_cfg = dict(by_epoch=True, max_epochs=2, val_interval=1)
 train_dataloader = dict(
     batch_size=4,
