@@ -3,7 +3,7 @@
 import copy
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ from mmbatch.engine.launch.checks import check_host
 from mmbatch.engine.launch.errors import explaining_mistakes, failed_to_build
 from mmbatch.engine.launcher import build_runner
 from mmbatch.engine.loops.train import IterBasedTrainLoop, PlannedLoop
-from mmbatch.engine.resume.replay import hooks_to_replay
+from mmbatch.engine.resume.replay import allows_replay, hooks_to_replay
 from mmbatch.errors import InputError, check_int
 from mmbatch.hosts.pipelines import pipeline_steps
 from mmbatch.hosts.records import host_named
@@ -114,7 +114,7 @@ class Rehearsal(Runner):
             except (InputError, FileNotFoundError):
                 raise
             except Exception as error:
-                # A pipeline that can't be built would end the run too. Else the model is missed.
+                # A real run would fail to build it too. Other errors come of having no model.
                 if failed_to_build(error):
                     raise
                 told = f'failed here without a model ({type(error).__name__}: {error!s:.200})'
@@ -122,7 +122,7 @@ class Rehearsal(Runner):
             if list(map(id, before)) != list(map(id, self._data_parts())):
                 self._switches.append(name)
 
-    def build_model(self, model: Any) -> NoModel:
+    def build_model(self, model: Mapping[str, object]) -> NoModel:
         return NoModel(model)
 
     def wrap_model(self, model_wrapper_cfg: object, model: NoModel) -> NoModel:
@@ -201,8 +201,7 @@ def _unfollowed(run: Runner) -> Iterator[tuple[str, dict[str, str]]]:
         stages = [
             stage for stage in _OTHER_STAGES if not host_named(getattr(hook, stage).__module__)
         ]
-        is_replayed = getattr(hook, 'replay_on_resume', True)
-        if not (is_replayed or host_named(hook.before_train_epoch.__module__)):
+        if not (allows_replay(hook) or host_named(hook.before_train_epoch.__module__)):
             stages.append('before_train_epoch')
         if stages:
             yield type(hook).__name__, {'skipped': f'is not called here at {", ".join(stages)}'}

@@ -13,7 +13,8 @@ from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
 from torch import Tensor
 
-from mmbatch.engine.resume.optimisers import is_accumulating
+from mmbatch.engine.rank_0 import from_rank_0
+from mmbatch.engine.resume.optimisers import is_accumulating, moving_averages
 from mmbatch.hosts.runner import bare_model
 
 RankState = dict[str, Tensor]
@@ -84,9 +85,8 @@ def _mean_gradients(parameters: dict[str, Tensor]) -> RankState:
 
 
 def _buffers(runner: Runner) -> RankState:
-    averages = [hook.ema_model for hook in runner.hooks if hasattr(hook, 'ema_model')]
     found: RankState = {}
-    for number, module in enumerate([bare_model(runner), *averages]):
+    for number, module in enumerate([bare_model(runner), *moving_averages(runner)]):
         saved = module.state_dict()
         found |= {f'buffer/{number}/{n}': b for n, b in module.named_buffers() if n in saved}
     return found
@@ -98,6 +98,5 @@ def _buffers_unlike_rank_0s(runner: Runner) -> RankState:
         name: hashlib.sha256(buffer.contiguous().view(-1).view(torch.uint8).numpy().data).digest()
         for name, buffer in buffers.items()
     }
-    first = [digests]
-    dist.broadcast_object_list(first)
-    return {name: buffer for name, buffer in buffers.items() if digests[name] != first[0].get(name)}
+    first = from_rank_0(digests)
+    return {name: buffer for name, buffer in buffers.items() if digests[name] != first.get(name)}

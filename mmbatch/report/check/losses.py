@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -23,9 +23,10 @@ from mmbatch.hosts.checks.labels import Finding
 from mmbatch.hosts.checks.survey import Survey
 from mmbatch.hosts.pipelines import bind_steps
 from mmbatch.hosts.records import HOSTS, is_a
-from mmbatch.hosts.sources.names import elements_in
+from mmbatch.hosts.sources.marking import Indexed, elements_in
 from mmbatch.hosts.wrappers import data_info
 from mmbatch.loading.seeding import seed_host
+from mmbatch.samplers.multi_scale import MultiScaleSampler
 from mmbatch.step import SampleContext, Scale, current_sample
 
 #: With as many failures before the first loss, the cause is not in the samples.
@@ -83,7 +84,7 @@ def load_model(cfg: Config, checkpoint: str) -> BaseModel:
 
 def measure_losses(
     model: BaseModel,
-    dataset: Sized,
+    dataset: Indexed,
     surveys: Sequence[Survey],
     loader: Mapping[str, Any],
     workers: int,
@@ -121,7 +122,7 @@ def measure_losses(
 
 
 def _blame(one: Survey, image: int, failure: str) -> None:
-    """A sample on which training would fail too is a finding, unless its cause is one already."""
+    """Add a finding for a sample that gave no loss, unless its image has a fault already."""
     findings = one.labels.findings
     if image >= 0 and not any(f.image == image and f.level == 'fault' for f in findings):
         findings.append(Finding('no_loss', 'doubt', f'gives no loss: {failure:.300}', image))
@@ -138,7 +139,7 @@ def _as_it_is(sample: object) -> object:
 class _Samples(Dataset[object]):
     """Gives the text of its error in place of a sample that fails."""
 
-    def __init__(self, dataset: Any, scale: Scale | None) -> None:
+    def __init__(self, dataset: Indexed, scale: Scale | None) -> None:
         self._dataset, self._scale = dataset, scale
 
     def __len__(self) -> int:
@@ -156,10 +157,12 @@ class _Samples(Dataset[object]):
 
 
 def _planned_scale(loader: Mapping[str, Any]) -> Scale | None:
-    if not (scales := (loader.get('batch_sampler') or {}).get('scales')):
+    """The largest, rounded as for training."""
+    given = loader.get('batch_sampler') or {}
+    if not given.get('scales'):
         return None
-    width, height = np.broadcast_to(max(scales, key=np.prod), 2).tolist()
-    return width, height
+    options = {name: given[name] for name in ('scales', 'divided_factor') if name in given}
+    return max(MultiScaleSampler(range(1), 1, **options).scales, key=math.prod)
 
 
 @torch.no_grad()
