@@ -189,9 +189,10 @@ class RandomErasing(ImageStep):
             w, h = _draw_sides(width * height, self.area_range, (0.3, 1 / 0.3))
             if 0 < w < width and 0 < h < height:
                 x, y = random.randint(0, width - w), random.randint(0, height - h)
-                uniform = np.frombuffer(random.randbytes(h * w * 3), np.uint8).reshape(h, w, 3)
                 results['img'] = img = img.copy()
-                img[y : y + h, x : x + w] = cv2.LUT(uniform, _NOISE_LEVELS)
+                part = img[y : y + h, x : x + w]
+                uniform = np.frombuffer(random.randbytes(part.size), np.uint8).reshape(h, -1)
+                part[...] = cv2.LUT(uniform, _NOISE_LEVELS).reshape(part.shape)
                 break
         return results
 

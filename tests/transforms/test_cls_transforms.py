@@ -43,6 +43,16 @@ def test_the_centre_crop_is_the_middle_of_the_short_side():
     assert (mmbatch.CenterCrop()({'img': img})['img'] == img[16:240, 38:262]).all()
 
 
+@pytest.mark.parametrize('shape', [(40, 50), (40, 50, 1), (40, 50, 4)])
+def test_the_crops_and_erasing_keep_the_channels_of_any_image(shape):
+    img = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    assert np.array_equal(mmbatch.CenterCrop(20, 0.5)({'img': img})['img'], img[10:30, 15:35])
+    assert mmbatch.RandomResizedCrop(9)({'img': img})['img'].shape == (9, 9, *shape[2:])
+    random.seed(0)
+    erased = mmbatch.RandomErasing(1, (0.2, 0.2))({'img': img})['img']
+    assert (erased != img).mean() == pytest.approx(0.2, abs=0.02)
+
+
 def test_erasing_paints_one_rectangle_of_a_copy():
     random.seed(0)
     img = np.zeros((100, 120, 3), np.uint8)

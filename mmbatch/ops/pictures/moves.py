@@ -52,7 +52,9 @@ class Cropped:
         return np.array([[x, 0, -left * x], [0, y, -top * y], [0, 0, 1]])
 
     def render(self, window: Window) -> np.ndarray:
-        return window.of(resize_image(self.layer.render(self.part), self.size, self.interpolation))
+        pixels = self.layer.render(self.part)
+        resized = window.of(resize_image(np.atleast_3d(pixels), self.size, self.interpolation))
+        return resized if pixels.ndim == 3 else resized[..., 0]
 
 
 @dataclass
