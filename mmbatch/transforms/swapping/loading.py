@@ -1,5 +1,6 @@
 """A host's step that loads the image, through the cache and only if the image comes into sight."""
 
+import re
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,7 +20,8 @@ _USUAL = {
     'imdecode_backend': 'cv2',
     'ignore_empty': False,
 }
-_ORIENTATION = 274
+#: EXIF's tag for a turn that swaps the sides, in either byte order.
+_SIDEWAYS = re.compile(rb'\x01\x12.{6}\x00[\x05-\x08]|\x12\x01.{6}[\x05-\x08]\x00', re.DOTALL)
 
 
 class Loading:
@@ -68,6 +70,7 @@ class Loading:
 def _upright_jpeg_size(path: str) -> tuple[int, int] | None:
     """(width, height), from the header. Any other file is left to the decoder."""
     with suppress(Exception), JpegImageFile(path) as image:  # Damaged bytes fail in many ways.
-        if 'exif' not in image.info or image.getexif().get(_ORIENTATION, 1) == 1:
+        # Not getexif(), which gives up on damaged tags in which OpenCV still finds a turn.
+        if not any(name == 'APP1' and _SIDEWAYS.search(tags) for name, tags in image.applist):
             return image.size
     return None

@@ -10,8 +10,11 @@ from mmengine.registry import TRANSFORMS
 from PIL import Image
 
 from mmbatch.transforms.swapping.datasets import swap_table
+from mmbatch.transforms.swapping.in_flight import with_pixels
+from mmbatch.transforms.swapping.loading import Loading
 from tests.transforms.swapping.test_same_samples import (
     DET_LOADING,
+    assert_alike,
     build,
     check,
     coco,
@@ -133,6 +136,20 @@ def test_unusual_files_give_the_hosts_pixels(tmp_path, backend, options):
     dataset.load_data_list = lambda: [dict(img_path=str(file)) for file in files]
     dataset.full_init()
     check(dataset, 0, count=2 * len(files))
+
+
+@pytest.mark.parametrize('order', '<>')
+def test_a_jpeg_with_damaged_tags_is_loaded_as_the_host_loads_it(tmp_path, order):
+    exif, files = Image.Exif(), []
+    exif.endian, exif[271], exif[274] = order, 'Some maker', 6
+    for place in range(6, len(tags := exif.tobytes())):
+        files.append(dict(img_path=str(tmp_path / f'{place}.jpg')))
+        damaged = tags[:place] + b'\xff' + tags[place + 1 :]
+        Image.new('RGB', (24, 8)).save(files[-1]['img_path'], exif=damaged)
+    dataset = build('mmdet', dict(type=BaseDataset, pipeline=DET_LOADING[:1], lazy_init=True))
+    (step,) = dataset.pipeline.transforms
+    for file in files:
+        assert_alike(with_pixels(Loading(step, defers=True)(dict(file))), step(dict(file)))
 
 
 def test_gains_of_0_change_the_colours_as_the_host_does(folder):
