@@ -81,11 +81,6 @@ class ImageCache:
         shared = reduction.DupFd(self._file) if context.get_spawning_popen() else None
         return _rebuild, (self.cap, self.samples, self.recent, shared)
 
-    @property
-    def used(self) -> int:
-        """The bytes of memory that it takes."""
-        return os.fstat(self._file).st_blocks * 512
-
     def get(self, path: str, how: object, decode: Decode, look: Look = _as_it_is) -> Any:
         if (key := _key(path, how)) is None:
             return look(decode())

@@ -17,6 +17,11 @@ pytestmark = pytest.mark.skipif(not is_supported(), reason='the cache needs Linu
 FORK = multiprocessing.get_context('fork')
 
 
+def used(cache):
+    """The bytes of memory that it takes."""
+    return os.fstat(cache._file).st_blocks * 512
+
+
 def image(number):
     return np.random.default_rng(number).integers(0, 256, (20 + number % 30, 40, 3), np.uint8)
 
@@ -38,7 +43,7 @@ def test_it_gives_the_right_pixels_and_stays_under_its_cap(cap, samples, recent,
     for number in np.random.default_rng(seed).integers(0, samples, 300).tolist():
         kept.append((number, read(cache, number)))
     assert all(np.array_equal(pixels, image(number)) for number, pixels in kept)
-    assert cache.used <= cap + 4096
+    assert used(cache) <= cap + 4096
 
 
 def test_data_that_fits_is_decoded_once_by_all_processes():
@@ -55,7 +60,7 @@ def test_of_ten_times_too_much_data_only_the_recent_images_are_kept():
     cache = ImageCache(400_000, 1000, 20)
     for number in range(1000):
         read(without, number), read(cache, number), read(cache, max(number - 15, 0), decoded)
-    assert len(decoded) < 10 and without.used < 30_000 and cache.used <= 400_000 + 4096
+    assert len(decoded) < 10 and used(without) < 30_000 and used(cache) <= 400_000 + 4096
 
 
 @pytest.mark.parametrize('writes', range(4))
@@ -109,7 +114,7 @@ def test_a_loaders_workers_share_it_and_notice_a_changed_file(tmp_path, start):
     dataset = ImageFolder(tmp_path, [dict(type='mmbatch.LoadImage'), first_pixel])
     options = dict(num_workers=1, multiprocessing_context=start, persistent_workers=True)
     loader = PlannedLoader(dataset, MultiSourceSampler(dataset, 2), collate_fn=sorted, **options)
-    assert list(loader) == [[7, 7]] and loader.dataset.cache.used >= 2 * 200 * 200 * 3
+    assert list(loader) == [[7, 7]] and used(loader.dataset.cache) >= 2 * 200 * 200 * 3
     write_image(tmp_path / 'a/1.png', np.full((200, 200, 3), 9, np.uint8))
     assert list(loader) == [[7, 9]]
     assert 'memfd:mmbatch-images' in Path('/proc/self/maps').read_text()
