@@ -13,6 +13,7 @@ from mmbatch.ops.pictures.layers import (
     Blended,
     Canvas,
     Colour,
+    Deferred,
     Layer,
     Pixels,
     Window,
@@ -47,6 +48,13 @@ class Picture:
         pixels = self.layer.render(whole(self.layer))
         self.layer = Pixels(pixels)
         return pixels if self.weight == 1 else pixels * self.weight
+
+    def settle(self) -> None:
+        """Render it to be kept, unless it is only a file. A crop lets go of its whole image."""
+        if not isinstance(self.layer, (Deferred, Pixels)):
+            pixels = self.layer.render(whole(self.layer))
+            is_part = getattr(pixels.base, 'nbytes', 0) > 2 * pixels.nbytes
+            self.layer = Pixels(pixels.copy() if is_part else pixels)
 
     def pixels(self) -> np.ndarray:
         """A dense array of the caller's own."""

@@ -26,7 +26,7 @@ def swapped_dataset(dataset: Any, gives_pictures: bool = False, hides_images: bo
     if not any(way_of(step) for inner in every_dataset(dataset) for step in own_steps(inner)):
         return dataset
     kind, mixes = type(dataset), is_among(dataset, 'mixing_wrappers')
-    is_stock = _is_hosts(kind, '__getitem__') and _is_hosts(kind, 'prepare_data')
+    is_stock = _is_stock(kind)
     gives_pictures &= is_stock
     hides_images |= any('Mosaic' in name for name in swap_table(dataset))
     own: dict[str, object] = {}
@@ -63,18 +63,18 @@ def swap_table(dataset: object) -> dict[str, bool]:
     table: dict[str, bool] = {}
     replayed = replayed_steps(dataset)
     for inner in every_dataset(dataset):
+        is_swapped = _is_swapped(inner)
         for step in _reached(own_steps(inner)):
             name = type(unwrapped(step)).__name__
             if name != 'Compose' and not type(step).__module__.startswith('mmbatch.transforms.'):
-                table[name] = table.get(name, True) and (
-                    step in replayed or way_of(step) not in (None, 'cached')
-                )
+                has_way = step in replayed or way_of(step) not in (None, 'cached')
+                table[name] = table.get(name, True) and is_swapped and has_way
     return table
 
 
 def replayed_steps(dataset: object) -> list[object]:
     """The steps with a memory that take the plan's recent draws in its place."""
-    owners = (inner for inner in every_dataset(dataset) if isinstance(inner, BaseDataset))
+    owners = (d for d in every_dataset(dataset) if isinstance(d, BaseDataset) and _is_swapped(d))
     return [step for inner in owners for step in own_steps(inner) if way_of(step) == 'cached']
 
 
@@ -86,14 +86,25 @@ def _reached(steps: Any) -> Iterator[object]:
             yield from _reached(step.transforms)
 
 
-def _is_hosts(kind: type, name: str) -> bool:
-    return not hasattr(kind, name) or host_named(getattr(kind, name).__module__) is not None
+def _is_stock(kind: type) -> bool:
+    """Whether only a host's code sees what its pipeline gives."""
+    methods = (getattr(kind, name, None) for name in ('__getitem__', 'prepare_data'))
+    return all(host_named(method.__module__) for method in methods if method)
+
+
+def _is_swapped(dataset: object) -> bool:
+    """Whether its twin runs its own steps on pictures."""
+    if is_among(dataset, 'mixing_wrappers'):
+        return _is_stock(type(dataset))
+    return isinstance(dataset, BaseDataset) and _is_compose(getattr(dataset, 'pipeline', None))
+
+
+def _is_compose(pipeline: object) -> bool:
+    return type(pipeline).__name__ == 'Compose' and way_of(pipeline) == 'container'
 
 
 def _swapped(swapper: Swapper, pipeline: object, gives_pictures: bool) -> object:
-    if swapper.is_left_alone(pipeline) or not hasattr(pipeline, 'transforms'):
-        return pipeline
-    return _Pipeline(swapper, pipeline, gives_pictures)
+    return _Pipeline(swapper, pipeline, gives_pictures) if _is_compose(pipeline) else pipeline
 
 
 class _Pipeline:

@@ -17,13 +17,18 @@ def make_picture(results: Results) -> bool:
     if Picture.fits(results.get('img')):
         # The step that gave this array may write to it again before it is rendered.
         results['img'] = Picture(Pixels(results['img'].copy()))
-    is_picture, masks = type(results.get('img')) is Picture, results.get('gt_masks')
-    if is_picture and masks is not None and type(masks).__name__ == 'BitmapMasks':
-        results['gt_masks'] = StencilMasks.of(type(masks), masks.masks, masks.height, masks.width)
+    if is_picture := type(results.get('img')) is Picture:
+        make_stencils(results)
     for sample in (results, *results.get('mix_results', ())):
         if 'gt_masks' not in sample:  # Masks make boxes by their registered class.
             quicken(sample.get('gt_bboxes'))
     return is_picture
+
+
+def make_stencils(results: Results) -> None:
+    masks: Any = results.get('gt_masks')
+    if type(masks).__name__ == 'BitmapMasks':
+        results['gt_masks'] = StencilMasks.of(type(masks), masks.masks, masks.height, masks.width)
 
 
 def with_pixels(results: Any) -> Any:

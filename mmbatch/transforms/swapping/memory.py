@@ -3,9 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+
+import numpy as np
 
 from mmbatch.step import current_sample
-from mmbatch.transforms.swapping.in_flight import Results
+from mmbatch.transforms.swapping.in_flight import Results, make_picture, make_stencils
+from mmbatch.transforms.swapping.masks import StencilMasks
 
 # With fewer, the hosts' steps don't mix.
 _FEWEST = 5
@@ -43,10 +47,17 @@ class PlannedMemory:
 
     def __getitem__(self, place: int) -> Results:
         if place not in self._entries:
-            self._entries[place] = self._draw()
+            self._entries[place] = entry = self._draw()
+            make_picture(entry)
+            make_stencils(entry)
+            if isinstance(boxes := entry['gt_bboxes'], np.ndarray):  # The step wraps its own.
+                entry['gt_bboxes'] = type(self._kept[-1]['gt_bboxes'])(boxes)
         return self._entries[place]
 
     def append(self, entry: Results) -> None:
+        masks = entry.get('gt_masks')
+        if masks is not None and type(masks) is not StencilMasks:
+            entry['gt_masks'] = deepcopy(masks)  # A later step may change the sample's in place.
         self._kept.append(entry)
 
     def pop(self, place: int) -> None:

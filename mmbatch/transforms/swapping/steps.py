@@ -1,6 +1,7 @@
 """Runs a pipeline's steps on a sample whose image is a picture for as long as they allow."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -9,10 +10,16 @@ import numpy as np
 
 from mmbatch.datasets.images import channels_first
 from mmbatch.hosts.records import PARTNER_METHODS, Way, host_named, listed_as
-from mmbatch.ops.pictures.layers import MOST_HUE_GAIN, Deferred, Recoloured
+from mmbatch.ops.pictures.layers import MOST_HUE_GAIN, Recoloured
 from mmbatch.ops.pictures.picture import Picture
 from mmbatch.samplers.partners import PlannedPartners, mixes_by_plan, recent_index, unwrapped
-from mmbatch.transforms.swapping.in_flight import Results, as_real, make_picture, with_pixels
+from mmbatch.transforms.swapping.in_flight import (
+    Results,
+    as_real,
+    make_picture,
+    make_stencils,
+    with_pixels,
+)
 from mmbatch.transforms.swapping.loading import Loading
 from mmbatch.transforms.swapping.memory import PlannedMemory
 from mmbatch.transforms.swapping.stand_ins import quick_copy
@@ -20,6 +27,7 @@ from mmbatch.transforms.swapping.twins import seen_as, stand_in, traced_methods,
 
 Step = Callable[[Results], Any]
 _MOST_REJECTED = 1000
+_IN_FLIGHT = ('img', 'gt_bboxes', 'gt_masks')
 
 
 def way_of(step: object) -> Way | None:
@@ -51,9 +59,13 @@ class Swapper:
     def __init__(self, dataset: Any, hides_images: bool) -> None:
         self._dataset, self._hides_images = dataset, hides_images
         self._swapped: dict[int, tuple[object, Step]] = {}
+        self._caught: list[Results] | None = None
 
     def run(self, steps: Sequence[object], results: Any, is_nested: bool = False) -> Any:
         """As a ``Compose`` of ``steps`` does. The result may hold pictures."""
+        if self._caught is not None:
+            self._caught.append(results)
+            raise _Caught
         for place, step in enumerate(steps):
             results = self.apply(step, results, None if is_nested else steps[:place])
             if results is None:
@@ -106,11 +118,24 @@ class Swapper:
     def _earlier_sample(self, steps: Sequence[object]) -> Results:
         """A recent draw, taken through ``steps``."""
         for _ in range(_MOST_REJECTED):
-            info = self._dataset.get_data_info(recent_index(self._dataset))
-            if (results := self.run(steps, info)) is not None:
-                make_picture(results)
-                return results
+            for info in self._given_to_pipeline(recent_index(self._dataset)):
+                if (results := self.run(steps, info)) is not None:
+                    return results
         raise RuntimeError(f'The pipeline rejected {_MOST_REJECTED} partners in a row.')
+
+    def _given_to_pipeline(self, index: int) -> list[Results]:
+        """A dataset may add to a sample's record, change it or reject it before its pipeline."""
+        caught = self._caught = []
+        try:
+            with suppress(_Caught):
+                self._dataset.prepare_data(index)
+        finally:
+            self._caught = None
+        return caught
+
+
+class _Caught(BaseException):
+    """Leaves a dataset's ``prepare_data`` where it calls its pipeline."""
 
 
 class _LeftAlone:
@@ -146,10 +171,11 @@ class _Remembering(_Traced):
         super().__init__(step, make_twin, results_cache=property(lambda _: self._memory))
 
     def __call__(self, results: Results, earlier: Callable[[], Results] | None = None) -> Any:
-        if earlier is None or not make_picture(results):
+        if earlier is None:
             return self.step(with_pixels(results))
-        if not isinstance(results['img'].layer, Deferred):
-            results['img'].view()  # Once, for this sample and those that mix it in.
+        if make_picture(results):
+            results['img'].settle()  # Once, for this sample and those that mix it in.
+        make_stencils(results)  # An image of floats too is mixed with the plan's partners.
         with self._memory.opened(earlier):
             return self._transform(results)
 
@@ -165,9 +191,8 @@ def _recolour(step: Any, results: Results) -> Any:
 
 def _pack(step: Any, results: Results) -> Any:
     picture, kept = results.get('img'), {*step.meta_keys, *getattr(step, 'algorithm_keys', ())}
-    if type(picture) is not Picture or kept & {'img', 'gt_bboxes', 'gt_masks'}:
-        return step(with_pixels(results))
-    if getattr(step, 'input_key', 'img') != 'img':
+    is_usual = getattr(step, 'input_key', 'img') == 'img' and kept.isdisjoint(_IN_FLIGHT)
+    if type(picture) is not Picture or not is_usual:
         return step(with_pixels(results))
     # The host's own way transposes slowly, and copies all the metainfo deeply.
     bare = object.__new__(type(step))

@@ -308,12 +308,13 @@ class Scripted(list):
     ),
     st.integers(0, len(SIZES) - 1),
     among(True, False, None),
+    among(False, False, True),
 )
 def test_a_cached_step_does_to_its_partners_what_the_hosts_does(
-    folder, seed, cached, partner, bitmaps
+    folder, seed, cached, partner, bitmaps, floats
 ):
     loading = [
-        DET_LOADING[0],
+        DET_LOADING[0] | dict(to_float32=floats),
         dict(type='LoadAnnotations', with_mask=bitmaps is not None, poly2mask=bool(bitmaps)),
     ]
     dataset = build('mmdet', coco(folder, [*loading, cached, dict(type='PackDetInputs')]))
