@@ -22,7 +22,7 @@ from mmbatch.hosts.checks.segmentation import bytes_in
 from mmbatch.hosts.sharing import share_out
 
 # A mask's record: 8 bytes for its path, 8 for its size and times, and a bit for each of 256 values.
-_PATH, _STAMP, _RECORD = 8, 16, 48
+_PATH, _HEAD, _RECORD = 8, 16, 48
 _MASKS_IN_A_PART, _THREADS, _SECONDS_TO_A_LINE = 64, 4, 30
 #: Records by the bytes for their path.
 Records = dict[bytes, bytes]
@@ -31,33 +31,42 @@ Records = dict[bytes, bytes]
 def values_in_masks(paths: Sequence[str], backend_args: Mapping[str, object] | None) -> np.ndarray:
     """(len(paths), 256) flags. A local file is decoded only if it has changed since it last was."""
     backend = get_file_backend(paths[0], backend_args=dict(backend_args or {}))
-    count, last_line = -(-len(paths) // _MASKS_IN_A_PART), time.monotonic()
+    parts = [paths[at : at + _MASKS_IN_A_PART] for at in range(0, len(paths), _MASKS_IN_A_PART)]
+    last_line = time.monotonic()
     with _kept(paths, backend) as known, ThreadPoolExecutor(_THREADS) as threads:
+        # The times are read first, so that a change during the decoding shows the next time.
+        heads = list(threads.map(lambda part: [_head(backend, path) for path in part], parts))
 
         def read_part(part: int) -> bytes:
             nonlocal last_line
-            first = part * _MASKS_IN_A_PART
             if time.monotonic() - last_line > _SECONDS_TO_A_LINE:
-                last_line = time.monotonic()
-                print_log(f'Class balance has read {first:,} of {len(paths):,} masks.', 'current')
-            some = paths[first : first + _MASKS_IN_A_PART]
-            return b''.join(threads.map(partial(_record, backend, known), some))
+                last_line, done = time.monotonic(), part * _MASKS_IN_A_PART
+                print_log(f'Class balance has read {done:,} of {len(paths):,} masks.', 'current')
+            return b''.join(threads.map(partial(_record, backend, known), parts[part], heads[part]))
 
-        name = _short('\0'.join(paths)).hex()
-        records = b''.join(share_out(f'masks/{name}', count, read_part))
+        # Ranks share the job only if they see the very same files, unchanged since it was done.
+        name = hashlib.sha256(b''.join(map(b''.join, heads))).hexdigest()[:16]
+        records = b''.join(share_out(f'masks/{name}', len(parts), read_part))
         known.update(_by_path(records))
-    bits = np.frombuffer(records, np.uint8).reshape(-1, _RECORD)[:, _STAMP:]
+    bits = np.frombuffer(records, np.uint8).reshape(-1, _RECORD)[:, _HEAD:]
     return np.unpackbits(bits, axis=1).view(bool)
 
 
-def _record(backend: BaseStorageBackend, known: Records, path: str) -> bytes:
+def _head(backend: BaseStorageBackend, path: str) -> bytes:
+    """The start of the mask's record: which file it is, and which version of it."""
+    version = None
+    if isinstance(backend, LocalBackend):
+        with suppress(OSError):  # Reading the file will name the cause.
+            stat = os.stat(path)
+            version = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        path = os.path.abspath(path)
+    return _short(path) + _short(str(version))
+
+
+def _record(backend: BaseStorageBackend, known: Records, path: str, head: bytes) -> bytes:
+    if known.get(key := head[:_PATH], b'').startswith(head):
+        return known[key]
     try:
-        # The times are read first, so that a change during the read shows the next time.
-        stat = os.stat(path) if isinstance(backend, LocalBackend) else None
-        key = _short(os.path.abspath(path))
-        head = key + _short(str(stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)))
-        if stat and known.get(key, b'').startswith(head):
-            return known[key]
         with Image.open(io.BytesIO(backend.get(path))) as mask:
             if len(mask.getbands()) > 1:
                 raise ValueError('it holds colours, where class ids are needed')
