@@ -35,18 +35,18 @@ def _read(dataset: Sized) -> Ragged:
                 break
     else:
         found = _stored(dataset)
-    if found is None and (table := class_table(dataset)) is not None:
-        return _read_masks(dataset, table)
     if found is None:
         with suppress(KeyError):
             found = _read_each(dataset)
-    if found is None or not (rows := as_rows(found, len(dataset), name)).values.size:
-        raise InputError(
-            f'Class balance needs labels, and {name} gives none. Pass labels= to the sampler, with '
-            'a label or a list of labels for each sample, or give the dataset get_labels(), '
-            "targets, get_cat_ids(index) or a 'gt_label' field in its data list."
-        )
-    return rows
+    if found is not None and (rows := as_rows(found, len(dataset), name)).values.size:
+        return rows
+    if (table := class_table(dataset)) is not None:
+        return _read_masks(dataset, table)
+    raise InputError(
+        f'Class balance needs labels, and {name} gives none. Pass labels= to the sampler, with a '
+        'label or a list of labels for each sample, or give the dataset get_labels(), targets, '
+        "get_cat_ids(index) or a 'gt_label' field in its data list."
+    )
 
 
 def _read_masks(dataset: Sized, table: np.ndarray) -> Ragged:
@@ -59,8 +59,15 @@ def _read_masks(dataset: Sized, table: np.ndarray) -> Ragged:
             'labels= to the sampler.'
         )
     found = values_in_masks(list(map(str, paths)), getattr(dataset, 'backend_args', None))
+    found &= ~np.isin(table, [IGNORED, getattr(dataset, 'ignore_index', IGNORED)])
     count = len(getattr(dataset, 'metainfo', {}).get('classes') or ()) or IGNORED
-    found &= (table < count) & ~np.isin(table, [IGNORED, getattr(dataset, 'ignore_index', IGNORED)])
+    if (strange := found & (table >= count)).any():
+        index, value = divmod(int(strange.argmax()), len(table))
+        raise InputError(
+            f'Class balance finds the value {value} in the mask {paths[index]}, but there are '
+            f"{count} classes. Check the dataset's classes, ignore_index and reduce_zero_label. "
+            'If the pipeline maps the values to classes, pass labels= to the sampler.'
+        )
     found = np.column_stack([found, ~found.any(axis=1)])
     return Ragged(np.append(table, NOTHING_TO_LEARN)[found.nonzero()[1]], found.sum(axis=1))
 

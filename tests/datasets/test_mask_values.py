@@ -19,7 +19,7 @@ from tests.harness.processes import output, run_script
 
 pytestmark = pytest.mark.usefixtures('own_cache')
 RANKS = """
-import json, os, sys
+import json, os, shutil
 from pathlib import Path
 from PIL import Image
 from torch import distributed
@@ -38,8 +38,23 @@ if rank == 0:  # Rank 1 is in a collective call meanwhile.
 distributed.barrier()
 if rank == 1:
     alone = values_in_masks(paths, None).argmax(1).tolist()
-Path(f'{rank}.json').write_text(json.dumps([together, alone, len(decoded)]))
+found = dict(together=together, alone=alone, decoded=len(decoded))
 distributed.barrier()
+if rank == 0:
+    Image.new('L', (2, 2), 222).save(paths[0])
+distributed.barrier()
+found['changed'] = values_in_masks(paths, None).argmax(1).tolist()[:2]
+
+# As on machines with no shared disk, each rank has its own copies under the same names.
+shutil.copytree('masks', f'disk{rank}/masks')
+os.chdir(f'disk{rank}')
+distributed.barrier()
+values_in_masks(paths, None)
+distributed.barrier()
+distributed.destroy_process_group()
+decoded.clear()
+values_in_masks(paths, None)
+Path(f'../{rank}.json').write_text(json.dumps({**found, 'decoded later': len(decoded)}))
 """
 
 
@@ -79,7 +94,7 @@ def segmented(folder, **options):
 
 @settings(max_examples=15)
 @given(
-    st.lists(st.lists(st.sampled_from([0, 1, 2, 3, 254, 255]), min_size=2), max_size=5),
+    st.lists(st.lists(st.sampled_from([0, 1, 2, 3, 18, 255]), min_size=2), max_size=5),
     st.booleans(),
     st.sampled_from([None, ['wall', 'road', 'building']]),
     st.sampled_from([255, 1]),
@@ -91,11 +106,10 @@ def test_a_masks_classes_are_those_that_the_loss_gets(
     write_masks(folder := tmp_path_factory.mktemp('data'), [[0, 1, 2, 3], *rows], mode)
     options = dict(reduce_zero_label=reduced, ignore_index=ignored)
     dataset = segmented(folder, metainfo=kept and dict(classes=kept), **options)
-    known = set(range(len(dataset.metainfo['classes']))) - {ignored}
     expected = [
         (label, index)
         for index in range(len(dataset))
-        for label in known & set(dataset[index]['gt_seg_map'].ravel().tolist())
+        for label in set(dataset[index]['gt_seg_map'].ravel().tolist()) - {ignored, 255}
     ]
     found = Classes(find_labels(dataset, None))
     pairs = zip(np.repeat(found.names, found.sizes).tolist(), found.members.tolist(), strict=True)
@@ -108,6 +122,20 @@ def test_a_mask_that_is_all_ignored_is_no_class_to_balance(tmp_path):
     assert (drawn[6], drawn[7]) == (4, 0)
     with pytest.raises(InputError, match='every pixel is ignored'):
         DistributedBalancedSampler(segmented(tmp_path, indices=[7]))
+
+
+def test_a_value_that_is_no_class_is_refused_as_a_pipeline_may_map_it_to_one(tmp_path):
+    write_masks(tmp_path, [[0, 1], [0, 26]])
+    with pytest.raises(InputError, match='value 26 in the mask .*001.png.* 19 classes'):
+        DistributedBalancedSampler(segmented(tmp_path))
+    assert DistributedBalancedSampler(segmented(tmp_path, ignore_index=26)).num_classes == 2
+
+
+def test_a_segmenters_own_labels_come_before_its_masks(tmp_path, monkeypatch):
+    write_masks(tmp_path, [[0, 1], [2, 3]])
+    dataset = segmented(tmp_path)
+    monkeypatch.setattr(type(dataset), 'get_cat_ids', lambda _, index: [7 + index])
+    assert find_labels(dataset, None).values.tolist() == [7, 8]
 
 
 def test_only_new_and_changed_masks_are_decoded_again(tmp_path, decoded):
@@ -142,10 +170,23 @@ def test_a_bad_mask_is_named_and_the_work_before_it_is_kept(tmp_path, decoded):
     assert len(decoded) == 2
 
 
-def test_ranks_share_the_reading_and_none_waits_for_another(tmp_path):
-    write_masks(tmp_path, [[number] * 2 for number in range(200)])
-    (tmp_path / 'ranks.py').write_text(RANKS)
-    assert run_script(['ranks.py'], tmp_path, tmp_path, 2, 60) == [0, 0], output(tmp_path)
-    for rank, decodes in enumerate([1, 0]):
-        found = json.loads((tmp_path / f'{rank}.json').read_text())
-        assert found == [list(range(199)), list(range(200)), decodes]
+@pytest.fixture(scope='module')
+def ranks(tmp_path_factory):
+    write_masks(folder := tmp_path_factory.mktemp('ranks'), [[number] * 2 for number in range(200)])
+    (folder / 'ranks.py').write_text(RANKS)
+    assert run_script(['ranks.py'], folder, folder, 2, 60) == [0, 0], output(folder)
+    found = [json.loads((folder / f'{rank}.json').read_text()) for rank in (0, 1)]
+    return {key: [own[key] for own in found] for key in found[0]}
+
+
+def test_ranks_share_the_reading_and_none_waits_for_another(ranks):
+    assert ranks['together'] == [list(range(199))] * 2
+    assert ranks['alone'] == [list(range(200))] * 2 and ranks['decoded'] == [1, 0]
+
+
+def test_ranks_see_a_mask_that_changed_since_they_last_shared_it(ranks):
+    assert ranks['changed'] == [[222, 1]] * 2
+
+
+def test_machines_with_no_shared_disk_each_keep_all_their_masks(ranks):
+    assert ranks['decoded later'] == [0, 0]
