@@ -85,7 +85,7 @@ def _stored(dataset: Sized) -> object:
 
 
 def _column(table: Sized, name: str) -> object:
-    """A column of a Hugging Face dataset. Without its format, no transform runs."""
+    """A column of a Hugging Face dataset, read without running the dataset's transform."""
     return table.with_format(None)[name][:] if hasattr(table, 'with_format') else None
 
 

@@ -1,4 +1,4 @@
-"""Reads the call stack, for what another package's loop or loader hands to nobody.
+"""Reads the call stack, to find what other packages' loops and loaders don't pass on.
 
 mmbatch's own loader and loops pass these things on. This serves MMEngine's stock loops, the
 building of a config's parts, and plain loaders.
@@ -36,7 +36,7 @@ def callers(*modules: str) -> Iterator[object]:
 
 
 def calling_runner() -> Runner | None:
-    """MMEngine gives no seed to batch samplers, to models or to a loader that a hook rebuilds."""
+    """The Runner, whose seed MMEngine doesn't give to batch samplers, models or rebuilt loaders."""
     owners = callers('mmengine.runner.', 'mmbatch.report.')
     runners = (owner for owner in owners if is_a(owner, 'Runner', 'FlexibleRunner'))
     return cast('Runner | None', next(runners, None))
@@ -53,7 +53,7 @@ def configured_batch_size() -> int | None:
 def loader_reads_ahead() -> bool:
     """Whether torch's loader asks on behalf of workers. A trainer that shards again is refused.
 
-    Neither tells the sampler that it wraps.
+    Only the stack shows this, as neither tells the sampler anything.
     """
     owners = list(callers('torch.utils.data.', *_SHARDING))
     for owner in owners:
@@ -69,7 +69,7 @@ def loader_reads_ahead() -> bool:
 
 
 def calling_pipeline() -> tuple[object, BaseDataset | None]:
-    """The outermost ``Compose`` of the nearest dataset, which tell a transform of neither."""
+    """The outermost ``Compose`` and the nearest dataset that are running the calling transform."""
     pipeline = None
     for owner in callers():
         if type(owner).__name__ == 'Compose':

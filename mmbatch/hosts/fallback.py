@@ -20,8 +20,8 @@ _MOST_READS = 64
 class Seed:
     """The given seed, else rank 0's Runner seed, else ``seed_everything``'s, else fresh entropy.
 
-    Users build their parts before the process group exists, so ranks share one of the last two
-    once it does.
+    The last two may differ by rank. Users build their parts before the process group exists, so
+    the ranks agree on such a seed when it is first read with a group.
     """
 
     def __init__(self, given: int | None = None) -> None:

@@ -40,7 +40,7 @@ class _SampleSize(Protocol):
 
 
 class Rewinder:
-    """It keeps the generators' latest states, so that an epoch doesn't repeat the earlier draws."""
+    """Keeps the generators' latest states, so that reaching an epoch needn't redraw all others."""
 
     def __init__(self) -> None:
         self._latest: dict[tuple[int, int, int], tuple[int, torch.Tensor]] = {}

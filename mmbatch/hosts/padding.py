@@ -47,7 +47,7 @@ def _stop_fixed_padding(part: nn.Module) -> None:
         if pad is not part and is_a(pad, 'BatchFixedSizePad'):
             theirs = vars(pad)
             theirs['size'] = (0, 0)
-            # The preprocessor takes over, as masks must still cover a batch of unequal images.
+            # The preprocessor now pads the masks, which must still cover a batch of unequal images.
             for flag, value in (('pad_mask', 'mask_pad_value'), ('pad_seg', 'seg_pad_value')):
                 if theirs[flag]:
                     settings.update({flag: True, value: theirs[value]})

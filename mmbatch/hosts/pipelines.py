@@ -30,7 +30,7 @@ def pipeline_steps(dataset: object) -> list[Any]:
 
 
 def bind_steps(dataset: object) -> None:
-    """Introduce each dataset to those of its steps that have ``bind_to(pipeline, dataset)``."""
+    """Call ``bind_to(pipeline, dataset)`` on each step that has it, with the step's own dataset."""
     for inner in every_dataset(dataset):
         for step in own_steps(inner):
             if hasattr(step, 'bind_to') and hasattr(inner.pipeline, 'transforms'):
@@ -50,7 +50,7 @@ def has_a_memory(step: object) -> bool:
 
 
 def transforms_with_a_memory(dataset: object) -> list[str]:
-    """The names of those that a resume can't replay."""
+    """The names of the steps that mix in earlier samples, where a resume can't replay them."""
     steps = with_nested(pipeline_steps(dataset))
     replays = getattr(dataset, 'replays', lambda step: False)
     return sorted({type(s).__name__ for s in steps if has_a_memory(s) and not replays(s)})

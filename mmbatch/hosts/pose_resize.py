@@ -52,11 +52,12 @@ def fit_pipeline(step: object, results: Results, full: tuple[int, int], training
         )
     context = current_sample.get()
     steps = _steps_after(step, context.dataset) if context else None
-    # mmpose's flip alone reads input_size as (h, w). Without the key it reads img_shape, and only
-    # predictions need the key. Steps that can't be seen may hold a flip.
+    # mmpose's RandomFlip misreads input_size as (h, w), and is right without it. Only predictions
+    # need that key, so training drops it before a flip, or before unknown steps that may hold one.
+    is_oblong = full[0] != full[1]
     unseen = steps is None and (context is None or context.dataset is not None)
-    flips = full[0] != full[1] and any(is_a(later, 'RandomFlip') for later in steps or ())
-    if training and (flips or (unseen and full[0] != full[1])):
+    flips = is_oblong and any(is_a(later, 'RandomFlip') for later in steps or ())
+    if training and (flips or (unseen and is_oblong)):
         del results['input_size']
     for later in steps or ():
         if is_a(later, 'BottomupGetHeatmapMask') or (

@@ -43,7 +43,7 @@ def has_train_loop(runner: Runner) -> bool:
 
 
 def nominal_batch_size(runner: Runner) -> float:
-    """What ``auto_scale_lr`` reads. Once the loop is built, nothing else reads it there."""
+    """The config's batch size, which only ``auto_scale_lr`` reads once the loop is built."""
     return runner._train_dataloader.get('batch_size', 1)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from mmbatch.errors import InputError
 from mmbatch.hosts.elements import Results
 from mmbatch.hosts.records import KINDS
+from mmbatch.ops.resizing.targets import is_float
 
 _GEOMETRY = re.compile(
     r'(box|boxes|points|kpts|landmarks|joints|centers|centres|centroids|corners|coords|polygons|'
@@ -42,11 +43,8 @@ def may_be_geometry(name: str, value: object, shape: Sequence[int]) -> bool:
     if isinstance(value, (Tensor, np.ndarray)):
         if value.ndim < 2:
             return bool(by_name and value.ndim and 'mask' not in name)
-        is_float = (
-            value.is_floating_point() if isinstance(value, Tensor) else value.dtype.kind == 'f'
-        )
         covers_image = tuple(shape) in (value.shape[:2], value.shape[-2:])
-        return bool(by_name or covers_image or (is_float and value.shape[-1] in (2, 4)))
+        return bool(by_name or covers_image or (is_float(value) and value.shape[-1] in (2, 4)))
     if isinstance(value, (list, tuple)):
         return bool(by_name and value)
     if isinstance(value, Image.Image):

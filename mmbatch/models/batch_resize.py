@@ -41,7 +41,7 @@ class BatchSyncRandomResize(nn.Module):
         seed: None means rank 0's Runner seed, else fresh entropy that all ranks share.
     """
 
-    #: Tells it from the hosts' classes of this name.
+    #: The hosts' classes of this name lack this attribute.
     takes_planned_scale = True
 
     def __init__(
@@ -185,7 +185,7 @@ def _planned_shape(shape: Shape, samples: object) -> Shape | None:
     if not (scale := take_batch_scale() or next(iter(scales), None)):
         return None
     width, height = scale
-    # Squeezing the padding of a batch that the pipeline already resized would undo its purpose.
+    # If the pipeline resized the images already, a larger batch is only padded and stays as it is.
     is_done = fields and all(
         tuple(sample.get('img_shape', ())[:2]) == (height, width)
         and tuple(sample.get('input_size', (width, height))) == (width, height)

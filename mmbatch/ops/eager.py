@@ -9,8 +9,8 @@ import torch
 
 Arguments = ParamSpec('Arguments')
 Result = TypeVar('Result')
-_is_compiling = getattr(torch.compiler, 'is_compiling', bool)
-# Optimisers import the compiler too, so older torch takes the slower way more often than it must.
+_is_compiling = getattr(torch.compiler, 'is_compiling', lambda: False)
+# Older torch can't say whether the compiler is active. There we assume so once it is imported.
 _is_watched = getattr(
     torch._C._dynamo.eval_frame, 'get_eval_frame_callback', lambda: 'torch._dynamo' in sys.modules
 )

@@ -13,7 +13,7 @@ from mmbatch.plan.ragged import runs
 from mmbatch.plan.rounding import Rounding
 from mmbatch.plan.shares import Shares
 
-# Up to this many classes, a whole round is shuffled sooner than a bijection mixes them.
+# Up to this many classes, sorting a round's keys is faster than the Feistel network.
 _FEW = 128
 
 
@@ -123,7 +123,7 @@ class _Slots:
             self._slots_of = np.argsort(times, kind='stable').take
         else:
             self._slots_of = partial(Permutations([total]).apply, keys=key)
-        # A table of about 16 buckets a pool spares nearly all draws a binary search.
+        # With about 16 buckets for each pool, this table finds most pools without a binary search.
         self._shift = (total // (16 * len(quotas))).bit_length()
         self._guide = np.repeat(np.arange(len(quotas)), np.diff(-(-self._edges >> self._shift)))
 

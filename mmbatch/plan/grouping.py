@@ -9,7 +9,7 @@ from mmbatch.plan.ragged import runs, starts_of
 WINDOW = 64
 # Ratios this close count as alike, so that a sample's neighbours change from epoch to epoch.
 _TOLERANCE = 0.05
-# Steps of √2, which part 4:3 from 3:2. As in mmdet, a square counts as wide.
+# The bands' lower edges, √2 apart so that 4:3 and 3:2 differ. As in mmdet, a square counts as wide.
 _BANDS = np.array([0.25, 0.354, 0.5, 0.707, 1, 1.414, 2, 2.828, 4])
 
 

@@ -1,4 +1,4 @@
-"""Batches cut from an order that isn't ours: another sampler's, or that of an evaluation."""
+"""Batches cut from a given order: that of another package's sampler, or of an evaluation."""
 
 from collections.abc import Iterator, Sequence
 

@@ -37,11 +37,11 @@ class Permutations:
             pools = np.zeros(1, np.int64)
         grid = [table.take(pools) for table in (self.sizes, self._column_bits, self._rows)]
         grid.append(np.atleast_1d(np.asarray(keys, np.uint64)))
-        result = self._shares(positions, *grid)
+        result = self._feistel(positions, *grid)
         outside = np.flatnonzero(result >= grid[0])
         while len(outside):
             walking = [_select(part, outside) for part in grid]
-            moved = self._shares(result[outside], *walking)
+            moved = self._feistel(result[outside], *walking)
             result[outside] = moved
             outside = outside[moved >= walking[0]]
         return result
@@ -58,7 +58,7 @@ class Permutations:
         passes += pools
         return self.apply(positions, extend_keys(key, passes), pools)
 
-    def _shares(
+    def _feistel(
         self,
         positions: np.ndarray,
         sizes: np.ndarray,

@@ -135,7 +135,7 @@ def _check_seed(cfg: Config) -> None:
 
 @contextmanager
 def _files_read(dataset: object) -> Iterator[dict[int, tuple[object, list[str]]]]:
-    """Lists the files of each sample that is loaded, under its context."""
+    """Lists the files that each loaded sample reads, by the id of the sample's context."""
     files: dict[int, tuple[object, list[str]]] = {}
 
     def noting(get_data_info: Callable[[int], Mapping[str, object]], index: int) -> object:

@@ -9,7 +9,7 @@ from mmbatch.plan.layout import Layout
 from mmbatch.plan.schedule import Schedule, parse_schedule
 from mmbatch.plan.shares import Shares
 from mmbatch.registry import DATA_SAMPLERS
-from mmbatch.samplers.indices import IndexSampler, checked_layout
+from mmbatch.samplers.indices import IndexSampler, banded_ratios, checked_layout
 
 
 @DATA_SAMPLERS.register_module()
@@ -17,7 +17,7 @@ class DistributedBalancedSampler(IndexSampler):
     """Gives each class its share of every epoch, over the whole dataset.
 
     Args:
-        dataset: Sized dataset with a length. Its parts, if it has any, count as one source.
+        dataset: Any dataset with a length. Its parts, if it has any, count as one source.
         num_replicas: The number of ranks. None takes the process group's.
         rank: This rank. None takes the process group's.
         batch_size: One rank's batch size. None takes the loader's or, in a plain ``DataLoader``,
@@ -61,5 +61,7 @@ class DistributedBalancedSampler(IndexSampler):
             check_number('repeat_threshold', repeat_threshold, 0, 1),
             check_flag('shuffle', shuffle),
         )
-        rest = seed, num_replicas, rank, group_by_aspect, aspect_ratios
-        super().__init__(dataset, shares, batch_size, True, epoch_size, *rest)
+        ratios = banded_ratios(dataset, group_by_aspect, aspect_ratios)
+        super().__init__(
+            dataset, shares, batch_size, True, epoch_size, seed, num_replicas, rank, ratios
+        )

@@ -51,12 +51,12 @@ class Cursor:
         self.current = None
 
     def position(self) -> Position:
-        """That of the next item."""
+        """The position of the next item."""
         if (current := self.current) is None:
             return self.next
         if current.finished:
             return current.epoch + 1, 0, 0
-        # Asking the list iterator what it has left costs nothing for each item.
+        # The list's iterator knows how many items it has left, so no item need be counted.
         yielded = current.handed_over - length_hint(current.chunk)
         return (current.epoch, *divmod(yielded, current.step_size))
 

@@ -30,7 +30,7 @@ def keeps_order(batch_sampler: object) -> bool:
 
 
 class ForeignPlan(BatchPlan):
-    """Gives the batches a place and a seed, in their order. Other attributes are the sampler's.
+    """Numbers and seeds a batch sampler's batches. Unknown attributes are read from its sampler.
 
     Args:
         seed: For a sampler that has none.
@@ -54,7 +54,7 @@ class ForeignPlan(BatchPlan):
 
     @property
     def ranks(self) -> tuple[int, int]:
-        """Under MMEngine's or torch's names, else the group's."""
+        """The sampler's, under MMEngine's or torch's names, or else the process group's."""
         sampler, (rank, size) = self.sampler, get_dist_info()
         size = getattr(sampler, 'world_size', getattr(sampler, 'num_replicas', size))
         return getattr(sampler, 'rank', rank), size
@@ -133,7 +133,7 @@ class ForeignPlan(BatchPlan):
         self._leave_at(epoch)
         sampler = self._rewinder.at_epoch(self.sampler, epoch)
         order = np.fromiter(islice(sampler, count), np.int64)
-        # Any later call of its set_epoch, even for this epoch again, now shows as a change.
+        # So prepare_pass notices if the user calls the sampler's set_epoch for this epoch again.
         self._leave_at(epoch + 1)
         if not len(order):
             raise InputError(

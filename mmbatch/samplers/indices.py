@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
+import numpy as np
 from mmengine.dist import get_dist_info
 
 from mmbatch.datasets.aspect_ratios import find_aspect_ratios
@@ -29,7 +30,7 @@ MAX_SOURCES = 10_000
 
 
 class IndexSampler(BatchPlan):
-    """Yields one rank's indices, a batch after a batch."""
+    """Yields one rank's indices, batch by batch."""
 
     shares: Shares
     #: The batch size where nobody gives one.
@@ -45,8 +46,7 @@ class IndexSampler(BatchPlan):
         seed: int | None,
         num_replicas: int | None,
         rank: int | None,
-        group_by_aspect: bool,
-        aspect_ratios: object,
+        aspect_ratios: np.ndarray | None,
     ) -> None:
         self.dataset, self.shares, self.round_up = dataset, shares, round_up
         self.epoch_size = check_int(
@@ -64,8 +64,7 @@ class IndexSampler(BatchPlan):
             )
         if (given := configured_batch_size() if batch_size is None else batch_size) is not None:
             self.take_batch_size(given)
-        if check_flag('group_by_aspect', group_by_aspect):
-            self.aspect_ratios = banded(find_aspect_ratios(dataset, aspect_ratios))
+        self.aspect_ratios = aspect_ratios
         self._has_partners = follow_shares(dataset, shares)
 
     @property
@@ -98,7 +97,7 @@ class IndexSampler(BatchPlan):
         """Plan for batches of this size, unless another has been given."""
         if self._batch_size is None:
             self._batch_size = batch_size
-        len(self)  # Refuses a size that can't be.
+        len(self)  # Raises now if no epoch can be planned with this size.
 
     @property
     def steps(self) -> int:
@@ -197,6 +196,13 @@ def checked_layout(dataset: Sized) -> Layout:
             'filters.'
         )
     return layout
+
+
+def banded_ratios(dataset: Sized, group_by_aspect: bool, given: object) -> np.ndarray | None:
+    """The band of each sample's aspect ratio, or None without grouping."""
+    if not check_flag('group_by_aspect', group_by_aspect):
+        return None
+    return banded(find_aspect_ratios(dataset, given))
 
 
 def classes_by_source(layout: Layout, labels: Ragged) -> dict[int, Classes]:

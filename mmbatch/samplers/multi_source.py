@@ -18,7 +18,7 @@ from mmbatch.plan.shares import Shares
 from mmbatch.plan.weights import source_weights
 from mmbatch.registry import DATA_SAMPLERS
 from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH
-from mmbatch.samplers.indices import IndexSampler, checked_layout, classes_by_source
+from mmbatch.samplers.indices import IndexSampler, banded_ratios, checked_layout, classes_by_source
 
 
 @DATA_SAMPLERS.register_module()
@@ -93,8 +93,10 @@ class MultiSourceSampler(IndexSampler):
             check_int('num_repeats', num_repeats, 1, MAX_GLOBAL_BATCH),
         )
         round_up = check_flag('round_up', round_up)
-        rest = seed, num_replicas, rank, group_by_aspect, aspect_ratios
-        super().__init__(dataset, shares, batch_size, round_up, epoch_size, *rest)
+        ratios = banded_ratios(dataset, group_by_aspect, aspect_ratios)
+        super().__init__(
+            dataset, shares, batch_size, round_up, epoch_size, seed, num_replicas, rank, ratios
+        )
         self.source_ratio = source_ratio
 
 

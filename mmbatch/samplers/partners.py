@@ -100,7 +100,7 @@ class _ByPlan:
     """A step's method, which is shown a stand-in for the dataset.
 
     Attributes:
-        context: For a sample that no planned loader is loading.
+        context: Used where no planned loader has set ``current_sample``.
     """
 
     def __init__(self, step: object, name: str) -> None:

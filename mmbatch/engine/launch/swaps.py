@@ -60,14 +60,14 @@ def _swap_loop(loop: dict[str, object]) -> Iterator[Swap]:
 
 def _swap_grouping(loader: dict[str, Any]) -> Iterator[Swap]:
     """A host's batch sampler would break the quotas of our sampler, which can group by itself."""
-    sampler, batches = loader.get('sampler'), loader.get('batch_sampler')
+    sampler, batches = loader.get('sampler', {}), loader.get('batch_sampler', {})
     if not all(isinstance(part, dict) and 'type' in part for part in (sampler, batches)):
         return
-    ours, stock = _name(loader['sampler']['type']), _name(loader['batch_sampler']['type'])
-    name, stock = ours.rpartition('.')[2], stock.rpartition('.')[2]
-    if ours.startswith('mmbatch.') and name in _SAMPLERS and stock in names_in('groupers'):
+    name, stock = _class_name(sampler['type']), _class_name(batches['type'])
+    is_ours = _name(sampler['type']).startswith('mmbatch.') and name in _SAMPLERS
+    if is_ours and stock in names_in('groupers'):
         loader['batch_sampler'] = None
-        groups = loader['sampler'].setdefault('group_by_aspect', True)
+        groups = sampler.setdefault('group_by_aspect', True)
         yield 'train_dataloader.batch_sampler', stock, f'mmbatch.{name}(group_by_aspect={groups})'
 
 
@@ -115,7 +115,7 @@ def _packs_single_images(cfg: Config, scope: str | None) -> bool:
     host = host_named(scope)
     loaders = [cfg.get(f'{part}_dataloader') for part in ('train', 'val', 'test')]
     nodes = [node for _, node in nested_dicts(loaders, '')]
-    names = {_name(node['type']).rpartition('.')[2] for node in nodes if 'type' in node}
+    names = {_class_name(node['type']) for node in nodes if 'type' in node}
     if host is None or any(node.get('aug_scales') for node in nodes):
         return False
     packers = {name for name in names if 'Pack' in name}
@@ -129,3 +129,7 @@ def _packs_single_images(cfg: Config, scope: str | None) -> bool:
 
 def _name(given: Any) -> str:
     return given if isinstance(given, str) else f'{given.__module__}.{given.__name__}'
+
+
+def _class_name(given: object) -> str:
+    return _name(given).rpartition('.')[2]

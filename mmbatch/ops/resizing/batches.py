@@ -55,7 +55,7 @@ def resize_nearest(maps: Array, shape: tuple[int, int]) -> Array:
     )
     if maps.itemsize > 1:
         return maps.take(columns, -1).take(rows, -2)
-    # Columns are picked a byte at a time, and rows whole. Two transposes cost less than that.
+    # NumPy picks columns a byte at a time but rows whole, so two transposes make this faster.
     result = empty_array((*maps.shape[:-2], *shape), maps.dtype)
     for place in np.ndindex(maps.shape[:-2]):
         plane = cv2.transpose(cv2.transpose(maps[place].view(np.uint8))[columns])

@@ -60,9 +60,7 @@ class Stretch:
 
     def field(self, field: Array) -> Array:
         """Resize (..., H, W), keeping its stride: floats smoothly, and other dtypes as masks."""
-        if not (
-            field.is_floating_point() if isinstance(field, Tensor) else field.dtype.kind == 'f'
-        ):
+        if not is_float(field):
             return self.masks(field)
         if isinstance(field, np.ndarray):
             return np.asarray(self.field(torch.from_numpy(field.copy())))
@@ -84,6 +82,10 @@ class Stretch:
             self._factors[key] = factors
         scaled = values * factors
         return scaled.to(values.dtype) if is_tensor else scaled.astype(values.dtype)
+
+
+def is_float(array: Array) -> bool:
+    return array.is_floating_point() if isinstance(array, Tensor) else array.dtype.kind == 'f'
 
 
 def _times(shape: Sequence[int], y: float, x: float) -> tuple[int, int]:

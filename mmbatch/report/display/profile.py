@@ -1,9 +1,9 @@
 """Prints what ``inspect --profile`` measured."""
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
+from mmbatch.report.display.tables import plain_console
 from mmbatch.report.wording import Values
 
 _RUNS = {'stock': 'Stock', 'swapped': 'Swapped', 'cached': 'And cached'}
@@ -24,7 +24,7 @@ def print_profile(report: Values) -> None:
         (needed, 'workers', ','),
     ):
         table.add_row(title, *(format(report[key][run], form) for run in _RUNS))
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = plain_console()
     console.print(table)
     console.print(
         'Swapped steps only note what they do. The pixels are decoded and made in the step that '
