@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,34 @@ from torch.utils.data import get_worker_info
 
 from mmbatch.errors import InputError
 from mmbatch.hosts.elements import class_target, copy_element
-from mmbatch.ops.checks import describe
+from mmbatch.ops.checks import Size, describe
 from mmbatch.ops.memory import empty, empty_shared
+from mmbatch.ops.mixing.draw import MixDraw
 from mmbatch.ops.mixing.images import mix_into
 from mmbatch.ops.mixing.mixer import Mixer
+from mmbatch.ops.tokens.label_maps import LabelMaps
 from mmbatch.ops.tokens.targets import TokenTargets
 from mmbatch.plan.hashing import make_key
 from mmbatch.registry import FUNCTIONS
 
 _function_calls = itertools.count()
+
+
+@dataclass(frozen=True)
+class MixedMaps:
+    """A mixed batch's label maps, for a model that wants another grid or temperature."""
+
+    maps: list[Any]
+    mix: MixDraw
+    label_smoothing: float
+    num_classes: int
+
+    def targets(self, inputs: Tensor, label_size: Size, temperature: float) -> TokenTargets:
+        """Those of the mixed images ``inputs``, on their device."""
+        builder = Mixer(0.0, label_smoothing=self.label_smoothing, num_classes=self.num_classes)
+        mix = replace(self.mix, device=inputs.device)
+        targets = builder.token_targets(LabelMaps.stack(self.maps), mix, label_size, temperature)
+        return targets if len(inputs) == len(self.maps) else targets.head(len(inputs))
 
 
 class FastCollateTokenLabelMixup(Mixer):
@@ -66,7 +86,12 @@ class FastCollateTokenLabelMixup(Mixer):
             targets = targets[:kept].clone() if isinstance(targets, Tensor) else targets.head(kept)
         if not isinstance(samples[0], Mapping):
             return batch, targets
-        return {'inputs': batch, 'data_samples': _with_scores(given, targets), 'targets': targets}
+        copies = _with_scores(given, targets)
+        if isinstance(targets, TokenTargets):
+            # Not a key of the batch, which a model would get as an argument.
+            maps = list(map(class_target, given))
+            copies[0].mixed_maps = MixedMaps(maps, mix, self.label_smoothing, self.num_classes)
+        return {'inputs': batch, 'data_samples': copies, 'targets': targets}
 
     def _next_key(self, samples: Sequence[object]) -> int:
         seed = () if self.seed is None else (self.seed,)
@@ -118,7 +143,7 @@ def _read_sample(sample: object) -> tuple[object, object]:
     )
 
 
-def _with_scores(data_samples: Sequence[object], targets: Tensor | TokenTargets) -> list[object]:
+def _with_scores(data_samples: Sequence[Any], targets: Tensor | TokenTargets) -> list[Any]:
     """Copies that hold the mixed label: mmpretrain ignores ``targets``, and reads ``gt_score``."""
     scores = targets.labels if isinstance(targets, TokenTargets) else targets
     copies = []

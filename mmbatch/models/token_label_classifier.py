@@ -161,6 +161,9 @@ class TokenLabelClassifier(BaseModel):
             targets = partial(
                 self.unmixed.build_targets, data_samples, self.unmixed.mix_images(inputs)
             )
+        elif data_samples and (maps := data_samples[0].get('mixed_maps')) and grid != (1, 1):
+            if (grid, self.settings.temperature) != (getattr(targets, 'grid', None), 1):
+                targets = partial(maps.targets, inputs)
         temperature = self._temperature(built_here=callable(targets))
         if callable(targets):
             targets = targets(label_size=grid, temperature=temperature)
@@ -169,7 +172,7 @@ class TokenLabelClassifier(BaseModel):
         ):
             raise InputError(
                 f'The model has a grid of {grid} tokens, but the targets have {targets.grid}. Give '
-                'the collate_fn that label_size, or patch_size if the image size changes.'
+                'the mixer that label_size, or patch_size if the image size changes.'
             )
         if isinstance(targets, Tensor) and targets.ndim == 3:
             targets = TokenTargets.from_dense(targets)
@@ -213,8 +216,8 @@ class TokenLabelClassifier(BaseModel):
     def _temperature(self, built_here: bool) -> float:
         if not built_here and self._given[1] not in (None, 1):
             raise InputError(
-                f"temperature={self._given[1]} can't reach targets that the collate_fn has built. "
-                "Leave it out, or mix with a TokenLabelMixup in the preprocessor's batch_augments."
+                f"temperature={self._given[1]} can't reach targets that are given finished. "
+                'Leave it out, or give the model data samples that hold the label maps.'
             )
         return self.settings.temperature if built_here else 1.0
 

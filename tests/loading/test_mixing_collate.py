@@ -102,7 +102,7 @@ def test_a_config_names_it_and_token_targets_cross_from_a_worker():
     (batch,) = Runner.build_dataloader(config, seed=0)
     assert_close(batch['targets'].dense(), definitions.targets(maps, 300, (2, 4)))
     assert [sample.place for sample in batch['data_samples']] == [0, 1, 2, 3]
-    assert batch['data_samples'][0].keys() == ['gt_score']
+    assert set(batch['data_samples'][0].keys()) == {'gt_score', 'mixed_maps'}
     token_label_collate(dataset, **options)
     assert dataset[0]['data_samples'].keys() == ['label_maps']
 

@@ -202,10 +202,14 @@ def test_a_training_step_reads_nothing_back_from_the_device(name):
         assert loss.is_meta
 
 
-def test_targets_from_collate_time_mixing_reach_the_loss():
-    model, batch = build('small', mix_token=False, temperature=1), batch_of(4, (32, 48))
+@pytest.mark.parametrize('temperature', [1, None])
+@pytest.mark.parametrize('grid', [{}, {'patch_size': 8}])
+def test_mixing_in_the_workers_gives_the_models_own_grid_and_temperature(temperature, grid):
+    model = build('small', mix_token=False, temperature=temperature)
+    torch.nn.init.normal_(model.token_head.weight)
+    batch = batch_of(4, (32, 48))
     samples = [{'inputs': i, 'data_samples': s} for i, s in zip(*batch.values(), strict=True)]
-    collate = mmbatch.FastCollateTokenLabelMixup(0.0, num_classes=CLASSES, patch_size=8)
+    collate = mmbatch.FastCollateTokenLabelMixup(0.0, num_classes=CLASSES, **grid)
     torch.testing.assert_close(losses_of(model, collate(samples)), losses_of(model, batch))
 
 
@@ -236,12 +240,23 @@ def test_a_dataset_of_other_classes_is_refused(mode):
         build('small')(torch.zeros(1, 3, 32, 32), samples, mode)
 
 
+@pytest.mark.parametrize('mode', ['batch', 'elem', 'half'])
+def test_targets_that_are_built_again_keep_the_workers_mix(mode):
+    batch = batch_of(5, (32, 48))
+    samples = [{'inputs': i, 'data_samples': s} for i, s in zip(*batch.values(), strict=True)]
+    options = dict(cutmix_alpha=1.0, mode=mode, label_smoothing=0.3, num_classes=CLASSES)
+    mixed = mmbatch.token_label_collate(samples, label_size=(4, 6), **options)
+    again = mixed['data_samples'][0].mixed_maps.targets(mixed['inputs'], (4, 6), 1)
+    torch.testing.assert_close(again.dense(), mixed['targets'].dense())
+
+
 @pytest.mark.parametrize('label_size', [1, (4, 2)])
-def test_maps_that_were_collated_for_another_grid_are_refused(label_size):
+def test_targets_that_were_finished_for_another_grid_are_refused(label_size):
     maps = mmbatch.LabelMaps(torch.rand(3, 4, 4), None, torch.tensor([0.0, 0, 1, 1]), 0)
     image = torch.zeros(3, 16, 32, dtype=torch.uint8)
     samples = [dict(inputs=image, data_samples=BaseDataElement(label_maps=maps))] * 2
     model = colour_model(8)
     batch = mmbatch.token_label_collate(samples, num_classes=3, label_size=label_size)
+    del batch['data_samples']
     with pytest.raises(InputError, match=r'\(2, 4\) tokens.*label_size'):
         model(**model.data_preprocessor(batch, True), mode='loss')
