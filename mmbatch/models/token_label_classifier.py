@@ -161,8 +161,9 @@ class TokenLabelClassifier(BaseModel):
             targets = partial(
                 self.unmixed.build_targets, data_samples, self.unmixed.mix_images(inputs)
             )
-        elif data_samples and (maps := data_samples[0].get('mixed_maps')) and grid != (1, 1):
-            if (grid, self.settings.temperature) != (getattr(targets, 'grid', None), 1):
+        elif isinstance(targets, TokenTargets) and data_samples and grid != (1, 1):
+            fits = targets.grid == grid and self.settings.temperature == 1
+            if not fits and (maps := data_samples[0].get('mixed_maps')):
                 targets = partial(maps.targets, inputs)
         temperature = self._temperature(built_here=callable(targets))
         if callable(targets):

@@ -251,7 +251,7 @@ def test_targets_that_are_built_again_keep_the_workers_mix(mode):
 
 
 @pytest.mark.parametrize('label_size', [1, (4, 2)])
-def test_targets_that_were_finished_for_another_grid_are_refused(label_size):
+def test_finished_targets_for_another_grid_are_refused(label_size):
     maps = mmbatch.LabelMaps(torch.rand(3, 4, 4), None, torch.tensor([0.0, 0, 1, 1]), 0)
     image = torch.zeros(3, 16, 32, dtype=torch.uint8)
     samples = [dict(inputs=image, data_samples=BaseDataElement(label_maps=maps))] * 2
