@@ -68,9 +68,10 @@ optim_wrapper = dict(
         custom_keys=dict(cls_token=dict(decay_mult=0), pos_embed=dict(decay_mult=0)),
     ),
 )
-# The cosine ends with the run, whatever max_epochs is.
+# An epoch of a small folder may be one step, and a warm-up of one step would never rise. The cosine
+# ends with the run, whatever max_epochs is.
 param_scheduler = [
-    dict(type='LinearLR', start_factor=0.01, end=1, convert_to_iter_based=True),
+    dict(type='LinearLR', start_factor=0.01, end=2, convert_to_iter_based=True),
     dict(type='CosineAnnealingLR', convert_to_iter_based=True),
 ]
 auto_scale_lr = dict(base_batch_size=64)

@@ -63,6 +63,16 @@ def test_the_manuals_commands_take_a_folder_to_a_student(tmp_path, monkeypatch):
     assert 'loss_token' in next(Path('work_dirs/student').rglob('scalars.json')).read_text()
 
 
+def test_a_folder_of_one_batch_reaches_the_learning_rate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    draw_shapes(tmp_path / 'data/images/train', 'day', 6)
+    monkeypatch.setenv('IMAGE_SIZE', '32')
+    small = {'model.backbone': 'test_resnet', 'model.num_classes': 6, 'train_cfg.max_epochs': 4}
+    small |= dict.fromkeys(['val_dataloader', 'val_cfg', 'val_evaluator'])
+    _, record = run('token_labels/teacher.py', {**small, 'default_hooks.checkpoint.interval': 4})
+    assert max(record.rates) > 0.8 * 3e-4
+
+
 @pytest.mark.parametrize(
     ('recipe', 'settings'), [('', ('label', 4, 0)), ('_lv-vit', ('teacher', 1, 0.5))]
 )
