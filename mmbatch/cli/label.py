@@ -150,8 +150,6 @@ def _load_teacher(args: argparse.Namespace) -> 'Teacher':
     from mmbatch.engine.launch.config import load_config
     from mmbatch.engine.teacher import names_a_file, timm_teacher, trained_teacher
 
-    if os.path.isdir(args.teacher) and os.sep in args.teacher:
-        raise InputError(f'--teacher {args.teacher} is a folder. Give one of its .pth files.')
     from_file = names_a_file(args.teacher)
     if args.weights if from_file else args.config:
         raise InputError(

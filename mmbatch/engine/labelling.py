@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from mmbatch.datasets.images import channels_first, read_image, walk_images
-from mmbatch.engine.teacher import Teacher
+from mmbatch.engine.teacher import Teacher, require_finite
 from mmbatch.errors import InputError
 from mmbatch.label_maps.encoding import kept_classes, reduce_logits
 from mmbatch.label_maps.image_keys import ImageKeys, stamp_key
@@ -175,10 +175,6 @@ def _store(
     whole.scatter_add_(1, ids.flatten(1), scores.float().flatten(1) / ids[0, 0].numel())
     chances = whole.softmax(1).numpy()
     for place, (name, keys) in batch.loaded.items():
-        if not scores[place].isfinite().all():
-            raise InputError(
-                f'The teacher {teacher.name} gives scores that are not finite for {name}. Its '
-                'training has probably diverged: use an earlier checkpoint.'
-            )
+        require_finite(scores[place], name)
         writer.add(keys, scores[place].numpy(), ids[place].numpy())
         opinions.add(chances[place], teacher.class_of(name))

@@ -87,7 +87,17 @@ class Teacher:
 
 
 def names_a_file(teacher: str) -> bool:
-    return os.path.isfile(teacher) or teacher.endswith(_WEIGHT_FILES)
+    """A folder in the current one may share its name with a timm model."""
+    is_path = os.path.isfile(teacher) or (os.path.isdir(teacher) and os.sep in teacher)
+    return is_path or teacher.endswith(_WEIGHT_FILES)
+
+
+def require_finite(scores: torch.Tensor, image: str) -> None:
+    if not scores.isfinite().all():
+        raise InputError(
+            f'The model gives scores that are not finite for {image}. Its training has probably '
+            'diverged: use an earlier checkpoint.'
+        )
 
 
 def timm_teacher(name: str, weights: str | None = None) -> Teacher:
@@ -113,6 +123,8 @@ def timm_teacher(name: str, weights: str | None = None) -> Teacher:
 
 def trained_teacher(path: str, config: Mapping[str, Any] | None = None) -> Teacher:
     """A ``TokenLabelClassifier`` from ``mmbatch train``, built by its own config or ``config``."""
+    if os.path.isdir(path):
+        raise InputError(f'{path} is a folder. Give a .pth file that `mmbatch train` saved.')
     stored = read_checkpoint(path)
     meta = stored.get('meta', {})
     if config is None:

@@ -260,6 +260,7 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(runs, tmp_path, cap
     assert own.read_text() == 'mine' and os.listdir(own.parent) == ['notes.csv']
     assert 'holds no image' in refusal(capsys, 'predict', run.checkpoint, own.parent)
     assert 'no image file or folder' in refusal(capsys, 'predict', run.checkpoint, new)
+    assert 'is a folder' in refusal(capsys, 'export', run.images, new)
     diverged = run.edited(
         tmp_path, lambda stored: stored['state_dict']['backbone.net.fc.bias'].fill_(torch.nan)
     )

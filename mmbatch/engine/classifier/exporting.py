@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from mmbatch.engine.classifier.trained import Trained
+from mmbatch.engine.teacher import require_finite
 from mmbatch.errors import InputError
 from mmbatch.models.backbones import TimmBackbone
 from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
@@ -109,11 +110,7 @@ def _check_loads(folder: str, backbone: TimmBackbone, scale: Scale) -> None:
     import timm
 
     images = torch.randn(1, 3, scale[1], scale[0], generator=torch.Generator().manual_seed(0))
-    if not (ours := backbone.classify(backbone(images))).isfinite().all():
-        raise InputError(
-            'The model gives scores that are not finite. Its training has probably diverged: use '
-            'an earlier checkpoint.'
-        )
+    require_finite(ours := backbone.classify(backbone(images)), 'a trial image')
     try:
         theirs = timm.create_model(f'local-dir:{folder}', pretrained=True).eval()(images)
         torch.testing.assert_close(theirs, ours, rtol=1e-3, atol=1e-4)

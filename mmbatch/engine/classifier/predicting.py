@@ -7,8 +7,9 @@ import torch
 from mmengine.dataset import pseudo_collate
 from torch.utils.data import DataLoader, Dataset
 
-from mmbatch.datasets.images import walk_images
 from mmbatch.engine.classifier.trained import Trained
+from mmbatch.engine.labelling import find_images
+from mmbatch.engine.teacher import require_finite
 from mmbatch.errors import InputError
 from mmbatch.hosts.elements import Results
 from mmbatch.step import SampleContext, current_sample
@@ -20,12 +21,10 @@ def list_images(given: Sequence[str]) -> list[str]:
     for path in given:
         if os.path.isfile(path):
             paths.append(path)
-        elif not os.path.isdir(path):
-            raise InputError(f'There is no image file or folder at {path}.')
-        elif names := list(walk_images(path)):
-            paths += [os.path.join(path, name) for name in names]
+        elif os.path.isdir(path):
+            paths += [os.path.join(path, name) for name in find_images(path)]
         else:
-            raise InputError(f'{path} holds no image (JPEG, PNG, BMP, WebP, TIFF or PPM).')
+            raise InputError(f'There is no image file or folder at {path}.')
     return paths
 
 
@@ -51,11 +50,7 @@ def predict(
             outputs = trained.model.test_step(pseudo_collate([sample for _, sample in loaded]))
         scores = torch.stack([output.pred_score for output in outputs]).cpu()
         for (path, _), own in zip(loaded, scores, strict=True):
-            if not own.isfinite().all():
-                raise InputError(
-                    f'The model gives scores that are not finite for {path}. Its training has '
-                    'probably diverged: use an earlier checkpoint.'
-                )
+            require_finite(own, path)
             yield path, own
 
 
