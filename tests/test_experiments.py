@@ -1,5 +1,7 @@
 import gzip
+import re
 import struct
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -51,7 +53,8 @@ def threads_kept():
 @pytest.mark.parametrize(
     ('name', 'options', 'rows'),
     [
-        ('long_tail', ['experiment.data.imbalance=4'], ['| balance 0.5 |', '| balance 1 |']),
+        ('long_tail', ['experiment.data.imbalance=4'], ['| balance 0.5 |', '| balance 1 |', '![']),
+        ('token_labels_canvases', [f'experiment.teacher.{EPOCH_SIZE}=32'], ['| teacher |', 'gain']),
     ],
 )  # fmt: skip
 def test_an_experiment_rewrites_only_its_part_of_the_page(idx, tmp_path, name, options, rows):
@@ -61,7 +64,7 @@ def test_an_experiment_rewrites_only_its_part_of_the_page(idx, tmp_path, name, o
     text = page.read_text('utf-8')
     assert text.startswith('Before\n') and text.endswith('After\n') and 'stale' not in text
     assert all(row in text for row in rows)
-    assert [f'images/{path.name}' in text for path in tmp_path.glob('images/*.png')] == [True]
+    assert re.findall(r'images/(.*png)', text) == [path.name for path in tmp_path.glob('images/*')]
 
 
 def test_the_growing_experiment_tests_the_best_recipe_of_each_group(tmp_path):
@@ -81,9 +84,37 @@ def test_the_growing_experiment_tests_the_best_recipe_of_each_group(tmp_path):
     for name, group in study.plan.groups.items():
         assert tested[name]['arm'] == max(group.arms, key=scores.get)
     pixels = {run['arm']: run['pixels'] for run in runs if run['split'] == 'val'}
-    assert (pixels['48 to 96'], pixels['64']) == (2 * (64**2 + 96**2), 4 * 64**2)
+    assert (pixels['32 to 96'], pixels['64']) == (2 * (64**2 + 96**2), 4 * 64**2)
     assert tested['growing']['images'] == 8
     assert '(target 3×)' in write_report('growing', runs, 'A machine.', tmp_path / 'page.md')
+
+
+def test_on_photos_the_students_learn_from_the_teachers_maps(tmp_path):
+    pytest.importorskip('timm')
+    for split in ('train', 'val', 'test'):
+        draw_shapes(tmp_path / split, 'day', 6)
+    tiny = {'model.num_classes': 6, 'model.backbone.widths': [4], 'train_cfg.max_epochs': 1}
+    tiny |= {EPOCH_SIZE: 2, 'experiment.rates': [0.01], 'experiment.seeds': [1]}
+    tiny |= {'train_dataloader.batch_size': 2, 'train_dataloader.sampler.batch_size': 2}
+    study = Study('token_labels_flowers', tmp_path, tmp_path / 'work', tiny)
+    small = {'model.backbone': 'test_resnet', 'model.pretrained': False, EPOCH_SIZE: 2}
+    study.plan.teacher.update(small)
+    teacher, *_, ours = study.run_all()
+    assert (
+        Path(teacher['folder'], 'maps').as_posix()
+        in Path(ours['folder'], 'experiment.py').read_text()
+    )
+
+
+@pytest.mark.parametrize(('ours', 'line'), [(73, '2.0 points (by'), (72, '1.5 points, **short**')])
+def test_a_gain_under_two_points_is_called_short(ours, line, tmp_path):
+    scores = [('teacher', 90), ('plain', 69), ('plain', 71), ('ours', 71), ('ours', ours)]
+    runs = [
+        {'arm': arm, 'split': split, 'accuracy': accuracy, 'rate': 1, 'seconds': 1, 'labelling': 1}
+        for arm, accuracy in scores
+        for split in ('val', 'test')
+    ]
+    assert line in write_report('token_labels_flowers', runs, 'A machine.', tmp_path / 'page.md')
 
 
 @pytest.mark.parametrize(
@@ -97,6 +128,10 @@ def test_the_growing_experiment_tests_the_best_recipe_of_each_group(tmp_path):
 )
 def test_a_baseline_is_given_as_a_multiple_of_our_time(goal, cell):
     assert speed_up(goal, 10, [10, 40], [70, 80], target=3) == cell
+
+
+def test_a_baseline_that_was_stopped_before_the_target_leaves_it_unshown():
+    assert speed_up(90, 20, [10, 40], [70, 80], target=3) == 'over 40 s, 2.0× **not shown**'
 
 
 def test_the_splits_share_no_image_and_keep_their_labels(idx, tmp_path):

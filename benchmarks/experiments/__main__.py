@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from mmengine.config import DictAction
 
 from benchmarks.experiments.report import REPORTS, write_report
+from benchmarks.experiments.study import Study
 from benchmarks.run import machine, set_threads
 from mmbatch.errors import InputError
 
@@ -28,13 +29,11 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser('python -m benchmarks.experiments', description=__doc__)
     add = parser.add_argument
     add('name', choices=REPORTS)
-    add('data', type=Path, help="Fashion-MNIST's four .gz files or, for growing, the flowers")
+    add('data', type=Path, help="Fashion-MNIST's four .gz files, or the flowers' folder")
     add('--work-dir', type=Path, help='keep the images and runs here, and reuse finished runs')
     add('--page', type=Path, default=PAGE, help='default: docs/experiments.md')
     add('--cfg-options', nargs='+', action=DictAction, metavar='KEY=VALUE', help='as in training')
     args = parser.parse_args(argv)
-
-    from benchmarks.experiments.study import Study
 
     set_threads(1)
     keep_freed_memory()

@@ -9,10 +9,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-Run = dict[str, Any]
+from benchmarks.experiments.runs import Run
+
 Arms = dict[str, list[Run]]
 GROUPS = {'3 common classes': slice(3), '4 middle': slice(3, 7), '3 rare': slice(7, 10)}
 ACCURACY, SECONDS = 'Test accuracy, %', 'Training, CPU s'
+#: The points that token labels are to gain.
+TOKEN_TARGET = 2
 
 
 def time_to_reach(target: float, seconds: Sequence[float], accuracies: Sequence[float]) -> float:
@@ -70,8 +73,8 @@ def speed_up(
     )
     if np.isinf(theirs):
         theirs, bound = seconds[-1], 'over '
-    is_short = theirs < target * ours and bound != 'over '
-    return f'{bound}{theirs:.0f} s, {theirs / ours:.1f}×' + ' **short**' * bool(is_short)
+    miss = ' **not shown**' if bound == 'over ' else ' **short**'
+    return f'{bound}{theirs:.0f} s, {theirs / ours:.1f}×' + miss * bool(theirs < target * ours)
 
 
 def long_tail(arms: Arms, axes: Axes) -> list[str]:
@@ -87,25 +90,42 @@ def long_tail(arms: Arms, axes: Axes) -> list[str]:
     return [_table(['Sampling', ACCURACY, *GROUPS], rows)]
 
 
+def token_labels(arms: Arms, axes: Axes) -> list[str]:
+    """The arms are the teacher, the baseline and ours."""
+    rows = [[arm, *_cells(runs, 'accuracy', 'seconds')] for arm, runs in arms.items()]
+    (teacher,), plain, ours = arms.values()
+    gains = _column(ours, 'accuracy') - _column(plain, 'accuracy')
+    each = ', '.join(f'{gain:+.1f}' for gain in gains)
+    short = f', **short** of {TOKEN_TARGET}' * bool(gains.mean() < TOKEN_TARGET)
+    return [
+        _table(['Training', ACCURACY, SECONDS], rows),
+        f'The gain is {gains.mean():.1f} points{short} (by seed: {each}). '
+        f'Labelling took {teacher["labelling"]:.0f} s.',
+    ]
+
+
 REPORTS: dict[str, Callable[[Arms, Axes], list[str]]] = {
-    report.__name__: report for report in (growing, long_tail)
+    'long_tail': long_tail,
+    'growing': growing,
+    'token_labels_canvases': token_labels,
+    'token_labels_flowers': token_labels,
 }
 
 
 def write_report(name: str, runs: list[Run], machine: str, page: Path) -> str:
-    """Rewrite the part of ``page`` between the experiment's markers, and draw its plot."""
+    """Rewrite the part of ``page`` between the experiment's markers, and draw any plot."""
     splits = _grouped(runs, 'split')
     figure = Figure((7, 4), layout='constrained')
     axes = figure.add_subplot(ylabel=ACCURACY, axisbelow=True)
-    tables = REPORTS[name](_grouped(splits['test'], 'arm'), axes)
-    axes.grid(axis='y', alpha=0.3)
-    axes.legend(loc='lower center', bbox_to_anchor=(0.5, 1), ncols=4, frameon=False, fontsize=9)
-    picture = f'images/experiment-{name.replace("_", "-")}.png'
-    (page.parent / 'images').mkdir(parents=True, exist_ok=True)
-    figure.savefig(page.parent / picture, dpi=110)
-
-    plot = f'![Test accuracy in the {name} experiment]({picture})'
-    body = '\n\n'.join([*tables, plot, _tuning(_grouped(splits['val'], 'arm')), machine])
+    parts = REPORTS[name](_grouped(splits['test'], 'arm'), axes)
+    if axes.has_data():
+        axes.grid(axis='y', alpha=0.3)
+        axes.legend(loc='lower center', bbox_to_anchor=(0.5, 1), ncols=4, frameon=False, fontsize=9)
+        picture = f'images/experiment-{name.replace("_", "-")}.png'
+        (page.parent / 'images').mkdir(parents=True, exist_ok=True)
+        figure.savefig(page.parent / picture, dpi=110)
+        parts.append(f'![Test accuracy in the {name} experiment]({picture})')
+    body = '\n\n'.join([*parts, _tuning(_grouped(splits['val'], 'arm')), machine])
     rewrite(page, name, body)
     return body
 

@@ -1,10 +1,12 @@
-"""One timed run of ``mmbatch train``."""
+"""Timed runs of mmbatch's commands."""
 
+import io
 import json
 import secrets
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from mmbatch.cli.main import main as mmbatch
 from mmbatch.errors import InputError
 
 RESULT = 'measured.json'
+Run = dict[str, Any]
 
 
 @HOOKS.register_module()
@@ -54,7 +57,7 @@ class Measure(Hook):
         Path(runner.work_dir, RESULT).write_text(json.dumps(result))
 
 
-def measure(cfg: Config) -> dict[str, Any]:
+def measure(cfg: Config) -> Run:
     """Train as ``cfg`` says. Accuracies are in percent, from the one evaluation at the end."""
     folder = Path(cfg.work_dir)
     folder.mkdir(parents=True, exist_ok=True)
@@ -62,6 +65,14 @@ def measure(cfg: Config) -> dict[str, Any]:
     # MMEngine hands a run the visualizer of one with the same name in the same second.
     cfg.experiment_name = secrets.token_hex(4)
     cfg.dump(config := folder / 'experiment.py')
-    if mmbatch(['train', str(config)]):
-        raise InputError(f'`mmbatch train {config}` failed.')
+    command('train', config)
     return json.loads((folder / RESULT).read_text())
+
+
+def command(*arguments: object) -> float:
+    """Run one of mmbatch's commands in this process. Returns its CPU seconds."""
+    start = time.process_time()
+    with redirect_stdout(io.StringIO()):
+        if mmbatch(list(map(str, arguments))):
+            raise InputError(f'`mmbatch {arguments[0]} {arguments[1]}` failed.')
+    return time.process_time() - start

@@ -12,28 +12,30 @@ from unittest.mock import patch
 from mmengine.config import Config
 
 from benchmarks.experiments.data import write_splits
-from benchmarks.experiments.runs import measure
+from benchmarks.experiments.runs import Run, command, measure
 from mmbatch.engine.launcher import load_config
 from mmbatch.errors import InputError
 
 CONFIGS = Path(__file__).parent / 'configs'
 TUNING_SEED = 0
 EPOCH_SIZE = 'train_dataloader.sampler.epoch_size'
-Run = dict[str, Any]
+#: The endings of the config's keys that a run depends on.
+_READ = ('_dataloader', '_evaluator', '_cfg', 'model', '_wrapper', '_scheduler', 'randomness')
 
 
 class Study:
     """Runs the config ``name``, whose ``experiment`` holds the data, the arms and the grid.
 
-    Without ``data``, ``source`` holds the images of the three splits. Finished runs stay in
-    ``folder``, and a later study there reuses those with the same config.
+    Without ``data``, ``source`` holds the images of the three splits. With a ``teacher``, that
+    is trained first and makes the label maps. Finished runs stay in ``folder``, and a later study
+    there reuses those with the same config.
     """
 
     def __init__(
         self, name: str, source: Path, folder: Path, options: Mapping[str, Any] | None
     ) -> None:
         self.path, self.options = CONFIGS / f'{name}.py', options or {}
-        self.root = self.images = folder.absolute() / name
+        self.root = self.images = self.maps = folder.absolute() / name
         self.plan = self.config({}).experiment
         self.root.mkdir(parents=True, exist_ok=True)
         if 'data' in self.plan:
@@ -42,7 +44,8 @@ class Study:
             self.images = source.absolute()
 
     def config(self, options: Mapping[str, Any]) -> Config:
-        with patch.dict(os.environ, EXPERIMENT_ROOT=self.images.as_posix()):
+        folders = {'EXPERIMENT_ROOT': self.images.as_posix(), 'LABEL_MAPS': self.maps.as_posix()}
+        with patch.dict(os.environ, folders):
             return load_config(self.path, {**self.options, **options})
 
     def run_all(self) -> list[Run]:
@@ -50,7 +53,7 @@ class Study:
         brief = {EPOCH_SIZE: 1, 'train_cfg.max_epochs': 1, 'param_scheduler': None}
         first = next(iter(self.plan.arms.values()))
         measure(self.config({**first, **brief, 'work_dir': str(self.root / 'warm-up')}))
-        runs = []
+        runs = [self.teach()] if 'teacher' in self.plan else []
         groups = self.plan.get('groups') or {arm: {'arms': [arm]} for arm in self.plan.arms}
         tests = []
         for name, group in groups.items():
@@ -74,6 +77,17 @@ class Study:
         elif stamp.read_text() != wanted:
             raise InputError(f'{self.root} holds other data than {wanted}. Use a new folder.')
 
+    def teach(self) -> Run:
+        """Train the teacher on the students' images, and label those with it."""
+        run = self._measured({**self.plan.teacher, **_scored_on('test')})
+        self.maps = Path(run['folder'], 'maps')
+        self.plan = self.config({}).experiment  # Its pipelines now name these maps.
+        teacher = Path(run['folder'], 'last_checkpoint').read_text()
+        options = '--teacher', teacher, '--size', self.plan.label_size, '--workers', 0
+        label = 'label', self.images / 'train', self.maps, *options
+        labelling = self._kept(teacher, lambda: {'labelling': command(*label)})
+        return _shown({'arm': 'teacher', 'split': 'test', **run, **labelling})
+
     def run(self, arm: str, split: str, rate: float, seed: int, length: int = 1) -> Run:
         options = {'optim_wrapper.optimizer.lr': rate, 'randomness.seed': seed}
         if length != 1:
@@ -84,9 +98,10 @@ class Study:
     def _measured(self, options: Mapping[str, Any]) -> Run:
         cfg = self.config(options)
         cfg.pop('experiment')
-        key = json.dumps(cfg.to_dict(), sort_keys=True)
-        cfg.setdefault('work_dir', str(self._place(key)))
-        return self._kept(key, lambda: measure(cfg))
+        read = {name: value for name, value in cfg.to_dict().items() if name.endswith(_READ)}
+        key = json.dumps(read, sort_keys=True)
+        cfg.work_dir = str(self._place(key))
+        return {**self._kept(key, lambda: measure(cfg)), 'folder': cfg.work_dir}
 
     def _place(self, key: str) -> Path:
         return self.root / hashlib.sha256(key.encode()).hexdigest()[:16]

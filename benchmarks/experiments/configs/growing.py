@@ -3,7 +3,7 @@
 _base_ = '_base_.py'
 
 model = dict(
-    backbone=dict(widths=(16, 32, 64, 128, 256), depth=1),
+    backbone=dict(widths=(16, 32, 64, 128)),
     num_classes=5,
     data_preprocessor=dict(_delete_=True),
 )
@@ -24,33 +24,26 @@ param_scheduler = [
 # Each recipe's epoch_size gives it about the same time, for which it is tuned.
 sizes, grow = 'train_dataloader.batch_sampler.scales', 'train_dataloader.batch_sampler.grow'
 length, side = 'train_dataloader.sampler.epoch_size', 'val_dataloader.dataset.pipeline.1.scale'
+batch, drawn = 'train_dataloader.batch_size', 'train_dataloader.sampler.batch_size'
 experiment = dict(
-    rates=[0.001, 0.003],
+    rates=[0.003],
     arms={
-        '128': {length: 352},
-        '128, batches of 16': {
-            length: 336,
-            'train_dataloader.batch_size': 16,
-            'train_dataloader.sampler.batch_size': 16,
-        },
-        '128, batches of 64': {
-            length: 384,
-            'train_dataloader.batch_size': 64,
-            'train_dataloader.sampler.batch_size': 64,
-        },
-        '96': {sizes: [96], side: 96, length: 576},
-        '64': {sizes: [64], side: 64, length: 992},
-        '48': {sizes: [48], side: 48, length: 1344},
-        '48 to 128': {sizes: [48, 64, 96, 128], grow: [3, 3, 2, 2], length: 928},
-        '48 to 96': {sizes: [48, 64, 96], grow: [3, 4, 2], side: 96, length: 1024},
-        '32 to 96': {sizes: [32, 48, 64, 96], grow: True, side: 96, length: 1312},
+        '32 to 96': {sizes: [32, 48, 64, 96], grow: True, side: 96, length: 576},
+        '32 to 128': {sizes: [32, 48, 64, 96, 128], grow: True, length: 544},
+        '48 to 96': {sizes: [48, 64, 96], grow: [3, 4, 2], side: 96, length: 480},
+        '128': {length: 160},
+        '128, batches of 16': {length: 160, batch: 16, drawn: 16},
+        '128, batches of 8': {length: 144, batch: 8, drawn: 8},
+        '64': {sizes: [64], side: 64, length: 448},
+        '48': {sizes: [48], side: 48, length: 640},
+        '32': {sizes: [32], side: 32, length: 864},
     },
     # The best recipe of each group is tested, at these multiples of its epoch_size.
     groups={
-        'growing': dict(arms=['48 to 128', '48 to 96', '32 to 96'], lengths=[3]),
+        'growing': dict(arms=['32 to 96', '32 to 128', '48 to 96'], lengths=[2]),
         'full size': dict(
-            arms=['128', '128, batches of 16', '128, batches of 64'], lengths=[4], target=3
+            arms=['128', '128, batches of 16', '128, batches of 8'], lengths=[7], target=3
         ),
-        'fixed size': dict(arms=['96', '64', '48'], lengths=[3], target=2),
+        'fixed size': dict(arms=['64', '48', '32'], lengths=[2], target=2),
     },
 )

@@ -1,10 +1,11 @@
 # Token labels against plain labels on photos. The teacher is a fine-tuned ImageNet model.
 
-_base_ = 'token_labels_canvases.py'
+_base_ = '_base_.py'
 
 crop = dict(type='mmbatch.RandomResizedCrop', scale=64, interpolation='bilinear')
 view = dict(type='mmbatch.CenterCrop', scale=64, interpolation='bilinear')
 plain = [_base_.load, crop, _base_.flip, _base_.pack]
+maps = dict(type='mmbatch.LoadLabelMap', root='{{$LABEL_MAPS:label_maps}}')
 
 model = dict(
     backbone=dict(widths=(16, 32, 64, 128)), num_classes=5, data_preprocessor=dict(_delete_=True)
@@ -12,25 +13,21 @@ model = dict(
 train_dataloader = dict(sampler=dict(epoch_size=6400), dataset=dict(pipeline=plain))
 val_dataloader = dict(dataset=dict(pipeline=[_base_.load, view, _base_.pack]))
 
+tokens = {
+    'model.token_head': True,
+    'model.mix_token': False,  # The baseline mixes nothing either.
+    'train_dataloader.dataset.pipeline': [maps, *plain],
+}
 experiment = dict(
-    _delete_=True,
     teacher={
         'model.backbone': 'resnet18.a1_in1k',
         'model.pretrained': True,
         'train_dataloader.sampler.epoch_size': 960,
         'train_dataloader.dataset.pipeline.1.scale': 128,
         'val_dataloader.dataset.pipeline.1.scale': 128,
-        _base_.rate: 0.001,
+        'optim_wrapper.optimizer.lr': 0.001,
     },
     label_size=160,
-    trials=_base_.experiment.trials,
-    seeds=_base_.experiment.seeds,
-    arms={
-        'plain labels': {},
-        'token labels': {
-            'model.token_head': True,
-            'model.mix_token': False,
-            'train_dataloader.dataset.pipeline': [_base_.maps, *plain],
-        },
-    },
+    rates=[0.003],
+    arms={'plain labels': {}, 'token labels': tokens},
 )

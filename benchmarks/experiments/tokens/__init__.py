@@ -1,1 +1,0 @@
-"""The token-label experiment. ``docs/experiments.md`` has the method and results."""
