@@ -14,7 +14,8 @@ import cv2
 from mmengine.registry import DATASETS, DefaultScope
 
 from benchmarks.stock_pipelines import lay_out
-from mmbatch.engine.launch.config import load_config, nested_dicts, require_package
+from mmbatch.engine.launch.config import load_config, require_package
+from mmbatch.engine.launch.nodes import nested_dicts
 from mmbatch.engine.launch.swaps import swap_parts
 from mmbatch.errors import InputError
 from mmbatch.transforms.swapping.datasets import replayed_steps, swap_table, swapped_dataset

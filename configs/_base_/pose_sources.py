@@ -5,7 +5,8 @@
 
 pose_sources = [
     dict(
-        type='CocoDataset',
+        type='mmbatch.named_source',
+        dataset_type='CocoDataset',
         source_name='coco',
         data_root='data/coco/',
         data_mode='bottomup',
@@ -16,7 +17,8 @@ pose_sources = [
         ],
     ),
     dict(
-        type='CrowdPoseDataset',
+        type='mmbatch.named_source',
+        dataset_type='CrowdPoseDataset',
         source_name='crowdpose',
         data_root='data/crowdpose/',
         data_mode='bottomup',
@@ -30,7 +32,8 @@ pose_sources = [
         ],
     ),
     dict(
-        type='AicDataset',
+        type='mmbatch.named_source',
+        dataset_type='AicDataset',
         source_name='aic',
         data_root='data/aic/',
         data_mode='bottomup',

@@ -1,7 +1,6 @@
 """The arguments of commands that run a model on images without a Runner."""
 
 import argparse
-import os
 
 from mmbatch.errors import InputError, check_int
 
@@ -17,10 +16,12 @@ def read_device(args: argparse.Namespace) -> tuple[str, int]:
     """A device that works, and the number of workers."""
     from mmengine.device import get_device
 
+    from mmbatch.loading.workers import usable_cores
+
     device = args.device or get_device()
     if told := why_unusable(device):
         raise InputError(f"--device {device} can't be used here: {told}. Try --device cpu.")
-    usual = 0 if device == 'cpu' else min(8, os.cpu_count() or 1)
+    usual = 0 if device == 'cpu' else min(8, usable_cores())
     return device, usual if args.workers is None else check_int('--workers', args.workers, 0)
 
 

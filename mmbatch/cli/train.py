@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 def _use_mixed_precision(cfg: 'Config') -> None:
     from mmengine.device import get_device
 
-    from mmbatch.engine.launch.config import type_name
+    from mmbatch.engine.launch.nodes import type_name
 
     if get_device() in ('cpu', 'mps'):
         raise InputError(

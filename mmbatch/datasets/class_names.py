@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from mmbatch.datasets.class_file import read_class_file
-from mmbatch.datasets.images import is_hidden, walk_images
+from mmbatch.datasets.image_files import is_hidden, walk_images
 from mmbatch.datasets.typed_text import NUMBER, as_class_id, loose_name, normal_name
 from mmbatch.errors import InputError
 from mmbatch.label_maps.manifest import Manifest

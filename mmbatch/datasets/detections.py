@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmbatch.datasets.images import IMAGE_SUFFIXES
+from mmbatch.datasets.image_files import IMAGE_SUFFIXES
 from mmbatch.datasets.typed_text import loose_name
 from mmbatch.errors import InputError
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mmbatch.datasets.images import ALL_SUFFIXES
+from mmbatch.datasets.image_files import ALL_SUFFIXES
 from mmbatch.datasets.list_header import Header, names_a_label_column, read_header
 from mmbatch.datasets.listed_files import ListedFiles
 from mmbatch.datasets.typed_text import (

@@ -11,7 +11,7 @@ from mmbatch.datasets.label_rows import as_rows
 from mmbatch.datasets.mask_values import values_in_masks
 from mmbatch.errors import InputError
 from mmbatch.hosts.checks.segmentation import IGNORED, class_table
-from mmbatch.hosts.wrappers import data_info, per_sample
+from mmbatch.hosts.wrappers import data_info, metainfo_of, per_sample
 from mmbatch.plan.classes import NOTHING_TO_LEARN
 from mmbatch.plan.ragged import Ragged
 
@@ -60,7 +60,7 @@ def _read_masks(dataset: Sized, table: np.ndarray) -> Ragged:
         )
     found = values_in_masks(list(map(str, paths)), getattr(dataset, 'backend_args', None))
     found &= ~np.isin(table, [IGNORED, getattr(dataset, 'ignore_index', IGNORED)])
-    count = len(getattr(dataset, 'metainfo', {}).get('classes') or ()) or IGNORED
+    count = len(metainfo_of(dataset).get('classes') or ()) or IGNORED
     if (strange := found & (table >= count)).any():
         index, value = divmod(int(strange.argmax()), len(table))
         raise InputError(

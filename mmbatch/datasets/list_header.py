@@ -4,7 +4,7 @@ import csv
 import re
 from dataclasses import dataclass
 
-from mmbatch.datasets.images import ALL_SUFFIXES
+from mmbatch.datasets.image_files import ALL_SUFFIXES
 from mmbatch.datasets.typed_text import column_title, unquoted
 from mmbatch.errors import InputError
 

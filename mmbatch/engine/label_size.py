@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from mmbatch.engine.teacher import Teacher
 from mmbatch.errors import InputError
 from mmbatch.label_maps.opinions import Opinions
+from mmbatch.step import Scale
 
-Scale = tuple[int, int]
 TRIAL_IMAGES = 64
 #: Opinions of less strength teach little.
 WEAK = 0.3

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from mmbatch.datasets.images import channels_first, read_image, walk_images
+from mmbatch.datasets.image_files import walk_images
+from mmbatch.datasets.images import channels_first, read_image
 from mmbatch.engine.teacher import Teacher, require_finite
 from mmbatch.errors import InputError
 from mmbatch.label_maps.encoding import kept_classes, reduce_logits

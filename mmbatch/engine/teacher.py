@@ -14,7 +14,7 @@ from mmengine.registry import MODELS, DefaultScope
 
 from mmbatch.datasets.images import check_scale
 from mmbatch.datasets.typed_text import normal_name
-from mmbatch.engine.launch.config import nested_dicts
+from mmbatch.engine.launch.nodes import nested_dicts
 from mmbatch.engine.resume.reading import read_checkpoint, read_config_values
 from mmbatch.errors import InputError
 from mmbatch.models.token_label_classifier import TokenLabelClassifier

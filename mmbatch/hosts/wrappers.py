@@ -1,7 +1,7 @@
 """Looks through dataset wrappers, to find the sources and the datasets that hold samples."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -142,3 +142,9 @@ def _listed(wrapper: object) -> Sequence[int] | None:
         wrapper.full_init()
         return wrapper.repeat_indices
     return wrapper.indices if isinstance(wrapper, Subset) else None
+
+
+def metainfo_of(dataset: object) -> Mapping[str, object]:
+    """mmdet's ``ConcatDataset`` has a list where its sources differ."""
+    metainfo = getattr(dataset, 'metainfo', None) or {}
+    return metainfo[0] if isinstance(metainfo, list) else metainfo

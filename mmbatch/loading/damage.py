@@ -7,7 +7,8 @@ from itertools import count
 import numpy as np
 from PIL import Image
 
-from mmbatch.datasets.images import IMAGE_SUFFIXES, read_image
+from mmbatch.datasets.image_files import IMAGE_SUFFIXES
+from mmbatch.datasets.images import read_image
 from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.hosts.callers import texts_at
 from mmbatch.hosts.wrappers import find_layout, holders

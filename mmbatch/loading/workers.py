@@ -67,3 +67,7 @@ class _ObeyOwner:
 def _end_worker(error: Exception, batch: object) -> None:
     print(f"A loader worker can't send its batch: {error}", file=sys.stderr, flush=True)
     os._exit(1)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count() or 1

@@ -9,11 +9,11 @@ import numpy as np
 
 from mmbatch.datasets.labels import find_labels
 from mmbatch.errors import InputError
-from mmbatch.hosts.checks.reading import metainfo_of
 from mmbatch.hosts.wrappers import (
     every_dataset,
     find_layout,
     holders,
+    metainfo_of,
     source_name,
     sources_of,
 )
@@ -123,7 +123,8 @@ class Census:
             by_source = np.bincount(
                 sources, (shares / own.sizes)[classes] * members, len(self.sources)
             )
-        if len(own.members) > own.num_items:  # A sample drawn for one class counts for its others.
+        # A sample drawn for one class counts for its others.
+        if np.bincount(own.members).max() > 1:
             by_item = np.bincount(own.members, np.repeat(shares / own.sizes, own.sizes))
             shares = _class_totals(own, by_item)
         return shares, by_source

@@ -6,7 +6,7 @@ from typing import Any
 from mmengine.config import Config
 
 from mmbatch.engine.launch.checks import TRAINING_DATA, check_data
-from mmbatch.engine.launch.config import type_name
+from mmbatch.engine.launch.nodes import type_name
 from mmbatch.errors import InputError
 from mmbatch.hosts.records import is_a, is_among
 from mmbatch.models.batch_resize import BatchSyncRandomResize

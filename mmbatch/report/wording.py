@@ -72,7 +72,7 @@ def step_headline(description: Values) -> str:
     )
 
 
-def changes_of_mix(summary: Values) -> list[Values]:
+def changes_of_shares(summary: Values) -> list[Values]:
     """The first stage, and those that change the sources, their shares or an epoch's length."""
 
     def mix_of(stage: Values) -> object:

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from mmbatch.datasets.images import channels_first, read_image, read_image_scale, walk_images
+from mmbatch.datasets.image_files import walk_images
+from mmbatch.datasets.images import channels_first, read_image, read_image_scale
 from mmbatch.errors import InputError
 from mmbatch.ops.resizing.image import resize_image
 from tests.harness.token_runs import write_image

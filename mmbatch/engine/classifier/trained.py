@@ -7,7 +7,7 @@ from mmengine.dataset import Compose
 from mmengine.registry import DefaultScope
 
 from mmbatch.datasets.images import check_scale
-from mmbatch.engine.launch.config import nested_dicts
+from mmbatch.engine.launch.nodes import nested_dicts
 from mmbatch.engine.teacher import host_scope, is_safe_to_build, trained_teacher
 from mmbatch.errors import InputError
 from mmbatch.hosts.elements import Results

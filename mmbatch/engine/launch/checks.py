@@ -8,8 +8,9 @@ from pathlib import Path
 from mmengine.config import Config
 from mmengine.config.utils import MODULE2PACKAGE
 
-from mmbatch.engine.launch.config import nested_dicts, require_package
+from mmbatch.engine.launch.config import require_package
 from mmbatch.engine.launch.errors import broken_import
+from mmbatch.engine.launch.nodes import nested_dicts
 from mmbatch.errors import InputError
 
 #: The parts of a config that name the data which a training run reads.

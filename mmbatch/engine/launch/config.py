@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from difflib import get_close_matches
 from importlib.util import find_spec
 from os import PathLike
@@ -13,6 +13,7 @@ from mmengine.config import Config
 from mmengine.utils import import_modules_from_strings
 
 from mmbatch import compat
+from mmbatch.engine.launch.nodes import nested_dicts
 from mmbatch.errors import InputError
 
 _BUILT_PARTS = (
@@ -83,22 +84,6 @@ def require_package(package: str, needed_by: str) -> Path:
             f'`mmbatch doctor {package}` prints the commands that install it.'
         )
     return Path(spec.origin).parent
-
-
-def nested_dicts(value: object, where: str) -> Iterator[tuple[str, Mapping[str, object]]]:
-    """Each dict in ``value``, with its dotted key. That of ``value`` itself is ``where``."""
-    if isinstance(value, Mapping):
-        yield where, value
-        for key, item in value.items():
-            yield from nested_dicts(item, f'{where}.{key}')
-    elif isinstance(value, (list, tuple)):
-        for position, item in enumerate(value):
-            yield from nested_dicts(item, f'{where}.{position}')
-
-
-def type_name(kind: object) -> str:
-    """A config's ``type``, a class or a text, without any scope or module before it."""
-    return str(getattr(kind, '__name__', kind)).rpartition('.')[2]
 
 
 def _refuse_idle_options(cfg: Config, options: Mapping[str, object]) -> None:

@@ -6,7 +6,7 @@ from numbers import Real
 
 from mmengine.config import Config
 
-from mmbatch.engine.launch.config import nested_dicts, type_name
+from mmbatch.engine.launch.nodes import nested_dicts, type_name
 from mmbatch.errors import InputError, check_int, check_number
 
 _LOADER = {'batch_size': (1, 2**24), 'num_workers': (0, 1024), 'prefetch_factor': (1, 2**16)}

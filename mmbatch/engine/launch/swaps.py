@@ -7,7 +7,7 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.registry import MODELS, DefaultScope
 
-from mmbatch.engine.launch.config import nested_dicts
+from mmbatch.engine.launch.nodes import nested_dicts, type_name
 from mmbatch.errors import InputError, check_flag
 from mmbatch.hosts.records import host_named, names_in
 
@@ -63,7 +63,7 @@ def _swap_grouping(loader: dict[str, Any]) -> Iterator[Swap]:
     sampler, batches = loader.get('sampler', {}), loader.get('batch_sampler', {})
     if not all(isinstance(part, dict) and 'type' in part for part in (sampler, batches)):
         return
-    name, stock = _class_name(sampler['type']), _class_name(batches['type'])
+    name, stock = type_name(sampler['type']), type_name(batches['type'])
     is_ours = _name(sampler['type']).startswith('mmbatch.') and name in _SAMPLERS
     if is_ours and stock in names_in('groupers'):
         loader['batch_sampler'] = None
@@ -115,7 +115,7 @@ def _packs_single_images(cfg: Config, scope: str | None) -> bool:
     host = host_named(scope)
     loaders = [cfg.get(f'{part}_dataloader') for part in ('train', 'val', 'test')]
     nodes = [node for _, node in nested_dicts(loaders, '')]
-    names = {_class_name(node['type']) for node in nodes if 'type' in node}
+    names = {type_name(node['type']) for node in nodes if 'type' in node}
     if host is None or any(node.get('aug_scales') for node in nodes):
         return False
     packers = {name for name in names if 'Pack' in name}
@@ -129,7 +129,3 @@ def _packs_single_images(cfg: Config, scope: str | None) -> bool:
 
 def _name(given: Any) -> str:
     return given if isinstance(given, str) else f'{given.__module__}.{given.__name__}'
-
-
-def _class_name(given: object) -> str:
-    return _name(given).rpartition('.')[2]

@@ -10,7 +10,7 @@ from mmbatch.hosts.checks.coco_file import malformed, read_coco_file
 from mmbatch.hosts.checks.coco_labels import CocoDataset, coco_labels
 from mmbatch.hosts.checks.labels import Finding, Labels
 from mmbatch.hosts.records import is_a
-from mmbatch.hosts.wrappers import data_info
+from mmbatch.hosts.wrappers import data_info, metainfo_of
 
 #: An id, a box, (K, 3) keypoints and a class id.
 _Annotation = tuple[object, object, np.ndarray | None, int]
@@ -48,12 +48,6 @@ def lists_only_its_folder(dataset: Sized) -> bool:
         first.get(name) is not None for name in ('instances', 'keypoints', 'seg_map_path')
     )
     return not has_targets and not getattr(dataset, 'ann_file', None)
-
-
-def metainfo_of(dataset: object) -> Mapping[str, object]:
-    """mmdet's ``ConcatDataset`` has a list where its sources differ."""
-    metainfo = getattr(dataset, 'metainfo', None) or {}
-    return metainfo[0] if isinstance(metainfo, list) else metainfo
 
 
 def names_in_file(dataset: object, count: int) -> list[str]:

@@ -11,13 +11,12 @@ from mmengine.evaluator import Evaluator
 from mmengine.runner import BaseLoop, Runner, TestLoop
 from torch.utils.data import DataLoader
 
-from mmbatch.hosts.checks.reading import metainfo_of
 from mmbatch.hosts.records import is_a
 from mmbatch.hosts.sources.evaluator import Part, SourceEvaluator
 from mmbatch.hosts.sources.ground_truth import Source, converters_of, write_joined
 from mmbatch.hosts.sources.marking import MarkedDataset
 from mmbatch.hosts.sources.names import given_names
-from mmbatch.hosts.wrappers import find_layout, holders, layers, sources_of
+from mmbatch.hosts.wrappers import find_layout, holders, layers, metainfo_of, sources_of
 
 Options = dict[str, object]
 #: Where metrics write their results, which a source's would overwrite.

@@ -8,7 +8,7 @@ from typing import cast
 from mmengine.config import Config
 from mmengine.registry import DATASETS
 
-from mmbatch.engine.launch.config import nested_dicts, type_name
+from mmbatch.engine.launch.nodes import nested_dicts, type_name
 from mmbatch.hosts.checks.coco_file import no_search_for_cycles
 from mmbatch.hosts.records import HOSTS, names_in
 from mmbatch.hosts.sources.marking import Indexed

@@ -10,7 +10,8 @@ from itertools import islice
 
 import numpy as np
 
-from mmbatch.datasets.images import IMAGE_SUFFIXES, read_image, read_image_scale
+from mmbatch.datasets.image_files import IMAGE_SUFFIXES
+from mmbatch.datasets.images import read_image, read_image_scale
 from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.hosts.checks.labels import Finding
 from mmbatch.hosts.checks.survey import TRAINING, VALIDATION, Survey
@@ -76,10 +77,6 @@ def read_files(surveys: Sequence[Survey], workers: int, advance: Callable[[int],
             held_out += done.jobs
             thumbnails += done.thumbnails
         deque(each_chunk(training_jobs, Likenesses(thumbnails) if thumbnails else None), maxlen=0)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count() or 1
 
 
 def _jobs(surveys: Sequence[Survey]) -> tuple[list[_Job], list[_Job]]:

@@ -16,7 +16,7 @@ from mmengine.model import BaseModel
 from mmengine.registry import MODELS
 from torch.utils.data import DataLoader, Dataset
 
-from mmbatch.engine.launch.config import nested_dicts
+from mmbatch.engine.launch.nodes import nested_dicts
 from mmbatch.engine.resume.reading import read_checkpoint
 from mmbatch.errors import InputError
 from mmbatch.hosts.checks.labels import Finding

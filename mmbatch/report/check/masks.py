@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image
 
 from mmbatch.hosts.checks.labels import Finding
-from mmbatch.hosts.checks.reading import metainfo_of
 from mmbatch.hosts.checks.segmentation import IGNORED, bytes_in, class_table
+from mmbatch.hosts.wrappers import metainfo_of
 
 
 class MaskClasses:

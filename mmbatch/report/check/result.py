@@ -16,9 +16,10 @@ from mmbatch.engine.launch.errors import explaining_mistakes
 from mmbatch.engine.launch.swaps import swap_parts
 from mmbatch.errors import InputError, check_int
 from mmbatch.hosts.checks.survey import TRAINING, VALIDATION, survey
+from mmbatch.loading.workers import usable_cores
 from mmbatch.report.check.checked import Checked
 from mmbatch.report.check.datasets import build_dataset, plain_training_data
-from mmbatch.report.check.files import count_files, read_files, usable_cores
+from mmbatch.report.check.files import count_files, read_files
 from mmbatch.report.check.losses import load_model, measure_losses
 
 _LOADERS = {TRAINING: 'train_dataloader', VALIDATION: 'val_dataloader'}

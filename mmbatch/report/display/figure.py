@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from mmbatch.report.display.canvas import BLUE, GREY, INK, ORANGE, canvas, shortened
-from mmbatch.report.wording import Values, changes_of_mix, headline, number, percent, scale_of
+from mmbatch.report.wording import Values, changes_of_shares, headline, number, percent, scale_of
 
 _WIDTH, _ROW, _LINE = 11.0, 3.0, 0.19  # inches
 _SOURCES, _NAMED, _WARNINGS = 60, 12, 4
@@ -24,7 +24,7 @@ def draw_summary(summary: Values, path: Path, missing: set[str]) -> None:
     if len(sources) > _SOURCES:
         sources = sorted(sources, key=lambda source: -source['passes'])[:_SOURCES]
     wanted = {
-        _over_time: len(summary['sources']) > 1 and len(changes_of_mix(summary)) > 1,
+        _over_time: len(summary['sources']) > 1 and len(changes_of_shares(summary)) > 1,
         _classes: summary['classes'],
         _scales: summary['scales'],
     }

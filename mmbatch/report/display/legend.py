@@ -10,10 +10,9 @@ from typing import cast
 
 from matplotlib import colormaps
 
-from mmbatch.hosts.checks.reading import metainfo_of
 from mmbatch.hosts.checks.segmentation import IGNORED, class_table
 from mmbatch.hosts.checks.sides import side_and_part
-from mmbatch.hosts.wrappers import holders
+from mmbatch.hosts.wrappers import holders, metainfo_of
 from mmbatch.report.census import class_names
 
 Colour = tuple[float, float, float]

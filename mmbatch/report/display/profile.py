@@ -3,7 +3,7 @@
 from rich import box
 from rich.table import Table
 
-from mmbatch.report.display.tables import plain_console
+from mmbatch.report.display.console import plain_console
 from mmbatch.report.wording import Values
 
 _RUNS = {'stock': 'Stock', 'swapped': 'Swapped', 'cached': 'And cached'}

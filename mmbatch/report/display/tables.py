@@ -1,16 +1,14 @@
 """Prints a summary or a step as tables."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
+from mmbatch.report.display.console import ends, plain_console, print_table
 from mmbatch.report.wording import (
     Values,
-    changes_of_mix,
+    changes_of_shares,
     epochs_of,
     headline,
     number,
@@ -19,7 +17,6 @@ from mmbatch.report.wording import (
     step_headline,
 )
 
-T = TypeVar('T')
 _STAGES, _CLASSES, _SCALES = 6, 12, 30
 
 
@@ -72,10 +69,10 @@ def print_step(description: Values) -> None:
 
 
 def _print_sources(console: Console, summary: Values) -> None:
-    sources, changes = summary['sources'], changes_of_mix(summary)
+    sources, changes = summary['sources'], changes_of_shares(summary)
     about = _about(summary, 'sources')
     heads = 'Source', 'Size', 'Asked', 'Planned', 'Passes an epoch', 'Samples', 'Passes in all'
-    for stage in _ends(changes, _STAGES):
+    for stage in ends(changes, _STAGES):
         rows: list[Sequence[str]] = []
         for row in stage['sources']:
             source = sources[row['source']]
@@ -150,38 +147,3 @@ def _print_findings(console: Console, findings: Iterable[Values]) -> None:
         style = 'bold yellow' if finding['level'] == 'warning' else 'bold'
         text = Text.assemble('\n', (f'{finding["level"].title()}: ', style), finding['text'])
         console.print(text)
-
-
-def plain_console() -> Console:
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:  # In a file or a pipe, no name is broken over lines.
-        console.width = 10_000
-    return console
-
-
-def _ends(items: Sequence[T], most: int) -> Sequence[T]:
-    return items if len(items) <= most else [*items[: most // 2], *items[-most // 2 :]]
-
-
-def print_table(
-    console: Console,
-    title: str,
-    heads: Sequence[str],
-    rows: Sequence[Sequence[str]],
-    left: int = 1,
-    most: int | None = None,
-) -> None:
-    """Empty columns are left out, and so are the middle rows of more than ``most``."""
-    shown = list(_ends(rows, most or len(rows)))
-    used = [column for column in range(len(heads)) if any(row[column] for row in shown)]
-    if len(shown) < len(rows):
-        shown.insert(len(shown) // 2, [f'({len(rows) - len(shown):,} more)', *[''] * len(heads)])
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for column in used:
-        table.add_column(
-            heads[column], justify='left' if column < left else 'right', overflow='fold'
-        )
-    for row in shown:
-        table.add_row(*(Text(row[column]) for column in used))
-    console.print(Text(f'\n{title}' if title else '', 'bold'))
-    console.print(table)
