@@ -1,9 +1,7 @@
 """Checking the data
 
-All times are CPU time over all threads, without importing torch and the host. `mmbatch check` is
-timed from the config to its result, with building the datasets, beside `cv2.imread` on the same
-files. The photos are linked many times over. The checks before the first step read a made-up file
-of the size of COCO's training keypoints: 118,287 images and 262,465 annotations with outlines.
+CPU time over all threads, from the config to the result, without imports. Decoding is `cv2.imread`.
+The checks before the first step read a made-up file as large as COCO's training keypoints.
 """
 
 import io

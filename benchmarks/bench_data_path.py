@@ -1,9 +1,7 @@
 """From the workers to the model.
 
-Preprocessing starts from uint8 images and pose samples of 8 people. Receiving is one turn of a
-plain loop that pauses between batches until its one worker is ahead: `next()`, and dropping the
-batch before, whose pixels have been read. The worker's side of the hand-over has a row of its own,
-so that no cost is moved there unseen.
+Preprocessing starts from uint8 images with 8 people each. Receiving is `next()` and dropping the
+batch before, in a plain loop that pauses until its one worker is ahead.
 """
 
 import copy

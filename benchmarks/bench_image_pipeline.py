@@ -1,11 +1,9 @@
 """Classification pipelines, from file to tensor.
 
-A pipeline's row loads the same files through a dataset, one at a time, as a worker does, and ends
-with uint8 (3, H, W) pixels. The peers run timm's transforms in their fastest form, which leaves
-normalising to the device. `tlt`'s own pipeline no longer imports, so its row is `tlt`'s dataset
-and RandAugment with timm's crop. Random draws differ between the sides, so the training rows
-compare only shapes; the evaluation rows compare pixels. `LoadImage` has the `min_side` of the
-shipped template, so it decodes the 12-megapixel photos at a reduced size.
+Both sides load files one at a time, to uint8 pixels. The peers run timm's transforms in their
+fastest form. `tlt`'s own pipeline no longer imports, so its row uses timm's crop. Training rows
+compare shapes, and evaluation rows pixels. `LoadImage` has the template's `min_side`, so it decodes
+12-megapixel photos at a reduced size.
 """
 
 import importlib.util

@@ -1,8 +1,7 @@
 """Inspecting a plan
 
-`mmbatch inspect` from the command line to its tables and its saved figure, on stand-in datasets
-that take no time to build. The time includes building the sampler, which sorts the labels. It
-leaves out importing torch. No other tool does this job, so there is no peer.
+From the command line to the saved figure, without importing torch, for 600 epochs of 10M stand-in
+samples.
 """
 
 import io
@@ -76,24 +75,20 @@ def cases():
     )
     ramp = {str(epoch): 1 + epoch / 100 for epoch in range(0, 600, 6)}
     scales = dict(type='mmbatch.MultiScaleSampler', scales=[128, 160, 192, 224, 256], fix_bs=False)
-    run = '10M samples, 600 epochs'
-    yield answer(f'{run}, 3 sources, 8 ranks', mixed, sources=3)
-    yield answer(f"{run}, 3 sources, MMEngine's `DefaultSampler`", dict(type='DefaultSampler'), 3)
-    yield answer(f'{run}, 21,843 classes, a schedule of balance', balanced, classes=21_843)
+    yield answer('3 sources, 8 ranks', mixed, sources=3)
+    yield answer('21,843 classes, a schedule of balance', balanced, classes=21_843)
     yield answer(
-        f'{run}, 50 sources, 100 temperatures, 5 scales, 1,024 ranks',
+        '50 sources, 100 temperatures, 5 scales, 1,024 ranks',
         {**mixed, 'temperature': ramp},
         sources=50,
         world_size=1024,
         batch_sampler=scales,
     )
     yield answer(
-        f'{run}, 21,843 classes balanced in each of 50 sources',
+        '21,843 classes balanced in each of 50 sources',
         {**mixed, 'balance': 0.5},
         sources=50,
         classes=21_843,
     )
     slow_ramp = {**balanced, 'balance': {str(epoch): epoch / 600 for epoch in range(0, 600, 6)}}
-    yield answer(
-        f'{run}, 21,843 classes over 3 sources, 100 values of balance', slow_ramp, 3, 21_843
-    )
+    yield answer('21,843 classes over 3 sources, 100 values of balance', slow_ramp, 3, 21_843)

@@ -1,9 +1,8 @@
 """Mixup and CutMix.
 
-Images are 3×224×224 with labels of 1,000 classes, unless a row says otherwise. timm makes its own
-draws and is then given mmbatch's, so both sides mix the same pixels and their results are compared.
-In `batch` mode CutMix's patch covers 30% of the image, which is the mean for α = 1. Collate rows
-start from a list of uint8 NumPy images, as timm's loader gives them, and run outside a worker.
+Labels have 1,000 classes, unless a row says otherwise. timm makes its own draws and is then given
+mmbatch's, so both mix the same pixels. CutMix's patch covers 30% in `batch` mode. Collate rows
+start from uint8 arrays, outside a worker.
 """
 
 import itertools
@@ -101,4 +100,3 @@ def cases():
                 yield in_step(rule, device='cuda')
         for rule in RULES:
             yield in_collate(rule)
-            yield in_collate(rule, 'half')

@@ -1,16 +1,13 @@
 """Pipelines.
 
-The CPU ms for one sample, from the file to the collated batch, with no workers. The peer is the
-host's unedited config under its own loader, and mmbatch is the loader that `mmbatch train` builds
-from that config. The configs lack only their Albumentations step. The images are COCO's, linked
-under many names, and the cache is capped at 1 GB: *small* data is 530 files, which it holds, and
-*large* data is 5,300, of which it keeps only the latest. The check is that the same draws give
-pixels within 2 levels, or with recent partners the same shapes. All rows need `MMBATCH_DATA`.
+CPU time for a sample, from the file to the batch, with no workers: the host's config under its own
+loader, and under `mmbatch train`. The configs lack only Albumentations. The images are COCO's,
+linked under many names. The cache is capped at 1 GB, which holds the 530 files of *small* data but
+not the 5,300 of *large* data.
 
-The second table splits mmbatch's time in the rows that are near or below their targets. Decoding
-and OpenCV's other calls (warp, resize, blend, HSV) are the floor, which no Python code can lower.
-The rest is mostly the host's own code for draws and annotations, which runs so that the samples are
-the same. A classifier on large data gains nothing, as it only decodes and crops.
+The second table splits mmbatch's ms into decoding, OpenCV's other calls, and the rest. The first
+two are the floor. The rest is copying, and the host's own code for draws and annotations, which
+keeps the samples the same.
 """
 
 import contextlib
@@ -91,8 +88,7 @@ def floor(case):
     }
     least, decoding = sum(own[name] for name in own.keys() & dir(cv2)), own.get('imdecode', 0)
     split = f'{decoding:.1f} + {least - decoding:.1f} + {ours - least:.1f}'
-    work = f'{case.work}: ms of decoding + pixels + the rest'
-    return Figure(work, case.peer_name, f'{peer:.1f}', split, f'{peer / least:.1f}× at the floor')
+    return Figure(case.work, '', f'{peer:.1f}', split)
 
 
 def stock_case(name, data, target, samples=64, warm=0, recent=False, **loader):

@@ -1,11 +1,9 @@
 """Pipelines beside other libraries.
 
-The CPU ms for one sample, from the file to the collated batch, with no workers. Small and
-large data are as above. Ultralytics runs its pose recipe at 640 pixels: mosaic, affine, HSV and
-flip, with partners from its recent images. Its MixUp blends a second mosaic. mmbatch runs mmpose's
-steps in that order, with recent partners. DALI, on the CPU, decodes only the part that it crops;
-both sides resize ImageNet photos to 224 and flip them. Draws differ, so the check compares shapes.
-These rows need `MMBATCH_DATA`.
+Timed and split as above. Ultralytics runs its pose recipe at 640 pixels: mosaic, affine, HSV and
+flip, with a second mosaic for MixUp. mmbatch runs mmpose's steps in that order, with recent
+partners. DALI, on the CPU, decodes only the part of an ImageNet photo that it crops. Draws differ,
+so only shapes are compared.
 """
 
 import json

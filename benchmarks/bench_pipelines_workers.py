@@ -1,9 +1,8 @@
 """Pipelines in workers.
 
-The timed rows are wall time for a sample, over epochs of 384 samples, with no model and no
-preprocessor. The memory row is what 8 workers own after an epoch of load, flip and pack on 100,000
-annotated thumbnails, with the cache off and no batch sent back. The data is that of
-[the pipelines](#pipelines).
+Wall time for a sample, over epochs of 384 samples, with no model. Memory is what the workers own
+after an epoch of load, flip and pack on annotated thumbnails, with the cache off and no batch sent
+back.
 """
 
 import re

@@ -1,13 +1,9 @@
 """Resizing.
 
-For a batch, each side resizes float images and the boxes, keypoints and areas of 8 people an image.
-The images are contiguous, as a data preprocessor stacks them, unless the row says otherwise.
-torch resizes them about six times as fast on two threads as on one, so the ratios on all threads
-are much lower. There, shrinking a small batch can be slower than the peer. Handing such batches to
-torch would make the pixels depend on the number of threads.
-
-`ResizeToPlan` resizes one uint8 image and its masks. For the image, it makes the same OpenCV call
-as MMCV, as the pixels are to be equal bit for bit. On CUDA, both sides call the same kernel.
+A batch is float images with the boxes, keypoints and areas of 8 people each. torch resizes about
+six times as fast on two threads as on one, so there a small batch can be slower than the peer.
+Handing it to torch would make the pixels depend on the number of threads. For one sample,
+`ResizeToPlan` makes the same OpenCV call as MMCV.
 """
 
 import copy

@@ -1,13 +1,9 @@
 """Resuming
 
-The time from `runner.train()` to the end of the first resumed step, in the loop by iteration with
-`InfiniteSampler`. The data is 1.28M four-number samples in batches of 32, with no workers, and the
-model is one small layer, so MMEngine's time is the least that it can be: it loads every skipped
-batch. Its run at step 1,000,000 is stopped after 20,000 batches, and that time is scaled up. Each
-checkpoint is one saved at step 10 with its position moved on, so it has no long history of logs.
-
-The loops' cost is what they add to a step of that toy, with batches of 8 as in the pose demo,
-seeding each sample in the training process. It is set against the CPU time of the demo's step.
+The time from `runner.train()` to the end of the first resumed step, by iteration, with 1.28M
+four-number samples in batches of 32 and a one-layer model. Each checkpoint is step 10's with its
+position moved on. MMEngine's time at step 1,000,000 is scaled up from 20,000 batches. The toy's
+step has batches of 8, as in the pose demo.
 """
 
 import io

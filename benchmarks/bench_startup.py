@@ -1,11 +1,7 @@
 """Start-up.
 
-Each figure is the CPU time of a fresh Python process; for the sampler, `train` and `test`, the
-lower of two. The runs are as small as can be: one step of a small model on six images. Nearly all
-of their time goes to importing torch and MMEngine, so the aim is to add little to that. The peers
-do the same with MMEngine's own loops or, where it has no such command, only import its `Runner`, as
-a host's `tools/train.py` does before it reads its arguments. `doctor` also imports every host that
-is installed.
+The CPU time of a fresh process. A run is one step of a small model, so nearly all its time goes to
+imports.
 """
 
 import resource

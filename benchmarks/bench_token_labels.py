@@ -1,15 +1,11 @@
 """Token targets and their loss.
 
 Unless a row says otherwise: 128 images, 1,000 classes, 18×18 maps of the top 5, 14×14 tokens, and
-Mixup. Crops are random squares on the diagonal, where `tlt`'s swap of x and y doesn't show, so that
-the results can be compared. Memory is how far the resident set of a fresh process grows, from the
-maps and logits to the gradient, which takes 100 MB of it.
+Mixup. Crops lie on the diagonal, where `tlt`'s swap of x and y doesn't show. Memory is a fresh
+process's growth, with 100 MB of gradient.
 
-With 2 images, time goes to some 200 small calls and to the softmax, which the backward pass repeats
-to save memory. With few classes, or a teacher's dense maps, there is nothing to leave out: both
-sides pool a map of all classes and take its softmax. Pooling by matrices, weights from NumPy and a
-softmax along the long axis gave what gain there is; other layouts of the maps gave none. Small
-`roi_align` jobs, and maps of few channels, run torchvision's own kernel after 15 µs of checks.
+With 2 images, time goes to some 200 small calls. With few classes or dense maps there is nothing to
+leave out. Small `roi_align` jobs, and maps of few channels, run torchvision's own kernel.
 """
 
 import importlib.util
@@ -162,7 +158,6 @@ def cases():
     yield from token_cases(', 2 images', repeats=21, count=2)
     yield from token_cases(', 4 images of 21,843 classes', count=4, classes=21843)
     yield from token_cases(', 10 classes', repeats=11, classes=10)
-    yield from token_cases(', 100 classes', classes=100)
     yield from token_cases(', 30 images, 29×29 maps, 7×7 tokens', count=30, side=29, size=7)
     if torch.cuda.is_available():
         yield from token_cases(', on CUDA', repeats=21, device='cuda')

@@ -1,14 +1,11 @@
 """Whole runs.
 
-mmpose's YOLOX-Pose-s config, narrowed to an eighth, trains on real COCO images: batches of 8 at
-640 pixels, resized to 480, with one worker. The second run changes only the sampler, the loop,
-`collate_fn`, the preprocessor and the resize to mmbatch's. Time outside the model is a step's wall
-time less the forward pass, the backward pass and the update; the median step is shown. This needs
-`MMBATCH_DATA`.
+YOLOX-Pose-s, narrowed to an eighth, trains on COCO images in batches of 8, with one worker. The
+second run has mmbatch's sampler, loop, `collate_fn`, preprocessor and resize. Time outside the
+model is the median step's, less both passes and the update.
 
-The long run trains a one-layer model for 10,000 steps at three scales, with two workers, under a
-limit of 256 open files. Its figures are summed over the three processes. Their heaps settle in the
-first 5,000 steps, growing by about 6 MB, so the second 5,000 show whether anything leaks.
+The long run trains a one-layer model at three scales with two workers. Their heaps settle within
+5,000 steps, so later growth would be a leak.
 """
 
 import contextlib

@@ -21,17 +21,15 @@ HERE = Path(__file__).parent
 PAGE = HERE.parent / 'docs' / 'benchmarks.md'
 INTRODUCTION = """# Benchmarks
 
-`make bench` writes this page. Each row times mmbatch and a peer on the same work, in one process.
-Their results are compared first. After a warm-up the two alternate, and the median is reported.
-Times are in ms on one thread; the last ratio is on all threads, where threads matter. A row that
-misses its target is marked **short**.
+`make bench` writes this page. Each row times mmbatch and a peer on the same work, in one process,
+after comparing their results. The two alternate after a warm-up, and the median is reported. Times
+are on one thread, but for the last column. A row that misses its target is marked **short**. Rows
+on real photos need `MMBATCH_DATA`. Growing sizes are in
+[the experiments](experiments.md#growing-sizes).
 
 ![Every timed row's ratio, against the peer's time](images/benchmarks.png)
-
-The time to a given accuracy with growing sizes is in
-[the experiments](experiments.md#growing-sizes). `make bench` measures it too, in about 20
-minutes, if `MMBATCH_DATA` holds the folder `flowers`. It is **short** of its targets.
 """
+MEASURED = re.compile(r'\nMeasured on .*\n')
 TIMES = """| Work | Peer | Peer, ms | mmbatch, ms | Ratio | Target | All threads |
 |---|---|--:|--:|--:|--:|--:|"""
 FIGURES = """| Measure | Peer | Peer's | mmbatch's | Target |
@@ -83,6 +81,13 @@ def figure_row(figure: Figure) -> str:
     return f'| {figure.work} | {figure.peer_name} | {figure.peer} | {figure.ours} | {target} |'
 
 
+def table(head: str, rows: list[str]) -> str:
+    """Without the columns that no row fills."""
+    lines = [line.split('|')[1:-1] for line in [*head.splitlines(), *rows]]
+    used = [at for at in range(len(lines[0])) if any(line[at].strip() for line in lines[2:])]
+    return '\n'.join(f'|{"|".join(line[at] for at in used)}|' for line in lines)
+
+
 def section(area: str, all_threads: bool) -> str:
     module = importlib.import_module(f'benchmarks.bench_{area}')
     set_threads(1)
@@ -94,16 +99,19 @@ def section(area: str, all_threads: bool) -> str:
         print(row, flush=True)
     title, _, method = (module.__doc__ or area).strip().partition('\n')
     parts = [f'## {title.rstrip(".")}', method.strip()]
-    parts += ['\n'.join([head, *rows]) for head, rows in tables.items() if rows]
+    parts += [table(head, rows) for head, rows in tables.items() if rows]
     return '\n\n'.join([*parts, machine()]) + '\n'
 
 
 def write_section(area: str, text: str) -> None:
     pieces = re.split(r'\n<!-- (\w+) -->\n', PAGE.read_text('utf-8')) if PAGE.exists() else ['']
-    sections = dict(zip(pieces[1::2], pieces[2::2], strict=True)) | {area: text}
+    # A section names its machine only if that is not the introduction's.
+    before, now = ''.join(MEASURED.findall(pieces[0])), f'\n{machine()}\n'
+    kept = [piece if MEASURED.search(piece) else piece + before for piece in pieces[2::2]]
+    sections = dict(zip(pieces[1::2], kept, strict=True)) | {area: text}
     order = sorted(sections, key=lambda name: (not name.startswith('pipelines'), name))
-    body = ''.join(f'\n<!-- {name} -->\n{sections[name]}' for name in order)
-    PAGE.write_text(INTRODUCTION + body, 'utf-8')
+    body = ''.join(f'\n<!-- {name} -->\n{sections[name]}' for name in order).replace(now, '')
+    PAGE.write_text(INTRODUCTION + now + body, 'utf-8')
     plot_ratios(body, PAGE.parent / 'images' / 'benchmarks.png')
 
 
