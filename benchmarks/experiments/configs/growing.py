@@ -42,7 +42,7 @@ experiment = dict(
     groups={
         'growing': dict(arms=['32 to 96', '32 to 128', '48 to 96'], lengths=[2]),
         'full size': dict(
-            arms=['128', '128, batches of 16', '128, batches of 8'], lengths=[7], target=3
+            arms=['128', '128, batches of 16', '128, batches of 8'], lengths=[4, 7], target=3
         ),
         'fixed size': dict(arms=['64', '48', '32'], lengths=[2], target=2),
     },
