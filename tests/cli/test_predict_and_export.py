@@ -52,6 +52,8 @@ class Run:
 
     def __init__(self, folder, options):
         self.images, self.options = folder / 'val', {'work_dir': str(folder / 'work'), **options}
+        # Runs of one name that start in the same second would share MMEngine's best score.
+        self.options['experiment_name'] = folder.name
         for split in ('train', 'val'):
             draw_shapes(folder / split, 'day', 12)
             for old, name in zip(sorted((folder / split).iterdir()), CLASSES, strict=True):
