@@ -147,6 +147,9 @@ def _tuning(arms: Arms) -> str:
             ('**{:.1f}**' if 'chosen' in run else '{:.1f}').format(run['accuracy']) for run in runs
         ]
         rows.append([arm, *cells])
+    if len(runs) == 1:
+        scores = ', '.join(f'{score} ({arm})' for arm, score in rows)
+        return f'Validation accuracy at the rate {runs[0]["rate"]:g}: {scores}.'
     return _table(['Validation accuracy at the rate', *(f'{run["rate"]:g}' for run in runs)], rows)
 
 
