@@ -28,6 +28,6 @@ experiment = dict(
         'optim_wrapper.optimizer.lr': 0.001,
     },
     label_size=160,
-    rates=[0.003],
+    rates=[0.001, 0.003],
     arms={'plain labels': {}, 'token labels': tokens},
 )
