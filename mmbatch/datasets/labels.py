@@ -3,6 +3,7 @@
 from collections.abc import Sized
 from contextlib import suppress
 from functools import partial
+from typing import cast
 
 import numpy as np
 from mmengine.dataset import BaseDataset
@@ -60,7 +61,7 @@ def _read_masks(dataset: Sized, table: np.ndarray) -> Ragged:
         )
     found = values_in_masks(list(map(str, paths)), getattr(dataset, 'backend_args', None))
     found &= ~np.isin(table, [IGNORED, getattr(dataset, 'ignore_index', IGNORED)])
-    count = len(metainfo_of(dataset).get('classes') or ()) or IGNORED
+    count = len(cast(Sized, metainfo_of(dataset).get('classes') or ())) or IGNORED
     if (strange := found & (table >= count)).any():
         index, value = divmod(int(strange.argmax()), len(table))
         raise InputError(

@@ -30,6 +30,7 @@ class Classes:
         names: The labels that occur, in order.
         sizes: The number of members of each class.
         members: The members of all classes end to end, as items of the source.
+        overlap: Whether an item is in several classes.
     """
 
     def __init__(self, labels: Ragged) -> None:
@@ -44,7 +45,7 @@ class Classes:
             # An image with three people is in the class of people once.
             pairs = pairs[np.append(True, pairs[1:] != pairs[:-1])]
             classes, self.members = np.divmod(pairs, self.num_items)
-        self.sizes = np.bincount(classes)
+        self.sizes, self.overlap = np.bincount(classes), len(classes) > self.num_items
         if self.names[:1].tolist() == [NOTHING_TO_LEARN]:
             self.members = self.members[self.sizes[0] :]
             self.names, self.sizes = self.names[1:], self.sizes[1:]

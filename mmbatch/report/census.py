@@ -123,8 +123,7 @@ class Census:
             by_source = np.bincount(
                 sources, (shares / own.sizes)[classes] * members, len(self.sources)
             )
-        # A sample drawn for one class counts for its others.
-        if np.bincount(own.members).max() > 1:
+        if own.overlap:  # A sample drawn for one class counts for its others.
             by_item = np.bincount(own.members, np.repeat(shares / own.sizes, own.sizes))
             shares = _class_totals(own, by_item)
         return shares, by_source
