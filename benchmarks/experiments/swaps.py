@@ -94,7 +94,7 @@ def table(runs: dict[str, list[Run]]) -> str:
 
 if __name__ == '__main__':
     parser = argparse.ArgumentParser('python -m benchmarks.experiments.swaps', description=__doc__)
-    parser.add_argument('--seeds', type=int, nargs='+', default=[1, 2, 3], help='default: 1 2 3')
+    parser.add_argument('--seeds', type=int, nargs='+', default=range(1, 7), help='default: 1 to 6')
     parser.add_argument('--work-dir', type=Path, help='keep the runs here, and reuse finished ones')
     args = parser.parse_args()
     set_threads(1)

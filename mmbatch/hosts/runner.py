@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from mmengine.model import is_model_wrapper
 from torch import nn
 
 if TYPE_CHECKING:
@@ -54,4 +53,6 @@ def set_nominal_batch_size(runner: Runner, size: float) -> None:
 
 def bare_model(runner: Runner) -> nn.Module:
     """The model, without a wrapper such as ``DistributedDataParallel``."""
+    from mmengine.model import is_model_wrapper  # It takes a second, which a sampler needn't wait.
+
     return runner.model.module if is_model_wrapper(runner.model) else runner.model
