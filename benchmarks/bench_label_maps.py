@@ -1,10 +1,8 @@
 """Stored label maps.
 
-`mmbatch label` with `resnet18.a1_in1k` and its default options, on 120 ImageNet photos. The peer is
-format 1, the top 5 of each cell in a file for each image, as in the published maps. A distance is
-the mean total variation from the target that the teacher's full map gives. Reading is the whole of
-`LoadLabelMap`, with files in the page cache. Images that were copied after the labelling are hashed
-at each read, which format 1 never does.
+`mmbatch label` with `resnet18.a1_in1k`, on 120 ImageNet photos. Format 1 is that of the published
+maps. A distance is the mean total variation from the teacher's full map. Reading is all of
+`LoadLabelMap`, from the page cache. Images copied after the labelling are hashed at each read.
 """
 
 import contextlib

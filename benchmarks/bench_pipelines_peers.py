@@ -3,7 +3,7 @@
 Timed and split as above. Ultralytics runs its pose recipe at 640 pixels: mosaic, affine, HSV and
 flip, with a second mosaic for MixUp. mmbatch runs mmpose's steps in that order, with recent
 partners. DALI, on the CPU, decodes only the part of an ImageNet photo that it crops. Draws differ,
-so only shapes are compared.
+so only shapes are compared. The crop's resize is torch's, and counts among the rest.
 """
 
 import json

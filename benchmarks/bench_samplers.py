@@ -1,11 +1,8 @@
 """Samplers
 
-Each side is built from its arguments and then yields one rank's whole epoch as Python ints, unless
-the row says "first batch". Datasets are stand-ins that have only a length, since no sampler loads
-a sample. The long tail has Zipf-like class counts. Memory is how far that work raises the peak of
-a new process. Padding is the share of all pixels in ten epochs that are
-not image, when each of IIIT5K's 5,000 crops is 32 high and a batch is as wide as planned. For the
-detectors it is over one epoch of COCO's image sizes on one rank, resized as in their configs.
+Each side is built, on datasets that have only a length, and yields one rank's epoch. Class counts
+are Zipf-like. Memory is a new process's growth. Padding is a share of all pixels: for IIIT5K's
+crops at a height of 32, and for COCO's image sizes, resized as in each config.
 """
 
 from collections import deque
@@ -154,7 +151,6 @@ def cases():
     yield sources('An epoch: 1M samples, 50 sources, batch 100', [20_001] * 50, [1] * 50, 100, 1)
     yield sources('An epoch: 200K samples, 2 sources, batch 2', [150_000, 50_003], [1, 1], 2, 1)
     yield balanced('Equal classes: 1.16M samples, 1,000 classes', 1_160_000, 1000, 1.0)
-    yield balanced('The same, square-root sampling', 1_160_000, 1000, 0.5)
     yield balanced('Equal classes: 11.6M samples, 21,843 classes', 11_600_000, 21_843, 1.0, 1)
     yield multi_scale('Five scales at constant pixels: 1.28M samples', 1_280_000, 256)
     yield multi_scale('The same, 100K samples, batch 8', 100_000, 8)

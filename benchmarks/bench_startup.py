@@ -81,5 +81,3 @@ def cases() -> Iterator[Figure]:
         for name, line in (('train', 'config.py'), ('test', 'config.py work/epoch_1.pth')):
             times = script(STOCK.format(name), 2), command(f'{name} {line}', 2)
             yield figure(f'`{name}`', f'`Runner.{name}`', *times, 1.25)
-        for line in ('inspect config.py', 'label images maps --teacher work/epoch_1.pth', 'doctor'):
-            yield figure(f'`{line.split()[0]}`', *runner, command(line))

@@ -158,7 +158,6 @@ def cases():
     yield from token_cases(', 2 images', repeats=21, count=2)
     yield from token_cases(', 4 images of 21,843 classes', count=4, classes=21843)
     yield from token_cases(', 10 classes', repeats=11, classes=10)
-    yield from token_cases(', 30 images, 29×29 maps, 7×7 tokens', count=30, side=29, size=7)
     if torch.cuda.is_available():
         yield from token_cases(', on CUDA', repeats=21, device='cuda')
     yield teacher_case()

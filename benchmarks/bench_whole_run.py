@@ -5,7 +5,7 @@ second run has mmbatch's sampler, loop, `collate_fn`, preprocessor and resize. T
 model is the median step's, less both passes and the update.
 
 The long run trains a one-layer model at three scales with two workers. Their heaps settle within
-5,000 steps, so later growth would be a leak.
+5,000 steps, so later growth would be a leak. Each figure is the lowest of 1,000 steps.
 """
 
 import contextlib
@@ -216,8 +216,8 @@ def long_run() -> Iterator[Figure]:
     rows = [('Private memory, MB', 2), ('Shared memory, MB', 0.5), ('Open files', 4)]
     for (name, noise), before, after in zip(rows, first, last, strict=True):
         yield Figure(
-            f'{name}: the lowest in steps 9,001 to 10,000',
-            'the same in steps 4,001 to 5,000',
+            f'{name}, step 10,000',
+            'Step 5,000',
             f'{before:,.1f}',
             f'{after:,.1f}',
             f'at most {noise} more',

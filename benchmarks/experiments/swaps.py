@@ -24,6 +24,7 @@ ARMS = {
     "host's": {'train_cfg.swap': False},
     'swapped': {},
     'recent partners': {'train_cfg.recent_partners': True},
+    'control': {'train_cfg.swap': False, 'optim_wrapper.optimizer.lr': 0.008001},
 }
 Run = dict[str, float]
 
@@ -81,13 +82,13 @@ def run_all(folder: Path, seeds: list[int]) -> dict[str, list[Run]]:
 
 
 def table(runs: dict[str, list[Run]]) -> str:
-    head = ['Steps', 'Final AP by seed, %', 'Mean', 'Before the last epoch', 'Mean', 'Recent, %']
+    head = ['Steps', 'Final AP by seed, %', 'Mean', 'Before the last epoch', 'Recent, %']
     rows = [head, ['---', *['--:'] * (len(head) - 1)]]
     for arm, own in runs.items():
-        row = [arm]
+        row = [arm, ', '.join(f'{run["final"]:.1f}' for run in own)]
         for aps in [run['final'] for run in own], [run['mixed'] for run in own]:
             spread = f' ± {statistics.stdev(aps):.1f}' if len(aps) > 1 else ''
-            row += [', '.join(f'{ap:.1f}' for ap in aps), f'{statistics.mean(aps):.1f}{spread}']
+            row.append(f'{statistics.mean(aps):.1f}{spread}')
         rows.append([*row, f'{statistics.mean(run["recent"] for run in own):.1f}'])
     return '\n'.join(f'| {" | ".join(row)} |' for row in rows)
 
