@@ -6,14 +6,14 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-_TIMES = re.compile(r'^\|.*?\|.*?\| ([\d,.]+) \| ([\d,.]+) \| [\d,.]+× ', re.MULTILINE)
+_TIMES = re.compile(r'^\|.*?\|.*?\| ([\d,.]+) \| ([\d,.]+) \| [\d,.]+× \| [\d.]+×', re.MULTILINE)
 
 
 def plot_ratios(page: str, path: Path) -> None:
     figure = Figure((11, 4.8), layout='constrained')
     axes = figure.subplots()
     sections = re.split(r'^## (.*)\n', page, flags=re.MULTILINE)[1:]
-    markers = cycle('osD^v<>PX*hd')
+    markers = cycle('osD^v<>PX*xd')
     for title, text in zip(sections[::2], sections[1::2], strict=True):
         rows = [[float(ms.replace(',', '')) for ms in row] for row in _TIMES.findall(text)]
         if rows:
