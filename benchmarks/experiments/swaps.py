@@ -20,11 +20,13 @@ from mmbatch.engine.launcher import build_runner, load_config
 
 CONFIG = Path(__file__).parent / 'configs' / 'swaps.py'
 SETS = {'train': (2000, 0.0), 'unseen': (500, 0.0)}
+NUDGE = {'optim_wrapper.optimizer.lr': 0.008001}
 ARMS = {
     "host's": {'train_cfg.swap': False},
     'swapped': {},
     'recent partners': {'train_cfg.recent_partners': True},
-    'control': {'train_cfg.swap': False, 'optim_wrapper.optimizer.lr': 0.008001},
+    "host's, nudged": {'train_cfg.swap': False, **NUDGE},
+    'swapped, nudged': NUDGE,
 }
 Run = dict[str, float]
 
