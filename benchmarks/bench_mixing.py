@@ -77,14 +77,14 @@ def in_step(rule, mode='batch', shape=(128, 3, 224, 224), classes=1000, target=2
     )
 
 
-def in_collate(rule, mode='batch'):
+def in_collate(rule):
     shape = (128, 3, 224, 224)
     images = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     samples = [(image.copy(), index) for index, image in enumerate(images)]
-    ours = FastCollateTokenLabelMixup(**RULES[rule], mode=mode)
-    peer = timm_mixup.FastCollateMixup(**RULES[rule], mode=mode)
+    ours = FastCollateTokenLabelMixup(**RULES[rule])
+    peer = timm_mixup.FastCollateMixup(**RULES[rule])
     peer = with_draws(peer, repeat_one_draw(ours, shape))
-    work = f'Collate with {rule}, `{mode}`, {"×".join(map(str, shape))}'
+    work = f'Collate with {rule}, `batch`, {"×".join(map(str, shape))}'
     sides = partial(peer, samples), partial(ours, samples)
     return Case(work, 'timm `FastCollateMixup`', *sides, check, threaded=False, repeats=15)
 

@@ -31,7 +31,8 @@ def tlt(path):
 class Work:
     """One batch, and what each side does with it."""
 
-    def __init__(self, count=128, classes=1000, side=18, size=14, device='cpu'):
+    def __init__(self, count=128, classes=1000, device='cpu'):
+        side, size = 18, 14
         torch.manual_seed(0)
         self.classes, self.size, self.device = classes, size, device
         shape = (count, 5, side, side)

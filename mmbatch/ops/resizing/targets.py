@@ -30,7 +30,7 @@ class Stretch:
         """As ``shape``, with padding that ends where the image's does, whatever the stride."""
         return _times(shape, *self._padded)
 
-    def homography(self, earlier: np.ndarray | None = None) -> np.ndarray:
+    def homography(self, earlier: np.ndarray | None) -> np.ndarray:
         """The 3×3 matrix of this change, after ``earlier`` if that is given."""
         matrix = np.array([self.x, 0, 0, 0, self.y, 0, 0, 0, 1.0]).reshape(3, 3)
         return matrix if earlier is None else (matrix @ earlier).astype(_floats(earlier).dtype)
