@@ -23,7 +23,7 @@ from mmbatch.models.mix_token import (
 )
 from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
-from mmbatch.models.token_settings import RECORD, TokenSettings
+from mmbatch.models.token_settings import RECORD, TokenSettings, make_record, read_record
 from mmbatch.ops.eager import fix_shape, uncompiled
 from mmbatch.ops.mixing.draw import draw_patches
 from mmbatch.ops.tokens.targets import TokenTargets
@@ -39,7 +39,7 @@ class TokenLabelClassifier(BaseModel):
     """A backbone with a class head and a token head. It also trains on plain labels.
 
     ``class_target``, ``temperature`` and ``token_vote`` are its ``settings``. With a token head,
-    the state dict records them, and loading one sets those that were not given here.
+    the state dict records them and ``mix_token``, and loading one sets those not given here.
 
     Args:
         backbone: A timm model's name, a registered backbone's config, or a module.
@@ -47,7 +47,8 @@ class TokenLabelClassifier(BaseModel):
         pretrained: Load timm's weights. The head is kept if the number of classes is.
         timm_args: More arguments for ``timm.create_model``.
         token_head: Without one, this is a plain classifier.
-        mix_token: Use MixToken in training, if there is a token head.
+        mix_token: Use MixToken in training, if there is a token head. By default, only where the
+            backbone's patch embedding has the tokens' grid, as a ViT's has.
         class_target: With label maps, the class head learns the true ``'label'`` or the
             ``'teacher'``'s opinion of the crop. By default the label, if there is a token head.
         temperature: Divides the maps' and the token head's logits in the loss. By default 4.
@@ -67,7 +68,7 @@ class TokenLabelClassifier(BaseModel):
         pretrained: bool = False,
         timm_args: Config | None = None,
         token_head: bool = True,
-        mix_token: bool = True,
+        mix_token: bool | None = None,
         class_target: str | None = None,
         temperature: float | None = None,
         token_vote: float | None = None,
@@ -89,7 +90,8 @@ class TokenLabelClassifier(BaseModel):
             self.token_head = nn.Linear(net.num_features, self.num_classes)
             nn.init.zeros_(self.token_head.weight)
             nn.init.zeros_(self.token_head.bias)
-        self.mix_token = check_flag('mix_token', mix_token) and token_head
+        self.mix_token = None if mix_token is None else check_flag('mix_token', mix_token)
+        self._mixing_given = mix_token is not None
         self._given = class_target, temperature, token_vote
         # Without a token head, the teacher's opinion of the crop is the only use of a map.
         usual = TokenSettings() if token_head else TokenSettings('teacher')
@@ -145,7 +147,7 @@ class TokenLabelClassifier(BaseModel):
         self, inputs: Tensor, data_samples: Samples, targets: Targets = None
     ) -> dict[str, Tensor]:
         box = None
-        if self.mix_token and self.training:
+        if self._mixes(inputs):
             layout = self.layout(inputs)
             box = _draw_box(layout.grid)
             features = mixed_features(self.backbone, inputs, layout, box)
@@ -214,6 +216,11 @@ class TokenLabelClassifier(BaseModel):
             fix_shape(inputs)  # torch can't compile a position embedding's resize to any size.
         return self._layouts[shape]
 
+    def _mixes(self, inputs: Tensor) -> bool:
+        if self.token_head is None or not self.training:
+            return False
+        return self.layout(inputs).embedded if self.mix_token is None else self.mix_token
+
     def _temperature(self, built_here: bool) -> float:
         if not built_here and self._given[1] not in (None, 1):
             raise InputError(
@@ -227,17 +234,20 @@ class TokenLabelClassifier(BaseModel):
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.token_head is not None:
-            destination[prefix + RECORD] = self.settings.record()
+            destination[prefix + RECORD] = make_record(self.settings, self.mix_token)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, *others: object
     ) -> None:
         record = state_dict.pop(prefix + RECORD, None)  # Loaders pass a copy.
         if self.token_head is not None and f'{prefix}token_head.weight' in state_dict:
-            settings = TokenSettings.from_record(record).overridden(*self._given)
-            if settings != self.settings:
-                print_log(f'The model takes {settings} from its checkpoint.', 'current')
-            self.settings = settings
+            settings, mixing = read_record(record)
+            settings = settings.overridden(*self._given)
+            mixing = self.mix_token if self._mixing_given else mixing
+            if (settings, mixing) != (self.settings, self.mix_token):
+                taken = f'{settings} and mix_token={mixing}'
+                print_log(f'The model takes {taken} from its checkpoint.', 'current')
+            self.settings, self.mix_token = settings, mixing
         super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _features(self, inputs: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ model = dict(
     type='mmbatch.TokenLabelClassifier',
     backbone=dict(type='mmbatch.SmallCNN', widths=(8, 16, 16), depth=1),
     num_classes=6,
+    mix_token=True,
     data_preprocessor=dict(batch_augments=[
         dict(type='mmbatch.TokenLabelMixup', num_classes=6, mixup_alpha=0.8, cutmix_alpha=1.0)]))
 train_dataloader = dict(

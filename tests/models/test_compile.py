@@ -86,7 +86,11 @@ def losses(build, compiles):
 
 @pytest.mark.parametrize(
     'build',
-    [lambda: own_classifier(mmbatch.SmallCNN((4, 4), 1)), transformer, mmpretrain_classifier],
+    [
+        lambda: own_classifier(mmbatch.SmallCNN((4, 4), 1), mix_token=True),
+        transformer,
+        mmpretrain_classifier,
+    ],
     ids=['cnn', 'transformer', 'mmpretrain'],
 )
 def test_a_compiled_step_has_the_losses_of_an_uncompiled_one(build):

@@ -63,7 +63,8 @@ def build(name, **options):
         pytest.importorskip('mmpretrain' if name == 'mmpretrain' else 'timm')
         compat.apply()
     torch.manual_seed(0)
-    return TokenLabelClassifier(**{**BACKBONES[name][0], 'num_classes': CLASSES, **options})
+    usual = {'num_classes': CLASSES, 'mix_token': True}
+    return TokenLabelClassifier(**{**BACKBONES[name][0], **usual, **options})
 
 
 def batch_of(count, shape, maps=True):
@@ -116,9 +117,21 @@ def test_mix_token_swaps_the_embeddings_of_the_box(name):
     assert not torch.allclose(mixed, model.backbone(images))
 
 
+@pytest.mark.parametrize(('name', 'by_default'), [('vit', True), ('small', False)])
+def test_only_embedded_patches_are_mixed_by_default(name, by_default):
+    def losses(mix_token):
+        torch.manual_seed(1)
+        model = build(name, mix_token=mix_token)
+        torch.nn.init.normal_(model.token_head.weight)
+        return [loss.item() for loss in losses_of(model, batch).values()]
+
+    batch = batch_of(4, (64, 96))
+    assert losses(None) == losses(by_default) != losses(not by_default)
+
+
 def test_mix_token_blends_the_class_target_by_area():
     torch.manual_seed(1)
-    model = colour_model(8, label_smoothing=0)
+    model = colour_model(8, mix_token=True, label_smoothing=0)
     images = torch.eye(3)[:2, :, None, None].repeat(1, 1, 64, 96)
     samples = [BaseDataElement(gt_label=label) for label in (0, 1)]
     seen = []

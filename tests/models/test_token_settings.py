@@ -79,6 +79,19 @@ def test_a_checkpoint_without_a_record_keeps_lv_vits_settings_from_then_on(load)
     assert model.settings._asdict() == later.settings._asdict() == LV_VIT
 
 
+@pytest.mark.parametrize(
+    ('stored', 'mix_token'),
+    [([0, 2, 0.5], True), ([0, 2, 0.5, 0], False), ([0, 2, 0.5, 1], True), ([0, 2, 0.5, 2], None)],
+)
+def test_each_stored_form_of_the_record_is_read(stored, mix_token):
+    state = {**colour_model(8).state_dict(), 'token_settings': torch.tensor(stored).double()}
+    (model := colour_model(8)).load_state_dict(state)
+    (later := colour_model(8)).load_state_dict(model.state_dict())
+    assert (later.settings, later.mix_token) == (('label', 2, 0.5), mix_token)
+    (own := colour_model(8, mix_token=not mix_token)).load_state_dict(state)
+    assert own.mix_token is (not mix_token)
+
+
 def test_a_plain_classifiers_weights_leave_a_students_settings_alone():
     model = colour_model(8)
     model.load_state_dict(colour_model(8, token_head=False).state_dict(), strict=False)
@@ -100,10 +113,11 @@ def test_a_wrong_setting_is_named(wrong):
         colour_model(8, **wrong)
 
 
-def test_a_wrong_record_is_named():
+@pytest.mark.parametrize('wrong', [0, [0, 4], [2, 4, 0], [0, 4, 0, 3]])
+def test_a_wrong_record_is_named(wrong):
     model = colour_model(8)
     with pytest.raises(InputError, match='token_settings'):
-        model.load_state_dict({**model.state_dict(), 'token_settings': torch.zeros(2)})
+        model.load_state_dict({**model.state_dict(), 'token_settings': torch.tensor(wrong)})
 
 
 def test_a_run_without_a_record_resumes_and_tests_with_lv_vits_settings(tmp_path):
@@ -115,6 +129,7 @@ def test_a_run_without_a_record_resumes_and_tests_with_lv_vits_settings(tmp_path
     del stored['state_dict']['token_settings'], stored['ema_state_dict']['module.token_settings']
     torch.save(stored, path)
     loading = {**common, 'load_from': str(path), 'work_dir': str(tmp_path / 'later')}
+    loading['model.mix_token'] = None
     resumed = train(load_config(config, {**loading, 'resume': True})).model
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
     (runner := build_runner(load_config(config, loading))).test()

@@ -125,7 +125,9 @@ def test_tokens_name_their_colour_after_cutmix_and_mix_token(painted, augments):
     random.seed(0)
     torch.manual_seed(0)
     augments = [{**augment, 'seed': 0} for augment in augments]
-    model = colour_model(STRIDE, temperature=1, data_preprocessor={'batch_augments': augments})
+    model = colour_model(
+        STRIDE, mix_token=True, temperature=1, data_preprocessor={'batch_augments': augments}
+    )
     seen = {}
     model.backbone.register_forward_pre_hook(lambda _, given: seen.update(mixed=given[0]))
     model.loss_module.parts = lambda outputs, targets: (outputs, targets)

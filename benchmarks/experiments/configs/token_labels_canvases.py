@@ -10,11 +10,7 @@ maps = dict(type='mmbatch.LoadLabelMap', root='{{$LABEL_MAPS:label_maps}}')
 
 train_dataloader = dict(sampler=dict(epoch_size=5000), dataset=dict(pipeline=plain))
 
-tokens = {
-    'model.token_head': True,
-    'model.mix_token': False,  # The baseline mixes nothing either.
-    'train_dataloader.dataset.pipeline': [maps, *plain],
-}
+tokens = {'model.token_head': True, 'train_dataloader.dataset.pipeline': [maps, *plain]}
 experiment = dict(
     data=dict(train=500, val=500, test=1000, canvas=48, scraps=4),
     teacher={'model.backbone.widths': (32, 64, 128), 'train_dataloader.sampler.epoch_size': 20000},

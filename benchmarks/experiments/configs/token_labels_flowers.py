@@ -13,11 +13,7 @@ model = dict(
 train_dataloader = dict(sampler=dict(epoch_size=6400), dataset=dict(pipeline=plain))
 val_dataloader = dict(dataset=dict(pipeline=[_base_.load, view, _base_.pack]))
 
-tokens = {
-    'model.token_head': True,
-    'model.mix_token': False,  # The baseline mixes nothing either.
-    'train_dataloader.dataset.pipeline': [maps, *plain],
-}
+tokens = {'model.token_head': True, 'train_dataloader.dataset.pipeline': [maps, *plain]}
 experiment = dict(
     teacher={
         'model.backbone': 'resnet18.a1_in1k',
