@@ -26,10 +26,11 @@ NARROW = {
 
 class Record(Hook):
     def __init__(self):
-        self.labels, self.rates = [], []
+        self.labels, self.rates, self.sides = [], [], []
 
     def before_train_iter(self, runner, batch_idx, data_batch=None):
         self.labels.append([sample.gt_label for sample in data_batch['data_samples']])
+        self.sides.append(data_batch['inputs'][0].shape[-1])
         self.rates.append(runner.optim_wrapper.get_lr()['lr'][0])
 
 
@@ -122,3 +123,15 @@ def test_the_long_tailed_recipe_ends_on_equal_classes(tmp_path, monkeypatch):
     _, record = run('classification/resnet50_imagenet-lt.py', options)
     assert Counter(record.labels[0]) == Counter(labels)
     assert Counter(record.labels[80]) == {0: 4, 1: 4, 2: 4}
+
+
+def test_the_growing_recipe_ends_at_the_size_that_it_is_scored_at(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for split in ('train', 'val'):
+        draw_shapes(tmp_path / 'data/images' / split, 'day', 6)
+    monkeypatch.setenv('IMAGE_SIZE', '96')
+    small = {'model.backbone': 'test_resnet', 'model.num_classes': 6, 'train_cfg.max_epochs': 16}
+    small |= {'train_cfg.val_interval': 16, 'default_hooks.checkpoint.interval': 16}
+    runner, record = run('classification/resnet18_growing.py', small)
+    assert record.sides == [32] * 9 + [48] * 4 + [64] * 2 + [96]
+    assert runner.val_dataloader.dataset[0]['inputs'].shape == (3, 96, 96)
