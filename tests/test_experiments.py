@@ -11,6 +11,7 @@ import torch
 from benchmarks.experiments.__main__ import main
 from benchmarks.experiments.data import write_splits
 from benchmarks.experiments.report import speed_up, time_to_reach, write_report
+from benchmarks.experiments.runs import SIDE
 from benchmarks.experiments.study import EPOCH_SIZE, Study
 from mmbatch.demo.shapes import draw_shapes
 
@@ -84,7 +85,12 @@ def test_the_growing_experiment_tests_the_best_recipe_of_each_group(tmp_path):
     for name, group in study.plan.groups.items():
         assert tested[name]['arm'] == max(group.arms, key=scores.get)
     pixels = {run['arm']: run['pixels'] for run in runs if run['split'] == 'val'}
-    assert (pixels['32 to 96'], pixels['64']) == (2 * (64**2 + 96**2), 4 * 64**2)
+    assert (pixels['32, 64, 96'], pixels['64']) == (2 * (64**2 + 96**2), 4 * 64**2)
+    for run in runs:
+        if 'chosen' in run:
+            own = study.rescored(run, study.plan.arms[run['arm']][SIDE])['rescored']
+            assert run['accuracy'] == own <= run['rescored']
+            assert run['side'] in {test['side'] for test in tested.values()}
     assert tested['growing']['images'] == 8
     assert '(target 3×)' in write_report('growing', runs, 'A machine.', tmp_path / 'page.md')
 

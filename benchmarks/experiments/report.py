@@ -31,36 +31,44 @@ def time_to_reach(target: float, seconds: Sequence[float], accuracies: Sequence[
 
 
 def growing(arms: Arms, axes: Axes) -> list[str]:
-    rows, curves = [], {}
-    for arm, runs in arms.items():
-        lengths = list(_grouped(runs, 'images').values())
-        seconds, accuracy = (
-            np.array([_column(same, name) for same in lengths]) for name in ('seconds', 'accuracy')
-        )
-        name = f'{runs[0]["group"]}: {arm}'
-        curves[name] = seconds.mean(1), accuracy.mean(1), runs[0]['target']
-        axes.errorbar(*curves[name][:2], _sd(accuracy), _sd(seconds), 'o-', capsize=3, label=name)
-        rows += [
-            [
-                name,
-                f'{same[0]["images"]:,}',
-                f'{same[0]["pixels"] / 1e6:.0f}',
-                *_cells(same, 'accuracy', 'seconds', 'step_seconds'),
-            ]
-            for same in lengths
+    """The first arm is ours. Each has whole runs of one or more lengths."""
+    curves = {
+        f'{runs[0]["group"]}: {arm}': list(_grouped(runs, 'images').values())
+        for arm, runs in arms.items()
+    }
+    rows = [
+        [
+            name,
+            f'{same[0]["images"]:,}',
+            *_cells(same, 'seconds', 'accuracy'),
+            f'{_cells(same, "rescored")[0]} at {same[0]["side"]}',
         ]
+        for name, lengths in curves.items()
+        for same in lengths
+    ]
+    for name, lengths in curves.items():
+        seconds, accuracy = _curve(lengths, 'seconds'), _curve(lengths, 'accuracy')
+        means = seconds.mean(1), accuracy.mean(1)
+        axes.errorbar(*means, _sd(accuracy), _sd(seconds), 'o-', capsize=3, label=name)
     axes.set(xlabel=SECONDS, xlim=(0, None))
-    ours, *_ = curves
-    own_seconds, goals, _ = curves.pop(ours)
-    times = [
-        [f'{goal:.1f}', f'{mine:.0f}', *(speed_up(goal, mine, *one) for one in curves.values())]
-        for mine, goal in zip(own_seconds, goals, strict=True)
-    ]
-    heads = [f'{name} (target {target}×)' for name, (*_, target) in curves.items()]
+    (ours,) = curves.pop(next(iter(curves)))
+    own_seconds, times = _column(ours, 'seconds').mean(), []
+    for scoring, key in (('its last size', 'accuracy'), ('its best size', 'rescored')):
+        goal = _column(ours, key).mean()
+        times.append([scoring, f'{goal:.1f}'])
+        for lengths in curves.values():
+            means = _curve(lengths, 'seconds').mean(1), _curve(lengths, key).mean(1)
+            times[-1].append(speed_up(goal, own_seconds, *means, lengths[0][0]['target']))
+    heads = [f'{name} (target {lengths[0][0]["target"]}×)' for name, lengths in curves.items()]
     return [
-        _table(['Sizes', 'Images', 'Megapixels', ACCURACY, SECONDS, 'Without loading'], rows),
-        _table(['To reach, %', f'{ours}, s', *heads], times),
+        _table(['Sizes', 'Images', SECONDS, ACCURACY, 'Scored at its best size'], rows),
+        _table(['Each run scored at', 'To reach, %', *heads], times),
     ]
+
+
+def _curve(lengths: list[list[Run]], name: str) -> np.ndarray:
+    """A row for each length, and a column for each seed."""
+    return np.array([_column(same, name) for same in lengths])
 
 
 def speed_up(

@@ -20,6 +20,7 @@ from mmbatch.cli.main import main as mmbatch
 from mmbatch.errors import InputError
 
 RESULT = 'measured.json'
+SIDE = 'val_dataloader.dataset.pipeline.1.scale'
 Run = dict[str, Any]
 
 
@@ -67,6 +68,18 @@ def measure(cfg: Config) -> Run:
     cfg.dump(config := folder / 'experiment.py')
     command('train', config)
     return json.loads((folder / RESULT).read_text())
+
+
+def score(folder: Path, side: int) -> Run:
+    """The accuracy of the finished run in ``folder`` when its images are ``side`` pixels wide."""
+    cfg = Config.fromfile(folder / 'experiment.py')
+    cfg.merge_from_dict({SIDE: side})
+    cfg.update(test_dataloader=cfg.val_dataloader, test_evaluator=cfg.val_evaluator, test_cfg={})
+    cfg.update(custom_hooks=[], experiment_name=secrets.token_hex(4))
+    cfg.dump(config := folder / 'scoring.py')
+    out = folder / 'scored.json'
+    command('test', config, (folder / 'last_checkpoint').read_text(), '--out', out)
+    return {'side': side, 'rescored': json.loads(out.read_text())['accuracy/top1']}
 
 
 def command(*arguments: object) -> float:

@@ -12,7 +12,7 @@ from unittest.mock import patch
 from mmengine.config import Config
 
 from benchmarks.experiments.data import write_splits
-from benchmarks.experiments.runs import Run, command, measure
+from benchmarks.experiments.runs import SIDE, Run, command, measure, score
 from mmbatch.engine.launcher import load_config
 from mmbatch.errors import InputError
 
@@ -61,11 +61,17 @@ class Study:
             tried = [self.run(arm, 'val', rate, TUNING_SEED) for arm, rate in grid]
             best = max(tried, key=lambda run: run['accuracy'])
             best['chosen'] = True
+            if 'enlargements' in self.plan:
+                sides = [self.plan.arms[best['arm']][SIDE] + by for by in self.plan.enlargements]
+                scores = [self.rescored(best, side) for side in sides]
+                best.update(max(scores, key=lambda one: one['rescored']))
             tests += [(name, best, length) for length in group.get('lengths', [1])]
             runs += tried
         # Arms take turns, so that a change in the machine's load falls on all of them.
         for seed, (name, best, length) in product(self.plan.seeds, tests):
             run = self.run(best['arm'], 'test', best['rate'], seed, length)
+            if 'side' in best:
+                run.update(self.rescored(run, best['side']))
             runs.append({**run, 'group': name, 'target': groups[name].get('target')})
         return runs
 
@@ -88,12 +94,15 @@ class Study:
         labelling = self._kept(teacher, lambda: {'labelling': command(*label)})
         return _shown({'arm': 'teacher', 'split': 'test', **run, **labelling})
 
-    def run(self, arm: str, split: str, rate: float, seed: int, length: int = 1) -> Run:
+    def run(self, arm: str, split: str, rate: float, seed: int, length: float = 1) -> Run:
         options = {'optim_wrapper.optimizer.lr': rate, 'randomness.seed': seed}
         if length != 1:
-            options[EPOCH_SIZE] = length * self.plan.arms[arm][EPOCH_SIZE]
+            options[EPOCH_SIZE] = round(length * self.plan.arms[arm][EPOCH_SIZE])
         result = self._measured({**self.plan.arms[arm], **options, **_scored_on(split)})
         return _shown({'arm': arm, 'split': split, 'rate': rate, 'seed': seed, **result})
+
+    def rescored(self, run: Run, side: int) -> Run:
+        return self._kept(f'{run["folder"]} {side}', lambda: score(Path(run['folder']), side))
 
     def _measured(self, options: Mapping[str, Any]) -> Run:
         cfg = self.config(options)

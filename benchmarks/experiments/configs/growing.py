@@ -21,29 +21,32 @@ param_scheduler = [
     dict(type='LinearLR', start_factor=1, end_factor=0, begin=10, convert_to_iter_based=True),
 ]
 
-# Each recipe's epoch_size gives it about the same time, for which it is tuned.
+# The recipes of a group take about the same time. A baseline's get as many times the growing
+# run's as the target says, except that those of the full size are tuned in a third of that.
 sizes, grow = 'train_dataloader.batch_sampler.scales', 'train_dataloader.batch_sampler.grow'
 length, side = 'train_dataloader.sampler.epoch_size', 'val_dataloader.dataset.pipeline.1.scale'
 batch, drawn = 'train_dataloader.batch_size', 'train_dataloader.sampler.batch_size'
 experiment = dict(
     rates=[0.003],
     arms={
-        '32 to 96': {sizes: [32, 48, 64, 96], grow: True, side: 96, length: 576},
-        '32 to 128': {sizes: [32, 48, 64, 96, 128], grow: True, length: 544},
-        '48 to 96': {sizes: [48, 64, 96], grow: [3, 4, 2], side: 96, length: 480},
-        '128': {length: 160},
-        '128, batches of 16': {length: 160, batch: 16, drawn: 16},
-        '128, batches of 8': {length: 144, batch: 8, drawn: 8},
-        '64': {sizes: [64], side: 64, length: 448},
-        '48': {sizes: [48], side: 48, length: 640},
-        '32': {sizes: [32], side: 32, length: 864},
+        '32, 64, 96': {sizes: [32, 64, 96], grow: [16, 8, 18], side: 96, length: 8000},
+        '32, 48, 64, 96': {sizes: [32, 48, 64, 96], grow: True, side: 96, length: 8000},
+        '32, 48, 64': {sizes: [32, 48, 64], grow: True, side: 64, length: 9280},
+        '128': {side: 128, length: 1760},
+        '128, batches of 16': {side: 128, length: 1760, batch: 16, drawn: 16},
+        '128, batches of 8': {side: 128, length: 1600, batch: 8, drawn: 8},
+        '96': {sizes: [96], side: 96, length: 5920},
+        '64': {sizes: [64], side: 64, length: 11200},
+        '48': {sizes: [48], side: 48, length: 16000},
     },
+    # The chosen recipes are also scored at the best of these many pixels above their last size.
+    enlargements=[0, 16, 32],
     # The best recipe of each group is tested, at these multiples of its epoch_size.
     groups={
-        'growing': dict(arms=['32 to 96', '32 to 128', '48 to 96'], lengths=[2]),
+        'growing': dict(arms=['32, 64, 96', '32, 48, 64, 96', '32, 48, 64']),
         'full size': dict(
-            arms=['128', '128, batches of 16', '128, batches of 8'], lengths=[4, 7], target=3
+            arms=['128', '128, batches of 16', '128, batches of 8'], lengths=[3], target=3
         ),
-        'fixed size': dict(arms=['64', '48', '32'], lengths=[2], target=2),
+        'fixed size': dict(arms=['96', '64', '48'], target=2),
     },
 )

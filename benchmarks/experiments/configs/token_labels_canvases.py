@@ -16,5 +16,6 @@ experiment = dict(
     teacher={'model.backbone.widths': (32, 64, 128), 'train_dataloader.sampler.epoch_size': 20000},
     label_size=48,
     rates=[0.003, 0.01],
+    seeds=[1, 2, 3, 4, 5],
     arms={'plain labels': {}, 'token labels': tokens},
 )
