@@ -79,11 +79,11 @@ def same_shapes(peer, mine):
 
 
 def same_pixels(peer, mine):
-    # The crop is rounded to whole pixels before the resize here, and after it in timm.
+    # A photo that is decoded at a reduced size differs a little.
     errors = [
         np.abs(np.asarray(a)[::-1].astype(int) - b).mean() for a, b in zip(peer, mine, strict=True)
     ]
-    assert np.median(errors) < 8, np.median(errors)
+    assert np.median(errors) < 2, np.median(errors)
 
 
 def training(side):

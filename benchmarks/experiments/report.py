@@ -107,7 +107,7 @@ def token_labels(arms: Arms, axes: Axes) -> list[str]:
     short = f', **short** of {TOKEN_TARGET}' * bool(gains.mean() < TOKEN_TARGET)
     return [
         _table(['Training', ACCURACY, SECONDS], rows),
-        f'The gain is {gains.mean():.1f} points{short} (by seed: {each}). '
+        f'The gain is {gains.mean():.2f} points{short} (by seed: {each}). '
         f'Labelling took {teacher["labelling"]:.0f} s.',
     ]
 

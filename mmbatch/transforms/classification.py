@@ -24,16 +24,18 @@ from mmbatch.hosts.targets import resize_fields
 from mmbatch.hosts.unknown_fields import may_be_geometry
 from mmbatch.ops.checks import check_span
 from mmbatch.ops.pictures.layers import Window
-from mmbatch.ops.pictures.moves import Cropped, Mirrored
+from mmbatch.ops.pictures.moves import Cropped, Mirrored, Trimmed
 from mmbatch.ops.resizing.image import INTERPOLATIONS
 from mmbatch.ops.resizing.targets import Stretch
 from mmbatch.ops.tokens.label_maps import LabelMaps
 from mmbatch.registry import TRANSFORMS
-from mmbatch.step import take_planned_scale
+from mmbatch.step import Scale, take_planned_scale
 from mmbatch.transforms.geometry import LABEL_MAP, MOVES, REDUCTION, ImageStep, move
 from mmbatch.transforms.map_view import view_map
 
 _ATTEMPTS, _TINY = 10, 1e-9
+#: A resized image is at most this many times as long as its centre crop.
+_REACH = 8
 _META_KEYS = ('sample_idx', 'img_path', 'ori_shape', 'img_shape', 'valid_ratio')
 
 
@@ -81,21 +83,11 @@ def _reduction(path: str, img: np.ndarray) -> int:
 
 
 class _Crop(ImageStep):
-    """Cuts out a box and resizes it once: to the planned scale if there is one."""
+    """Gives a part of the image at ``scale``, or at the planned scale if there is one."""
 
     def __init__(self, scale: int | Sequence[int], interpolation: str) -> None:
         self.scale = check_scale('scale', scale)
         self.interpolation = check_choice('interpolation', interpolation, INTERPOLATIONS)
-
-    def choose(self, width: int, height: int, aspect: float) -> tuple[int, int, int, int]:
-        """The box's left, top, width and height, for an output whose w / h is ``aspect``."""
-        raise NotImplementedError
-
-    def __call__(self, results: Results) -> Results:
-        layer, scale = self.layer(results), take_planned_scale() or self.scale
-        x, y, w, h = self.choose(*layer.size, scale[0] / scale[1])
-        move(results, Cropped(layer, Window(x, y, x + w, y + h), scale, self.interpolation))
-        return results
 
 
 @TRANSFORMS.register_module()
@@ -120,18 +112,28 @@ class RandomResizedCrop(_Crop):
         self.crop_ratio_range = check_span('crop_ratio_range', crop_ratio_range, _TINY, 1)
         self.aspect_ratio_range = check_span('aspect_ratio_range', aspect_ratio_range, _TINY, 1e9)
 
+    def __call__(self, results: Results) -> Results:
+        layer, scale = self.layer(results), take_planned_scale() or self.scale
+        x, y, w, h = self.choose(*layer.size, scale[0] / scale[1])
+        move(results, Cropped(layer, Window(x, y, x + w, y + h), scale, self.interpolation))
+        return results
+
     def choose(self, width: int, height: int, aspect: float) -> tuple[int, int, int, int]:
+        """The box's left, top, width and height, for an output whose w / h is ``aspect``."""
         low, high = (aspect * ratio for ratio in self.aspect_ratio_range)
         for _ in range(_ATTEMPTS):
             w, h = _draw_sides(width * height, self.crop_ratio_range, (low, high))
             if 0 < w <= width and 0 < h <= height:
                 return random.randint(0, width - w), random.randint(0, height - h), w, h
-        return _centred(width, height, min(max(width / height, low), high), 1)
+        nearest = min(max(width / height, low), high)
+        w = max(1, round(min(width, height * nearest)))
+        h = max(1, round(min(height, width / nearest)))
+        return (width - w) // 2, (height - h) // 2, w, h
 
 
 @TRANSFORMS.register_module()
 class CenterCrop(_Crop):
-    """The usual view for evaluation.
+    """The usual view for evaluation. It resizes and then cuts, and rounds as timm does.
 
     Args:
         scale: The output's side, or (width, height). A planned scale takes its place.
@@ -148,8 +150,14 @@ class CenterCrop(_Crop):
         super().__init__(scale, interpolation)
         self.crop_pct = check_number('crop_pct', crop_pct, 0.01, 1)
 
-    def choose(self, width: int, height: int, aspect: float) -> tuple[int, int, int, int]:
-        return _centred(width, height, aspect, self.crop_pct)
+    def __call__(self, results: Results) -> Results:
+        layer, scale = self.layer(results), take_planned_scale() or self.scale
+        resized = _covering(layer.size, *(math.floor(side / self.crop_pct) for side in scale))
+        # Of a very long image, only the middle is resized.
+        (width, across), (height, down) = map(_within_reach, layer.size, resized, scale)
+        part, size = _middle(layer.size, (width, height)), (across, down)
+        move(results, Trimmed(Cropped(layer, part, size, self.interpolation), _middle(size, scale)))
+        return results
 
 
 @TRANSFORMS.register_module()
@@ -247,8 +255,22 @@ def _draw_sides(
     return round(math.sqrt(chosen * aspect)), round(math.sqrt(chosen / aspect))
 
 
-def _centred(width: int, height: int, aspect: float, part: float) -> tuple[int, int, int, int]:
-    """``part`` of each side of the largest centred box whose w / h is ``aspect``."""
-    w = max(1, round(min(width, height * aspect) * part))
-    h = max(1, round(min(height, width / aspect) * part))
-    return (width - w) // 2, (height - h) // 2, w, h
+def _covering(size: Scale, width: int, height: int) -> Scale:
+    """``size``, resized to just cover the other. torchvision rounds down, timm to the nearest."""
+    if width == height:
+        return size[0] * width // min(size), size[1] * height // min(size)
+    ratio = min(size[0] / width, size[1] / height)
+    return round(size[0] / ratio), round(size[1] / ratio)
+
+
+def _within_reach(side: int, resized: int, kept: int) -> tuple[int, int]:
+    """How many of a side's pixels are resized, and to how many."""
+    if resized <= _REACH * kept:
+        return side, resized
+    part = max(1, side * _REACH * kept // resized)
+    return part, min(round(part * resized / side), _REACH * kept)
+
+
+def _middle(size: Scale, part: Scale) -> Window:
+    x, y = round((size[0] - part[0]) / 2), round((size[1] - part[1]) / 2)
+    return Window(x, y, x + part[0], y + part[1])

@@ -71,10 +71,7 @@ class Run:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv('DATA_ROOT', str(self.images.parent))
             patch.setenv('NUM_CLASSES', '6')
-            # The centre crop then takes whole pixels, where timm's and ours are the same.
             patch.setenv('IMAGE_SIZE', '48')
-            for split in ('val', 'test'):
-                small[f'{split}_dataloader.dataset.pipeline.1.crop_pct'] = 0.75
             return load_config('mmbatch::token_labels/teacher.py', small | self.options | options)
 
     def tested(self, checkpoint=None, **options):

@@ -1,14 +1,17 @@
 import random
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from torchvision import transforms
 
 import mmbatch
 from mmbatch.errors import InputError
+from mmbatch.ops.resizing.image import resize_image
 
 SIDES = st.integers(1, 300)
 
@@ -41,6 +44,33 @@ def test_random_crops_are_distributed_as_torchvisions():
 def test_the_centre_crop_is_the_middle_of_the_short_side():
     img = np.random.default_rng(0).integers(0, 256, (256, 300, 3), np.uint8)
     assert (mmbatch.CenterCrop()({'img': img})['img'] == img[16:240, 38:262]).all()
+
+
+@given(
+    st.tuples(st.integers(60, 150), st.integers(60, 150)),
+    st.sampled_from([(32, 32), (56, 56), (48, 64), (160, 160)]),
+    st.sampled_from([0.7, 0.875, 0.95, 1]),
+    st.sampled_from(['bilinear', 'bicubic']),
+)
+def test_the_centre_crop_has_timms_pixels(shape, scale, crop_pct, interpolation):
+    timm_data = pytest.importorskip('timm.data')
+    img = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+    options = {'crop_pct': crop_pct, 'interpolation': interpolation}
+    theirs = timm_data.create_transform((3, *scale[::-1]), normalize=False, **options)
+    ours = mmbatch.CenterCrop(scale, **options)({'img': img})['img']
+    gap = theirs(Image.fromarray(img)).permute(1, 2, 0).numpy().astype(int) - ours
+    assert np.abs(gap).max() <= 2
+
+
+@pytest.mark.parametrize(('shape', 'crop_pct'), [((40, 400_000), 1), ((4000, 4000), 0.01)])
+def test_the_centre_crop_resizes_only_the_middle_of_a_vast_image(shape, crop_pct):
+    img = np.zeros(shape, np.uint8)
+    y, x = np.floor_divide(shape, 2)
+    img[y - 10 : y + 10, x - 10 : x + 10] = 255
+    with patch('mmbatch.ops.pictures.moves.resize_image', wraps=resize_image) as resize:
+        results = mmbatch.CenterCrop(400, crop_pct, 'bilinear')({'img': img})
+    assert max(resize.call_args.args[1]) <= 8 * 400
+    assert np.array_equal(np.flatnonzero(results['img'][200] > 127), np.arange(100, 300))
 
 
 @pytest.mark.parametrize('shape', [(40, 50), (40, 50, 1), (40, 50, 4)])

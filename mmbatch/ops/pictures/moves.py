@@ -58,6 +58,32 @@ class Cropped:
 
 
 @dataclass
+class Trimmed:
+    """``part`` of a resized layer, as one move from the layer below that."""
+
+    resized: Cropped
+    part: Window
+
+    @property
+    def layer(self) -> Layer:
+        return self.resized.layer
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.part.size
+
+    @property
+    def matrix(self) -> np.ndarray:
+        matrix = self.resized.matrix
+        matrix[0, 2] -= self.part.x1
+        matrix[1, 2] -= self.part.y1
+        return matrix
+
+    def render(self, window: Window) -> np.ndarray:
+        return self.resized.render(window.moved(self.part.x1, self.part.y1))
+
+
+@dataclass
 class Fitted:
     """A layer of any channels and type, resized to ``inner`` and padded at the bottom and right."""
 
