@@ -136,7 +136,8 @@ def test_a_baseline_is_given_as_a_multiple_of_our_time(goal, cell):
     assert speed_up(goal, 10, [10, 40], [70, 80], target=3) == cell
 
 
-def test_a_baseline_that_was_stopped_before_the_target_leaves_it_unshown():
+def test_a_bound_on_the_wrong_side_leaves_the_target_unshown():
+    assert speed_up(70, 100, [310], [80], target=3) == 'at most 310 s, 3.1× **not shown**'
     assert speed_up(90, 20, [10, 40], [70, 80], target=3) == 'over 40 s, 2.0× **not shown**'
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +52,10 @@ def growing(arms: Arms, axes: Axes) -> list[str]:
         means = seconds.mean(1), accuracy.mean(1)
         axes.errorbar(*means, _sd(accuracy), _sd(seconds), 'o-', capsize=3, label=name)
     axes.set(xlabel=SECONDS, xlim=(0, None))
-    (ours,) = curves.pop(next(iter(curves)))
-    own_seconds, times = _column(ours, 'seconds').mean(), []
-    for scoring, key in (('its last size', 'accuracy'), ('its best size', 'rescored')):
-        goal = _column(ours, key).mean()
+    times = []
+    scorings = ('its last size', 'accuracy'), ('its best size', 'rescored')
+    for ours, (scoring, key) in product(curves.pop(next(iter(curves))), scorings):
+        goal, own_seconds = _column(ours, key).mean(), _column(ours, 'seconds').mean()
         times.append([scoring, f'{goal:.1f}'])
         for lengths in curves.values():
             means = _curve(lengths, 'seconds').mean(1), _curve(lengths, key).mean(1)
@@ -81,8 +82,11 @@ def speed_up(
     )
     if np.isinf(theirs):
         theirs, bound = seconds[-1], 'over '
-    miss = ' **not shown**' if bound == 'over ' else ' **short**'
-    return f'{bound}{theirs:.0f} s, {theirs / ours:.1f}×' + miss * bool(theirs < target * ours)
+    if theirs < target * ours:
+        mark = ' **not shown**' if bound == 'over ' else ' **short**'
+    else:
+        mark = ' **not shown**' * (bound == 'at most ')
+    return f'{bound}{theirs:.0f} s, {theirs / ours:.1f}×{mark}'
 
 
 def long_tail(arms: Arms, axes: Axes) -> list[str]:

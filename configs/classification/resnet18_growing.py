@@ -2,19 +2,18 @@
 #
 #   DATA_ROOT=data/images NUM_CLASSES=10 mmbatch train mmbatch::classification/resnet18_growing.py
 #
-# It has a quarter of the pixels of as many epochs at IMAGE_SIZE, which should be 96 or more.
+# Only the last epochs have IMAGE_SIZE, at which it validates, so earlier scores are low.
 
 _base_ = '../_base_/image_folder.py'
 
 size = _base_.size
+# A third, a half and two thirds of it, in steps of 8 and no less than 32, and then all of it.
+scales = sorted({min(max(size * sixths // 48 * 8, 32), size) for sixths in (2, 3, 4)} | {size})
 
 model = dict(backbone='resnet18', pretrained=False)
 train_dataloader = dict(
     batch_sampler=dict(
-        type='mmbatch.MultiScaleSampler',
-        scales=[size // 3, size // 2, size * 2 // 3, size],
-        divided_factor=8,
-        grow=True,
+        type='mmbatch.MultiScaleSampler', scales=scales, divided_factor=1, grow=True
     ),
     dataset=dict(
         pipeline=[

@@ -125,13 +125,16 @@ def test_the_long_tailed_recipe_ends_on_equal_classes(tmp_path, monkeypatch):
     assert Counter(record.labels[80]) == {0: 4, 1: 4, 2: 4}
 
 
-def test_the_growing_recipe_ends_at_the_size_that_it_is_scored_at(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ('size', 'sides'), [(100, [32] * 9 + [48] * 4 + [64] * 2 + [100]), (32, [32] * 16)]
+)
+def test_the_growing_recipe_ends_at_the_size_that_is_scored(tmp_path, monkeypatch, size, sides):
     monkeypatch.chdir(tmp_path)
     for split in ('train', 'val'):
         draw_shapes(tmp_path / 'data/images' / split, 'day', 6)
-    monkeypatch.setenv('IMAGE_SIZE', '96')
+    monkeypatch.setenv('IMAGE_SIZE', str(size))
     small = {'model.backbone': 'test_resnet', 'model.num_classes': 6, 'train_cfg.max_epochs': 16}
     small |= {'train_cfg.val_interval': 16, 'default_hooks.checkpoint.interval': 16}
     runner, record = run('classification/resnet18_growing.py', small)
-    assert record.sides == [32] * 9 + [48] * 4 + [64] * 2 + [96]
-    assert runner.val_dataloader.dataset[0]['inputs'].shape == (3, 96, 96)
+    assert record.sides == sides
+    assert runner.val_dataloader.dataset[0]['inputs'].shape == (3, size, size)

@@ -59,7 +59,7 @@ def test_the_centre_crop_has_timms_pixels(shape, scale, crop_pct, interpolation)
     theirs = timm_data.create_transform((3, *scale[::-1]), normalize=False, **options)
     ours = mmbatch.CenterCrop(scale, **options)({'img': img})['img']
     gap = theirs(Image.fromarray(img)).permute(1, 2, 0).numpy().astype(int) - ours
-    assert np.abs(gap).max() <= 2
+    assert np.abs(gap).max() <= 2 and ours.flags.c_contiguous
 
 
 @pytest.mark.parametrize(('shape', 'crop_pct'), [((40, 400_000), 1), ((4000, 4000), 0.01)])

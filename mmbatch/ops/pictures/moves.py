@@ -80,7 +80,7 @@ class Trimmed:
         return matrix
 
     def render(self, window: Window) -> np.ndarray:
-        return self.resized.render(window.moved(self.part.x1, self.part.y1))
+        return np.ascontiguousarray(self.resized.render(window.moved(*self.part[:2])))
 
 
 @dataclass
