@@ -3,6 +3,7 @@
 import io
 import os
 import re
+from typing import BinaryIO
 
 import cv2
 import numpy as np
@@ -12,6 +13,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from mmbatch.datasets.pixels import decode_as_shown, is_plain_png, orientation
 from mmbatch.errors import DamagedFileError, InputError, check_sides
+from mmbatch.patching import replaced
 
 MAX_SIDE = 16_384
 _REDUCED = {
@@ -65,18 +67,27 @@ def _decode(data: bytes, min_side: int | None, path: str) -> np.ndarray | None:
     if not is_jpeg and not is_plain_png(data):
         return decode_as_shown(data, path)
     if is_jpeg and min_side and len(data) > _SMALL_FILE:
-        # Image.open would refuse the 200 megapixels of some phones.
-        spare = min(JpegImageFile(io.BytesIO(data)).size) // min_side
+        spare = min(open_jpeg(io.BytesIO(data)).size) // min_side
         flags = next((flag for factor, flag in _REDUCED.items() if factor <= spare), flags)
     if is_jpeg and not data.endswith(b'\xff\xd9'):
         # OpenCV 4 paints the missing part of a cut-off JPEG grey, without a word.
-        whole = JpegImageFile(stream := io.BytesIO(data))
+        whole = open_jpeg(stream := io.BytesIO(data))
         # A download that stopped leaves zeros, which decode, in the space that it reserved.
         if data.endswith(bytes(16)) and data.find(b'\xff\xd9', stream.tell()) < 0:
             return None
         whole.draft(None, (1, 1))
         whole.load()
     return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+
+
+def open_jpeg(file: BinaryIO) -> JpegImageFile:
+    """Read a JPEG's header, also with the 200 megapixels of some phones, which Pillow refuses."""
+    try:
+        return JpegImageFile(file)
+    except Image.DecompressionBombError:
+        file.seek(0)
+        with replaced(Image, 'MAX_IMAGE_PIXELS', 2**30):  # OpenCV's limit.
+            return JpegImageFile(file)
 
 
 def _is_of_another_kind(data: bytes) -> bool:
@@ -93,7 +104,7 @@ def read_image_scale(path: str) -> tuple[int, int]:
     try:
         with open(path, 'rb') as file:
             is_jpeg = file.peek(2).startswith(b'\xff\xd8')
-            img = JpegImageFile(file) if is_jpeg else Image.open(file)
+            img = open_jpeg(file) if is_jpeg else Image.open(file)
             # From 5 up, the orientation turns the image on its side.
             return img.size[::-1] if orientation(img) >= 5 else img.size
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:

@@ -13,10 +13,9 @@ import cv2
 import numpy as np
 import torch
 from mmengine.structures import BaseDataElement
-from PIL.JpegImagePlugin import JpegImageFile
 
 from mmbatch.datasets.image_cache import cached_image
-from mmbatch.datasets.images import channels_first, check_scale, read_image
+from mmbatch.datasets.images import channels_first, check_scale, open_jpeg, read_image
 from mmbatch.errors import check_choice, check_int, check_number
 from mmbatch.hosts.elements import Results
 from mmbatch.hosts.records import KINDS
@@ -76,8 +75,8 @@ class LoadImage(ImageStep):
 
 def _reduction(path: str, img: np.ndarray) -> int:
     try:
-        with JpegImageFile(path) as file:
-            return round(max(file.size) / max(img.shape[:2]))
+        with open(path, 'rb') as file:
+            return round(max(open_jpeg(file).size) / max(img.shape[:2]))
     except SyntaxError:  # Only a JPEG is reduced.
         return 1
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from mmbatch import LoadImage
 from mmbatch.datasets.image_files import walk_images
 from mmbatch.datasets.images import channels_first, read_image, read_image_scale
 from mmbatch.errors import InputError
@@ -67,6 +68,9 @@ def test_a_jpeg_may_have_more_pixels_than_pillow_allows(tmp_path, monkeypatch):
     write_image(path := tmp_path / 'a.jpg', np.tile(NOISE, (10, 10, 1)), '.jpg')
     path.write_bytes(path.read_bytes() + b'a trailer')
     assert read_image(path, 75).shape == (75, 113, 3)
+    assert read_image_scale(str(path)) == (900, 600)
+    assert LoadImage(75)({'img_path': path})['img'].shape == (75, 113, 3)
+    assert Image.MAX_IMAGE_PIXELS == 1000
 
 
 def test_bytes_after_a_jpeg_are_harmless(tmp_path):
