@@ -54,7 +54,8 @@ def test_the_centre_crop_is_the_middle_of_the_short_side():
 )
 def test_the_centre_crop_has_timms_pixels(shape, scale, crop_pct, interpolation):
     timm_data = pytest.importorskip('timm.data')
-    img = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+    # Nothing clips, as Pillow's releases differ in which side they resize first.
+    img = np.random.default_rng(0).integers(48, 208, (*shape, 3), np.uint8)
     options = {'crop_pct': crop_pct, 'interpolation': interpolation}
     theirs = timm_data.create_transform((3, *scale[::-1]), normalize=False, **options)
     ours = mmbatch.CenterCrop(scale, **options)({'img': img})['img']
