@@ -102,6 +102,9 @@ def test_on_photos_the_students_learn_from_the_teachers_maps(tmp_path):
     tiny = {'model.num_classes': 6, 'model.backbone.widths': [4], 'train_cfg.max_epochs': 1}
     tiny |= {EPOCH_SIZE: 2, 'experiment.rates': [0.01], 'experiment.seeds': [1]}
     tiny |= {'train_dataloader.batch_size': 2, 'train_dataloader.sampler.batch_size': 2}
+    for arm in ('plain labels', 'token labels'):
+        brief = {'model.backbone.widths': [4], 'train_cfg.max_epochs': 1, 'param_scheduler': None}
+        tiny[f'experiment.arms.{arm}'] = {**brief, EPOCH_SIZE: 2}
     study = Study('token_labels_flowers', tmp_path, tmp_path / 'work', tiny)
     small = {'model.backbone': 'test_resnet', 'model.pretrained': False, EPOCH_SIZE: 2}
     study.plan.teacher.update(small)
