@@ -115,7 +115,9 @@ def test_on_photos_the_students_learn_from_the_teachers_maps(tmp_path):
     )
 
 
-@pytest.mark.parametrize(('ours', 'line'), [(73, '2.00 points ('), (72, '1.50 points, **short**')])
+@pytest.mark.parametrize(
+    ('ours', 'line'), [(73, '2.00 points (by'), (72, '1.50 points, **short**')]
+)
 def test_a_gain_under_two_points_is_called_short(ours, line, tmp_path):
     scores = [('teacher', 90), ('plain', 69), ('plain', 71), ('ours', 71), ('ours', ours)]
     runs = [

@@ -47,10 +47,6 @@ class Measure(Hook):
     ) -> None:
         inputs = data_batch['inputs']
         self.sums.update(images=len(inputs), pixels=len(inputs) * inputs[0][0].numel())
-        self.sums['step_seconds'] -= time.process_time()
-
-    def after_train_iter(self, runner: Runner, batch_idx: int, **unused: object) -> None:
-        self.sums['step_seconds'] += time.process_time()
 
     def after_val_epoch(self, runner: Runner, metrics: Mapping[str, Any]) -> None:
         by_class = list(metrics['accuracy/by_class'].values())

@@ -94,10 +94,10 @@ class Study:
         labelling = self._kept(teacher, lambda: {'labelling': command(*label)})
         return _shown({'arm': 'teacher', 'split': 'test', **run, **labelling})
 
-    def run(self, arm: str, split: str, rate: float, seed: int, length: float = 1) -> Run:
+    def run(self, arm: str, split: str, rate: float, seed: int, length: int = 1) -> Run:
         options = {'optim_wrapper.optimizer.lr': rate, 'randomness.seed': seed}
         if length != 1:
-            options[EPOCH_SIZE] = round(length * self.plan.arms[arm][EPOCH_SIZE])
+            options[EPOCH_SIZE] = length * self.plan.arms[arm][EPOCH_SIZE]
         result = self._measured({**self.plan.arms[arm], **options, **_scored_on(split)})
         return _shown({'arm': arm, 'split': split, 'rate': rate, 'seed': seed, **result})
 
