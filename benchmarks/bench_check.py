@@ -19,7 +19,7 @@ from mmengine.registry import DATASETS, DefaultScope
 
 from benchmarks.harness import DATA, Figure, peak_growth
 from mmbatch import compat
-from mmbatch.hosts.checks.survey import survey
+from mmbatch.datasets.checks.survey import survey
 from mmbatch.report.check.result import check
 
 MOST_COST, PHOTOS = 1.3, 3000

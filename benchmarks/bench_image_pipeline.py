@@ -21,11 +21,11 @@ import mmbatch
 from benchmarks.harness import DATA, PEERS, Case
 from benchmarks.top5_maps import top5_maps, write_map
 from mmbatch import compat
-from mmbatch.datasets.image_files import walk_images
-from mmbatch.datasets.images import read_image
 from mmbatch.demo.shapes import draw_shapes
 from mmbatch.label_maps.files import map_name
 from mmbatch.models.cls_preprocessor import IMAGENET_MEAN, IMAGENET_STD
+from mmbatch.storage.image_files import walk_images
+from mmbatch.storage.images import read_image
 
 POLICY = 'rand-m9-mstd0.5-inc1'
 

@@ -29,7 +29,7 @@ from torch.utils.data import DataLoader
 from benchmarks.harness import DATA, Case, Figure
 from benchmarks.stock_pipelines import endless, laid_out, stock_config
 from mmbatch import PlannedLoader
-from mmbatch.report.rehearsal import rehearse
+from mmbatch.report.dry_run import dry_run
 
 SMALL, LARGE = 10, 100
 IN_PROCESS = dict(num_workers=0, persistent_workers=False, pin_memory=False)
@@ -43,7 +43,7 @@ def launched(cfg, **loader):
     cfg.train_cfg.setdefault('image_cache_gb', 1)
     with contextlib.ExitStack() as stack:
         with contextlib.redirect_stdout(io.StringIO()):
-            run = stack.enter_context(rehearse(cfg))
+            run = stack.enter_context(dry_run(cfg))
             next(run.spans())
         ours = run.loop.dataloader
         ours.reserved = False

@@ -7,11 +7,11 @@ from torchvision.transforms import RandomResizedCrop
 
 from benchmarks.top5_maps import top5_maps, write_map
 from mmbatch import LoadLabelMap
-from mmbatch.datasets.images import channels_first, read_image
 from mmbatch.engine.labelling import find_images
 from mmbatch.engine.teacher import timm_teacher
 from mmbatch.label_maps.files import map_name
 from mmbatch.ops.resizing.image import resize_image
+from mmbatch.storage.images import channels_first, read_image
 
 #: Each view's token grid and temperature. All but the first are of a random crop.
 VIEWS = {

@@ -18,8 +18,8 @@ from mmbatch.engine.launch.config import load_config, require_package
 from mmbatch.engine.launch.nodes import nested_dicts
 from mmbatch.engine.launch.swaps import swap_parts
 from mmbatch.errors import InputError
-from mmbatch.transforms.swapping.datasets import replayed_steps, swap_table, swapped_dataset
-from tests.transforms.swapping.test_same_samples import assert_alike, samples
+from mmbatch.tracing.dataset import replayed_transforms, swap_table, swapped_dataset
+from tests.tracing.test_same_samples import assert_alike, samples
 
 SAMPLES = 3
 COCO = dict(type='CocoDataset', data_root='data/coco', indices=12)
@@ -96,7 +96,7 @@ def findings(config):
         yield f'does not run without the swap: {error!r:.60}'
         return
     ours = samples(DATASETS.build(copy.deepcopy(config)), 0, SAMPLES)
-    if replayed_steps(dataset):
+    if replayed_transforms(dataset):
         yield 'runs, with recent partners'
     else:
         assert_alike(ours, hosts)

@@ -1,21 +1,29 @@
 """mmbatch's registries. MMEngine imports this module when it meets ``type='mmbatch.Name'``."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mmengine import registry as root
 
 import mmbatch
 
+T = TypeVar('T')
+
 
 class _OnDemandRegistry(root.Registry):
     """Imports the one module that defines a name, so that a sampler doesn't load the models."""
+
+    # MMEngine's own annotation would hide a registered class from editors and type checkers.
+    if TYPE_CHECKING:
+
+        def register_module(self) -> Callable[[T], T]: ...
 
     def __init__(self, parent: root.Registry) -> None:
         super().__init__(parent.name, parent=parent, scope='mmbatch')
 
     def get(self, key: str) -> Any:
         name = key.removeprefix('mmbatch.')
-        if name in mmbatch.__all__:
+        if name in mmbatch._MODULES:
             getattr(mmbatch, name)
         return super().get(key)
 

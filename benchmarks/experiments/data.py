@@ -1,4 +1,4 @@
-"""Turns Fashion-MNIST's idx files into an experiment's image folders."""
+"""ScaleSchedule Fashion-MNIST's idx files into an experiment's image folders."""
 
 import gzip
 from collections.abc import Mapping

@@ -43,9 +43,9 @@ def run(args: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from mmbatch.datasets.images import check_scale
     from mmbatch.engine.labelling import find_images, label_images
     from mmbatch.engine.launch.errors import explaining_mistakes
+    from mmbatch.storage.images import check_scale
 
     scale = None if args.size is None else check_scale('--size', args.size)
     top_k = check_int('--top-k', args.top_k)
@@ -171,7 +171,7 @@ def _load_teacher(args: argparse.Namespace) -> 'Teacher':
 
 
 def _folders(images: list[str]) -> list[str]:
-    from mmbatch.datasets.typed_text import normal_name
+    from mmbatch.storage.text import normal_name
 
     return sorted({normal_name(name.partition('/')[0]) for name in images if '/' in name})
 

@@ -73,8 +73,8 @@ def _scale_learning_rate(cfg: 'Config') -> None:
 
 
 def _resume(cfg: 'Config', checkpoint: str) -> None:
+    from mmbatch.engine.checkpoint.index import POINTER
     from mmbatch.engine.launcher import work_dir_of
-    from mmbatch.engine.resume.ledger import POINTER
 
     if checkpoint != 'auto':
         cfg.resume, cfg.load_from = True, checkpoint

@@ -5,9 +5,9 @@ from collections.abc import Sized
 import numpy as np
 from mmengine.fileio import load
 
+from mmbatch.datasets.wrappers import data_info, per_sample
 from mmbatch.errors import InputError, InputTypeError
-from mmbatch.hosts.records import is_a
-from mmbatch.hosts.wrappers import data_info, per_sample
+from mmbatch.hosts import has_class_name
 from mmbatch.plan.ragged import Ragged
 
 
@@ -40,7 +40,7 @@ def find_aspect_ratios(dataset: Sized | None, given: object) -> np.ndarray:
 def _read(dataset: Sized) -> Ragged:
     images = {}
     ann_file = getattr(dataset, 'ann_file', None)
-    if is_a(dataset, 'BaseCocoStyleDataset') and 'width' not in data_info(dataset, 0):
+    if has_class_name(dataset, 'BaseCocoStyleDataset') and 'width' not in data_info(dataset, 0):
         # mmpose leaves the sizes out of its data list.
         coco = load(ann_file, file_format='json')
         images = {image['id']: image for image in coco['images']} if 'images' in coco else {}

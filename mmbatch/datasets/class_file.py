@@ -4,7 +4,8 @@ import csv
 import re
 from collections.abc import Collection
 
-from mmbatch.datasets.typed_text import (
+from mmbatch.errors import InputError
+from mmbatch.storage.text import (
     as_class_id,
     column_title,
     loose_name,
@@ -13,7 +14,6 @@ from mmbatch.datasets.typed_text import (
     typed_name,
     unquoted,
 )
-from mmbatch.errors import InputError
 
 _WORD = 'class(es)?|labels?|names?|category|categories'
 _HEADER = re.compile(rf'(\W*({_WORD}|id|idx|index|no|display)_?)+\W*|sep=.?')

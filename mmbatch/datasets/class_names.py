@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from mmbatch.datasets.class_file import read_class_file
-from mmbatch.datasets.image_files import is_hidden, walk_images
-from mmbatch.datasets.typed_text import NUMBER, as_class_id, loose_name, normal_name
 from mmbatch.errors import InputError
 from mmbatch.label_maps.manifest import Manifest
+from mmbatch.storage.image_files import is_hidden, walk_images
+from mmbatch.storage.text import NUMBER, as_class_id, loose_name, normal_name
 
 MAX_CLASS_ID = 2**24
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mmbatch.datasets.image_files import IMAGE_SUFFIXES
-from mmbatch.datasets.typed_text import loose_name
 from mmbatch.errors import InputError
+from mmbatch.storage.image_files import IMAGE_SUFFIXES
+from mmbatch.storage.text import loose_name
 
 _FORMAT = 'a list of {"image_id": ..., "bbox": [x, y, width, height], "score": ...}'
 

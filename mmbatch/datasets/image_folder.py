@@ -9,12 +9,12 @@ from mmengine.dataset import BaseDataset
 from mmengine.logging import print_log
 
 from mmbatch.datasets.class_names import number_labels, read_classes
-from mmbatch.datasets.image_files import UNSUPPORTED_SUFFIXES, walk_images
-from mmbatch.datasets.images import read_image_scale
 from mmbatch.datasets.label_list import SPLITS, read_label_list
-from mmbatch.datasets.typed_text import normal_name
 from mmbatch.errors import InputError, check_flag
 from mmbatch.registry import DATASETS
+from mmbatch.storage.image_files import UNSUPPORTED_SUFFIXES, walk_images
+from mmbatch.storage.images import read_image_scale
+from mmbatch.storage.text import normal_name
 
 Indices = int | Sequence[int] | None
 # Serialising a longer list spares the workers' memory. It costs a full garbage collection.

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mmbatch.datasets.image_files import ALL_SUFFIXES
 from mmbatch.datasets.list_header import Header, names_a_label_column, read_header
 from mmbatch.datasets.listed_files import ListedFiles
-from mmbatch.datasets.typed_text import (
+from mmbatch.errors import InputError
+from mmbatch.storage.image_files import ALL_SUFFIXES
+from mmbatch.storage.text import (
     as_class_id,
     loose_name,
     read_lines,
@@ -17,7 +18,6 @@ from mmbatch.datasets.typed_text import (
     typed_name,
     unquoted,
 )
-from mmbatch.errors import InputError
 
 SPLITS = {'train', 'training', 'val', 'valid', 'validation', 'dev', 'eval', 'test', 'testing'}
 _SUFFIX = '|'.join(map(re.escape, ALL_SUFFIXES))

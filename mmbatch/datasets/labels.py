@@ -9,10 +9,10 @@ import numpy as np
 from mmengine.dataset import BaseDataset
 
 from mmbatch.datasets.label_rows import as_rows
+from mmbatch.datasets.mask_classes import IGNORED, class_table
 from mmbatch.datasets.mask_values import values_in_masks
+from mmbatch.datasets.wrappers import data_info, metainfo_of, per_sample
 from mmbatch.errors import InputError
-from mmbatch.hosts.checks.segmentation import IGNORED, class_table
-from mmbatch.hosts.wrappers import data_info, metainfo_of, per_sample
 from mmbatch.plan.classes import NOTHING_TO_LEARN
 from mmbatch.plan.ragged import Ragged
 

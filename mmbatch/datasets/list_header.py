@@ -4,9 +4,9 @@ import csv
 import re
 from dataclasses import dataclass
 
-from mmbatch.datasets.image_files import ALL_SUFFIXES
-from mmbatch.datasets.typed_text import column_title, unquoted
 from mmbatch.errors import InputError
+from mmbatch.storage.image_files import ALL_SUFFIXES
+from mmbatch.storage.text import column_title, unquoted
 
 # Each in the order of preference, for a name's small letters and digits.
 _FILE_NAMES = (

@@ -2,7 +2,7 @@
 
 import os
 
-from mmbatch.datasets.typed_text import loose_name
+from mmbatch.storage.text import loose_name
 
 
 class ListedFiles:

@@ -17,9 +17,9 @@ from mmengine.fileio import BaseStorageBackend, LocalBackend, get_file_backend
 from mmengine.logging import print_log
 from PIL import Image
 
+from mmbatch.datasets.mask_classes import bytes_in
+from mmbatch.distributed import map_over_ranks
 from mmbatch.errors import InputError
-from mmbatch.hosts.checks.segmentation import bytes_in
-from mmbatch.hosts.sharing import share_out
 
 # A mask's record: 8 bytes for its path, 8 for its size and times, and a bit for each of 256 values.
 _PATH, _HEAD, _RECORD = 8, 16, 48
@@ -46,7 +46,7 @@ def values_in_masks(paths: Sequence[str], backend_args: Mapping[str, object] | N
 
         # Ranks share the job only if they see the very same files, unchanged since it was done.
         name = hashlib.sha256(b''.join(map(b''.join, heads))).hexdigest()[:16]
-        records = b''.join(share_out(f'masks/{name}', len(parts), read_part))
+        records = b''.join(map_over_ranks(f'masks/{name}', len(parts), read_part))
         known.update(_by_path(records))
     bits = np.frombuffer(records, np.uint8).reshape(-1, _RECORD)[:, _HEAD:]
     return np.unpackbits(bits, axis=1).view(bool)

@@ -5,9 +5,9 @@ import os
 
 from mmengine.dataset import BaseDataset
 
-from mmbatch.datasets.images import read_image_scale
 from mmbatch.errors import InputError
 from mmbatch.registry import DATASETS
+from mmbatch.storage.images import read_image_scale
 
 
 @DATASETS.register_module()

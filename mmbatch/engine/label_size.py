@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
+from mmbatch.context import Scale
 from mmbatch.engine.teacher import Teacher
 from mmbatch.errors import InputError
 from mmbatch.label_maps.opinions import Opinions
-from mmbatch.step import Scale
 
 TRIAL_IMAGES = 64
 #: Opinions of less strength teach little.

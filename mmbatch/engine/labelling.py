@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from mmbatch.datasets.image_files import walk_images
-from mmbatch.datasets.images import channels_first, read_image
 from mmbatch.engine.teacher import Teacher, require_finite
 from mmbatch.errors import InputError
 from mmbatch.label_maps.encoding import kept_classes, reduce_logits
@@ -21,6 +19,8 @@ from mmbatch.label_maps.opinions import Opinions
 from mmbatch.label_maps.parts import PartWriter, remove_damaged_parts
 from mmbatch.label_maps.store import MapStore
 from mmbatch.ops.resizing.image import resize_image
+from mmbatch.storage.image_files import walk_images
+from mmbatch.storage.images import channels_first, read_image
 
 
 @dataclass

@@ -17,15 +17,15 @@ from mmbatch.engine.launch.numbers import check_numbers
 from mmbatch.engine.launch.ranks import join_ranks
 from mmbatch.engine.launch.swaps import swap_parts, swaps_table
 from mmbatch.errors import InputError
-from mmbatch.hosts.records import host_named
+from mmbatch.hosts import find_host
 
 __all__ = ['build_runner', 'evaluate', 'load_config', 'train', 'work_dir_of']
 
 
 def train(cfg: Config) -> Runner:
     """Train as ``cfg`` says, and return the finished Runner."""
+    from mmbatch.engine.checkpoint.hook import use_safe_checkpoint_hooks
     from mmbatch.engine.launch.run_checks import TrainChecks
-    from mmbatch.engine.resume.saving import use_safe_checkpoint_hooks
 
     _require(cfg, 'train', 'model', 'train_dataloader', 'train_cfg', 'optim_wrapper')
     check_host(cfg)
@@ -91,7 +91,7 @@ def _complete_loader(loader: dict[str, Any], scope: str | None) -> None:
     if loader.get('persistent_workers') and not loader.get('num_workers'):
         loader['persistent_workers'] = False
     # A host's configs count on its tools' default. Our pipelines may give ragged samples.
-    host = host_named(scope)
+    host = find_host(scope)
     dataset = str(loader.get('dataset')).replace('mmbatch.named_source', '')
     if host and host.collate_fn and 'mmbatch.' not in dataset:
         loader.setdefault('collate_fn', {'type': host.collate_fn})

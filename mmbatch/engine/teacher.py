@@ -12,13 +12,13 @@ import torch
 from mmengine.config.utils import MODULE2PACKAGE
 from mmengine.registry import MODELS, DefaultScope
 
-from mmbatch.datasets.images import check_scale
-from mmbatch.datasets.typed_text import normal_name
+from mmbatch.engine.checkpoint.reading import read_checkpoint, read_config_values
 from mmbatch.engine.launch.nodes import nested_dicts
-from mmbatch.engine.resume.reading import read_checkpoint, read_config_values
 from mmbatch.errors import InputError
 from mmbatch.models.token_label_classifier import TokenLabelClassifier
 from mmbatch.models.token_settings import RECORD
+from mmbatch.storage.images import check_scale
+from mmbatch.storage.text import normal_name
 
 _WEIGHT_FILES = ('.pth', '.pt', '.ckpt', '.bin', '.safetensors', '.tar')
 _SAFE_TYPE = re.compile(r'(mm(batch|pretrain|det|pose)\.)?\w+')

@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from mmbatch.datasets.image_cache import ImageCache
+from mmbatch.context import SampleContext
+from mmbatch.datasets.pipelines import bind_transforms
+from mmbatch.datasets.wrappers import leaf_datasets
 from mmbatch.errors import InputError
-from mmbatch.hosts.pipelines import bind_steps
-from mmbatch.hosts.wrappers import holders
-from mmbatch.loading.damage import damaged_file, stand_ins
+from mmbatch.loading.damaged_files import damaged_file, replacement_indices
 from mmbatch.loading.planned_dataset import PlannedDataset
 from mmbatch.loading.seeding import OwnGenerators
-from mmbatch.loading.speedups import Speedups
+from mmbatch.loading.speed_settings import SpeedSettings
 from mmbatch.plan.hashing import make_key
 from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.partners import follow_shares
 from mmbatch.samplers.planned_batch import PlannedBatch
 from mmbatch.samplers.recent import RecentDraws, recent_steps
-from mmbatch.step import SampleContext
-from mmbatch.transforms.swapping.datasets import replayed_steps, swapped_dataset
+from mmbatch.storage.image_cache import ImageCache
+from mmbatch.tracing.dataset import replayed_transforms, swapped_dataset
 
-#: What a worker tells of a batch, as the fields of its ``Handover``.
+#: What a worker tells of a batch, as the fields of its ``BatchInfo``.
 Report = dict[str, Any]
 
 
@@ -39,12 +39,12 @@ class FetchedDataset(PlannedDataset):
     _damaged: list[str]
     _recent: RecentDraws | None
     _twin: object
-    options: Speedups
+    options: SpeedSettings
     cache: ImageCache | None
 
-    def __init__(self, planned: PlannedDataset, is_training: bool, options: Speedups) -> None:
+    def __init__(self, planned: PlannedDataset, is_training: bool, options: SpeedSettings) -> None:
         super().__init__(planned.dataset, planned.model_resizes)
-        is_test = any(getattr(part, 'test_mode', False) for part in holders(self.dataset))
+        is_test = any(getattr(part, 'test_mode', False) for part in leaf_datasets(self.dataset))
         is_training &= not is_test
         options = options if is_training else replace(options, swap=False)
         own = {'_skips': is_training, '_damaged': [], '_recent': None, '_twin': None}
@@ -56,7 +56,7 @@ class FetchedDataset(PlannedDataset):
         Args:
             in_flight: The most batches that are being loaded at a time.
         """
-        bind_steps(self)
+        bind_transforms(self)
         follow_shares(self, plan.shares, self.options.recent_partners)
         vars(self)['_twin'] = None
         if self.cache is None and self._skips:
@@ -65,15 +65,19 @@ class FetchedDataset(PlannedDataset):
                 if self.reads_recent
                 else 0
             )
-            vars(self)['cache'] = self.options.make_cache(sum(map(len, holders(self))), 2 * recent)
+            vars(self)['cache'] = self.options.make_cache(
+                sum(map(len, leaf_datasets(self))), 2 * recent
+            )
 
     @property
     def reads_recent(self) -> bool:
-        return self.options.recent_partners or (self.options.swap and bool(replayed_steps(self)))
+        return self.options.recent_partners or (
+            self.options.swap and bool(replayed_transforms(self))
+        )
 
     def replays(self, step: object) -> bool:
         """Whether a step with a memory gets the plan's recent draws in place of that."""
-        return self.options.swap and step in replayed_steps(self)
+        return self.options.swap and step in replayed_transforms(self)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), '_twin': None, '_recent': None}
@@ -111,7 +115,7 @@ class FetchedDataset(PlannedDataset):
                 if not may_skip or (path := damaged_file(error)) is None:
                     raise
             self._damaged.append(path)
-            others = others or stand_ins(self, self.partners, context.epoch, first, key)
+            others = others or replacement_indices(self, self.partners, context.epoch, first, key)
             if (index := next(others, None)) is None:
                 break
             context.index, key = index, make_key(key, attempt)

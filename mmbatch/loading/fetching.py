@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from mmbatch.context import BatchInfo, Step
 from mmbatch.errors import InputError
 from mmbatch.loading.fetched_dataset import FetchedDataset, Report
-from mmbatch.loading.seeding import host_state_kept
+from mmbatch.loading.seeding import preserve_rng_state
 from mmbatch.loading.workers import shield_workers
 from mmbatch.plan.hashing import make_key
 from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.planned_batch import PlannedBatch
 from mmbatch.samplers.recent import recent_steps
-from mmbatch.step import Handover, Step
 
 #: A batch, and the indices of the steps before it if the pipeline takes partners from them.
 Request = tuple[PlannedBatch, list[int] | None]
@@ -46,16 +46,16 @@ class Fetcher:
 
     def fetch(
         self, plan: BatchPlan, epoch: int, start: int, endless: bool = False
-    ) -> Iterator[tuple[Handover, Any]]:
+    ) -> Iterator[tuple[BatchInfo, Any]]:
         """The batches from a step to the end of its epoch, or on through all later epochs."""
-        sent: deque[Handover] = deque()
+        sent: deque[BatchInfo] = deque()
         self._source.batches = _requests(
             plan, epoch, start, endless, sent, self._dataset.reads_recent
         )
         self._generator.manual_seed(make_key(plan.seed, 'workers', plan.rank, epoch))
         loaded = iter(self._loader)
         while True:
-            with nullcontext() if self._loader.num_workers else host_state_kept():
+            with nullcontext() if self._loader.num_workers else preserve_rng_state():
                 result = next(loaded, None)
             if result is None:
                 return
@@ -76,7 +76,7 @@ def _requests(
     first: int,
     start: int,
     endless: bool,
-    sent: deque[Handover],
+    sent: deque[BatchInfo],
     reads_recent: bool,
 ) -> Iterator[Request]:
     seed, rank, steps = plan.seed, plan.rank, plan.steps
@@ -86,7 +86,7 @@ def _requests(
         for step, batch in enumerate(plan.batches(epoch, earliest), earliest):
             if step >= start:
                 own = Step(seed, epoch, step, epoch * steps + step, rank, batch.scale)
-                sent.append(Handover(own, batch))
+                sent.append(BatchInfo(own, batch))
                 yield batch, list(chain(*recent)) if reads_recent else None
             recent.append(batch)
         if step is None and not start:

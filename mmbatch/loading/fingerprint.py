@@ -10,8 +10,8 @@ from itertools import islice
 import numpy as np
 from mmengine.dataset import BaseDataset
 
-from mmbatch.hosts.records import LABEL_FIELDS
-from mmbatch.hosts.wrappers import every_dataset, holders, spread_infos
+from mmbatch.datasets.wrappers import iter_datasets, leaf_datasets, sampled_data_infos
+from mmbatch.hosts import LABEL_FIELDS
 from mmbatch.samplers.state import SAMPLES, Fingerprint
 
 # Stored fingerprints depend on these numbers.
@@ -21,10 +21,10 @@ _FILE_FIELDS = ('img_name', 'img_path')
 
 def dataset_fingerprint(dataset: Sized) -> Fingerprint:
     some, every = hashlib.sha256(), hashlib.sha256()
-    for holder in holders(dataset):
-        for info in spread_infos(holder, _FILES_CHECKED):
+    for holder in leaf_datasets(dataset):
+        for info in sampled_data_infos(holder, _FILES_CHECKED):
             some.update(os.fsencode(os.path.basename(str(info.get('img_path', '')))))
-    for inner in every_dataset(dataset):
+    for inner in iter_datasets(dataset):
         for column in _columns(inner):
             every.update(_as_bytes(column))
     digests = {'file names': some.hexdigest()[:16], SAMPLES: every.hexdigest()[:16]}

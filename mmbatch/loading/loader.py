@@ -9,19 +9,20 @@ from typing import Any
 from mmengine.dist import get_world_size
 from torch.utils.data import DataLoader
 
+from mmbatch.context import BatchInfo, Training
 from mmbatch.errors import InputError, InputTypeError
-from mmbatch.hosts.lightning_state import take_withheld_state
-from mmbatch.loading.damage import DamagedFiles
+from mmbatch.hosts.call_stack import callers
+from mmbatch.hosts.lightning import FIT_LOOP_MODULES, take_withheld_state
+from mmbatch.loading.damaged_files import DamagedFiles
 from mmbatch.loading.fetched_dataset import FetchedDataset
 from mmbatch.loading.fetching import Fetcher
 from mmbatch.loading.fingerprint import dataset_fingerprint
 from mmbatch.loading.planned_dataset import PlannedDataset
-from mmbatch.loading.speedups import Speedups
+from mmbatch.loading.speed_settings import SpeedSettings
 from mmbatch.plan.batches import PLAN_VERSION
 from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.cursor import Pass, Position
 from mmbatch.samplers.state import RANKS, Fingerprint, check_version, plan_changes, refuse_changes
-from mmbatch.step import Handover, Training
 
 _THE_PLANS = ('dataset', 'sampler', 'batch_sampler', 'batch_size', 'shuffle', 'drop_last')
 _OPTIONS = [name for name in inspect.signature(DataLoader).parameters if name not in _THE_PLANS]
@@ -38,7 +39,7 @@ class PlannedLoader:
     """Loads a sampler's batches for this rank, with each sample seeded and given its scale.
 
     It is no ``DataLoader``, so that no trainer shards it again. It takes that class's options,
-    and those of ``Speedups``.
+    and those of ``SpeedSettings``.
 
     Args:
         dataset: A plain dataset.
@@ -87,7 +88,7 @@ class PlannedLoader:
         self.sampler = plan
         self.batch_sampler: object = plan
         planned = dataset if isinstance(dataset, PlannedDataset) else PlannedDataset(dataset)
-        self.dataset = FetchedDataset(planned, plan.is_training, Speedups.taken_from(options))
+        self.dataset = FetchedDataset(planned, plan.is_training, SpeedSettings.taken_from(options))
         self.damaged = DamagedFiles()
         vars(self).update(options_of(DataLoader(self.dataset, **options)))
         # Hosts' hooks set this to None, as on a DataLoader, to restart persistent workers.
@@ -109,7 +110,7 @@ class PlannedLoader:
         if self.reserved:
             batches = self._fetcher(shared=False).fetch(plan.on_rank(plan.rank), plan.epoch, 0)
         else:
-            if (state := take_withheld_state(self)) is not None:
+            if (state := take_withheld_state(self, callers(*FIT_LOOP_MODULES))) is not None:
                 epoch = plan.epoch  # Lightning has set it already, and that wins over the state's.
                 self.load_state_dict(state)
                 self.set_epoch(epoch)
@@ -117,7 +118,7 @@ class PlannedLoader:
         for _, data in batches:
             yield data
 
-    def take(self, endless: bool = False) -> Iterator[tuple[Handover, Any]]:
+    def take(self, endless: bool = False) -> Iterator[tuple[BatchInfo, Any]]:
         """A pass that moves the position, and tells batch augments each batch's step.
 
         Args:
@@ -129,25 +130,25 @@ class PlannedLoader:
         plan, cursor, before = self.sampler, self.sampler.cursor, Training.current
         plan.prepare_pass()
         self._warn_of_a_lost_seed()
-        fetcher, own, handover = self._fetcher(shared=not self._open), cursor.begin(), None
+        fetcher, own, batch_info = self._fetcher(shared=not self._open), cursor.begin(), None
         self._open.append(own)
         training = Training  # A pass may be closed at exit, when the module's names are gone.
         try:
-            for handover, data in fetcher.fetch(plan, *own.start[:2], endless):
-                if handover.damaged and not self.reserved:
-                    self.damaged.add(handover.damaged, warnings.warn)
+            for batch_info, data in fetcher.fetch(plan, *own.start[:2], endless):
+                if batch_info.damaged and not self.reserved:
+                    self.damaged.add(batch_info.damaged, warnings.warn)
                     if self.damaged.are_too_many(self.dataset):
                         raise InputError(self.damaged.refusal())
-                cursor.reach(own, handover.step.epoch, handover.step.step + 1)
-                Training.current = handover
-                yield handover, data
-                handover.settle()
+                cursor.reach(own, batch_info.step.epoch, batch_info.step.step + 1)
+                Training.current = batch_info
+                yield batch_info, data
+                batch_info.settle()
             own.finished = True
             if cursor.current is own:
                 cursor.move(own.epoch + 1)
         finally:
             self._open = [other for other in self._open if other is not own]
-            if training.current is handover:
+            if training.current is batch_info:
                 training.current = before if self._open else None
             if cursor.current is own and not own.finished:
                 self._forget_if_a_look(own)

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from mmbatch.errors import InputError
-from mmbatch.hosts.elements import class_target, copy_element
+from mmbatch.hosts.mmengine.structures import class_target, copy_element
+from mmbatch.ops.buffer_pool import empty, empty_shared
 from mmbatch.ops.checks import Size, describe
-from mmbatch.ops.memory import empty, empty_shared
 from mmbatch.ops.mixing.draw import MixDraw
 from mmbatch.ops.mixing.images import mix_into
 from mmbatch.ops.mixing.mixer import Mixer

@@ -9,15 +9,15 @@ from mmengine.registry import DATASETS as ALL_DATASETS
 from mmengine.structures import BaseDataElement
 from torch.utils.data import Dataset, get_worker_info
 
+from mmbatch.context import PLANNED_SCALE, SampleContext, current_sample, scale_not_taken
+from mmbatch.datasets.pipelines import bind_transforms, pipeline_owners, pipeline_transforms
+from mmbatch.datasets.source_marker import SourceMarker
 from mmbatch.errors import InputError
-from mmbatch.hosts.pipelines import bind_steps, pipeline_owners, pipeline_steps
-from mmbatch.hosts.sources.marking import SourceMarker
-from mmbatch.loading.seeding import OwnGenerators, host_state_kept, own_generators, seed_sample
+from mmbatch.loading.seeding import OwnGenerators, own_generators, preserve_rng_state, seed_sample
 from mmbatch.plan.hashing import extend_keys, make_key
 from mmbatch.plan.partners import Partners
 from mmbatch.registry import DATASETS
 from mmbatch.samplers.planned_batch import FirstIndex, PlannedBatch
-from mmbatch.step import PLANNED_SCALE, SampleContext, current_sample, scale_not_taken
 
 _OWN = ('dataset', 'partners', 'model_resizes', 'marker')
 
@@ -36,7 +36,7 @@ class PlannedDataset(Dataset[object]):
         self.model_resizes = model_resizes
         self.partners: Partners | None = None
         self.marker = SourceMarker(self.dataset)
-        bind_steps(self.dataset)
+        bind_transforms(self.dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -52,7 +52,7 @@ class PlannedDataset(Dataset[object]):
                 'samples. Use mmbatch.PlannedLoader on the plain dataset, or build one of '
                 "mmbatch's samplers on the PlannedDataset with the loader's batch size."
             )
-        with host_state_kept() if get_worker_info() is None else nullcontext():
+        with preserve_rng_state() if get_worker_info() is None else nullcontext():
             samples, scale_owed = self.load(batch)
         if scale_owed:
             raise scale_not_taken(batch.scale)
@@ -64,7 +64,7 @@ class PlannedDataset(Dataset[object]):
         for name in PlannedBatch.__slots__:
             setattr(samples, name, getattr(batch, name))
         seeds = extend_keys(make_key(batch.step_key, 'sample'), np.asarray(batch.places))
-        pipelines = own_generators(pipeline_steps(self.dataset))
+        pipelines = own_generators(pipeline_transforms(self.dataset))
         samples += [None] * len(batch)
         for place in self._order(seeds):
             context = SampleContext(batch.scale, batch.epoch, batch[place], self, self.partners)

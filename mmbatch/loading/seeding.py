@@ -14,7 +14,7 @@ class OwnGenerators(Protocol):
     def set_random_state(self, numpy: np.random.Generator, python: random.Random, /) -> None: ...
 
 
-def seed_host(key: int) -> None:
+def seed_cpu_generators(key: int) -> None:
     """Seed Python's, NumPy's and torch's CPU generator from 64 bits."""
     random.seed(key)
     # NumPy and torch would make the same stream from the same 32 bits.
@@ -23,8 +23,8 @@ def seed_host(key: int) -> None:
 
 
 def seed_process(key: int) -> None:
-    """As ``seed_host``, and for the training device too."""
-    seed_host(key)
+    """As ``seed_cpu_generators``, and for the training device too."""
+    seed_cpu_generators(key)
     if (device := get_device()) != 'cpu':
         getattr(torch, device).manual_seed(key >> 1)
 
@@ -36,8 +36,8 @@ def own_generators(steps: Iterable[object]) -> list[OwnGenerators]:
 
 
 def seed_sample(key: int, pipelines: Iterable[OwnGenerators]) -> None:
-    """As ``seed_host``, and for ``own_generators`` too."""
-    seed_host(key)
+    """As ``seed_cpu_generators``, and for ``own_generators`` too."""
+    seed_cpu_generators(key)
     for pipeline in pipelines:
         # Its set_random_seed would give each of its transforms the same stream.
         keys = random.getrandbits(64), random.getrandbits(64)
@@ -45,8 +45,8 @@ def seed_sample(key: int, pipelines: Iterable[OwnGenerators]) -> None:
 
 
 @contextmanager
-def host_state_kept() -> Iterator[None]:
-    """Put the generators of ``seed_host`` back as they were."""
+def preserve_rng_state() -> Iterator[None]:
+    """Put the generators of ``seed_cpu_generators`` back as they were."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield

@@ -12,7 +12,7 @@ import numpy as np
 import torch.multiprocessing
 from torch import Tensor
 
-from mmbatch.ops.memory import empty_shared
+from mmbatch.ops.buffer_pool import empty_shared
 
 #: A block's last byte tells its worker what has become of it.
 _IN_USE, _FREE, _RETIRED = range(3)

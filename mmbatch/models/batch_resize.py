@@ -8,9 +8,9 @@ from mmengine.logging import print_log
 from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
 
+from mmbatch.context import PLANNED_SCALE, Step, note_resize, take_batch_scale
 from mmbatch.errors import InputError, InputTypeError, check_choice, check_int
-from mmbatch.hosts.fallback import StepReader
-from mmbatch.hosts.resize_samples import resize_samples
+from mmbatch.models.resize_samples import resize_samples
 from mmbatch.ops.checks import check_span, describe
 from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.resizing.batches import MAX_SIDE, MODES, resize_images
@@ -18,7 +18,7 @@ from mmbatch.ops.resizing.image import Shape
 from mmbatch.plan.hashing import below, extend_keys, make_key
 from mmbatch.plan.progressive import heights_in_use
 from mmbatch.registry import MODELS
-from mmbatch.step import PLANNED_SCALE, Step, note_resize, take_batch_scale
+from mmbatch.samplers.seed import StepReader
 
 # Rounding a width to the divisor changes the aspect ratio by less than this at usual sizes.
 _NOTABLE_DISTORTION = 1.25

@@ -10,7 +10,7 @@ from mmengine.utils import apply_to
 from torch import Tensor
 
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_number
-from mmbatch.hosts.preprocessors import Augments, build_augments, stacker_of
+from mmbatch.hosts.mmengine.preprocessors import Augments, build_augments, stacker_of
 from mmbatch.models.batch_resize import take_first_resize
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops.devices import move

@@ -8,14 +8,14 @@ from mmengine.structures import BaseDataElement
 from torch import Tensor
 
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_int, check_number
-from mmbatch.hosts.preprocessors import Augments, build_augments, stacker_of
-from mmbatch.hosts.targets import pad_masks
+from mmbatch.hosts.mmengine.preprocessors import Augments, build_augments, stacker_of
 from mmbatch.models.batch_resize import take_first_resize
 from mmbatch.models.move_samples import move_samples
 from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.resizing.stack import Stacker
 from mmbatch.ops.resizing.targets import pad_maps
 from mmbatch.registry import MODELS
+from mmbatch.transforms.target_fields import pad_masks
 
 
 @MODELS.register_module()

@@ -7,7 +7,7 @@ import torch
 from mmengine.structures import BaseDataElement
 from torch import Tensor
 
-from mmbatch.hosts.elements import copy_element, data_names
+from mmbatch.hosts.mmengine.structures import copy_element, data_names
 from mmbatch.ops import devices
 
 # A larger tensor is worth a transfer of its own, which saves a copy on the host.

@@ -9,8 +9,8 @@ from mmengine import DefaultScope
 from torch import Tensor, nn
 
 from mmbatch.errors import InputError
-from mmbatch.hosts.callers import calling_runner
-from mmbatch.hosts.records import host_named
+from mmbatch.hosts import find_host
+from mmbatch.hosts.call_stack import calling_runner
 from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.roi.align import check_pooling, choose_backend, roi_align
 from mmbatch.registry import MODELS
@@ -31,7 +31,7 @@ class RoIAlign(nn.Module):
     ) -> None:
         super().__init__()
         scope = getattr(DefaultScope.get_current_instance(), 'scope_name', None)
-        if aligned is None and scope != 'mmbatch' and getattr(host_named(scope), 'fields', None):
+        if aligned is None and scope != 'mmbatch' and getattr(find_host(scope), 'fields', None):
             raise InputError(
                 f'In a config of {scope}, give mmbatch.RoIAlign aligned=True, the default of '
                 "mmcv's layer, or aligned=False, torchvision's. They lie half a cell apart."

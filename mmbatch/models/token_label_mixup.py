@@ -6,10 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from mmbatch.errors import InputError
-from mmbatch.hosts.callers import calling_runner
-from mmbatch.hosts.elements import class_target
-from mmbatch.hosts.fallback import StepReader
-from mmbatch.hosts.smoothing import smooth_once
+from mmbatch.hosts.call_stack import calling_runner
+from mmbatch.hosts.mmengine.structures import class_target
+from mmbatch.models.label_smoothing import smooth_once
 from mmbatch.ops.checks import Size, describe
 from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.mixing.draw import MixDraw
@@ -18,6 +17,7 @@ from mmbatch.ops.mixing.mixer import Mixer
 from mmbatch.ops.tokens.label_maps import stack_arrays
 from mmbatch.plan.hashing import make_key
 from mmbatch.registry import MODELS, TRANSFORMS
+from mmbatch.samplers.seed import StepReader
 
 _ELSEWHERE = (
     "It mixes whole batches, so it can't be a step of a dataset's pipeline. Put it in the data "

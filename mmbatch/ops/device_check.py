@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mmbatch.ops.buffer_pool import CPU
 from mmbatch.ops.devices import move
-from mmbatch.ops.memory import CPU
 from mmbatch.ops.mixing.images import mix_batch
 from mmbatch.ops.mixing.mixer import Mixer
 from mmbatch.ops.resizing.batches import MODES, resize_images, resize_nearest

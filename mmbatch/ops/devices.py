@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from mmbatch.ops.memory import CPU, empty
+from mmbatch.ops.buffer_pool import CPU, empty
 
 #: The devices that read pinned memory by themselves, while the host goes on.
 _PINNING = ('cuda', 'npu')

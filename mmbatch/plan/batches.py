@@ -13,8 +13,8 @@ from mmbatch.plan.permutation import Permutations
 from mmbatch.plan.quotas import Quotas
 from mmbatch.plan.ragged import runs, starts_of
 from mmbatch.plan.ranks import batch_shuffle, dealt_places, stretch_places
+from mmbatch.plan.scale_schedule import ScaleSchedule
 from mmbatch.plan.shares import Shares
-from mmbatch.plan.turns import Turns
 
 #: Stored in checkpoints. It changes if the same arguments would give other batches.
 PLAN_VERSION = 1
@@ -33,7 +33,7 @@ class Planner:
         self,
         shares: Shares,
         seed: int,
-        turns: Turns,
+        turns: ScaleSchedule,
         batch_sizes: Sequence[int],
         world_size: int,
         ratios: np.ndarray | None = None,

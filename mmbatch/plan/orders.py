@@ -9,12 +9,12 @@ from mmbatch.plan.grouping import group_by_aspect
 from mmbatch.plan.hashing import make_key
 from mmbatch.plan.ragged import starts_of
 from mmbatch.plan.ranks import dealt_places
-from mmbatch.plan.turns import Turns
+from mmbatch.plan.scale_schedule import ScaleSchedule
 
 
 def following_blocks(
     order: np.ndarray,
-    turns: Turns,
+    turns: ScaleSchedule,
     batch_sizes: Sequence[int],
     ratios: np.ndarray | None,
     epoch: int,

@@ -6,8 +6,8 @@ import numpy as np
 
 from mmbatch.plan.hashing import make_key
 from mmbatch.plan.rounding import Rounding
+from mmbatch.plan.scale_schedule import ScaleSchedule
 from mmbatch.plan.schedule import Schedule
-from mmbatch.plan.turns import Turns
 
 
 class Quotas:
@@ -27,7 +27,7 @@ class Quotas:
         weights: Schedule[tuple[float, ...]],
         draws: Sequence[int],
         single_source: bool,
-        turns: Turns,
+        turns: ScaleSchedule,
         seed: int,
     ) -> None:
         self._weights = weights

@@ -8,9 +8,9 @@ from mmengine.config import Config
 from mmbatch.engine.launch.checks import TRAINING_DATA, check_data
 from mmbatch.engine.launch.nodes import type_name
 from mmbatch.errors import InputError
-from mmbatch.hosts.records import is_a, is_among
+from mmbatch.hosts import has_class_name, has_role
 from mmbatch.models.batch_resize import BatchSyncRandomResize
-from mmbatch.report.rehearsal import Rehearsal
+from mmbatch.report.dry_run import DryRun
 from mmbatch.report.stages import Stage
 from mmbatch.report.wording import counted, listed, number, percent, scale_of
 from mmbatch.samplers.batch_plan import BatchPlan
@@ -20,7 +20,7 @@ Summary = Mapping[str, Any]
 
 
 def find_mistakes(
-    summary: Summary, stages: Sequence[Stage], run: Rehearsal, cfg: Config
+    summary: Summary, stages: Sequence[Stage], run: DryRun, cfg: Config
 ) -> list[dict[str, str]]:
     warnings = [
         *_sources(summary),
@@ -42,7 +42,7 @@ def findings(level: str, texts: Sequence[str]) -> list[dict[str, str]]:
     return [{'level': level, 'text': text} for text in dict.fromkeys(texts)]
 
 
-def limits(run: Rehearsal, plan: BatchPlan) -> Iterator[str]:
+def limits(run: DryRun, plan: BatchPlan) -> Iterator[str]:
     """Where a real run may differ from its rehearsal."""
     for name, told in run.unfollowed.items():
         why = ', and '.join(told.values())
@@ -57,7 +57,9 @@ def limits(run: Rehearsal, plan: BatchPlan) -> Iterator[str]:
             * ('Source' in kind.__name__)
         )
     for module in run.model.modules():
-        if is_a(module, 'BatchSyncRandomResize') and not isinstance(module, BatchSyncRandomResize):
+        if has_class_name(module, 'BatchSyncRandomResize') and not isinstance(
+            module, BatchSyncRandomResize
+        ):
             yield (
                 "The host's BatchSyncRandomResize draws sizes that can't be known beforehand. "
                 "mmbatch's is type='mmbatch.BatchSyncRandomResize'."
@@ -128,7 +130,7 @@ def _sizes(summary: Summary) -> Iterator[str]:
         )
 
 
-def _schedules(summary: Summary, stages: Sequence[Stage], run: Rehearsal) -> Iterator[str]:
+def _schedules(summary: Summary, stages: Sequence[Stage], run: DryRun) -> Iterator[str]:
     epochs = summary['epochs']
     for name, schedule in stages[-1].schedules.items():
         if late := [str(epoch) for epoch in schedule.epochs if epoch >= epochs]:
@@ -136,7 +138,7 @@ def _schedules(summary: Summary, stages: Sequence[Stage], run: Rehearsal) -> Ite
                 f'The schedule of {name} has a value for epoch {listed(late)}, but the run has '
                 f'epochs 0 to {epochs - 1}. Keys count epochs, in a run by iteration too.'
             )
-    for name in (type(hook).__name__ for hook in run.hooks if is_among(hook, 'switches')):
+    for name in (type(hook).__name__ for hook in run.hooks if has_role(hook, 'switch_hooks')):
         fired = [stage.epoch for stage in stages if name in stage.causes]
         if fired == [0]:
             yield f'{name} switches before the first step. Fit its epoch to the length of the run.'

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sized
 
 from mmengine.config import Config
 
-from mmbatch.hosts.sources.names import find_source
-from mmbatch.hosts.wrappers import sources_of
-from mmbatch.report.rehearsal import configured_seed
+from mmbatch.datasets.source_names import find_source
+from mmbatch.datasets.wrappers import sources_of
+from mmbatch.report.dry_run import configured_seed
 from mmbatch.report.step import RankBatch, each_batch_at
 from mmbatch.samplers.multi_source import MultiSourceSampler
 

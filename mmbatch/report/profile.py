@@ -13,17 +13,17 @@ from typing import Any
 
 from mmengine.config import Config
 
+from mmbatch.datasets.pipelines import own_transforms
+from mmbatch.datasets.wrappers import iter_datasets
 from mmbatch.errors import check_number
-from mmbatch.hosts.pipelines import own_steps
-from mmbatch.hosts.wrappers import every_dataset
 from mmbatch.loading.loader import PlannedLoader
 from mmbatch.patching import replaced
-from mmbatch.report.rehearsal import rehearse
+from mmbatch.report.dry_run import dry_run
 from mmbatch.report.summary import VERSION
 from mmbatch.samplers.partners import unwrapped
-from mmbatch.transforms.swapping.datasets import swap_table
-from mmbatch.transforms.swapping.steps import Swapper
-from mmbatch.transforms.swapping.twins import twin_of
+from mmbatch.tracing.dataset import swap_table
+from mmbatch.tracing.proxy import make_proxy
+from mmbatch.tracing.transforms import Swapper
 
 _SAMPLES = 96
 _REST = 'Annotations, copies and collating'
@@ -38,7 +38,7 @@ _RUNS: dict[str, dict[str, Any]] = {
 def profile(cfg: Config, step_ms: float, world_size: int | None = None) -> dict[str, Any]:
     """CPU ms for a sample of the first epoch, and the workers that a step of ``step_ms`` needs."""
     check_number("--profile's step time", step_ms, 0.001)
-    with rehearse(cfg, world_size) as run:
+    with dry_run(cfg, world_size) as run:
         next(run.spans())
         loader = run.loop.dataloader
         batches = min(-(-_SAMPLES // loader.batch_size), len(loader))
@@ -81,7 +81,7 @@ class _Clock:
 
 def _timed(step: Any, clock: _Clock) -> object:
     call = partial(clock.call, step, step)
-    return call if isroutine(step) else twin_of(step, {'__call__': staticmethod(call)})
+    return call if isroutine(step) else make_proxy(step, {'__call__': staticmethod(call)})
 
 
 def _time(given: PlannedLoader, batches: int, options: dict[str, Any]) -> dict[str, float]:
@@ -93,8 +93,8 @@ def _time(given: PlannedLoader, batches: int, options: dict[str, Any]) -> dict[s
         stack.enter_context(
             replaced(Swapper, 'apply', lambda *args: clock.call(args[1], apply, *args))
         )
-        for dataset in () if settings['swap'] else every_dataset(loader.dataset):
-            if steps := [_timed(step, clock) for step in own_steps(dataset)]:
+        for dataset in () if settings['swap'] else iter_datasets(loader.dataset):
+            if steps := [_timed(step, clock) for step in own_transforms(dataset)]:
                 is_listed = isinstance(dataset.pipeline, list)
                 place = (dataset, 'pipeline') if is_listed else (dataset.pipeline, 'transforms')
                 stack.enter_context(replaced(*place, steps))
@@ -102,7 +102,9 @@ def _time(given: PlannedLoader, batches: int, options: dict[str, Any]) -> dict[s
             loader.seek(0, 0)
             clock.spent.clear()
             start = time.process_time()
-            samples = sum(len(handover.indices) for handover, _ in islice(loader.take(), batches))
+            samples = sum(
+                len(batch_info.indices) for batch_info, _ in islice(loader.take(), batches)
+            )
             total = time.process_time() - start
     clock.spent[_REST] = total - sum(clock.spent.values())
     return {name: seconds * 1000 / samples for name, seconds in clock.spent.items()}

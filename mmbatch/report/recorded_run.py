@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from mmbatch.engine.resume.reading import read_checkpoint
-from mmbatch.engine.resume.run_state import KEY
+from mmbatch.engine.checkpoint.reading import read_checkpoint
+from mmbatch.engine.checkpoint.run_state import KEY
 from mmbatch.errors import InputError
 from mmbatch.loading.loader import PlannedLoader, State
 from mmbatch.samplers.state import check_version

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from mmbatch.datasets.aspect_ratios import find_aspect_ratios
+from mmbatch.datasets.wrappers import per_sample
 from mmbatch.errors import InputError
-from mmbatch.hosts.records import is_a
-from mmbatch.hosts.wrappers import per_sample
+from mmbatch.hosts import has_class_name
 from mmbatch.plan.ragged import Ragged
 from mmbatch.report.stages import Stage
 from mmbatch.report.walking import Walk, walk
@@ -85,7 +85,9 @@ def measure_padding(
 
 
 def _ratios(stage: Stage) -> np.ndarray | None:
-    pads = any(is_a(step, 'ResizeToPlan') and step.keep_ratio for step in stage.transforms)
+    pads = any(
+        has_class_name(step, 'ResizeToPlan') and step.keep_ratio for step in stage.transforms
+    )
     if stage.plan.aspect_ratios is None and pads:
         with suppress(InputError):  # The dataset has no sizes.
             return per_sample(stage.dataset, _typical_ratios, 'Padding').values

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from mmbatch.hosts.pipelines import pipeline_steps
+from mmbatch.datasets.pipelines import pipeline_transforms
 from mmbatch.loading.planned_dataset import PlannedDataset
 from mmbatch.models.batch_resize import BatchSyncRandomResize
 from mmbatch.plan.schedule import Schedule
-from mmbatch.report.rehearsal import Rehearsal
-from mmbatch.samplers.batch_plan import BatchPlan, Totals
+from mmbatch.report.dry_run import DryRun
+from mmbatch.samplers.batch_plan import BatchPlan, StepTotals
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Stage:
     resizer: BatchSyncRandomResize | None
 
     @cached_property
-    def totals(self) -> Totals:
+    def totals(self) -> StepTotals:
         return self.plan.totals(self.epoch, self.steps)
 
     @property
@@ -47,7 +47,7 @@ class Stage:
         return self.plan.schedules | ({'progressive': self.resizer.in_use} if self.resizer else {})
 
 
-def find_stages(run: Rehearsal) -> list[Stage]:
+def find_stages(run: DryRun) -> list[Stage]:
     whole: list[Stage] = []
     for span in run.spans():
         plan, dataset = run.loop.dataloader.sampler, run.loop.dataloader.dataset
@@ -58,7 +58,7 @@ def find_stages(run: Rehearsal) -> list[Stage]:
         resizers = (one for one in modules[::-1] if isinstance(one, BatchSyncRandomResize))
         resizer = next((one for one in resizers if one.heights), None)
         where = span.epoch, span.first, span.steps, plan.steps, span.switches
-        whole.append(Stage(*where, plan, dataset, pipeline_steps(dataset), resizer))
+        whole.append(Stage(*where, plan, dataset, pipeline_transforms(dataset), resizer))
     return [part for stage in whole for part in _cut_at_schedules(stage)]
 
 

@@ -9,13 +9,13 @@ from typing import Any
 from mmengine.config import Config
 from torch import is_tensor
 
+from mmbatch.context import current_sample
+from mmbatch.datasets.pipelines import transforms_with_results_cache
+from mmbatch.datasets.wrappers import leaf_datasets
 from mmbatch.errors import InputError, check_int
-from mmbatch.hosts.pipelines import transforms_with_a_memory
-from mmbatch.hosts.wrappers import holders
 from mmbatch.patching import replaced
+from mmbatch.report.dry_run import DryRun, Span, configured_seed, dry_run
 from mmbatch.report.findings import limits
-from mmbatch.report.rehearsal import Rehearsal, Span, configured_seed, rehearse
-from mmbatch.step import current_sample
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class RankBatch:
     place: tuple[int, int]
     notes: list[str]
     dataset: object
-    run: Rehearsal
+    run: DryRun
 
 
 def batches_at(
@@ -58,13 +58,13 @@ def each_batch_at(
     check_int('--step', step)
     if checkpoint is None:
         _check_seed(cfg)
-    with rehearse(cfg, world_size, checkpoint, rank or 0) as run:
+    with dry_run(cfg, world_size, checkpoint, rank or 0) as run:
         spans = run.spans()
         span = _seek(spans, step)
         plan, dataset = run.loop.dataloader.sampler, run.loop.dataloader.dataset
         epochs, within = divmod(step - 1 - span.first, plan.steps)
         notes = list(limits(run, plan))
-        if cached := transforms_with_a_memory(dataset):
+        if cached := transforms_with_results_cache(dataset):
             notes.append(
                 f'{" and ".join(cached)} mix in earlier samples, which are not loaded here. The '
                 "samples are the run's, but the pixels are not."
@@ -74,7 +74,7 @@ def each_batch_at(
             where = span.epoch + epochs, within, step - 1, one
             with _files_read(dataset) as files:
                 arguments = run.model_arguments(*where)
-            batch = run.loop.handover.indices
+            batch = run.loop.batch_info.indices
             if (
                 one == ranks[0]
                 and plan.is_pure
@@ -85,7 +85,7 @@ def each_batch_at(
                     "Loading this batch twice gave other pixels, so these are not the run's. A "
                     'transform or a batch augment draws from a generator of its own.'
                 )
-            for path in run.loop.handover.damaged:
+            for path in run.loop.batch_info.damaged:
                 notes.append(f"{path} can't be decoded, so another sample takes its place.")
             read = [names for _, names in files.values()] or [[] for _ in batch]
             place = span.epoch + epochs + 1, within + 1
@@ -146,8 +146,8 @@ def _files_read(dataset: object) -> Iterator[dict[int, tuple[object, list[str]]]
         return info
 
     with ExitStack() as stack:
-        if all(hasattr(holder, 'get_data_info') for holder in holders(dataset)):
-            for holder in holders(dataset):
+        if all(hasattr(holder, 'get_data_info') for holder in leaf_datasets(dataset)):
+            for holder in leaf_datasets(dataset):
                 noted = partial(noting, holder.get_data_info)
                 stack.enter_context(replaced(holder, 'get_data_info', noted))
         yield files

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from mmengine.config import Config
 
-from mmbatch.hosts.runner import nominal_batch_size
-from mmbatch.report.census import Census, Tally, class_names
+from mmbatch.hosts.mmengine.runner import nominal_batch_size
+from mmbatch.report.dry_run import DryRun, configured_seed, dry_run
 from mmbatch.report.findings import find_mistakes
-from mmbatch.report.rehearsal import Rehearsal, configured_seed, rehearse
+from mmbatch.report.sample_counts import SampleCounts, Tally, class_names
 from mmbatch.report.sizes import COUNTED_HEIGHTS, count_scales, measure_padding
 from mmbatch.report.stages import Stage, find_stages
 from mmbatch.report.walking import walk, walking_cost
@@ -22,21 +22,21 @@ WALK_BUDGET = 8_000_000
 
 #: Plain values by their names.
 Row = dict[str, Any]
-Counted = Sequence[tuple[Stage, Census, Tally]]
+Counted = Sequence[tuple[Stage, SampleCounts, Tally]]
 
 
 def summarise(cfg: Config, world_size: int | None = None, checkpoint: str | None = None) -> Row:
     """Describe the run of ``cfg`` on ``world_size`` ranks. Epochs and steps count from 1."""
-    with rehearse(cfg, world_size, checkpoint) as run:
+    with dry_run(cfg, world_size, checkpoint) as run:
         stages = find_stages(run)
         known = all(stage.plan.is_pure for stage in stages)
         walked = known and sum(map(walking_cost, stages)) <= WALK_BUDGET
         walks = [walk(s, s.steps, range(s.plan.world_size)) if walked else None for s in stages]
-        censuses: dict[int, Census] = {}
+        censuses: dict[int, SampleCounts] = {}
         counted = []
         for stage, steps in zip(stages, walks, strict=True):
             if id(stage.plan) not in censuses:
-                censuses[id(stage.plan)] = Census(stage.plan, stage.dataset)
+                censuses[id(stage.plan)] = SampleCounts(stage.plan, stage.dataset)
             census = censuses[id(stage.plan)]
             tally = census.count(steps.indices) if steps else census.compute(stage)
             counted.append((stage, census, tally))
@@ -115,7 +115,7 @@ def _stage_row(stage: Stage, samples: int) -> Row:
 
 
 def _classes(counted: Counted, loader: Mapping[str, Any]) -> list[Row]:
-    totals: dict[Census, np.ndarray] = {}
+    totals: dict[SampleCounts, np.ndarray] = {}
     for _, census, tally in counted:
         totals[census] = totals.get(census, 0) + tally.classes
     # Labels that the sampler was given needn't be the dataset's class ids.
@@ -142,7 +142,7 @@ def _class_row(label: object, name: str) -> Row:
     return {'label': label, 'name': name, 'size': 0, 'samples': 0, 'last_stage_share': 0.0}
 
 
-def _optimiser(cfg: Config, run: Rehearsal) -> Row:
+def _optimiser(cfg: Config, run: DryRun) -> Row:
     wrapper = cfg.get('optim_wrapper') or {}
     if 'optimizer' not in wrapper:  # A model of several parts may have an optimiser for each.
         wrapper = next((one for one in wrapper.values() if isinstance(one, Mapping)), {})

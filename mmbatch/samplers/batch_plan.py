@@ -8,26 +8,26 @@ from typing import Any, TypeVar
 import numpy as np
 from torch.utils.data import Sampler
 
+from mmbatch.context import Scale
 from mmbatch.errors import InputError
-from mmbatch.hosts.callers import loader_reads_ahead
+from mmbatch.hosts.call_stack import loader_reads_ahead
 from mmbatch.plan.batches import PLAN_VERSION, Planner
 from mmbatch.plan.blocks import Block, step_keys
 from mmbatch.plan.hashing import extend_keys
 from mmbatch.plan.progressive import Growth
+from mmbatch.plan.scale_schedule import ScaleSchedule
 from mmbatch.plan.schedule import Schedule
 from mmbatch.plan.shares import Shares
-from mmbatch.plan.turns import Turns
 from mmbatch.samplers.cursor import Cursor
 from mmbatch.samplers.planned_batch import PlannedBatch
 from mmbatch.samplers.state import Fingerprint, check_version, plan_changes, refuse_changes
-from mmbatch.step import Scale
 
 MAX_GLOBAL_BATCH = 2**24
 T = TypeVar('T')
 
 
 @dataclass(frozen=True)
-class Totals:
+class StepTotals:
     """What some steps hold, over all ranks.
 
     Attributes:
@@ -115,8 +115,8 @@ class BatchPlan(Sampler[Any], ABC):
         return [self.batch_size]
 
     @property
-    def turns(self) -> Turns:
-        return Turns(self.steps)
+    def scale_schedule(self) -> ScaleSchedule:
+        return ScaleSchedule(self.steps)
 
     @property
     def picker(self) -> object:
@@ -192,19 +192,19 @@ class BatchPlan(Sampler[Any], ABC):
         """The planned scale of each of the block's batches."""
         return [None] * len(block.sizes)
 
-    def totals(self, epoch: int, steps: int) -> Totals:
+    def totals(self, epoch: int, steps: int) -> StepTotals:
         """Of ``steps`` steps from the start of ``epoch`` on, however many they are."""
         epochs, step = divmod(steps, self.steps)
-        turns, end = self.turns, (epoch + epochs, step)
+        turns, end = self.scale_schedule, (epoch + epochs, step)
         taken = turns.before_step(*end) - turns.before_step(epoch, 0)
         draws = None
         if self.shares is not None:
             draws = self._planner().drawn(*end) - self._planner().drawn(epoch, 0)
-        return Totals(int(taken @ self.batch_sizes) * self.world_size, taken, draws)
+        return StepTotals(int(taken @ self.batch_sizes) * self.world_size, taken, draws)
 
     def mean_batch_size(self, epochs: int) -> float:
         """One rank's batch size, averaged over the steps of the first ``epochs``."""
-        taken = self.turns.before_step(epochs, 0)
+        taken = self.scale_schedule.before_step(epochs, 0)
         return float(taken @ self.batch_sizes / taken.sum())
 
     def _planner(self) -> Planner:
@@ -215,7 +215,7 @@ class BatchPlan(Sampler[Any], ABC):
             ratios = self.aspect_ratios
             self._planned = (
                 key,
-                Planner(self.shares, seeds[-1], self.turns, sizes, world_size, ratios),
+                Planner(self.shares, seeds[-1], self.scale_schedule, sizes, world_size, ratios),
             )
         return self._planned[1]
 

@@ -11,13 +11,13 @@ from mmengine.dist import get_dist_info
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from mmbatch.errors import InputError
-from mmbatch.hosts.fallback import Seed
-from mmbatch.hosts.live_samplers import Rewinder
 from mmbatch.plan.blocks import Block
 from mmbatch.plan.hashing import make_key
-from mmbatch.samplers.batch_plan import BatchPlan, Totals
+from mmbatch.samplers.batch_plan import BatchPlan, StepTotals
 from mmbatch.samplers.cursor import Cursor
+from mmbatch.samplers.host_samplers import SamplerRewinder
 from mmbatch.samplers.planned_batch import PlannedBatch
+from mmbatch.samplers.seed import Seed
 from mmbatch.samplers.state import RANKS, Fingerprint
 
 _BLOCK_STEPS = 100
@@ -45,7 +45,7 @@ class ForeignPlan(BatchPlan):
         own = getattr(sampler, 'seed', None)
         self._seed = Seed(seed if own is None else own)
         self._left_at = 0
-        self._rewinder = Rewinder()
+        self._rewinder = SamplerRewinder()
 
     def __getattr__(self, name: str) -> object:
         if name.startswith('_'):
@@ -165,12 +165,12 @@ class ForeignPlan(BatchPlan):
             yield Block(start, sizes, np.zeros_like(sizes), indices, places)
             start += len(some)
 
-    def totals(self, epoch: int, steps: int) -> Totals:
+    def totals(self, epoch: int, steps: int) -> StepTotals:
         (epochs, rest), size = divmod(steps, self.steps), self.batch_size
         in_epoch = self.steps * size
         if self.sampler is not self.batch_sampler:
             in_epoch = min(in_epoch, len(self.sampler))
-        return Totals((epochs * in_epoch + rest * size) * self.world_size, np.array([steps]))
+        return StepTotals((epochs * in_epoch + rest * size) * self.world_size, np.array([steps]))
 
     def _leave_at(self, epoch: int) -> None:
         for owner in (self.sampler, self.batch_sampler):

@@ -8,22 +8,22 @@ import numpy as np
 from mmengine.dist import get_dist_info
 
 from mmbatch.datasets.aspect_ratios import find_aspect_ratios
+from mmbatch.datasets.wrappers import find_layout, source_name
 from mmbatch.errors import InputError, check_flag, check_int
-from mmbatch.hosts.callers import configured_batch_size
-from mmbatch.hosts.fallback import Seed
-from mmbatch.hosts.records import is_a
-from mmbatch.hosts.wrappers import find_layout, source_name
+from mmbatch.hosts import has_class_name
+from mmbatch.hosts.call_stack import configured_batch_size
 from mmbatch.plan.classes import Classes
 from mmbatch.plan.grouping import banded
 from mmbatch.plan.layout import Layout
 from mmbatch.plan.permutation import MAX_SIZE
 from mmbatch.plan.ragged import Ragged
+from mmbatch.plan.scale_schedule import ScaleSchedule
 from mmbatch.plan.shares import Shares, digest
-from mmbatch.plan.turns import Turns
 from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH, BatchPlan
 from mmbatch.samplers.cursor import Cursor
 from mmbatch.samplers.partners import follow_shares
 from mmbatch.samplers.planned_batch import FirstIndex
+from mmbatch.samplers.seed import Seed
 from mmbatch.samplers.state import Fingerprint
 
 MAX_SOURCES = 10_000
@@ -118,9 +118,9 @@ class IndexSampler(BatchPlan):
         self._seed = Seed(seeds[-1])
 
     @property
-    def turns(self) -> Turns:
+    def scale_schedule(self) -> ScaleSchedule:
         # Grouping draws by this seed, and an unshuffled order is the same under every seed.
-        return Turns(self.steps, seed=self.seed if self.shuffle else 0)
+        return ScaleSchedule(self.steps, seed=self.seed if self.shuffle else 0)
 
     @property
     def is_unseeded(self) -> bool:
@@ -149,7 +149,7 @@ class IndexSampler(BatchPlan):
         return self.num_samples
 
     def __iter__(self) -> Iterator[int]:
-        if is_a(self.dataset, 'PlannedDataset'):
+        if has_class_name(self.dataset, 'PlannedDataset'):
             return self._walk(self._carrying_chunks, self.batch_size)
         if self._has_partners and not self.shares.is_constant:
             raise InputError(

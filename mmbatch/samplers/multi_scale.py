@@ -8,17 +8,18 @@ from mmengine.dataset import InfiniteSampler
 from mmengine.logging import print_log
 from torch.utils.data import BatchSampler
 
+from mmbatch.context import Scale
 from mmbatch.datasets.aspect_ratios import find_aspect_ratios
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_int, check_seed
-from mmbatch.hosts.callers import calling_runner
-from mmbatch.hosts.records import is_a
+from mmbatch.hosts import has_class_name
+from mmbatch.hosts.call_stack import calling_runner
 from mmbatch.plan.blocks import Block
 from mmbatch.plan.orders import evaluation_blocks, following_blocks
 from mmbatch.plan.progressive import Growth, heights_in_use, shares_of_compute
+from mmbatch.plan.scale_schedule import ScaleSchedule
 from mmbatch.plan.scales import Scales
 from mmbatch.plan.schedule import Schedule
 from mmbatch.plan.shares import digest
-from mmbatch.plan.turns import Turns
 from mmbatch.registry import DATA_SAMPLERS
 from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH, BatchPlan
 from mmbatch.samplers.cursor import MAX_EPOCH
@@ -27,7 +28,6 @@ from mmbatch.samplers.indices import IndexSampler
 from mmbatch.samplers.multi_source import in_place_of_infinite
 from mmbatch.samplers.planned_batch import PlannedBatch
 from mmbatch.samplers.state import RANKS, Fingerprint
-from mmbatch.step import Scale
 
 
 @DATA_SAMPLERS.register_module()
@@ -184,8 +184,8 @@ class MultiScaleSampler(BatchPlan):
         return self.growth.in_use if self.growth else self._in_use
 
     @property
-    def turns(self) -> Turns:
-        return Turns(self.steps, len(self.scales), self.in_use, self.seed)
+    def scale_schedule(self) -> ScaleSchedule:
+        return ScaleSchedule(self.steps, len(self.scales), self.in_use, self.seed)
 
     @property
     def picker(self) -> object:
@@ -203,7 +203,7 @@ class MultiScaleSampler(BatchPlan):
         return self.steps
 
     def __iter__(self) -> Iterator[PlannedBatch]:
-        if self._built_by_runner and not is_a(self.dataset, 'PlannedDataset'):
+        if self._built_by_runner and not has_class_name(self.dataset, 'PlannedDataset'):
             raise InputError(
                 "Nothing hands MultiScaleSampler's scales to the pipeline, so every batch would "
                 "have one size. Launch with `mmbatch train`, set train_cfg.type to mmbatch's loop, "
@@ -247,7 +247,7 @@ class MultiScaleSampler(BatchPlan):
         if isinstance(self._inner, IndexSampler):
             return super().blocks(epoch, start)
         order = self._inner.order(epoch, self.totals(epoch, self.steps).samples // self.world_size)
-        return following_blocks(order, self.turns, self.batch_sizes, ratios, epoch, *where)
+        return following_blocks(order, self.scale_schedule, self.batch_sizes, ratios, epoch, *where)
 
     def shapes(self, block: Block) -> list[Scale]:
         # Ranks that group on their own would shrink to different heights.

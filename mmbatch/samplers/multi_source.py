@@ -7,11 +7,11 @@ from mmengine.dataset import InfiniteSampler
 from mmengine.logging import print_log
 
 from mmbatch.datasets.labels import find_labels
+from mmbatch.datasets.source_names import given_names
+from mmbatch.datasets.wrappers import concat_parts, source_name, wrapper_chain
 from mmbatch.errors import check_flag, check_int, check_number
-from mmbatch.hosts.callers import calling_runner
-from mmbatch.hosts.runner import has_train_loop
-from mmbatch.hosts.sources.names import given_names
-from mmbatch.hosts.wrappers import layers, parts, source_name
+from mmbatch.hosts.call_stack import calling_runner
+from mmbatch.hosts.mmengine.runner import has_train_loop
 from mmbatch.plan.classes import parse_balance
 from mmbatch.plan.schedule import parse_schedule
 from mmbatch.plan.shares import Shares
@@ -72,7 +72,11 @@ class MultiSourceSampler(IndexSampler):
     ) -> None:
         layout = checked_layout(dataset)
         name_of = partial(source_name, dataset)
-        if source_ratio is not None and not parts(layers(dataset)[-1]) and _is_mid_run():
+        if (
+            source_ratio is not None
+            and not concat_parts(wrapper_chain(dataset)[-1])
+            and _is_mid_run()
+        ):
             print_log(
                 f'{name_of(0)} is now the only source, so the ratio {source_ratio} is set aside.',
                 'current',

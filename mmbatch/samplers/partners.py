@@ -8,14 +8,20 @@ import numpy as np
 from mmengine.dataset import BaseDataset
 from mmengine.registry import TRANSFORMS as ALL_TRANSFORMS
 
+from mmbatch.context import SampleContext, current_sample
+from mmbatch.datasets.pipelines import has_results_cache, own_transforms, with_nested
+from mmbatch.datasets.wrappers import (
+    concat_parts,
+    inner_index,
+    is_same_dataset,
+    iter_datasets,
+    wrapper_chain,
+)
 from mmbatch.errors import InputError, InputTypeError
-from mmbatch.hosts.pipelines import has_a_memory, own_steps, with_nested
-from mmbatch.hosts.records import PARTNER_METHODS, is_a, is_among
-from mmbatch.hosts.wrappers import every_dataset, inner_index, is_same, layers, parts
+from mmbatch.hosts import PARTNER_METHODS, has_class_name, has_role
 from mmbatch.plan.partners import Partners
 from mmbatch.plan.shares import Shares
 from mmbatch.registry import TRANSFORMS
-from mmbatch.step import SampleContext, current_sample
 
 
 @TRANSFORMS.register_module()
@@ -35,7 +41,7 @@ class PlannedPartners:
                 f"PlannedPartners wraps one transform, such as dict(type='Mosaic'), but got "
                 f'{transform!r:.80}.'
             )
-        if has_a_memory(self.transform):
+        if has_results_cache(self.transform):
             raise InputError(
                 f'{type(self.transform).__name__} takes its partners from recent samples, which '
                 'follow the plan already. Use it without PlannedPartners.'
@@ -63,12 +69,12 @@ def follow_shares(dataset: Any, shares: Shares | None, takes_recent: bool = Fals
     ``takes_recent`` draws as its partners.
     """
     context = SampleContext(None, dataset=dataset, partners=Partners(shares) if shares else None)
-    if shares and is_a(dataset, 'PlannedDataset'):
+    if shares and has_class_name(dataset, 'PlannedDataset'):
         dataset.partners = context.partners
-        if hasattr(core := layers(dataset)[-1], '_rand_another'):
+        if hasattr(core := wrapper_chain(dataset)[-1], '_rand_another'):
             core._rand_another = _Refetch(core)
-    found, owners = False, every_dataset(dataset) if takes_recent else layers(dataset)
-    for step in with_nested([step for owner in owners for step in own_steps(owner)]):
+    found, owners = False, iter_datasets(dataset) if takes_recent else wrapper_chain(dataset)
+    for step in with_nested([step for owner in owners for step in own_transforms(owner)]):
         if (name := _fetching_method(step)) and (
             takes_recent or (shares and not shares.is_natural)
         ):
@@ -76,9 +82,9 @@ def follow_shares(dataset: Any, shares: Shares | None, takes_recent: bool = Fals
             vars(step).setdefault(name, _ByPlan(step, name))
         for method in mixes_by_plan(step):
             method.context, found = context, True
-    for inner in every_dataset(dataset):
+    for inner in iter_datasets(dataset):
         # A mode switch turns steps off by these names.
-        for place, step in enumerate(inner.pipeline if is_among(inner, 'mixing_wrappers') else ()):
+        for place, step in enumerate(inner.pipeline if has_role(inner, 'mixing_wrappers') else ()):
             if isinstance(step, PlannedPartners):
                 inner.pipeline_types[place] = type(step.transform).__name__
     return found
@@ -90,10 +96,10 @@ def mixes_by_plan(step: object) -> list['_ByPlan']:
 
 
 def _fetching_method(step: object) -> str | None:
-    if has_a_memory(step):
+    if has_results_cache(step):
         return None
     asking = next((name for name in PARTNER_METHODS if hasattr(step, name)), None)
-    return asking or ('transform' if is_among(step, 'mixing_steps') else None)
+    return asking or ('transform' if has_role(step, 'mixing_transforms') else None)
 
 
 class _ByPlan:
@@ -115,7 +121,7 @@ class _ByPlan:
         asks = self.name in PARTNER_METHODS
         dataset = given if asks else given.get('dataset')
         context = current_sample.get() or self.context
-        if context is None and parts(layers(dataset)[-1]):
+        if context is None and concat_parts(wrapper_chain(dataset)[-1]):
             raise InputError(
                 "PlannedPartners can't see the plan. Give the loader one of mmbatch's samplers."
             )
@@ -172,8 +178,8 @@ class _Refetch:
 
 
 def _governs(context: SampleContext, dataset: object) -> bool:
-    outer = layers(context.dataset)
-    return context.partners is not None and any(is_same(one, dataset) for one in outer)
+    outer = wrapper_chain(context.dataset)
+    return context.partners is not None and any(is_same_dataset(one, dataset) for one in outer)
 
 
 def _takes_recent(context: SampleContext) -> bool:
@@ -201,8 +207,8 @@ def _draw(context: SampleContext, dataset: object, same_source: bool = False) ->
     if same_source or partners.shares.single_source:
         source = int(partners.shares.layout.source_of(np.array([context.index]))[0])
     index = partners.draw(context.epoch, np.random.random, source)
-    for layer in layers(context.dataset):
-        if is_same(layer, dataset):
+    for layer in wrapper_chain(context.dataset):
+        if is_same_dataset(layer, dataset):
             break
         index = inner_index(layer, index)
     return index

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mmbatch.step import Scale
+from mmbatch.context import Scale
 
 
 class PlannedBatch(list[Any]):

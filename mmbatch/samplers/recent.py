@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch.utils.data import ConcatDataset
 
-from mmbatch.hosts.wrappers import inner_index, is_same, layers
+from mmbatch.datasets.wrappers import inner_index, is_same_dataset, wrapper_chain
 from mmbatch.plan.layout import Layout
 
 _DRAWS, _FEWEST_STEPS, _MOST_STEPS = 256, 2, 32
@@ -52,8 +52,8 @@ class RecentDraws:
 
 def _indices_in(outer: object, indices: Sequence[int], inner: object) -> Sequence[int]:
     """Those of ``outer``'s samples that are ``inner``'s, by their indices there."""
-    for layer in layers(outer):
-        if is_same(layer, inner):
+    for layer in wrapper_chain(outer):
+        if is_same_dataset(layer, inner):
             return indices
         indices = [inner_index(layer, index) for index in indices]
     if isinstance(layer, ConcatDataset):

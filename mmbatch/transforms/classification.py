@@ -14,23 +14,23 @@ import numpy as np
 import torch
 from mmengine.structures import BaseDataElement
 
-from mmbatch.datasets.image_cache import cached_image
-from mmbatch.datasets.images import channels_first, check_scale, open_jpeg, read_image
+from mmbatch.context import Scale, take_planned_scale
 from mmbatch.errors import check_choice, check_int, check_number
-from mmbatch.hosts.elements import Results
-from mmbatch.hosts.records import KINDS
-from mmbatch.hosts.targets import resize_fields
-from mmbatch.hosts.unknown_fields import may_be_geometry
+from mmbatch.hosts import FIELD_KINDS
+from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.ops.checks import check_span
-from mmbatch.ops.pictures.layers import Window
-from mmbatch.ops.pictures.moves import Cropped, Mirrored, Trimmed
+from mmbatch.ops.lazy.geometry import Cropped, Mirrored, Trimmed
+from mmbatch.ops.lazy.layers import Window
 from mmbatch.ops.resizing.image import INTERPOLATIONS
 from mmbatch.ops.resizing.targets import Stretch
 from mmbatch.ops.tokens.label_maps import LabelMaps
 from mmbatch.registry import TRANSFORMS
-from mmbatch.step import Scale, take_planned_scale
-from mmbatch.transforms.geometry import LABEL_MAP, MOVES, REDUCTION, ImageStep, move
+from mmbatch.storage.image_cache import cached_image
+from mmbatch.storage.images import channels_first, check_scale, open_jpeg, read_image
+from mmbatch.transforms.geometry import LABEL_MAP, MOVES, REDUCTION, ImageTransform, move
 from mmbatch.transforms.map_view import view_map
+from mmbatch.transforms.target_fields import resize_fields
+from mmbatch.transforms.unknown_fields import may_be_geometry
 
 _ATTEMPTS, _TINY = 10, 1e-9
 #: A resized image is at most this many times as long as its centre crop.
@@ -39,7 +39,7 @@ _META_KEYS = ('sample_idx', 'img_path', 'ori_shape', 'img_shape', 'valid_ratio')
 
 
 @TRANSFORMS.register_module()
-class LoadImage(ImageStep):
+class LoadImage(ImageTransform):
     """Decodes ``img_path`` into ``img``, as ``mmbatch label`` does.
 
     Args:
@@ -58,7 +58,7 @@ class LoadImage(ImageStep):
         """As a call, but the image may be the cache's own, which can't be written."""
         path = results['img_path']
         reduces = self.min_side and all(
-            KINDS.get(name, 'boxes') == 'boxes' and not may_be_geometry(name, value, ())
+            FIELD_KINDS.get(name, 'boxes') == 'boxes' and not may_be_geometry(name, value, ())
             for name, value in results.items()
             if value is not None
         )
@@ -81,7 +81,7 @@ def _reduction(path: str, img: np.ndarray) -> int:
         return 1
 
 
-class _Crop(ImageStep):
+class _Crop(ImageTransform):
     """Gives a part of the image at ``scale``, or at the planned scale if there is one."""
 
     def __init__(self, scale: int | Sequence[int], interpolation: str) -> None:
@@ -160,7 +160,7 @@ class CenterCrop(_Crop):
 
 
 @TRANSFORMS.register_module()
-class RandomFlip(ImageStep):
+class RandomFlip(ImageTransform):
     """Mirrors with probability ``prob``, in the ``direction`` 'horizontal' or 'vertical'."""
 
     def __init__(self, prob: float = 0.5, direction: str = 'horizontal') -> None:
@@ -175,7 +175,7 @@ class RandomFlip(ImageStep):
 
 
 @TRANSFORMS.register_module()
-class RandomErasing(ImageStep):
+class RandomErasing(ImageTransform):
     """Paints noise over a rectangle (Zhong et al. 2020). Its tokens keep their labels.
 
     Args:
@@ -214,7 +214,7 @@ _NOISE_LEVELS = (
 
 
 @TRANSFORMS.register_module()
-class PackClsInputs(ImageStep):
+class PackClsInputs(ImageTransform):
     """Ends a pipeline with ``inputs``, uint8 (3, H, W), and a data sample.
 
     The sample holds ``gt_label`` and, after ``LoadLabelMap``, ``label_maps`` fitted to the image.

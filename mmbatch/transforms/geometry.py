@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmbatch.errors import InputError
-from mmbatch.hosts.elements import Results
-from mmbatch.hosts.records import host_named, names_in
-from mmbatch.ops.pictures.layers import Layer, Pixels, whole
-from mmbatch.ops.pictures.moves import Moving
-from mmbatch.ops.pictures.picture import Picture
+from mmbatch.hosts import find_host, names_with_role
+from mmbatch.hosts.mmengine.structures import Results
+from mmbatch.ops.lazy.geometry import Moving
+from mmbatch.ops.lazy.image import LazyImage
+from mmbatch.ops.lazy.layers import Layer, Pixels, whole
 from mmbatch.transforms.orientation import find_turn
 
 #: The key of a sample's list of moves.
@@ -23,21 +23,21 @@ REDUCTION = 'decode_reduction'
 HOMOGRAPHY = 'homography_matrix'
 
 
-class ImageStep:
+class ImageTransform:
     """A transform that label maps can follow."""
 
     records_moves = True
 
     def image(self, results: Results) -> np.ndarray:
         image = self._found(results)
-        return image.view() if isinstance(image, Picture) else image
+        return image.view() if isinstance(image, LazyImage) else image
 
     def layer(self, results: Results) -> Layer:
         """The image, on which to put a layer for ``move``."""
         image = self._found(results)
-        return image.layer if isinstance(image, Picture) else Pixels(image)
+        return image.layer if isinstance(image, LazyImage) else Pixels(image)
 
-    def _found(self, results: Results) -> np.ndarray | Picture:
+    def _found(self, results: Results) -> np.ndarray | LazyImage:
         if 'img' not in results:
             raise InputError(
                 f"{type(self).__name__} found no 'img' among {sorted(map(str, results))}. Put it "
@@ -62,8 +62,8 @@ def move(results: Results, layer: Moving) -> None:
     matrix = layer.matrix
     results[MOVES] = [*results.get(MOVES, ()), Move(matrix, layer.layer.size[::-1])]
     results[HOMOGRAPHY] = matrix @ results[HOMOGRAPHY] if HOMOGRAPHY in results else matrix
-    is_picture = isinstance(results['img'], Picture)
-    results['img'] = Picture(layer) if is_picture else layer.render(whole(layer))
+    is_picture = isinstance(results['img'], LazyImage)
+    results['img'] = LazyImage(layer) if is_picture else layer.render(whole(layer))
     results['img_shape'] = layer.size[::-1]
 
 
@@ -77,19 +77,19 @@ def begin_record(results: Results) -> None:
         results[MOVES].append(Move(turn, img.shape[:2] if turn[0, 0] else img.shape[1::-1]))
 
 
-def guard_steps(pipeline: Any) -> None:
+def guard_transforms(pipeline: Any) -> None:
     """Put a watch on each step of a ``Compose`` that isn't known to keep the record."""
     steps = pipeline.transforms
     if not isinstance(steps, list):
-        guard_steps(steps)
+        guard_transforms(steps)
         return
     for place, step in enumerate(steps):
-        name, host = type(step).__name__, host_named(type(step).__module__)
-        if name in names_in('containers'):
-            guard_steps(step)
+        name, host = type(step).__name__, find_host(type(step).__module__)
+        if name in names_with_role('containers'):
+            guard_transforms(step)
         elif not (
             getattr(step, 'records_moves', False)
-            or (host and name in host.still_steps.split())
+            or (host and name in host.color_transforms.split())
             or getattr(step, 'moves_pixels', True) is False
         ):
             steps[place] = _Watched(step)

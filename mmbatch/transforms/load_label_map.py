@@ -8,11 +8,9 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
-from mmbatch.datasets.images import read_image
-from mmbatch.datasets.typed_text import normal_name
 from mmbatch.errors import DamagedFileError, InputError
-from mmbatch.hosts.callers import calling_pipeline
-from mmbatch.hosts.elements import Results
+from mmbatch.hosts.call_stack import calling_pipeline
+from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.label_maps.files import (
     map_name,
     map_names,
@@ -23,7 +21,9 @@ from mmbatch.label_maps.files import (
 from mmbatch.label_maps.manifest import Manifest
 from mmbatch.label_maps.store import MapStore
 from mmbatch.registry import TRANSFORMS
-from mmbatch.transforms.geometry import LABEL_MAP, begin_record, guard_steps
+from mmbatch.storage.images import read_image
+from mmbatch.storage.text import normal_name
+from mmbatch.transforms.geometry import LABEL_MAP, begin_record, guard_transforms
 
 #: How many images under new names are read before a run, to see whether they have maps.
 _STRANGERS_READ = 200
@@ -69,7 +69,7 @@ class LoadLabelMap:
         """Watch the pipeline's steps, and check the dataset's classes, if it names them."""
         if self.manifest and (classes := getattr(dataset, 'metainfo', {}).get('classes')):
             self._refuse(self.manifest.class_difference([normal_name(str(c)) for c in classes]))
-        guard_steps(pipeline)
+        guard_transforms(pipeline)
         self._bound = True
 
     def check_images(

@@ -7,9 +7,9 @@ from mmengine.dataset import BaseDataset
 
 from mmbatch.datasets.detections import Detections
 from mmbatch.errors import InputError, check_choice, check_flag, check_int, check_number
-from mmbatch.hosts.callers import calling_pipeline
-from mmbatch.hosts.elements import Results
-from mmbatch.hosts.records import KINDS
+from mmbatch.hosts import FIELD_KINDS
+from mmbatch.hosts.call_stack import calling_pipeline
+from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.ops.resizing.image import INTERPOLATIONS
 from mmbatch.ops.resizing.views import make_views
 from mmbatch.registry import TRANSFORMS
@@ -138,7 +138,7 @@ class MultiCropViews:
             raise InputError(f"{_name(results)}: '{key}' must be (N, 4) numbers: {given!s:.200}.")
         boxes = boxes[:, [0, 1, 2, 3] if self.box_order == 'xyxy' else [1, 0, 3, 2]].astype(float)
         reduction = results.get(REDUCTION, 1)
-        if key in KINDS:  # LoadImage has reduced these, not knowing their units.
+        if key in FIELD_KINDS:  # LoadImage has reduced these, not knowing their units.
             boxes *= reduction
         if not self.normalized and boxes.max() <= 1 < min(width, height):
             raise InputError(

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from mmbatch.datasets.images import read_image
+from mmbatch.storage.images import read_image
 
 _ORIENTATION_TAG = 274
 _SIDE = 64

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 import cv2
 import numpy as np
 
+from mmbatch.context import current_sample
 from mmbatch.errors import InputError, check_choice, check_int, check_number
-from mmbatch.hosts.elements import Results
-from mmbatch.ops.pictures.moves import Warped
+from mmbatch.hosts.mmengine.structures import Results
+from mmbatch.ops.lazy.geometry import Warped
 from mmbatch.registry import TRANSFORMS
-from mmbatch.step import current_sample
-from mmbatch.transforms.geometry import ImageStep, move
+from mmbatch.transforms.geometry import ImageTransform, move
 
 _LEVELS = np.arange(256)
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
@@ -85,7 +85,7 @@ MOVING_OPS: dict[str, Callable[[float, int, int], list[list[float]]]] = {
 
 
 @TRANSFORMS.register_module()
-class RandAugment(ImageStep):
+class RandAugment(ImageTransform):
     """The defaults are timm's ``rand-m9-mstd0.5-inc1``.
 
     Args:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mmbatch.datasets.images import check_scale
+from mmbatch.context import Scale, take_planned_scale
 from mmbatch.errors import (
     InputError,
     InputTypeError,
@@ -16,23 +16,23 @@ from mmbatch.errors import (
     check_int,
     check_number,
 )
-from mmbatch.hosts import pose_resize as pose
-from mmbatch.hosts.elements import Results
-from mmbatch.hosts.records import KINDS
-from mmbatch.hosts.targets import resize_fields, resize_maps
-from mmbatch.hosts.unknown_fields import refuse_unknown_geometry
-from mmbatch.ops.pictures.moves import Fitted
+from mmbatch.hosts import FIELD_KINDS
+from mmbatch.hosts.mmengine.structures import Results
+from mmbatch.ops.lazy.geometry import Fitted
 from mmbatch.ops.resizing.image import INTERPOLATIONS, Shape, fit_array, fit_tensor
 from mmbatch.ops.resizing.targets import Stretch
 from mmbatch.registry import TRANSFORMS
-from mmbatch.step import Scale, take_planned_scale
-from mmbatch.transforms.geometry import ImageStep, move
+from mmbatch.storage.images import check_scale
+from mmbatch.transforms import pose_resize as pose
+from mmbatch.transforms.geometry import ImageTransform, move
+from mmbatch.transforms.target_fields import resize_fields, resize_maps
+from mmbatch.transforms.unknown_fields import refuse_unknown_geometry
 
 AnyImage = np.ndarray | torch.Tensor | Image.Image
 
 
 @TRANSFORMS.register_module()
-class ResizeToPlan(ImageStep):
+class ResizeToPlan(ImageTransform):
     """Resizes once, straight to the scale that ``MultiScaleSampler`` planned for the batch.
 
     It takes a pipeline's dict, whose targets follow, or a lone PIL image, (H, W[, C]) array or
@@ -112,7 +112,7 @@ class ResizeToPlan(ImageStep):
 
     def _resize_targets(self, results: Results, stretch: Stretch, old: Shape) -> None:
         fill = results.get('ignore_index', self.seg_pad_val)
-        listed = results['seg_fields'] - KINDS.keys() if 'seg_fields' in results else ()
+        listed = results['seg_fields'] - FIELD_KINDS.keys() if 'seg_fields' in results else ()
         refuse_unknown_geometry('ResizeToPlan', results, results.keys() - listed, old)
         resize_fields(results, results, stretch, fill)
         for name in listed:

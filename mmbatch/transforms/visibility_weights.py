@@ -1,7 +1,7 @@
 """Keeps a keypoint that a source doesn't annotate from being taught as invisible."""
 
 from mmbatch.errors import InputError
-from mmbatch.hosts.elements import Results
+from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.registry import TRANSFORMS
 
 

@@ -207,7 +207,7 @@ def test_a_mistake_gives_a_short_message(own, capsys, options, message):
 
 
 def test_a_checkpoints_config_is_read_and_never_run(own, trained, tmp_path, capsys):
-    from mmbatch.engine.resume.reading import read_checkpoint
+    from mmbatch.engine.checkpoint.reading import read_checkpoint
 
     stored = read_checkpoint(str(own[3]))
     mark = tmp_path / 'ran'

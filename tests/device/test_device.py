@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 
 from mmbatch import TokenLabelCrossEntropy, TokenLabelMixup, fast_collate
 from mmbatch.loading.seeding import seed_process
+from mmbatch.ops.buffer_pool import CPU
 from mmbatch.ops.device_check import OPERATIONS, check_device, maker
 from mmbatch.ops.devices import move
-from mmbatch.ops.memory import CPU
 from tests.device.work import FORMS, loaded_batch, preprocessor, received, training_step
 from tests.ops.definitions import assert_close, random_maps
 

@@ -15,8 +15,8 @@ from mmengine.utils.dl_utils.parrots_wrapper import SyncBatchNorm
 from torch import nn
 from torch.utils.data import BatchSampler
 
+from mmbatch.context import take_planned_scale
 from mmbatch.errors import InputError
-from mmbatch.step import take_planned_scale
 
 
 @DATASETS.register_module()

@@ -10,10 +10,10 @@ from torch.utils.data import BatchSampler
 
 from mmbatch import compat
 from mmbatch.engine.launcher import load_config
-from mmbatch.hosts.records import HOSTS
+from mmbatch.hosts import HOSTS
 from mmbatch.samplers.foreign import ForeignPlan
+from tests.engine.checkpoint.test_resume import assert_goes_on_as
 from tests.engine.loops.test_train import LOADER
-from tests.engine.resume.test_resume import assert_goes_on_as
 from tests.harness.configs import toy_config
 from tests.harness.in_process import log_of, recorded_steps, train
 from tests.harness.pose_runs import pose_config
@@ -163,10 +163,12 @@ def test_a_stock_model_and_its_hooks_leave_nothing_to_name(tmp_path):
     assert 'not restore' not in log_of(resumed) and resumed.model.bbox_head.use_l1
 
 
-@pytest.mark.parametrize('record', [h for h in HOSTS if h.remembers], ids=lambda h: h.package)
+@pytest.mark.parametrize(
+    'record', [h for h in HOSTS if h.stateful_attributes], ids=lambda h: h.package
+)
 def test_a_hosts_classes_have_the_attributes_that_its_record_lists(record):
     host(record.package)
     registries = import_module(f'{record.package}.registry')
-    for name, attributes in record.remembers.items():
+    for name, attributes in record.stateful_attributes.items():
         kind = (registries.HOOKS if name.endswith('Hook') else registries.MODELS).get(name)
         assert set(attributes.split()) <= set(kind.__init__.__code__.co_names), name

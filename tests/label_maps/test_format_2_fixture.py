@@ -2,8 +2,8 @@ from pathlib import Path
 
 import torch
 
-from mmbatch.datasets.images import channels_first, read_image
 from mmbatch.ops.resizing.image import resize_image
+from mmbatch.storage.images import channels_first, read_image
 from tests.harness.token_runs import hue_teacher, stored_maps
 
 #: Written at format version 2. Never write it again: later releases must open it as it is.

@@ -9,8 +9,8 @@ from mmengine.structures import BaseDataElement
 from torch.nn import functional
 
 import mmbatch
+from mmbatch.engine.checkpoint.reading import read_checkpoint
 from mmbatch.engine.launcher import build_runner, load_config, train
-from mmbatch.engine.resume.reading import read_checkpoint
 from mmbatch.errors import InputError
 from tests.harness.token_runs import colour_model, write_token_run
 

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from mmbatch import compat
 from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
+from mmbatch.ops.buffer_pool import CPU
 from mmbatch.ops.device_check import OPERATIONS, check_device, maker
-from mmbatch.ops.memory import CPU
 from mmbatch.ops.roi.align import choose_backend
 from tests.device import work
 from tests.ops import torch_npu_stand_in

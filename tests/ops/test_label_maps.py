@@ -5,7 +5,7 @@ from mmengine.structures import BaseDataElement
 from torch.utils.data import default_collate
 
 from mmbatch.errors import InputError
-from mmbatch.hosts.elements import class_target
+from mmbatch.hosts.mmengine.structures import class_target
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops.tokens.label_maps import LabelMaps, stack_targets
 from tests.ops import definitions

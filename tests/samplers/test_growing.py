@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from mmengine.dataset import DefaultSampler
 
 from mmbatch import MultiScaleSampler, MultiSourceSampler, PlannedLoader
+from mmbatch.context import take_planned_scale
 from mmbatch.errors import InputError
-from mmbatch.step import take_planned_scale
 
 SIDES = [16, 32, 48, 64]
 

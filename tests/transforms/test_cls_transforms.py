@@ -68,7 +68,7 @@ def test_the_centre_crop_resizes_only_the_middle_of_a_vast_image(shape, crop_pct
     img = np.zeros(shape, np.uint8)
     y, x = np.floor_divide(shape, 2)
     img[y - 10 : y + 10, x - 10 : x + 10] = 255
-    with patch('mmbatch.ops.pictures.moves.resize_image', wraps=resize_image) as resize:
+    with patch('mmbatch.ops.lazy.geometry.resize_image', wraps=resize_image) as resize:
         results = mmbatch.CenterCrop(400, crop_pct, 'bilinear')({'img': img})
     assert max(resize.call_args.args[1]) <= 8 * 400
     assert np.array_equal(np.flatnonzero(results['img'][200] > 127), np.arange(100, 300))

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mmbatch.ops.pictures.layers import Pixels
-from mmbatch.ops.pictures.moves import Warped
-from mmbatch.ops.pictures.picture import Picture
-from mmbatch.step import SampleContext, current_sample
+from mmbatch.context import SampleContext, current_sample
+from mmbatch.ops.lazy.geometry import Warped
+from mmbatch.ops.lazy.image import LazyImage
+from mmbatch.ops.lazy.layers import Pixels
 from mmbatch.transforms.rand_augment import COLOUR_OPS, FILL, MOVING_OPS, RandAugment
 
 COARSE = np.random.default_rng(0).integers(30, 220, (12, 16, 3), np.uint8)
@@ -28,7 +28,7 @@ def test_each_operation_gives_timms_pixels(name, strength, monkeypatch):
         img, ours = NOISY, COLOUR_OPS[name](NOISY, strength)
     else:
         matrix = np.array([*MOVING_OPS[name](strength, 160, 120), [0, 0, 1]], float)
-        img, ours = IMAGE, Picture(Warped(Pixels(IMAGE), (160, 120), matrix, FILL)).view()
+        img, ours = IMAGE, LazyImage(Warped(Pixels(IMAGE), (160, 120), matrix, FILL)).view()
     expected = np.asarray(operation(Image.fromarray(img[..., ::-1])), int)[..., ::-1]
     assert np.abs(expected - img).mean() > 1.5
     assert np.abs(expected - ours).mean() < (1 if name in COLOUR_OPS else 2)

@@ -15,8 +15,8 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from mmbatch import MultiScaleSampler, MultiSourceSampler, PlannedDataset, ResizeToPlan, compat
+from mmbatch.context import SampleContext, current_sample
 from mmbatch.errors import InputError
-from mmbatch.step import SampleContext, current_sample
 
 BOX = [20, 10, 60, 30]
 sides = st.integers(1, 70)

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
+from mmbatch.context import Scale
 from mmbatch.engine.classifier.trained import Trained
 from mmbatch.engine.teacher import require_finite
 from mmbatch.errors import InputError
 from mmbatch.models.backbones import TimmBackbone
 from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
-from mmbatch.step import Scale
 from mmbatch.transforms.classification import CenterCrop, LoadImage, PackClsInputs
 
 #: What timm knows of a model that stays true after training, unlike its source or its classes.

@@ -7,12 +7,12 @@ import torch
 from mmengine.dataset import pseudo_collate
 from torch.utils.data import DataLoader, Dataset
 
+from mmbatch.context import SampleContext, current_sample
 from mmbatch.engine.classifier.trained import Trained
 from mmbatch.engine.labelling import find_images
 from mmbatch.engine.teacher import require_finite
 from mmbatch.errors import InputError
-from mmbatch.hosts.elements import Results
-from mmbatch.step import SampleContext, current_sample
+from mmbatch.hosts.mmengine.structures import Results
 
 
 def list_images(given: Sequence[str]) -> list[str]:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from mmengine.dataset import Compose
 from mmengine.registry import DefaultScope
 
-from mmbatch.datasets.images import check_scale
+from mmbatch.context import Scale
 from mmbatch.engine.launch.nodes import nested_dicts
 from mmbatch.engine.teacher import host_scope, is_safe_to_build, trained_teacher
 from mmbatch.errors import InputError
-from mmbatch.hosts.elements import Results
+from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.models.token_label_classifier import TokenLabelClassifier
-from mmbatch.step import Scale
+from mmbatch.storage.images import check_scale
 
 Settings = Mapping[str, object]
 

@@ -12,9 +12,9 @@ from mmengine.config.utils import MODULE2PACKAGE
 from mmengine.registry import Registry
 
 import mmbatch
+from mmbatch.datasets.checks.coco_file import check_coco_file
 from mmbatch.engine.launch.config import require_package
 from mmbatch.errors import InputError
-from mmbatch.hosts.checks.coco_file import check_coco_file
 
 
 @contextmanager
@@ -134,7 +134,7 @@ def _unknown_type(name: str, registry: Registry) -> InputError:
     package = name.partition('.')[0]
     if package in MODULE2PACKAGE:
         require_package(package, f'type={name!r}')
-    known = [*registry.module_dict, *(f'mmbatch.{public}' for public in mmbatch.__all__)]
+    known = [*registry.module_dict, *(f'mmbatch.{public}' for public in mmbatch._MODULES)]
     near = get_close_matches(name, known, n=3)
     hint = f'Did you mean {" or ".join(map(repr, near))}? ' if near else ''
     return InputError(

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 from mmengine.logging import MMLogger
 
-from mmbatch.engine.rank_0 import on_rank_0
+from mmbatch.datasets.checks.labels import KINDS
+from mmbatch.datasets.checks.survey import TEST, Survey, survey
+from mmbatch.distributed import on_rank_0
 from mmbatch.errors import InputError
-from mmbatch.hosts.checks.labels import KINDS
-from mmbatch.hosts.checks.survey import TEST, Survey, survey
 
 
 def check_labels(datasets: Mapping[str, object], logger: MMLogger) -> None:

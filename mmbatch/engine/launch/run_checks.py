@@ -7,15 +7,15 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import nn
 
+from mmbatch.datasets.checks.survey import TEST, TRAINING, VALIDATION
+from mmbatch.datasets.wrappers import iter_datasets
 from mmbatch.engine.launch.label_checks import check_labels
+from mmbatch.engine.launch.pose_checks import check_pose_training
 from mmbatch.errors import InputError
-from mmbatch.hosts.checks.pose import check_pose_training
-from mmbatch.hosts.checks.pose_metric import check_pose_evaluation
-from mmbatch.hosts.checks.survey import TEST, TRAINING, VALIDATION
-from mmbatch.hosts.records import is_a
-from mmbatch.hosts.runner import bare_model
-from mmbatch.hosts.sources.evaluator import SourceEvaluator
-from mmbatch.hosts.wrappers import every_dataset
+from mmbatch.evaluation.evaluator import SourceEvaluator
+from mmbatch.evaluation.pose_checks import check_pose_evaluation
+from mmbatch.hosts import has_class_name
+from mmbatch.hosts.mmengine.runner import unwrapped_model
 
 #: Class names in the order of their ids, by where they come from.
 Numberings = dict[str, Sequence[str]]
@@ -31,9 +31,9 @@ class TrainChecks(Hook):
         validates = runner.cfg.get('val_cfg') is not None
         held_out = {VALIDATION: _dataset(runner.val_loop)} if validates else {}
         check_labels({TRAINING: dataset, **held_out}, runner.logger)
-        check_pose_training(dataset, bare_model(runner), runner.hooks)
+        check_pose_training(dataset, unwrapped_model(runner), runner.hooks)
         numberings = _numberings(dataset)
-        _check_head(bare_model(runner), numberings)
+        _check_head(unwrapped_model(runner), numberings)
         if validates:
             _check_evaluation(runner.val_loop, numberings)
         else:
@@ -57,12 +57,12 @@ class EvaluationChecks(Hook):
         self._trained_on = {'the checkpoint': known.get('classes') or ()}
         # This runs before the weights are copied. Hosts rename and resize them on the way, so
         # only a weight's count of writes tells whether it was loaded.
-        self._versions = _weight_versions(bare_model(runner))
+        self._versions = _weight_versions(unwrapped_model(runner))
 
     def before_test(self, runner: Runner) -> None:
         if not self.allow_missing_weights:
-            self._check_weights(bare_model(runner), runner.cfg)
-        _check_head(bare_model(runner), _numberings(_dataset(runner.test_loop)))
+            self._check_weights(unwrapped_model(runner), runner.cfg)
+        _check_head(unwrapped_model(runner), _numberings(_dataset(runner.test_loop)))
         check_labels({TEST: _dataset(runner.test_loop)}, runner.logger)
         _check_evaluation(runner.test_loop, self._trained_on)
 
@@ -75,7 +75,7 @@ class EvaluationChecks(Hook):
                 'another shape. Give the config and options that it was trained with or, to '
                 'evaluate it as it is, --allow-missing-weights.'
             )
-        if is_a(model, 'TokenLabelClassifier') and not cfg.get('load_from'):
+        if has_class_name(model, 'TokenLabelClassifier') and not cfg.get('load_from'):
             net = getattr(model.backbone, 'net', None)
             published = getattr(net, 'pretrained_cfg', {}).get('num_classes')
             if published not in (None, model.num_classes):
@@ -95,7 +95,7 @@ def _weight_versions(model: nn.Module) -> dict[str, int]:
 
 
 def _numberings(dataset: object) -> Numberings:
-    folders = (part for part in every_dataset(dataset) if is_a(part, 'ImageFolder'))
+    folders = (part for part in iter_datasets(dataset) if has_class_name(part, 'ImageFolder'))
     return {
         part.ann_file or part.folder: part.metainfo.get('classes', ())
         for part in folders

@@ -9,7 +9,7 @@ from mmengine.registry import MODELS, DefaultScope
 
 from mmbatch.engine.launch.nodes import nested_dicts, type_name
 from mmbatch.errors import InputError, check_flag
-from mmbatch.hosts.records import host_named, names_in
+from mmbatch.hosts import find_host, names_with_role
 
 _LOOPS = ('EpochBasedTrainLoop', 'IterBasedTrainLoop')
 _SAMPLERS = ('MultiSourceSampler', 'DistributedBalancedSampler')
@@ -65,7 +65,7 @@ def _swap_grouping(loader: dict[str, Any]) -> Iterator[Swap]:
         return
     name, stock = type_name(sampler['type']), type_name(batches['type'])
     is_ours = _name(sampler['type']).startswith('mmbatch.') and name in _SAMPLERS
-    if is_ours and stock in names_in('groupers'):
+    if is_ours and stock in names_with_role('aspect_ratio_samplers'):
         loader['batch_sampler'] = None
         groups = sampler.setdefault('group_by_aspect', True)
         yield 'train_dataloader.batch_sampler', stock, f'mmbatch.{name}(group_by_aspect={groups})'
@@ -94,7 +94,7 @@ def _swap_preprocessor(cfg: Config) -> Iterator[Swap]:
 
 def _swap_module(part: object, scope: str | None, key: str) -> Iterator[Swap]:
     """Only the host's very class is swapped, and only if ours takes its options."""
-    if not isinstance(part, dict) or not (host_named(scope) and 'type' in part):
+    if not isinstance(part, dict) or not (find_host(scope) and 'type' in part):
         return
     with (
         DefaultScope.overwrite_default_scope(part.get('_scope_', scope)),
@@ -102,8 +102,8 @@ def _swap_module(part: object, scope: str | None, key: str) -> Iterator[Swap]:
     ):
         with MODELS.switch_scope_and_registry(part.get('_scope_', scope)) as registry:
             kind = registry.get(part['type']) if isinstance(part['type'], str) else part['type']
-        host = host_named(getattr(kind, '__module__', None))
-        if host and kind.__name__ in host.equivalents.split():
+        host = find_host(getattr(kind, '__module__', None))
+        if host and kind.__name__ in host.replaceable_modules.split():
             ours = f'mmbatch.{kind.__name__}'
             MODELS.build({**part, 'type': ours})
             part['type'] = ours
@@ -112,7 +112,7 @@ def _swap_module(part: object, scope: str | None, key: str) -> Iterator[Swap]:
 
 def _packs_single_images(cfg: Config, scope: str | None) -> bool:
     """Our preprocessors take one image for each sample: no frames, scales or keypoints."""
-    host = host_named(scope)
+    host = find_host(scope)
     loaders = [cfg.get(f'{part}_dataloader') for part in ('train', 'val', 'test')]
     nodes = [node for _, node in nested_dicts(loaders, '')]
     names = {type_name(node['type']) for node in nodes if 'type' in node}
@@ -122,7 +122,7 @@ def _packs_single_images(cfg: Config, scope: str | None) -> bool:
     is_loaded = not names.isdisjoint({'LoadImage', 'LoadImageFromFile'})
     return (
         is_loaded
-        and packers == set(host.steps.get('packing', '').split())
+        and packers == set(host.trace_modes.get('packing', '').split())
         and not any('Video' in name for name in names)
     )
 

@@ -6,7 +6,7 @@ from itertools import chain
 from mmengine import dist
 from mmengine.runner import Runner
 
-from mmbatch.engine.resume.saving import save_now
+from mmbatch.engine.checkpoint.hook import save_now
 from mmbatch.errors import InputError
 
 

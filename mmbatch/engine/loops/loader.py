@@ -4,11 +4,11 @@ from mmengine.dataset import InfiniteSampler
 from mmengine.runner import BaseLoop
 from torch.utils.data import DataLoader, IterableDataset
 
+from mmbatch.datasets.pipelines import bind_transforms
 from mmbatch.errors import InputError
-from mmbatch.hosts.pipelines import bind_steps
-from mmbatch.hosts.sources.evaluation import evaluate_by_source
+from mmbatch.evaluation.by_source import evaluate_by_source
 from mmbatch.loading.loader import PlannedLoader, options_of
-from mmbatch.loading.speedups import Speedups
+from mmbatch.loading.speed_settings import SpeedSettings
 from mmbatch.loading.workers import shield_workers
 from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.foreign import ForeignPlan, keeps_order
@@ -22,14 +22,14 @@ def can_be_planned(loader: object) -> bool:
 
 
 def plan_training(
-    loader: DataLoader | PlannedLoader, seed: int, options: Speedups | None = None
+    loader: DataLoader | PlannedLoader, seed: int, options: SpeedSettings | None = None
 ) -> PlannedLoader:
     """A loader with the same dataset, samplers and options. ``seed`` is for a sampler with none."""
     if isinstance(loader, PlannedLoader):
         planned = loader
     elif can_be_planned(loader):
         planned = _with_plan(
-            loader, _find_plan(loader.batch_sampler, seed), **vars(options or Speedups())
+            loader, _find_plan(loader.batch_sampler, seed), **vars(options or SpeedSettings())
         )
     else:
         raise InputError(
@@ -50,7 +50,7 @@ def plan_evaluation(loop: BaseLoop | None) -> None:
     if loop is None or not isinstance(loader := getattr(loop, 'dataloader', None), DataLoader):
         return
     if not isinstance(plan := loader.batch_sampler, BatchPlan):
-        bind_steps(loader.dataset)
+        bind_transforms(loader.dataset)
         shield_workers(loader)
     elif plan.is_training:
         raise InputError(

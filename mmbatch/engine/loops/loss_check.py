@@ -7,9 +7,9 @@ import shlex
 from mmengine.hooks import Hook
 from mmengine.runner import Runner, find_latest_checkpoint
 
-from mmbatch.engine.resume.optimisers import optim_wrappers
+from mmbatch.engine.checkpoint.optimizers import optim_wrappers
 from mmbatch.errors import InputError
-from mmbatch.hosts.runner import run_seed
+from mmbatch.hosts.mmengine.runner import run_seed
 
 #: A loss scaler skips such steps. With this many in a row, the run has stopped learning.
 _MOST_SKIPPED = 100

@@ -4,12 +4,12 @@ import numpy as np
 from mmengine.hooks import Hook, LoggerHook
 from mmengine.runner import Runner
 
-from mmbatch.hosts.pipelines import transforms_with_a_memory
-from mmbatch.hosts.sources.names import given_names
-from mmbatch.hosts.wrappers import source_name
+from mmbatch.datasets.pipelines import transforms_with_results_cache
+from mmbatch.datasets.source_names import given_names
+from mmbatch.datasets.wrappers import source_name
 from mmbatch.loading.loader import PlannedLoader
 from mmbatch.plan.shares import Shares
-from mmbatch.transforms.swapping.datasets import swap_table
+from mmbatch.tracing.dataset import swap_table
 
 _SHARE = 'train/share_'
 
@@ -34,7 +34,7 @@ class PlanLogHook(Hook):
         self._interval = min(intervals, default=50)
 
     def after_train_iter(self, runner: Runner, batch_idx: int, *_: object, **__: object) -> None:
-        loader, batch = runner.train_dataloader, runner.train_loop.handover
+        loader, batch = runner.train_dataloader, runner.train_loop.batch_info
         if loader is not self._loader:
             self._introduce(runner, loader, batch.step.epoch)
         if loader.dataset.options.swap and not (batch.step.step and self._swapped is not None):
@@ -87,7 +87,7 @@ class PlanLogHook(Hook):
                 for source, share in enumerate(self._shares.at(epoch))
             ]
             runner.logger.info('\n'.join(['The sources and their planned shares:', *lines]))
-        if not self._warned and (steps := transforms_with_a_memory(loader.dataset)):
+        if not self._warned and (steps := transforms_with_results_cache(loader.dataset)):
             self._warned = True
             runner.logger.warning(
                 f'{" and ".join(steps)} mix in earlier samples, which a resume cannot replay. It '

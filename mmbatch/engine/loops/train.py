@@ -12,26 +12,26 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from mmbatch import compat
+from mmbatch.context import BatchInfo
+from mmbatch.engine.checkpoint.compute_clock import use_compute_clock
+from mmbatch.engine.checkpoint.hook import save_now, use_safe_checkpoint_hooks
+from mmbatch.engine.checkpoint.replay import hooks_to_replay, training_state_kept
+from mmbatch.engine.checkpoint.run_state import RunStateHook
 from mmbatch.engine.loops.damaged_files import count_damaged_files, list_damaged_files
 from mmbatch.engine.loops.loader import can_be_planned, plan_evaluation, plan_training
 from mmbatch.engine.loops.loss_check import LossCheckHook
 from mmbatch.engine.loops.plan_log import PlanLogHook
-from mmbatch.engine.resume.compute_clock import use_compute_clock
-from mmbatch.engine.resume.preemption import Preemption
-from mmbatch.engine.resume.replay import hooks_to_replay, training_state_kept
-from mmbatch.engine.resume.run_state import RunStateHook
-from mmbatch.engine.resume.saving import save_now, use_safe_checkpoint_hooks
+from mmbatch.engine.loops.preemption import Preemption
 from mmbatch.errors import InputError, check_choice
-from mmbatch.hosts.padding import fit_preprocessor
-from mmbatch.hosts.preprocessors import build_listed_augments
-from mmbatch.hosts.runner import run_seed, seeds_differ_by_rank, set_nominal_batch_size
-from mmbatch.hosts.smoothing import smooth_once
+from mmbatch.hosts.mmengine.preprocessors import build_listed_augments
+from mmbatch.hosts.mmengine.runner import run_seed, seeds_differ_by_rank, set_nominal_batch_size
 from mmbatch.loading.loader import PlannedLoader
 from mmbatch.loading.seeding import seed_process
-from mmbatch.loading.speedups import Speedups
+from mmbatch.loading.speed_settings import SpeedSettings
+from mmbatch.models.label_smoothing import smooth_once
+from mmbatch.models.padding import fit_preprocessor
 from mmbatch.plan.hashing import make_key
 from mmbatch.registry import LOOPS
-from mmbatch.step import Handover
 
 Loader = DataLoader | PlannedLoader
 
@@ -39,14 +39,14 @@ Loader = DataLoader | PlannedLoader
 class PlannedLoop(BaseLoop):
     """Goes before one of MMEngine's train loops among a class's bases.
 
-    It takes the options of ``Speedups`` too.
+    It takes the options of ``SpeedSettings`` too.
 
     Args:
         on_plan_change: What a resume does if the dataset, the ratio or the global batch size has
             changed: ``'error'``, or ``'next_epoch'`` to start the new plan from there.
 
     Attributes:
-        handover: The batch in training.
+        batch_info: The batch in training.
     """
 
     _epoch: int
@@ -54,7 +54,7 @@ class PlannedLoop(BaseLoop):
     _max_iters: int
     _loader: PlannedLoader
     _built: Loader
-    handover: Handover
+    batch_info: BatchInfo
 
     def __new__(cls, runner: Runner, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """Gives MMEngine's own loop if the loader, once built, can't be planned."""
@@ -77,7 +77,7 @@ class PlannedLoop(BaseLoop):
             'trains on it. A resume is not exact.'
         )
         kwargs.pop('on_plan_change', None)
-        Speedups.taken_from(kwargs)
+        SpeedSettings.taken_from(kwargs)
         return own(runner, dataloader, *args, **kwargs)
 
     def __init__(
@@ -92,7 +92,7 @@ class PlannedLoop(BaseLoop):
         self._state = RunStateHook(runner, allow_changes=choice != 'error')
         self._preemption = Preemption()
         self._epochs_begun = 0
-        self._speedups = Speedups.taken_from(kwargs)
+        self._speedups = SpeedSettings.taken_from(kwargs)
         super().__init__(runner, self.__dict__.pop('_built'), *args, **kwargs)
         runner.register_hook(self._state)
         runner.register_hook(PlanLogHook())
@@ -139,11 +139,11 @@ class PlannedLoop(BaseLoop):
                 self.runner.call_hook('before_train_epoch')
             self._loader.seek(*position)  # One of them sets the sampler's epoch to the Runner's.
 
-    def enter_step(self, handover: Handover) -> None:
+    def enter_step(self, batch_info: BatchInfo) -> None:
         """Number the step as the Runner does, and seed the generators for it."""
         run = {'seed': run_seed(self.runner), 'iteration': self._iter, 'rank': self.runner.rank}
-        handover.step = replace(handover.step, **run)  # type: ignore[arg-type]
-        self.handover = handover
+        batch_info.step = replace(batch_info.step, **run)  # type: ignore[arg-type]
+        self.batch_info = batch_info
         self._seed('step', self._iter)
 
     def _catch_up(self, epoch: int, step: int) -> None:
@@ -179,15 +179,17 @@ class PlannedLoop(BaseLoop):
             self.seek(epoch, step, self._iter)
         return self._state.restore(self.runner)
 
-    def _train_step(self, handover: Handover, *arguments: object) -> None:
+    def _train_step(self, batch_info: BatchInfo, *arguments: object) -> None:
         self._state.validated = False
-        self._preemption.begin_step(not self._loader.damaged.files.keys() >= set(handover.damaged))
-        self.enter_step(handover)
+        self._preemption.begin_step(
+            not self._loader.damaged.files.keys() >= set(batch_info.damaged)
+        )
+        self.enter_step(batch_info)
         self.run_iter(*arguments)
-        handover.settle()
+        batch_info.settle()
         has_news, must_stop = self._preemption.end_step()
         if has_news:
-            count_damaged_files(self.runner, handover.damaged)
+            count_damaged_files(self.runner, batch_info.damaged)
         if must_stop:
             path = save_now(self.runner)
             self.runner.logger.warning(f'Stopped by SIGTERM. Saved {path}; go on with --resume.')
@@ -235,8 +237,8 @@ class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
         self.begin_epoch()
         self._recount_iters()
         self.runner.model.train()
-        for handover, data_batch in self._loader.take():
-            self._train_step(handover, handover.step.step, data_batch)
+        for batch_info, data_batch in self._loader.take():
+            self._train_step(batch_info, batch_info.step.step, data_batch)
         self._seed('epoch end', self._epoch)
         self.runner.call_hook('after_train_epoch')
         self._epoch += 1

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmbatch.ops.memory import empty, empty_array
+from mmbatch.ops.buffer_pool import empty, empty_array
 
 Array = Tensor | np.ndarray
 #: The modes of ``F.interpolate`` for images.

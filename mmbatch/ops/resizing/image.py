@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from mmbatch.errors import InputError
-from mmbatch.ops.memory import empty_array
+from mmbatch.ops.buffer_pool import empty_array
 from mmbatch.ops.resizing.batches import OPENCV_MODES, cast_pixels, resize_images
 
 INTERPOLATIONS = ('bilinear', 'bicubic')

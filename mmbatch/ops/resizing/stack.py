@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmbatch.ops.buffer_pool import empty
 from mmbatch.ops.devices import empty_to_move, lies_pageable, move
-from mmbatch.ops.memory import empty
 from mmbatch.ops.resizing.batches import OPENCV_MODES, fill_margins, for_each_image, resize_images
 
 #: (C, H, W) images of any sizes, or a stacked (B, C, H, W) batch.

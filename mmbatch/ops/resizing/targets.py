@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmbatch.ops.buffer_pool import empty_array
 from mmbatch.ops.devices import at_least_float32
-from mmbatch.ops.memory import empty_array
 from mmbatch.ops.resizing.batches import Array, fill_margins, resize_images, resize_nearest
 
 Polygons = Array | Sequence['Polygons']

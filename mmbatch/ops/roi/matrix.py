@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mmbatch.ops.buffer_pool import empty
 from mmbatch.ops.devices import blocks
 from mmbatch.ops.eager import uncompiled
-from mmbatch.ops.memory import empty
 
 # Adaptive samples are over half a cell apart, and a cell feels those within one cell of it.
 # Four can be that near; two more cover the rounding at either end.

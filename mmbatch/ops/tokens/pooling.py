@@ -11,8 +11,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from mmbatch.ops.buffer_pool import empty
 from mmbatch.ops.devices import blocks, has_short_rows, move, softmax
-from mmbatch.ops.memory import empty
 from mmbatch.ops.roi.align import roi_align
 from mmbatch.ops.roi.matrix import box_weights, pool
 from mmbatch.ops.tokens.targets import blend, smooth

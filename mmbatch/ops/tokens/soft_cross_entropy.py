@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mmbatch.ops.buffer_pool import empty
 from mmbatch.ops.devices import blocks, softmax
 from mmbatch.ops.eager import uncompiled
-from mmbatch.ops.memory import empty
 from mmbatch.ops.tokens.targets import TokenTargets
 
 

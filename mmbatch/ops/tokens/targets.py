@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmbatch.ops.buffer_pool import empty
 from mmbatch.ops.devices import blocks, move
-from mmbatch.ops.memory import empty
 
 
 class TokenTargets(NamedTuple):

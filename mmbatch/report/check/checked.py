@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmbatch.hosts.checks.labels import KINDS, Finding
-from mmbatch.hosts.checks.survey import Survey
+from mmbatch.datasets.checks.labels import KINDS, Finding
+from mmbatch.datasets.checks.survey import Survey
 from mmbatch.report.check.losses import Losses
 from mmbatch.report.wording import Values
 

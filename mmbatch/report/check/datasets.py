@@ -8,15 +8,15 @@ from typing import cast
 from mmengine.config import Config
 from mmengine.registry import DATASETS
 
+from mmbatch.datasets.checks.coco_file import no_search_for_cycles
+from mmbatch.datasets.source_marker import Indexed
 from mmbatch.engine.launch.nodes import nested_dicts, type_name
-from mmbatch.hosts.checks.coco_file import no_search_for_cycles
-from mmbatch.hosts.records import HOSTS, names_in
-from mmbatch.hosts.sources.marking import Indexed
+from mmbatch.hosts import HOSTS, names_with_role
 
 Options = dict[str, object]
-_LEFT_OUT = names_in('augmentations') | names_in('still_steps') - {'Normalize'}
-_ONCE = {name: value for host in HOSTS for name, value in host.once.items()}
-_CALMED = {name: options for host in HOSTS for name, options in host.calmed.items()}
+_LEFT_OUT = names_with_role('augmentations') | names_with_role('color_transforms') - {'Normalize'}
+_ONCE = {name: value for host in HOSTS for name, value in host.no_repeat_options.items()}
+_CALMED = {name: options for host in HOSTS for name, options in host.deterministic_options.items()}
 
 
 @no_search_for_cycles()
@@ -46,7 +46,7 @@ def plain_training_data(cfg: Config) -> Mapping[str, object]:
         steps = cast(list[Options], node['pipeline'])
         if (
             held_out
-            and _name(steps[-1]) in names_in('class_packers')
+            and _name(steps[-1]) in names_with_role('class_packers')
             and _name(steps[0]).startswith('Load')
         ):
             node['pipeline'] = copy.deepcopy(held_out)
@@ -60,7 +60,11 @@ def classifiers_view(cfg: Config) -> list[Options] | None:
     """A classifier's validation pipeline, which gives all that its loss needs."""
     for _, node in nested_dicts(cfg.get('val_dataloader'), ''):
         names = [_name(step) for step in cast(list[object], node.get('pipeline') or ())]
-        if names and names[-1] in names_in('class_packers') and 'MultiCropViews' not in names:
+        if (
+            names
+            and names[-1] in names_with_role('class_packers')
+            and 'MultiCropViews' not in names
+        ):
             return cast(list[Options], node['pipeline'])
     return None
 

@@ -10,14 +10,14 @@ from itertools import islice
 
 import numpy as np
 
-from mmbatch.datasets.image_files import IMAGE_SUFFIXES
-from mmbatch.datasets.images import read_image, read_image_scale
+from mmbatch.datasets.checks.labels import Finding
+from mmbatch.datasets.checks.survey import TRAINING, VALIDATION, Survey
+from mmbatch.datasets.pipelines import pipeline_transforms
 from mmbatch.errors import DamagedFileError, InputError
-from mmbatch.hosts.checks.labels import Finding
-from mmbatch.hosts.checks.survey import TRAINING, VALIDATION, Survey
-from mmbatch.hosts.pipelines import pipeline_steps
-from mmbatch.report.check.likeness import SAMPLED_SIDE, Likenesses, thumbnail
+from mmbatch.report.check.duplicates import SAMPLED_SIDE, Likenesses, thumbnail
 from mmbatch.report.check.masks import MaskClasses
+from mmbatch.storage.image_files import IMAGE_SUFFIXES
+from mmbatch.storage.images import read_image, read_image_scale
 from mmbatch.transforms.classification import LoadImage
 
 _CHUNK, _LARGE_FILE = 64, 100_000
@@ -109,7 +109,7 @@ def _unread(path: str, error: InputError, one: Survey, image: int) -> Finding:
     if is_damaged or isinstance(error.__cause__, OSError):
         return Finding('damaged_file', 'fault', told, image)
     # A host's loader may know the format, as it does those of scanners and satellites.
-    is_ours = any(type(step) is LoadImage for step in pipeline_steps(one.dataset))
+    is_ours = any(type(step) is LoadImage for step in pipeline_transforms(one.dataset))
     return Finding('unread_file', 'fault' if is_ours else 'doubt', told, image)
 
 

@@ -16,18 +16,18 @@ from mmengine.model import BaseModel
 from mmengine.registry import MODELS
 from torch.utils.data import DataLoader, Dataset
 
+from mmbatch.context import SampleContext, Scale, current_sample
+from mmbatch.datasets.checks.labels import Finding
+from mmbatch.datasets.checks.survey import Survey
+from mmbatch.datasets.pipelines import bind_transforms
+from mmbatch.datasets.source_marker import Indexed, elements_in
+from mmbatch.datasets.wrappers import data_info
+from mmbatch.engine.checkpoint.reading import read_checkpoint
 from mmbatch.engine.launch.nodes import nested_dicts
-from mmbatch.engine.resume.reading import read_checkpoint
 from mmbatch.errors import InputError
-from mmbatch.hosts.checks.labels import Finding
-from mmbatch.hosts.checks.survey import Survey
-from mmbatch.hosts.pipelines import bind_steps
-from mmbatch.hosts.records import HOSTS, is_a
-from mmbatch.hosts.sources.marking import Indexed, elements_in
-from mmbatch.hosts.wrappers import data_info
-from mmbatch.loading.seeding import seed_host
+from mmbatch.hosts import HOSTS, has_class_name
+from mmbatch.loading.seeding import seed_cpu_generators
 from mmbatch.samplers.multi_scale import MultiScaleSampler
-from mmbatch.step import SampleContext, Scale, current_sample
 
 #: With as many failures before the first loss, the cause is not in the samples.
 _MOST_FAILURES = 50
@@ -74,7 +74,7 @@ def load_model(cfg: Config, checkpoint: str) -> BaseModel:
             'the config and options that it was trained with.'
         )
     model.to(get_device()).eval()
-    if not is_a(model, *(host.classifier for host in HOSTS)):
+    if not has_class_name(model, *(host.classifier for host in HOSTS)):
         # Some heads compute what their loss needs only in training. Norms and dropout are leaves.
         for part in model.modules():
             is_layer = isinstance(part, torch.nn.MultiheadAttention) or not list(part.children())
@@ -95,7 +95,7 @@ def measure_losses(
         raise InputError(
             f"--checkpoint can't tell which file each sample of {type(dataset).__name__} is."
         )
-    bind_steps(dataset)
+    bind_transforms(dataset)
     workers = min(workers - 1, loader.get('num_workers', 0))
     samples = _Samples(dataset, _planned_scale(loader))
     batches = iter(DataLoader(samples, None, num_workers=workers, collate_fn=_as_it_is))
@@ -108,7 +108,7 @@ def measure_losses(
             losses.images[index] = places.get(file := str(info.get('img_path')), -1)
             if getattr(one.dataset, 'data_mode', None) == 'topdown':
                 losses.annotations[index] = info.get('id')
-            seed_host(index)
+            seed_cpu_generators(index)
             if isinstance(loss := _loss(model, sample, file), str):
                 failures.append(loss)
                 _blame(one, int(losses.images[index]), loss)
@@ -146,7 +146,7 @@ class _Samples(Dataset[object]):
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> object:
-        seed_host(index)
+        seed_cpu_generators(index)
         token = current_sample.set(SampleContext(self._scale, 0, index, self._dataset))
         try:
             return self._dataset[index]

@@ -5,9 +5,9 @@ import os
 import numpy as np
 from PIL import Image
 
-from mmbatch.hosts.checks.labels import Finding
-from mmbatch.hosts.checks.segmentation import IGNORED, bytes_in, class_table
-from mmbatch.hosts.wrappers import metainfo_of
+from mmbatch.datasets.checks.labels import Finding
+from mmbatch.datasets.mask_classes import IGNORED, bytes_in, class_table
+from mmbatch.datasets.wrappers import metainfo_of
 
 
 class MaskClasses:

@@ -10,12 +10,12 @@ from rich import progress
 from rich.console import Console
 
 from mmbatch import compat
+from mmbatch.datasets.checks.survey import TRAINING, VALIDATION, survey
 from mmbatch.engine.launch.checks import check_data, check_host
 from mmbatch.engine.launch.config import use_source_names
 from mmbatch.engine.launch.errors import explaining_mistakes
 from mmbatch.engine.launch.swaps import swap_parts
 from mmbatch.errors import InputError, check_int
-from mmbatch.hosts.checks.survey import TRAINING, VALIDATION, survey
 from mmbatch.loading.workers import usable_cores
 from mmbatch.report.check.checked import Checked
 from mmbatch.report.check.datasets import build_dataset, plain_training_data

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mmbatch.datasets.images import read_image
+from mmbatch.datasets.checks.labels import KINDS
+from mmbatch.datasets.checks.survey import Survey
 from mmbatch.errors import InputError
-from mmbatch.hosts.checks.labels import KINDS
-from mmbatch.hosts.checks.survey import Survey
 from mmbatch.report.check.checked import Checked
 from mmbatch.report.check.masks import MaskClasses
 from mmbatch.report.display.canvas import shortened
@@ -18,6 +17,7 @@ from mmbatch.report.display.picture import draw_page
 from mmbatch.report.display.targets import Targets
 from mmbatch.report.display.tiles import Tile, shrunk
 from mmbatch.report.wording import number
+from mmbatch.storage.images import read_image
 
 _MOST = 24
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from mmbatch.hosts.checks.labels import KINDS
+from mmbatch.datasets.checks.labels import KINDS
 from mmbatch.report.display.console import plain_console, print_table
 from mmbatch.report.wording import Values, counted, number
 

@@ -10,10 +10,10 @@ from typing import cast
 
 from matplotlib import colormaps
 
-from mmbatch.hosts.checks.segmentation import IGNORED, class_table
-from mmbatch.hosts.checks.sides import side_and_part
-from mmbatch.hosts.wrappers import holders, metainfo_of
-from mmbatch.report.census import class_names
+from mmbatch.datasets.checks.sides import side_and_part
+from mmbatch.datasets.mask_classes import IGNORED, class_table
+from mmbatch.datasets.wrappers import leaf_datasets, metainfo_of
+from mmbatch.report.sample_counts import class_names
 
 Colour = tuple[float, float, float]
 
@@ -60,7 +60,7 @@ def legend_of(dataset: object, keypoint_names: Sequence[str] | None = None) -> L
     links = cast(list[tuple[int, int]], metainfo.get('skeleton_links', []))
     sides = [side_and_part(name)[0] for name in names]
     legend = Legend(class_names(dataset), links if len(own) == len(names) else [], sides)
-    if class_table(first := holders(dataset)[0]) is None:
+    if class_table(first := leaf_datasets(dataset)[0]) is None:
         return legend
     palette = cast(list[list[int]], metainfo_of(first).get('palette') or [])
     return replace(legend, palette=palette, ignored=getattr(first, 'ignore_index', IGNORED))

@@ -10,11 +10,11 @@ import cv2
 import numpy as np
 import torch
 
+from mmbatch.datasets.mask_classes import IGNORED
+from mmbatch.datasets.source_names import find_source, shown_names
+from mmbatch.datasets.wrappers import find_layout
 from mmbatch.errors import InputError
-from mmbatch.hosts.checks.segmentation import IGNORED
-from mmbatch.hosts.preprocessors import swaps_channels
-from mmbatch.hosts.sources.names import find_source, shown_names
-from mmbatch.hosts.wrappers import find_layout
+from mmbatch.hosts.mmengine.preprocessors import swaps_channels
 from mmbatch.report.display.canvas import shortened
 from mmbatch.report.display.legend import Legend, legend_of
 from mmbatch.report.display.targets import Targets, data_samples, read_targets

@@ -1,0 +1,91 @@
+"""Makes all the checks that need no pixels, on each source of a run's datasets."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+
+from mmbatch.datasets.checks.coco_file import no_search_for_cycles
+from mmbatch.datasets.checks.geometry import are_all_fractions, geometry_findings
+from mmbatch.datasets.checks.labels import Finding, Labels, places_of
+from mmbatch.datasets.checks.reading import is_on_this_machine, lists_only_its_folder, read_labels
+from mmbatch.datasets.source_names import shown_names
+from mmbatch.datasets.wrappers import leaf_datasets, sources_of
+
+TRAINING, VALIDATION, TEST = 'training', 'validation', 'test'
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A dataset that holds samples. A source has several if it joins others.
+
+    Attributes:
+        is_local: Whether its images can be opened as files.
+    """
+
+    split: str
+    source: str
+    dataset: Sized
+    labels: Labels
+    is_local: bool
+
+
+@no_search_for_cycles()
+def survey(datasets: Mapping[str, object], folders: bool = True) -> list[Survey]:
+    """``datasets`` has the whole dataset of each split. The findings are in the labels.
+
+    Without ``folders``, it passes over class folders, in which only the pixels can be wrong.
+    """
+    found = []
+    for split, whole in datasets.items():
+        for name, source in zip(shown_names(whole), sources_of(whole), strict=True):
+            for dataset in leaf_datasets(source):
+                if not folders and lists_only_its_folder(dataset):
+                    continue
+                labels = read_labels(dataset, trains=split == TRAINING)
+                labels.findings += geometry_findings(labels)
+                if split == TRAINING and are_all_fractions(labels):
+                    told = 'every "bbox" runs from 0 to 1. Give boxes and keypoints in pixels.'
+                    labels.findings.insert(0, Finding('malformed', 'fault', told, stops=True))
+                is_local = is_on_this_machine(dataset, labels)
+                labels.findings += _missing_files(labels) if is_local else ()
+                found.append(Survey(split, name, dataset, labels, is_local))
+    _find_shared_files(found)
+    return found
+
+
+def _missing_files(labels: Labels) -> Iterator[Finding]:
+    """Lists each folder once, which is far quicker than asking for each file."""
+
+    @lru_cache(maxsize=4096)
+    def listing(folder: str) -> frozenset[str]:
+        with suppress(OSError, ValueError):
+            return frozenset(os.listdir(folder or '.'))
+        return frozenset()
+
+    def exists(path: str) -> bool:
+        folder, _, name = path.rpartition(os.sep)
+        return name in listing(folder) or os.path.exists(path)
+
+    for image in places_of(labels.used):
+        if not exists(labels.files[image]):
+            yield Finding('missing_file', 'fault', 'does not exist', image)
+        if labels.masks and (mask := labels.masks[image]) and not exists(mask):
+            yield Finding('missing_file', 'fault', f'has no mask at {mask}', image)
+
+
+def _find_shared_files(surveys: Sequence[Survey]) -> None:
+    real_folder = lru_cache(maxsize=4096)(os.path.realpath)
+
+    def files(one: Survey) -> Iterator[tuple[int, tuple[str, str]]]:
+        for image in places_of(one.labels.used):
+            folder, _, name = one.labels.files[image].rpartition(os.sep)
+            yield image, (real_folder(folder), name)
+
+    held_out = {f: one.source for one in surveys if one.split == VALIDATION for _, f in files(one)}
+    for one in (one for one in surveys if one.split == TRAINING and held_out):
+        for image, file in files(one):
+            if file in held_out:
+                told = f'is also in the validation source {held_out[file]}'
+                one.labels.findings.append(Finding('in_both_splits', 'doubt', told, image))

@@ -1,0 +1,187 @@
+"""Checkpoints that a kill can't spoil.
+
+MMEngine's hook deletes an old checkpoint before it writes the new one, and deletes whatever has
+the name that it remembers. Here the old file goes last, and only if it is the run's own.
+"""
+
+import os
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from mmengine import dist
+from mmengine import hooks as stock
+from mmengine.runner import Runner
+
+from mmbatch.distributed import from_rank_0, on_rank_0
+from mmbatch.engine.checkpoint.index import BEST, Entry, absolute, lies_in
+from mmbatch.engine.checkpoint.manager import CheckpointManager
+from mmbatch.patching import replaced
+
+
+class CheckpointHook(stock.CheckpointHook):
+    """Takes the place of MMEngine's under mmbatch's loops."""
+
+    file_backend: Any
+    best_ckpt_path: str | None
+
+    def before_train(self, runner: Runner) -> None:
+        hub, keeper = runner.message_hub, _keeper(runner)
+        steps = list(hub.get_info('keep_ckpt_ids') or ())
+        if self.max_keep_ckpts > 0:
+            hub.update_info('keep_ckpt_ids', [])  # MMEngine would remove those past the limit.
+        super().before_train(runner)
+
+        def here(path: str) -> str:
+            return absolute(self.file_backend.join_path(self.out_dir, os.path.basename(path)))
+
+        bests = self._bests()
+        remembered = {here(path): BEST for path in bests.values() if path}
+        for path in [*map(self._path_of, steps), here(_stopped_name(runner))]:
+            remembered[absolute(path)] = self.filename_tmpl
+        last = hub.get_info('last_ckpt')
+        keeper.adopt(self.out_dir, remembered, last and here(last))
+
+        own = {os.path.basename(entry.path): entry.path for entry in keeper.ledger.entries}
+        for key, path in {**bests, 'last_ckpt': last}.items():
+            if path is not None:
+                hub.update_info(key, own.get(os.path.basename(path)))
+        if hasattr(self, 'best_ckpt_path'):
+            self.best_ckpt_path = hub.get_info('best_ckpt')
+        for name in getattr(self, 'best_ckpt_path_dict', ()):
+            self.best_ckpt_path_dict[name] = hub.get_info(f'best_ckpt_{name}')
+        if self.max_keep_ckpts > 0:
+            paths = own.values()
+            self.keep_ckpt_ids.extend(s for s in steps if absolute(self._path_of(s)) in paths)
+            hub.update_info('keep_ckpt_ids', list(self.keep_ckpt_ids))
+
+    def save(self, runner: Runner, path: str, **options: object) -> None:
+        """Save a checkpoint that a run can resume, then remove those past ``max_keep_ckpts``."""
+        keeper = _keeper(runner)
+        keeper.save(runner, path, self.filename_tmpl, options)
+        if self.max_keep_ckpts > 0:
+            self._remove(runner, self._own(runner, self.filename_tmpl)[: -self.max_keep_ckpts])
+
+    def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict[str, int]) -> None:
+        if self.max_keep_ckpts > 0 and step not in self.keep_ckpt_ids:
+            self.keep_ckpt_ids.append(step)
+            runner.message_hub.update_info('keep_ckpt_ids', list(self.keep_ckpt_ids))
+        self.last_ckpt = self._path_of(step)
+        runner.message_hub.update_info('last_ckpt', self.last_ckpt)
+        self.save(
+            runner,
+            self.last_ckpt,
+            file_client_args=self.file_client_args,
+            save_optimizer=self.save_optimizer,
+            save_param_scheduler=self.save_param_scheduler,
+            meta=dict(meta),
+            by_epoch=self.by_epoch,
+            backend_args=self.backend_args,
+            **self.args,
+        )
+
+    def _save_best_checkpoint(self, runner: Runner, metrics: Mapping[str, float]) -> None:
+        if not self.save_best:
+            return
+        # A validation loss is each rank's own, and they must agree on whether to save.
+        metrics = from_rank_0(metrics)
+        before = list(self._bests().values())
+        sparing = SimpleNamespace(
+            join_path=self.file_backend.join_path, isfile=lambda _: False, isdir=lambda _: False
+        )
+        # MMEngine ends by saving the last checkpoint again, which needs the real back end.
+        again: list[tuple[Runner, int, dict[str, int]]] = []
+        with (
+            replaced(self, 'file_backend', sparing),
+            replaced(self, '_save_checkpoint_with_step', lambda *call: again.append(call)),
+        ):
+            super()._save_best_checkpoint(_SavingBest(runner), metrics)
+        for _, step, meta in again:
+            self._save_checkpoint_with_step(runner, step, meta)
+        beaten = {absolute(p) for p in before if p and p not in self._bests().values()}
+        self._remove(runner, [entry for entry in self._own(runner, BEST) if entry.path in beaten])
+
+    def _publish_model(self, runner: Runner, ckpt_path: str | None) -> None:
+        if ckpt_path is not None:
+            super()._publish_model(runner, ckpt_path)
+
+    def _bests(self) -> dict[str, str | None]:
+        """The best checkpoints' paths, by their keys in the message hub."""
+        if hasattr(self, 'best_ckpt_path'):
+            return {'best_ckpt': self.best_ckpt_path}
+        paths = getattr(self, 'best_ckpt_path_dict', {})
+        return {f'best_ckpt_{name}': path for name, path in paths.items()}
+
+    def _own(self, runner: Runner, series: str) -> list[Entry]:
+        entries = _keeper(runner).ledger.entries
+        return [e for e in entries if e.series == series and lies_in(e.path, self.out_dir)]
+
+    def _remove(self, runner: Runner, entries: Iterable[Entry]) -> None:
+        def remove() -> None:
+            for entry in entries:
+                if entry.is_intact() and self.file_backend.isfile(entry.path):
+                    self.file_backend.remove(entry.path)
+                _keeper(runner).ledger.entries.remove(entry)
+
+        on_rank_0(remove, f"Can't remove an old checkpoint from {self.out_dir}: {{}}.")
+
+    def _path_of(self, step: int) -> str:
+        return self.file_backend.join_path(self.out_dir, self.filename_tmpl.format(step))
+
+
+def use_safe_checkpoint_hooks(runner: Runner) -> None:
+    """Swap ours in for MMEngine's class. A subclass of that keeps its own methods.
+
+    Call it before ``Runner.load_or_resume``. A further call swaps any hook that is new.
+    """
+    if not any(isinstance(hook, CheckpointManager) for hook in runner.hooks):
+        runner.register_hook(CheckpointManager(runner.work_dir))
+    for hook in runner.hooks:
+        if isinstance(hook, stock.CheckpointHook) and not isinstance(hook, CheckpointHook):
+            kind = type(hook)
+            is_stock = kind is stock.CheckpointHook
+            hook.__class__ = (
+                CheckpointHook if is_stock else type(kind.__name__, (kind, CheckpointHook), {})
+            )
+
+
+def save_now(runner: Runner) -> str:
+    """Save all that a resume needs after the step that has just ended. Returns the path."""
+    hooks = [hook for hook in runner.hooks if isinstance(hook, CheckpointHook)]
+    name = _stopped_name(runner)
+    # The file is that of a hook that has just saved it, or else counts towards a hook's limit.
+    hooks.sort(key=lambda h: (os.path.basename(h.last_ckpt or '') != name, h.max_keep_ckpts <= 0))
+    hook = hooks[0] if hooks else None
+    path = os.path.join(hook.out_dir if hook else runner.work_dir, name)
+    options: dict[str, object] = {
+        'save_param_scheduler': runner.param_schedulers is not None,
+        'meta': {'epoch': runner.epoch, 'iter': runner.iter},
+    }
+    if hook is None:
+        _keeper(runner).save(runner, path, '', options)
+    else:
+        hook.save(runner, path, backend_args=hook.backend_args, **options)
+    # A launcher kills the other ranks as soon as one exits.
+    dist.barrier()
+    return path
+
+
+class _SavingBest:
+    """A Runner whose ``save_checkpoint`` goes through the keeper."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def save_checkpoint(self, out_dir: str, filename: str, **options: object) -> None:
+        _keeper(self._runner).save(self._runner, os.path.join(out_dir, filename), BEST, options)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._runner, name)
+
+
+def _stopped_name(runner: Runner) -> str:
+    return f'iter_{runner.iter}.pth'
+
+
+def _keeper(runner: Runner) -> CheckpointManager:
+    return next(hook for hook in runner.hooks if isinstance(hook, CheckpointManager))

@@ -1,0 +1,56 @@
+"""Replays what hooks did at the start of past epochs, such as a mode switch."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+from mmengine.utils import apply_to
+from torch import Tensor
+
+from mmbatch.engine.checkpoint.optimizers import optim_wrappers, own_share
+
+
+def allows_replay(hook: Hook) -> bool:
+    return bool(getattr(hook, 'replay_on_resume', True))
+
+
+def hooks_to_replay(runner: Runner) -> list[Hook]:
+    """Hooks with a ``before_train_epoch`` from outside MMEngine. MMEngine's switch nothing."""
+    return [
+        hook
+        for hook in runner.hooks
+        if allows_replay(hook) and not hook.before_train_epoch.__module__.startswith('mmengine.')
+    ]
+
+
+@contextmanager
+def training_state_kept(runner: Runner) -> Iterator[None]:
+    """Undo what replayed hooks do to the weights and the optimiser: the checkpoint has it."""
+    if not hooks_to_replay(runner):
+        yield
+        return
+    weights, optimisers = _snapshot(runner.model.state_dict()), {}
+    for name, wrapper in optim_wrappers(runner).items():
+        # ZeRO's own state_dict is whole on rank 0 and empty on the others.
+        state = _snapshot((own_share(wrapper) or wrapper).state_dict())
+        optimisers[name] = state, [dict(group) for group in wrapper.param_groups]
+    yield
+    runner.model.load_state_dict(weights, strict=False)
+    for name, wrapper in optim_wrappers(runner).items():
+        state, groups = optimisers[name]
+        (own_share(wrapper) or wrapper).load_state_dict(state)
+        # At each step, ZeRO hands these options down to its share.
+        for group, options in zip(wrapper.param_groups, groups, strict=True):
+            group.update(options, params=group['params'])
+
+
+def _snapshot(state: dict[str, object]) -> dict[str, object]:
+    # A shallow copy keeps a state dict's _metadata, without which modules migrate their keys.
+    snapshot = copy.copy(state)
+    copied = apply_to(
+        dict(state), lambda x: isinstance(x, Tensor), lambda x: x.to('cpu', copy=True)
+    )
+    snapshot.update(copied)
+    return snapshot

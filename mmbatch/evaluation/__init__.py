@@ -1,0 +1,1 @@
+"""Metrics, overall and by source."""

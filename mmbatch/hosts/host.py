@@ -1,0 +1,86 @@
+"""The table that describes one host."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Role = Literal[
+    'dataset_wrappers', 'concat_datasets', 'mixing_wrappers', 'mixing_transforms', 'containers',
+    'switch_hooks', 'sharding_wrappers', 'batch_resizers', 'smoothing_losses', 'color_transforms',
+    'augmentations', 'class_packers', 'aspect_ratio_samplers',
+]  # fmt: skip
+
+#: How a transform runs on a lazy image. ``mmbatch.tracing.transforms`` describes each mode.
+TraceMode = Literal['loading', 'traced', 'ignores_image', 'hsv', 'cached', 'packing', 'container']
+
+
+@dataclass(frozen=True)
+class Host:
+    """What mmbatch knows about one package. Each string holds names, separated by spaces.
+
+    Attributes:
+        package: The name under which the package is imported.
+        dataset_wrappers: Datasets that wrap another one, in their ``dataset`` attribute.
+        concat_datasets: Datasets that join the sources in their ``datasets`` attribute.
+        mixing_wrappers: Dataset wrappers that run a list of transforms, and fetch the extra
+            samples (the partners) that Mosaic or MixUp needs.
+        partner_method: The method by which a mixing wrapper asks a transform for the indices of
+            its partners.
+        mixing_transforms: Transforms that fetch their own partners from ``results['dataset']``.
+        containers: Transforms that only choose which of their ``transforms`` run.
+        color_transforms: Transforms that change pixel values but move no pixel.
+        augmentations: Other random transforms that a pipeline can do without.
+        deterministic_options: For each random transform that a pipeline needs, the options that
+            turn its randomness off.
+        class_packers: The transforms that end a classifier's pipeline.
+        no_repeat_options: The dataset options that repeat samples, each with the value that
+            turns the repetition off.
+        switch_hooks: Hooks that change the data at the start of an epoch.
+        aspect_ratio_samplers: Batch samplers that only group images of similar shape.
+        batch_resizers: Batch augments that choose a size of their own.
+        smoothing_losses: Losses that smooth their labels by ``label_smooth_val``.
+        sharding_wrappers: A trainer's classes that split a sampler's output among the ranks.
+        fields: The fields of a sample that follow the image's geometry, by their kind. Maps of
+            ``classes`` have a value that the loss ignores, and ``heatmaps`` may be blended.
+            ``encoded`` targets hold array positions or grid offsets for one input size.
+            ``cropped`` ones use the coordinates of a crop. ``unread`` ones use the file's
+            coordinates until a later transform loads them.
+        trace_modes: The transforms that can run on lazy images, by their ``TraceMode``.
+        replaceable_modules: Modules for which mmbatch has a faster one with the same name,
+            options and results.
+        labels: The fields of a data list that hold a sample's labels.
+        classifier: The base class of the models that use ``preprocessor`` by default.
+        preprocessor: The data preprocessor of such a model, if its config names none.
+        collate_fn: The collate function that the host's scripts use if a config names none.
+        stateful_attributes: For each hook or module that keeps state outside its ``state_dict``,
+            the attributes that hold this state.
+        temporary_attributes: Attributes of modules that every training step overwrites, so that
+            a checkpoint doesn't need them.
+    """
+
+    package: str
+    dataset_wrappers: str = ''
+    concat_datasets: str = ''
+    mixing_wrappers: str = ''
+    partner_method: str = ''
+    mixing_transforms: str = ''
+    containers: str = ''
+    color_transforms: str = ''
+    augmentations: str = ''
+    deterministic_options: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    class_packers: str = ''
+    no_repeat_options: Mapping[str, object] = field(default_factory=dict)
+    switch_hooks: str = ''
+    aspect_ratio_samplers: str = ''
+    batch_resizers: str = ''
+    smoothing_losses: str = ''
+    sharding_wrappers: str = ''
+    fields: Mapping[str, str] = field(default_factory=dict)
+    trace_modes: Mapping[TraceMode, str] = field(default_factory=dict)
+    replaceable_modules: str = ''
+    labels: str = ''
+    classifier: str = ''
+    preprocessor: str = ''
+    collate_fn: str = ''
+    stateful_attributes: Mapping[str, str] = field(default_factory=dict)
+    temporary_attributes: str = ''

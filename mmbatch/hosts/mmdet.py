@@ -1,0 +1,41 @@
+"""What mmbatch knows about mmdet."""
+
+from mmbatch.hosts.host import Host
+
+HOST = Host(
+    'mmdet',
+    stateful_attributes={
+        'BatchSyncRandomResize': '_input_size',
+        'DropBlock': 'iter_cnt',
+        'DynamicRoIHead': 'iou_history beta_history',
+    },
+    temporary_attributes='_raw_positive_infos cache_dict',
+    dataset_wrappers='MultiImageMixDataset',
+    mixing_wrappers='MultiImageMixDataset',
+    partner_method='get_indexes',
+    aspect_ratio_samplers='AspectRatioBatchSampler',
+    labels='instances',
+    replaceable_modules='DetDataPreprocessor BatchSyncRandomResize',
+    color_transforms='AutoContrast Brightness Color ColorTransform Contrast CutOut Equalize Invert '
+    'PhotoMetricDistortion Posterize RandomErasing Sharpness Solarize SolarizeAdd '
+    'YOLOXHSVRandomAug',
+    augmentations='Albu CachedMixUp CachedMosaic CopyPaste Expand MinIoURandomCrop MixUp '
+    'Mosaic RandomAffine RandomShift',
+    switch_hooks='YOLOXModeSwitchHook PipelineSwitchHook',
+    trace_modes={
+        'traced': 'LoadAnnotations Resize RandomCrop RandomFlip Pad Mosaic RandomAffine MixUp',
+        'ignores_image': 'FilterAnnotations',
+        'hsv': 'YOLOXHSVRandomAug',
+        'cached': 'CachedMosaic CachedMixUp',
+        'packing': 'PackDetInputs',
+    },
+    batch_resizers='BatchSyncRandomResize BatchResize',
+    fields={
+        'boxes': 'gt_bboxes bboxes proposals',
+        'points': 'gt_keypoints',
+        'polygons': 'gt_polygons polygons',
+        'masks': 'gt_masks masks',
+        'classes': 'gt_seg_map',
+        'unread': 'instances seg_map_path',
+    },
+)

@@ -1,0 +1,17 @@
+"""What mmbatch knows about mmseg."""
+
+from mmbatch.hosts.host import Host
+
+HOST = Host(
+    'mmseg',
+    dataset_wrappers='MultiImageMixDataset',
+    mixing_wrappers='MultiImageMixDataset',
+    partner_method='get_indices',
+    color_transforms='PhotoMetricDistortion',
+    fields={
+        'classes': 'gt_seg_map gt_edge_map',
+        'masks': 'gt_depth_map',
+        'unread': 'seg_map_path depth_map_path',
+    },
+    augmentations='RandomCutOut RandomMosaic RandomRotate',
+)

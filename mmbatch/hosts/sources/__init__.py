@@ -1,1 +1,0 @@
-"""The names of sources, and their metrics."""

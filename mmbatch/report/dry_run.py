@@ -1,0 +1,207 @@
+"""A run with no model: the real loop, loader and hooks, taken from epoch to epoch."""
+
+import copy
+import secrets
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.logging import MMLogger
+from mmengine.runner import Runner
+from mmengine.visualization import Visualizer
+
+from mmbatch.datasets.pipelines import pipeline_transforms
+from mmbatch.engine.checkpoint.replay import allows_replay, hooks_to_replay
+from mmbatch.engine.launch.checks import check_host
+from mmbatch.engine.launch.errors import explaining_mistakes, failed_to_build
+from mmbatch.engine.launcher import build_runner
+from mmbatch.engine.loops.train import IterBasedTrainLoop, PlannedLoop
+from mmbatch.errors import InputError, check_int
+from mmbatch.hosts import find_host
+from mmbatch.hosts.mmengine.runner import pretend_rank
+from mmbatch.loading.fetching import NO_BATCH
+from mmbatch.patching import replaced
+from mmbatch.report.mocks import Anything, NoModel, PretendedGroup, pretended_ranks
+from mmbatch.report.recorded_run import RecordedRun
+
+MAX_WORLD_SIZE = 2**16
+_IN_THIS_PROCESS = {
+    'num_workers': 0,
+    'persistent_workers': False,
+    'pin_memory': False,
+    'timeout': 0,
+    'prefetch_factor': None,
+    'multiprocessing_context': None,
+}
+_OTHER_STAGES = (
+    'before_run',
+    'before_train',
+    'before_train_iter',
+    'after_train_iter',
+    'after_train_epoch',
+    'after_val_epoch',
+)
+
+
+@dataclass(frozen=True)
+class Span:
+    """Steps in which no hook acts: an epoch, or the whole of a run by iteration.
+
+    Attributes:
+        first: The number of steps before it.
+        switches: The hooks that changed the data at its start.
+    """
+
+    epoch: int
+    first: int
+    steps: int
+    switches: tuple[str, ...]
+
+
+class DryRun(Runner):
+    """A Runner that writes nothing, and calls only the hooks that a resume would replay.
+
+    Attributes:
+        unfollowed: For each hook that may do more in a real run, phrases that say why.
+    """
+
+    loop: PlannedLoop
+    group: PretendedGroup
+    recorded: RecordedRun | None
+    unfollowed: dict[str, dict[str, str]]
+
+    def spans(self) -> Iterator[Span]:
+        """Go through the run. At each yield, the loader is as the hooks have left it."""
+        loop, first, recorded = self.loop, 0, self.recorded
+        by_iteration = isinstance(loop, IterBasedTrainLoop)
+        for epoch in range(1 if by_iteration else loop.max_epochs):
+            self._switches: list[str] = []
+            self.message_hub.update_info('iter', first)
+            loop.seek(epoch, 0, first)
+            loop.begin_epoch()
+            if not (length := len(loop.dataloader)):
+                raise InputError(NO_BATCH)
+            steps = loop.max_iters if by_iteration else length
+            if recorded and first < recorded.steps <= first + steps:
+                recorded.check(loop.dataloader, epoch, recorded.steps - first)
+            yield Span(epoch, first, steps, tuple(self._switches))
+            first += steps
+
+    def model_arguments(self, epoch: int, step: int, iteration: int, rank: int) -> object:
+        """Load a step's batch in this process and preprocess it, as ``rank`` does."""
+        pretend_rank(self, rank)
+        self.group.rank, loader = rank, self.loop.dataloader
+        vars(loader).update(_IN_THIS_PROCESS)
+        self.message_hub.update_info('iter', iteration)
+        # A host's batch sampler keeps its half-filled batches, which the next rank must not get.
+        with replaced(loader, 'sampler', loader.sampler.on_rank(rank)):
+            self.loop.seek(epoch, step, iteration)
+            for batch_info, data in loader.take():
+                self.loop.enter_step(batch_info)
+                arguments = self.model.data_preprocessor(data, True)
+                batch_info.settle()
+                return arguments
+        raise InputError(NO_BATCH)
+
+    def call_hook(self, fn_name: str, **kwargs: object) -> None:
+        for hook in hooks_to_replay(self):
+            name, before = type(hook).__name__, self._data_parts()
+            try:
+                getattr(hook, fn_name)(self, **kwargs)
+            except (InputError, FileNotFoundError):
+                raise
+            except Exception as error:
+                # A real run would fail to build it too. Other errors come of having no model.
+                if failed_to_build(error):
+                    raise
+                told = f'failed here without a model ({type(error).__name__}: {error!s:.200})'
+                self.unfollowed.setdefault(name, {}).setdefault('failed', told)
+            if list(map(id, before)) != list(map(id, self._data_parts())):
+                self._switches.append(name)
+
+    def build_model(self, model: Mapping[str, object]) -> NoModel:
+        return NoModel(model)
+
+    def wrap_model(self, model_wrapper_cfg: object, model: NoModel) -> NoModel:
+        return model
+
+    def build_visualizer(self, visualizer: object = None) -> Visualizer:
+        return Visualizer.get_instance(self.experiment_name)  # With no back end to write to.
+
+    def build_logger(self, *args: object, **kwargs: object) -> MMLogger:
+        return MMLogger.get_instance(self.experiment_name, log_level='WARNING')
+
+    def dump_config(self) -> None:
+        pass
+
+    def _log_env(self, env_cfg: object) -> None:
+        pass
+
+    def _data_parts(self) -> list[object]:
+        augments = getattr(self.model.data_preprocessor, 'batch_augments', None)
+        return [self.loop.dataloader, augments, *pipeline_transforms(self.loop.dataloader.dataset)]
+
+
+@contextmanager
+def dry_run(
+    cfg: Config, world_size: int | None = None, checkpoint: str | None = None, rank: int = 0
+) -> Iterator[DryRun]:
+    """Build the datasets and the loop of ``cfg``, as ``rank`` would. No seed means seed 0."""
+    if missing := [key for key in ('train_dataloader', 'train_cfg') if cfg.get(key) is None]:
+        raise InputError(f'The config {cfg.filename} trains nothing: it sets no {missing[0]}.')
+    recorded = None if checkpoint is None else RecordedRun.read(checkpoint)
+    if world_size is None:
+        world_size = recorded.world_size if recorded else 1
+    check_int('--world-size', world_size, 1, MAX_WORLD_SIZE)
+    check_int('--rank', rank, 0, world_size - 1)
+    check_host(cfg)
+    cfg = copy.deepcopy(cfg)
+    seed = recorded.seed if recorded else configured_seed(cfg) or 0
+    cfg.randomness = {**(cfg.get('randomness') or {}), 'seed': seed, 'deterministic': False}
+    cfg.model, cfg.optim_wrapper = cfg.get('model') or {}, cfg.get('optim_wrapper') or {}
+    cfg.runner_type, cfg.launcher = DryRun, 'none'
+    # MMEngine hands a Runner the logger and the message hub of an earlier one of the same name.
+    cfg.experiment_name = f'inspect_{secrets.token_hex(4)}'
+    with (
+        tempfile.TemporaryDirectory() as cfg.work_dir,
+        pretended_ranks(world_size, rank) as group,
+        explaining_mistakes(),
+    ):
+        run: Any = build_runner(cfg)
+        run.group, run.recorded, run.loop = group, recorded, _checked(run.train_loop)
+        run.unfollowed = dict(_unfollowed(run))
+        run.optim_wrapper = Anything()
+        if recorded:
+            run.loop.dataloader.sampler.set_seeds(recorded.state['seeds'])
+        try:
+            yield run
+        finally:
+            # A last iteration left in the hub would stop the clock of later batch augments.
+            run.message_hub.runtime_info.clear()
+
+
+def configured_seed(cfg: Config) -> int | None:
+    return (cfg.get('randomness') or {}).get('seed')
+
+
+def _checked(loop: object) -> PlannedLoop:
+    if not isinstance(loop, PlannedLoop):
+        raise InputError(
+            f"The config's train loop is {type(loop).__name__}, whose batches mmbatch doesn't "
+            'plan. Use EpochBasedTrainLoop, IterBasedTrainLoop or a subclass of those of mmbatch.'
+        )
+    return loop
+
+
+def _unfollowed(run: Runner) -> Iterator[tuple[str, dict[str, str]]]:
+    for hook in run.hooks:
+        stages = [
+            stage for stage in _OTHER_STAGES if not find_host(getattr(hook, stage).__module__)
+        ]
+        if not (allows_replay(hook) or find_host(hook.before_train_epoch.__module__)):
+            stages.append('before_train_epoch')
+        if stages:
+            yield type(hook).__name__, {'skipped': f'is not called here at {", ".join(stages)}'}

@@ -1,0 +1,1 @@
+"""Reading and writing files: images, text, the image cache and atomic writes."""

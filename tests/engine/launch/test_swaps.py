@@ -1,0 +1,144 @@
+"""The hosts' unedited configs under ``mmbatch train``."""
+
+import json
+import subprocess
+import sys
+from itertools import islice
+
+import pytest
+import torch
+
+from benchmarks.stock_pipelines import CONFIGS, lay_out, stock_config
+from mmbatch.cli.main import main
+from mmbatch.engine.launch.swaps import swap_parts
+from mmbatch.engine.launcher import load_config
+from mmbatch.report.dry_run import dry_run
+from tests.harness.configs import write_config
+from tests.harness.in_process import log_of, train
+from tests.harness.processes import environment
+from tests.hosts import recipes
+from tests.hosts.test_own_tools import tool_of
+
+pytest.importorskip('mmpose')
+LOOP, COLLATE = 'train_cfg', 'train_dataloader.collate_fn'
+PREPROCESSOR, RESIZE = 'model.data_preprocessor', 'model.data_preprocessor.batch_augments.0'
+
+
+@pytest.mark.parametrize(
+    ('name', 'swapped'),
+    [
+        (CONFIGS['RTMO'], [LOOP, COLLATE, RESIZE, PREPROCESSOR]),
+        (CONFIGS['YOLOX'], [LOOP, COLLATE, RESIZE, PREPROCESSOR]),
+        (CONFIGS['HRNet'], [LOOP, COLLATE, PREPROCESSOR]),
+        (
+            'mmdet::soft_teacher/soft-teacher_faster-rcnn_r50-caffe_fpn_180k_semi-0.1-coco.py',
+            [LOOP, COLLATE],
+        ),
+        (
+            'mmpose::body_3d_keypoint/image_pose_lift/h36m/image-pose-lift_tcn_8xb64-200e_h36m.py',
+            [LOOP, COLLATE],
+        ),
+    ],
+    ids=['RTMO', 'YOLOX', 'HRNet', 'Soft Teacher', 'lifting'],
+)
+def test_only_parts_that_have_an_equivalent_are_swapped_and_only_once(name, swapped):
+    cfg = load_config(name)
+    assert [key for key, *_ in swap_parts(cfg)] == swapped
+    assert swap_parts(cfg) == []
+    assert [key for key, *_ in swap_parts(load_config(name, {'train_cfg.swap': False}))] == [LOOP]
+
+
+def test_a_part_whose_options_ours_would_refuse_is_kept():
+    cfg = load_config(CONFIGS['YOLOX'], {f'{RESIZE}.random_size_range': (485, 490)})
+    assert RESIZE not in [key for key, *_ in swap_parts(cfg)]
+
+
+@pytest.fixture
+def in_data(real_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lay_out(tmp_path, real_data)
+
+
+def batches(name, epoch, step, count, workers=0, **options):
+    """What a run loads after the ``seek`` of a resume."""
+    cfg = stock_config(name)
+    cfg.merge_from_dict({'train_dataloader.batch_size': 2, 'train_dataloader.num_workers': workers})
+    cfg.train_dataloader.update(persistent_workers=False, pin_memory=False)
+    cfg.train_cfg.update(options)
+    with dry_run(cfg) as run:
+        run.loop.seek(epoch, step, 0)
+        run.loop.begin_epoch()
+        return [data for _, data in islice(run.loop.dataloader.take(), count)]
+
+
+@pytest.mark.parametrize('name', ['RTMO', 'RTMDet'])
+def test_a_resume_has_equal_pixels_with_other_workers_and_a_cold_cache(in_data, name):
+    whole = batches(name, 0, 0, 7)
+    for options in (dict(workers=2), dict(image_cache_gb=0)):
+        for ours, theirs in zip(batches(name, 0, 4, 3, **options), whole[4:], strict=True):
+            assert all(map(torch.equal, ours['inputs'], theirs['inputs']))
+
+
+@pytest.mark.parametrize(('name', 'last'), [('YOLOX', 299), ('RTMO', 599), ('RTMDet', 299)])
+def test_the_mode_switch_still_turns_mosaic_off(in_data, name, last, monkeypatch):
+    from mmbatch.storage.image_cache import ImageCache
+
+    def files_read(epoch):
+        paths.clear()
+        batches(name, epoch, 3, 1)
+        return len(paths)
+
+    paths, get = set(), ImageCache.get
+    monkeypatch.setattr(
+        ImageCache, 'get', lambda c, path, *more: paths.add(path) or get(c, path, *more)
+    )
+    assert files_read(0) > 2 and files_read(last) <= 2 + 2 * (name == 'RTMDet')
+
+
+def test_the_log_lists_the_swaps(tmp_path):
+    cfg = recipes.yolox(tmp_path)
+    cfg.train_cfg.max_epochs = 3
+    cfg.train_dataloader.dataset.pipeline.insert(
+        3, dict(type='CutOut', n_holes=1, cutout_shape=(2, 2))
+    )
+    lines = [line.split() for line in log_of(train(cfg, launched=True)).splitlines()]
+    assert [PREPROCESSOR, 'DetDataPreprocessor', '->', 'mmbatch.DetDataPreprocessor'] in lines
+    assert lines.count(['Mosaic', 'swapped']) == 1 and ['CutOut', 'left', 'alone'] in lines
+
+
+@pytest.mark.parametrize('flags', [[], ['--no-swap']])
+def test_the_command_swaps_unless_told_not_to(tmp_path, flags):
+    cfg = recipes.yolox(tmp_path)
+    cfg.train_cfg.max_epochs, cfg.train_dataloader.num_workers = 3, 0
+    cfg.train_dataloader.persistent_workers = False
+    assert main(['train', str(write_config(cfg, tmp_path)), *flags]) == 0
+    (log,) = tmp_path.rglob('*.log')
+    lines = [line.split() for line in log.read_text().splitlines()]
+    assert (['Mosaic', 'swapped'] in lines) == (not flags)
+    assert any('mmbatch.DetDataPreprocessor' in line for line in lines) == (not flags)
+
+
+def test_one_line_asks_for_the_same_under_a_hosts_own_script(tmp_path):
+    cfg = recipes.yolox(tmp_path)
+    cfg.train_cfg.max_epochs = 3
+    cfg.custom_imports = dict(imports=['mmbatch.swap', 'tests.harness.shortcuts'])
+    command = [sys.executable, tool_of('mmdet'), write_config(cfg, tmp_path)]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
+    lines = [line.split() for line in done.stdout.splitlines()]
+    assert [LOOP, 'EpochBasedTrainLoop', '->', 'mmbatch.EpochBasedTrainLoop'] in lines
+    assert ['RandomFlip', 'swapped'] in lines
+
+
+def test_a_profile_times_each_step_and_counts_the_workers(tmp_path, capsys):
+    cfg = recipes.yolox(tmp_path)
+    config = str(write_config(cfg, tmp_path))
+    assert main(['inspect', config, '--profile', '0.5', '--json']) == 0
+    report = json.loads(capsys.readouterr().out)
+    names = [step['name'] for step in report['steps']]
+    assert names[:4] == ['LoadImageFromFile', 'LoadAnnotations', 'Mosaic', 'RandomAffine']
+    for run, total in report['sample_ms'].items():
+        assert sum(step[run] for step in report['steps']) == pytest.approx(total)
+        assert report['workers'][run] - 1 < total * 4 / 0.5 <= report['workers'][run]
+    assert main(['inspect', config, '--profile']) == 0
+    assert 'Workers for 4 samples in 100 ms' in capsys.readouterr().out

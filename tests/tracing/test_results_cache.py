@@ -1,0 +1,130 @@
+"""Cached steps mix in the earlier samples of their batch, and recent draws in place of others."""
+
+import weakref
+from collections import Counter
+
+import cv2
+import numpy as np
+import pytest
+from mmengine.dataset import BaseDataset
+
+from mmbatch import MultiSourceSampler, PlannedLoader, compat
+from mmbatch.tracing.dataset import replayed_transforms, swap_table
+from mmbatch.tracing.image_loading import Loading
+from tests.tracing.test_same_samples import DET_LOADING, assert_alike, build
+
+COUNT = 24
+BLEND = dict(type='CachedMixUp', img_scale=(16, 16), ratio_range=(1, 1), max_cached_images=8)
+MOSAIC = dict(type='CachedMosaic', img_scale=(16, 16), max_cached_images=8)
+
+
+@pytest.fixture(scope='module')
+def greys(tmp_path_factory):
+    """Flat images, each with one box whose label is a tenth of its grey level."""
+    compat.apply()
+    folder, infos = tmp_path_factory.mktemp('greys'), []
+    for label in range(COUNT):
+        cv2.imwrite(path := str(folder / f'{label}.jpg'), np.full((16, 16, 3), 10 * label, 'u1'))
+        box = dict(bbox=[0, 0, 16, 16], bbox_label=label, ignore_flag=0)
+        infos.append(dict(img_path=path, instances=[box]))
+    steps = [*DET_LOADING, dict(type='RandomFlip', prob=0.5), BLEND]
+    dataset = build('mmdet', dict(type=BaseDataset, pipeline=steps, lazy_init=True))
+    dataset.load_data_list = lambda: infos
+    dataset.full_init()
+    return dataset
+
+
+def batches(dataset, shuffle=True, seed=0, size=COUNT, **options):
+    sampler = MultiSourceSampler(dataset, size, shuffle=shuffle, seed=seed, epoch_size=3 * size)
+    return list(PlannedLoader(dataset, sampler, collate_fn=list, **options))
+
+
+def test_a_partners_pixels_come_with_its_labels(greys):
+    for sample in sum(batches(greys), []):
+        own, partner = sample['gt_bboxes_labels']
+        assert own == sample['sample_idx']
+        assert np.abs(sample['img'] - 5 * (own + partner)).max() <= 1
+
+
+def test_the_samples_are_the_same_with_workers_and_no_cache(greys):
+    assert_alike(batches(greys, num_workers=2, image_cache_gb=0), batches(greys))
+
+
+def test_the_front_of_a_batch_is_mixed_in_no_more_than_its_end(greys):
+    halves = Counter()
+    for seed in range(6):
+        for batch in batches(greys, shuffle=False, seed=seed):
+            front = {sample['sample_idx'] for sample in batch[: COUNT // 2]}
+            halves.update(sample['gt_bboxes_labels'][1] in front for sample in batch)
+    assert halves[True] / halves.total() == pytest.approx(0.5, abs=0.08)
+
+
+def flat(greys, steps, kind=BaseDataset, **loading):
+    """The same images, with a polygon each, through other steps."""
+    load = [DET_LOADING[0], DET_LOADING[1] | loading]
+    dataset = build('mmdet', dict(type=kind, pipeline=[*load, *steps], lazy_init=True))
+    infos = [greys.get_data_info(index) for index in range(COUNT)]
+    for info in infos:
+        info['instances'][0]['mask'] = [[0, 0, 8, 0, 8, 8, 0, 8]]
+    dataset.load_data_list = lambda: infos
+    dataset.full_init()
+    return dataset
+
+
+def test_images_of_floats_resume_exactly_too(greys):
+    floats = dict(type='RandomApply', transforms=[dict(type='PhotoMetricDistortion')], prob=0.5)
+    dataset = flat(greys, [floats, MOSAIC, floats, BLEND], with_mask=True)
+    assert_alike(batches(dataset, size=4), batches(dataset, size=4))
+
+
+def test_boxes_may_be_plain_arrays(greys):
+    dataset = flat(greys, [MOSAIC, BLEND])
+    usual = [sample['gt_bboxes'].numpy() for sample in sum(batches(dataset, size=3), [])]
+    dataset.pipeline.transforms[1].box_type = None
+    assert_alike([sample['gt_bboxes'] for sample in sum(batches(dataset, size=3), [])], usual)
+
+
+class Relabelling(BaseDataset):
+    def prepare_data(self, index):
+        info = self.get_data_info(index)
+        info['instances'][0]['bbox_label'] += 100
+        return self.pipeline(info)
+
+
+def test_a_partner_is_prepared_as_its_dataset_prepares_any_sample(greys):
+    for sample in sum(batches(flat(greys, [BLEND], Relabelling), size=4), []):
+        assert sample['gt_bboxes_labels'].min() >= 100
+
+
+def move_polygons(results):
+    for (polygon,) in results['gt_masks'].masks:
+        polygon += 1
+    return results
+
+
+def test_a_later_step_cannot_change_the_polygons_that_are_remembered(greys):
+    dataset = flat(greys, [BLEND, move_polygons], with_mask=True, poly2mask=False)
+    for sample in sum(batches(dataset, size=8), []):
+        assert [polygon[1::2].min() for (polygon,) in sample['gt_masks'].masks] == [1, 1]
+
+
+def test_a_remembered_crop_does_not_hold_its_whole_image(greys):
+    wholes, most = weakref.WeakValueDictionary(), 0
+
+    def decode(self, path):
+        nonlocal most
+        wholes[object()] = whole = np.zeros((200, 200, 3), np.uint8)
+        most = max(most, len(wholes))
+        return whole
+
+    crop = dict(type='RandomCrop', crop_size=(16, 16), allow_negative_crop=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Loading, '_decode', decode)
+        batches(flat(greys, [crop, BLEND | dict(max_iters=1)]), size=8, image_cache_gb=0)
+    assert most <= 2
+
+
+def test_a_pipeline_of_ones_own_class_is_not_said_to_be_swapped_or_replayed(greys):
+    dataset = flat(greys, [BLEND])
+    dataset.pipeline.__class__ = type('Own', (type(dataset.pipeline),), {})
+    assert not any(swap_table(dataset).values()) and not replayed_transforms(dataset)
