@@ -54,6 +54,7 @@ class ImageFolder(BaseDataset):
         self.with_sizes = check_flag('with_sizes', with_sizes)
         self._classes, self._chosen = classes, indices
         self._labels = np.empty(0, np.int64)
+        self.has_given_classes = False
         super().__init__(ann_file=listed, data_root=root, pipeline=list(pipeline), **kwargs)
 
     def load_data_list(self) -> list[dict[str, object]]:
@@ -115,6 +116,7 @@ class ImageFolder(BaseDataset):
     def _read(self) -> tuple[list[tuple[str, str]], dict[str, int], list[str] | None]:
         """Each (image, label), the id of each label, and the classes."""
         given = self._metainfo.get('classes') if self._classes is None else self._classes
+        self.has_given_classes = given is not None
         listed = read_label_list(self.ann_file, self.folder) if self.ann_file else None
         if listed:
             entries = listed.entries
