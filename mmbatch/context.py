@@ -6,7 +6,8 @@ can't be an argument. The loader sets it here.
 
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from mmbatch.errors import InputError
 
@@ -82,6 +83,11 @@ class SampleContext:
 
 
 current_sample: ContextVar[SampleContext | None] = ContextVar('current_sample', default=None)
+
+
+def foreign() -> Any:
+    """Return ``hosts.call_stack``. Call this only under another package's loop or loader."""
+    return import_module('mmbatch.hosts.call_stack')
 
 
 def take_planned_scale(required_by: str | None = None) -> Scale | None:

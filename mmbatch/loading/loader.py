@@ -180,14 +180,14 @@ class PlannedLoader:
             'fingerprint': {**self._fingerprint, **self.sampler.fingerprint()},
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Take the stored seeds, and make the next pass go on from the stored position."""
         check_version(state)
         if 'world_size' not in state:
             raise InputError("This is a sampler's state. Give it to the sampler's load_state_dict.")
-        if state['world_size'] > 1 and get_world_size() == self.sampler.world_size == 1:
+        if strict and state['world_size'] > 1 and get_world_size() == self.sampler.world_size == 1:
             self._unchecked = state  # The process group may be yet to come.
-        else:
+        elif strict:
             refuse_changes(self.changes_since(state), state['epoch'])
         self.sampler.set_seeds(state['seeds'])
         self.seek(state['epoch'], state['step'])
