@@ -16,7 +16,6 @@ from mmengine.registry import DATASETS, DefaultScope
 from benchmarks.stock_pipelines import lay_out
 from mmbatch.engine.launch.config import load_config, require_package
 from mmbatch.engine.launch.nodes import nested_dicts
-from mmbatch.engine.launch.swaps import swap_parts
 from mmbatch.errors import InputError
 from mmbatch.tracing.dataset import replayed_transforms, swap_table, swapped_dataset
 from tests.tracing.test_same_samples import assert_alike, samples
@@ -61,7 +60,6 @@ def distinct_pipelines(host):
             continue
         counts['configs'] += 1
         plain = cfg.to_dict()
-        swap_parts(cfg)
         fed = on_sample_data(host, (plain.get('train_dataloader') or {}).get('dataset') or [])
         for hook in plain.get('custom_hooks') or ():
             if later := hook.get('switch_pipeline') or hook.get('new_train_pipeline'):

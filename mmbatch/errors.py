@@ -19,14 +19,14 @@ class InputTypeError(InputError, TypeError):
 
 
 class DamagedFileError(InputError):
-    """A file that was read, but whose bytes can't be decoded: empty, cut short or garbage.
+    """A file that was read, but can't be decoded because it is empty, cut short or corrupt.
 
-    A file that can't be read, or that is sound but refused, raises a plain ``InputError``.
+    A file that can't be read, or that is intact but unsupported, raises a plain ``InputError``.
     """
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
-        # torch raises a worker's error again from its text alone, so the text carries the path.
+        # torch re-raises a worker's error from its message alone, so the path is read from there.
         named = re.findall(r"Can't read the (?:image|label map) (.+): it is damaged", message)
         self.path: str = named[-1] if named else ''
 

@@ -1,4 +1,4 @@
-"""The two ways in which a workaround reaches another package's code."""
+"""Helpers for patching another package: inside a context, or once it has been imported."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ _ABSENT = object()
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Give ``owner`` another attribute for a while."""
+    """Set an attribute of ``owner`` inside this context, and restore the old one afterwards."""
     before = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     try:
@@ -24,17 +24,17 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, before)
 
 
-def when_imported(name: str, mend: Callable[[ModuleType], None]) -> None:
-    """Call ``mend`` on a module, now or once it is imported. Importing it here would be slow."""
+def when_imported(name: str, patch: Callable[[ModuleType], None]) -> None:
+    """Call ``patch`` on a module, now or once it is imported. Importing it here would be slow."""
     if name in sys.modules:
-        mend(sys.modules[name])
+        patch(sys.modules[name])
         return
-    _WATCHER.waiting[name] = mend
-    if _WATCHER not in sys.meta_path:
-        sys.meta_path.insert(0, _WATCHER)
+    _IMPORT_HOOK.waiting[name] = patch
+    if _IMPORT_HOOK not in sys.meta_path:
+        sys.meta_path.insert(0, _IMPORT_HOOK)
 
 
-class _Watcher(MetaPathFinder):
+class _ImportHook(MetaPathFinder):
     def __init__(self) -> None:
         self.waiting: dict[str, Callable[[ModuleType], None]] = {}
 
@@ -50,12 +50,12 @@ class _Watcher(MetaPathFinder):
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
-            def execute_and_mend(module: ModuleType) -> None:
+            def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
                 self.waiting[name](module)
 
-            vars(spec.loader)['exec_module'] = execute_and_mend
+            vars(spec.loader)['exec_module'] = execute_and_patch
         return spec
 
 
-_WATCHER = _Watcher()
+_IMPORT_HOOK = _ImportHook()

@@ -1,24 +1,22 @@
-"""Importing this module makes MMEngine's Runner take the swaps that ``mmbatch train`` makes.
+"""Importing this module makes ``Runner.from_cfg`` apply the same swaps as ``mmbatch train``.
 
-A config for a host's own ``tools/train.py`` names it in ``custom_imports``.
+To use it with a host's own ``tools/train.py``, name it in the config's ``custom_imports``.
 """
 
 from mmengine.config import Config
 from mmengine.runner import Runner
 
 from mmbatch import compat
-from mmbatch.engine.launch.swaps import swap_parts, swaps_table
+from mmbatch.engine.launch.swaps import swap_parts
 
-_from_cfg = vars(Runner)['from_cfg'].__func__
+_stock_from_cfg = vars(Runner)['from_cfg'].__func__
 
 
-def _swapped_from_cfg(cls: type[Runner], cfg: Config) -> Runner:
-    swaps = swap_parts(cfg)
-    runner = _from_cfg(cls, cfg)
-    if swaps:
-        runner.logger.info(swaps_table(swaps))
+def _from_cfg(cls: type[Runner], cfg: Config) -> Runner:
+    runner = _stock_from_cfg(cls, cfg)
+    swap_parts(runner)
     return runner
 
 
 compat.apply()
-Runner.from_cfg = classmethod(_swapped_from_cfg)  # type: ignore[assignment, method-assign]
+Runner.from_cfg = classmethod(_from_cfg)  # type: ignore[assignment, method-assign]

@@ -37,7 +37,7 @@ PRIVATE = [
     (model.BaseDataPreprocessor, '_non_blocking', 'hosts/mmengine/preprocessors.py'),
     (dataset.BaseDataset, '_rand_another', 'samplers/partners.py'),
     (dataset.BaseDataset, '_metainfo', 'datasets/image_folder.py'),
-    (config.Config, '_get_cfg_path', 'compat.py'),
+    (config.Config, '_get_cfg_path', 'hosts/mmengine/files.py'),
     (config.Config, '_format_python_code', 'engine/launch/config.py'),
     (config.DictAction, '_parse_int_float_bool _parse_iterable', 'cli/_config.py'),
 ]

@@ -1,4 +1,4 @@
-"""Turns a config into a run: ``train(load_config(path))``."""
+"""Runs a config from Python, as the commands do: ``train(load_config(path))``."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,6 @@ from mmbatch.engine.launch.cpu_runner import CpuRunner
 from mmbatch.engine.launch.errors import explaining_mistakes
 from mmbatch.engine.launch.numbers import check_numbers
 from mmbatch.engine.launch.ranks import join_ranks
-from mmbatch.engine.launch.swaps import swap_parts, swaps_table
 from mmbatch.errors import InputError
 from mmbatch.hosts import find_host
 
@@ -23,7 +22,28 @@ __all__ = ['build_runner', 'evaluate', 'load_config', 'train', 'work_dir_of']
 
 
 def train(cfg: Config) -> Runner:
-    """Train as ``cfg`` says, and return the finished Runner."""
+    """Check a config and train its model, as ``mmbatch train`` does.
+
+    Args:
+        cfg: A config from ``load_config``. Set ``cfg.resume = True`` to resume the last checkpoint.
+
+    Returns:
+        The finished Runner. Its ``model`` is the trained model.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from mmbatch.demo.shapes import draw_shapes
+        >>> from mmbatch.engine.launcher import load_config, train
+        >>> for split in ('train', 'val'):
+        ...     draw_shapes(Path('data/images', split), 'day', count=6)
+        >>> cfg = load_config('mmbatch::token_labels/teacher.py', {'log_level': 'ERROR'})
+        >>> backbone = dict(type='mmbatch.SmallCNN')
+        >>> cfg.model.update(backbone=backbone, pretrained=False, num_classes=6)
+        >>> cfg.train_dataloader.num_workers = cfg.val_dataloader.num_workers = 0
+        >>> cfg.train_cfg.max_epochs = 2
+        >>> train(cfg).epoch
+        2
+    """
     from mmbatch.engine.checkpoint.hook import use_safe_checkpoint_hooks
     from mmbatch.engine.launch.run_checks import TrainChecks
 
@@ -34,13 +54,35 @@ def train(cfg: Config) -> Runner:
         runner = build_runner(cfg)
         runner.register_hook(TrainChecks())
         if isinstance(runner, Runner):
-            use_safe_checkpoint_hooks(runner)  # Also for a loop that is not ours.
+            use_safe_checkpoint_hooks(runner)  # A loop that is not mmbatch's gets them too.
         runner.train()
     return runner
 
 
 def evaluate(cfg: Config, allow_missing_weights: bool = False) -> dict[str, Any]:
-    """Evaluate the checkpoint ``cfg.load_from`` on ``cfg.test_dataloader``. Return the metrics."""
+    """Evaluate the checkpoint ``cfg.load_from`` on the test data, as ``mmbatch test`` does.
+
+    Args:
+        cfg: A config from ``load_config``, with ``test_dataloader`` and ``test_evaluator``.
+        allow_missing_weights: Evaluate even if the checkpoint lacks some of the model's trainable
+            weights, or has them in another shape. Default: ``False``.
+
+    Returns:
+        The value of each metric, by its name.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from mmbatch.demo.shapes import draw_shapes
+        >>> from mmbatch.engine.launcher import evaluate, load_config
+        >>> for split in ('train', 'val'):
+        ...     draw_shapes(Path('data/images', split), 'day', count=6)
+        >>> cfg = load_config('mmbatch::token_labels/teacher.py', {'log_level': 'ERROR'})
+        >>> backbone = dict(type='mmbatch.SmallCNN')
+        >>> cfg.model.update(backbone=backbone, pretrained=False, num_classes=6)
+        >>> cfg.test_dataloader.num_workers = 0
+        >>> 'accuracy/top1' in evaluate(cfg)
+        True
+    """
     from mmbatch.engine.launch.run_checks import EvaluationChecks
     from mmbatch.engine.loops.loader import plan_evaluation
 
@@ -55,7 +97,28 @@ def evaluate(cfg: Config, allow_missing_weights: bool = False) -> dict[str, Any]
 
 
 def build_runner(cfg: Config, trains: bool = True) -> Runner:
-    """Build the Runner with our parts for stock ones: the loop too, if it ``trains``."""
+    """Build the Runner of a config, and swap its stock parts for mmbatch's. Nothing is run.
+
+    ``runner.cfg``, which is saved in the work folder and in each checkpoint, holds no swap.
+
+    Args:
+        cfg: A config from ``load_config``. Defaults such as ``work_dir`` are filled into it.
+        trains: Whether the Runner will train. If not, its train loop and train loader are neither
+            checked nor swapped. Default: ``True``.
+
+    Returns:
+        The Runner. Call its ``train()`` or ``test()``.
+
+    Example:
+        >>> from mmbatch.engine.launcher import build_runner, load_config
+        >>> cfg = load_config('mmbatch::token_labels/teacher.py', {'log_level': 'ERROR'})
+        >>> backbone = dict(type='mmbatch.SmallCNN')
+        >>> cfg.model.update(backbone=backbone, pretrained=False, num_classes=6)
+        >>> type(build_runner(cfg).model).__name__
+        'TokenLabelClassifier'
+    """
+    from mmbatch.engine.launch.swaps import swap_parts
+
     check_numbers(cfg)
     compat.apply()
     cfg.work_dir = str(work_dir_of(cfg))
@@ -67,30 +130,30 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
     loop = cfg.get('train_cfg')
     if trains and loop and not {'type', 'by_epoch'} & loop.keys():
         raise InputError(f'train_cfg needs by_epoch=True or False, or a type, but is {dict(loop)}.')
-    swaps = [] if flexible else swap_parts(cfg, trains)
     join_ranks(cfg)
     if 'runner_type' in cfg:
         runner = RUNNERS.build(cfg)
     else:
         runner = (CpuRunner if get_device() == 'cpu' else Runner).from_cfg(cfg)
-    if flexible and trains:
+    if not flexible:
+        swap_parts(runner, trains)
+    elif trains:
         runner.logger.info("FlexibleRunner keeps MMEngine's loop, so a resume is not exact.")
-    if swaps:
-        runner.logger.info(swaps_table(swaps))
     return runner
 
 
 def work_dir_of(cfg: Config) -> Path:
-    """The config's ``work_dir`` or, without one, ``work_dirs/<the config's name>``."""
+    """Return the config's ``work_dir`` or, without one, ``work_dirs/<the config's name>``."""
     default = Path('work_dirs', Path(cfg.filename or 'run').stem)
     return Path(cfg.get('work_dir') or default).expanduser()
 
 
 def _complete_loader(loader: dict[str, Any], scope: str | None) -> None:
-    # torch refuses the pair, which any `--cfg-options ...num_workers=0` would make.
+    # torch refuses persistent workers with num_workers=0, which users often set in --cfg-options.
     if loader.get('persistent_workers') and not loader.get('num_workers'):
         loader['persistent_workers'] = False
-    # A host's configs count on its tools' default. Our pipelines may give ragged samples.
+    # A host's configs rely on the default collate function of its scripts. That function may not
+    # suit a pipeline with mmbatch's transforms, whose samples can differ in shape.
     host = find_host(scope)
     dataset = str(loader.get('dataset')).replace('mmbatch.named_source', '')
     if host and host.collate_fn and 'mmbatch.' not in dataset:

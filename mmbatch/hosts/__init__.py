@@ -34,9 +34,9 @@ HOSTS = (
     accelerate.HOST,
 )
 PARTNER_METHODS = tuple(host.partner_method for host in HOSTS if host.partner_method)
-#: Stored fingerprints depend on these.
+#: The fields that hold labels. Checkpoints store a hash of them, so a change here breaks resumes.
 LABEL_FIELDS = sorted(name for host in HOSTS for name in host.labels.split())
-#: The one table of target fields: each name's kind.
+#: The kind of each target field, such as 'boxes' for 'gt_bboxes'.
 FIELD_KINDS = {
     n: kind for host in HOSTS for kind, names in host.fields.items() for n in names.split()
 }
@@ -44,25 +44,25 @@ _BY_PACKAGE = {host.package: host for host in HOSTS}
 
 
 def find_host(module: str | None) -> Host | None:
-    """The host of a scope, or of the package that a module belongs to."""
+    """Return the host for a scope's name, or for the name of a module in the host's package."""
     return _BY_PACKAGE.get(str(module).partition('.')[0])
 
 
-def listed_trace_mode(kind: type) -> TraceMode | None:
-    """The way of this very class. A subclass or a namesake has none."""
-    host = find_host(kind.__module__)
+def listed_trace_mode(cls: type) -> TraceMode | None:
+    """Return the trace mode of this exact class. A subclass or another package's has none."""
+    host = find_host(cls.__module__)
     listed = host.trace_modes.items() if host else ()
-    return next((way for way, names in listed if kind.__name__ in names.split()), None)
+    return next((mode for mode, names in listed if cls.__name__ in names.split()), None)
 
 
-def has_class_name(thing: object, *names: str) -> bool:
-    """Whether its class, or one of that class's bases, has one of these names."""
-    return any(base.__name__ in names for base in type(thing).__mro__)
+def has_class_name(obj: object, *names: str) -> bool:
+    """Return whether the object's class, or one of its bases, has one of these names."""
+    return any(base.__name__ in names for base in type(obj).__mro__)
 
 
-def has_role(thing: object, role: Role) -> bool:
-    """Whether it is of a class that a host lists under ``role``."""
-    return has_class_name(thing, *names_with_role(role))
+def has_role(obj: object, role: Role) -> bool:
+    """Return whether a host lists the object's class, or one of its bases, under ``role``."""
+    return has_class_name(obj, *names_with_role(role))
 
 
 @cache

@@ -1,4 +1,4 @@
-"""What mmbatch knows about accelerate."""
+"""The table for accelerate."""
 
 from mmbatch.hosts.host import Host
 

@@ -16,7 +16,9 @@ TraceMode = Literal['loading', 'traced', 'ignores_image', 'hsv', 'cached', 'pack
 
 @dataclass(frozen=True)
 class Host:
-    """What mmbatch knows about one package. Each string holds names, separated by spaces.
+    """The names of one package's classes and fields, by what they do.
+
+    Each string holds names, separated by spaces.
 
     Attributes:
         package: The name under which the package is imported.
@@ -46,8 +48,8 @@ class Host:
             ``cropped`` ones use the coordinates of a crop. ``unread`` ones use the file's
             coordinates until a later transform loads them.
         trace_modes: The transforms that can run on lazy images, by their ``TraceMode``.
-        replaceable_modules: Modules for which mmbatch has a faster one with the same name,
-            options and results.
+        replaceable_modules: The data preprocessor and the batch resize that
+            ``mmbatch.engine.launch.swaps`` replaces with mmbatch's class of the same name.
         labels: The fields of a data list that hold a sample's labels.
         classifier: The base class of the models that use ``preprocessor`` by default.
         preprocessor: The data preprocessor of such a model, if its config names none.

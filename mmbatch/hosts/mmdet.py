@@ -1,4 +1,4 @@
-"""What mmbatch knows about mmdet."""
+"""The table for mmdet."""
 
 from mmbatch.hosts.host import Host
 

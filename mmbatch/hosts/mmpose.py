@@ -1,4 +1,6 @@
-"""What mmbatch knows about mmpose."""
+"""The table and the workarounds for mmpose, and for xtcocotools, which reads its annotations."""
+
+from importlib.util import find_spec
 
 from mmbatch.hosts.host import Host
 
@@ -41,3 +43,14 @@ HOST = Host(
         'unread': 'segmentation invalid_segs',
     },
 )
+
+
+def fix_xtcocotools_masks() -> None:
+    """Define a flag that NumPy 2 has removed, and that xtcocotools 1.14.3 needs to decode a mask.
+
+    RTMO first decodes a mask at its mode switch, so it would fail near the end of the run.
+    """
+    import numpy as np
+
+    if find_spec('xtcocotools') is not None and not np.__version__.startswith('1.'):
+        vars(np).setdefault('NPY_OWNDATA', 0x0004)  # NPY_ARRAY_OWNDATA in NumPy's C interface

@@ -1,4 +1,4 @@
-"""What mmbatch knows about mmpretrain."""
+"""The table for mmpretrain."""
 
 from mmbatch.hosts.host import Host
 

@@ -1,4 +1,4 @@
-"""What mmbatch knows about mmseg."""
+"""The table for mmseg."""
 
 from mmbatch.hosts.host import Host
 

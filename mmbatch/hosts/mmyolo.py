@@ -1,4 +1,4 @@
-"""What mmbatch knows about mmyolo."""
+"""The table for mmyolo."""
 
 from mmbatch.hosts.host import Host
 

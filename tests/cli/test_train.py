@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -241,7 +242,7 @@ def test_help_imports_no_torch_and_has_what_mim_looks_for():
     command = [sys.executable, '-X', 'importtime', ROOT / 'tools/train.py', '-h']
     done = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert '--launcher' in done.stdout
-    assert 'torch' not in done.stderr
+    assert not re.search(r'\| +torch\b', done.stderr)
 
 
 FAKE_SRUN = """#!/usr/bin/env bash

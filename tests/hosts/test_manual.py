@@ -41,7 +41,7 @@ def test_the_detector_example_groups_by_shape(tmp_path):
     )
     (batch,) = batches_at(cfg, 1)
     assert len({sample.img_shape for sample in batch.arguments['data_samples']}) == 1
-    assert batch.run.cfg.train_dataloader.sampler.group_by_aspect
+    assert batch.run.loop.dataloader.sampler.aspect_ratios is not None
 
 
 def test_the_mmseg_example_resizes_masks_with_the_batch(tmp_path, own_cache):

@@ -1,1 +1,1 @@
-"""From a config to a checked Runner."""
+"""The parts of ``engine.launcher``: reading a config, checking it, and swapping stock parts."""

@@ -37,7 +37,7 @@ def check_data(cfg: Config, *keys: str) -> None:
     """Check that the annotation files and image folders under ``keys`` exist.
 
     Otherwise a missing folder of validation images would show only after hours of training.
-    Datasets with no annotation file may download themselves, and are left alone.
+    Datasets with no annotation file may download themselves, so they are not checked.
     """
     missing = []
     for key in keys:

@@ -1,4 +1,4 @@
-"""Reads a config, with bases in any installed package."""
+"""Reads a config, whose base configs may be in any installed package."""
 
 import sys
 import traceback
@@ -15,14 +15,15 @@ from mmengine.utils import import_modules_from_strings
 from mmbatch import compat
 from mmbatch.engine.launch.nodes import nested_dicts
 from mmbatch.errors import InputError
+from mmbatch.hosts.mmengine.files import reading_configs
 
 _BUILT_PARTS = (
     'model', 'train_cfg', 'optim_wrapper', 'randomness',
     'train_dataloader', 'val_dataloader', 'test_dataloader',
 )  # fmt: skip
-_NAMED = 'mmbatch.named_source'
-#: What the Runner reads at the top of a config, though one of those parts may have it too.
-_READ_AT_THE_TOP = {'train_cfg', 'test_cfg', 'data_preprocessor', 'load_from', 'compile', 'sync_bn'}
+_NAMED_SOURCE = 'mmbatch.named_source'
+#: Keys that the Runner reads at the top of a config, even if one of those parts has them too.
+_TOP_LEVEL = {'train_cfg', 'test_cfg', 'data_preprocessor', 'load_from', 'compile', 'sync_bn'}
 
 
 def load_config(
@@ -30,12 +31,21 @@ def load_config(
 ) -> Config:
     """Read a config, merge ``cfg_options`` into it and import its ``custom_imports``.
 
-    It applies ``mmbatch.compat`` first, as those imports may need it.
+    ``mmbatch.compat.apply`` is called first, as those imports may need the workarounds.
 
     Args:
         path: A file, or ``package::path`` for one of an installed package's configs, such as
             ``mmbatch::pose/rtmo-s_mixed.py``. A config's ``_base_`` may use that form too.
-        cfg_options: Values by dotted key, such as ``{'train_cfg.max_epochs': 3}``.
+        cfg_options: Values that replace the config's, by dotted key. Default: ``None``.
+
+    Returns:
+        The config, with its base configs merged in.
+
+    Example:
+        >>> from mmbatch.engine.launcher import load_config
+        >>> cfg = load_config('mmbatch::token_labels/student.py', {'train_cfg.max_epochs': 10})
+        >>> cfg.train_cfg.max_epochs
+        10
     """
     name = str(path)
     file = Path(_find_in_package(name)[0] if '::' in name else name).expanduser()
@@ -46,13 +56,15 @@ def load_config(
         )
     compat.apply()
     try:
-        with compat.reading_configs(_find_in_package):
+        with reading_configs(_find_in_package):
             cfg = Config.fromfile(file, import_custom_modules=False)
     except InputError:
         raise
     except Exception as error:
-        told = f'{type(error).__name__}: {error}'
-        raise InputError(f"Can't read the config {file}{_place(error)}: {told}") from error
+        reason = f'{type(error).__name__}: {error}'
+        raise InputError(
+            f"Can't read the config {file}{_error_location(error)}: {reason}"
+        ) from error
     # Each dump, and so each checkpoint, would otherwise spend a second or more in yapf.
     object.__setattr__(cfg, '_format_python_code', False)
     # Each `_delete_` goes first, so that it erases the base's values and not the other options.
@@ -61,22 +73,22 @@ def load_config(
             cfg.merge_from_dict({key: value})
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(f"Can't set {key}={value!r} in the config: {error}") from error
-    _refuse_idle_options(cfg, cfg_options or {})
+    _refuse_unused_options(cfg, cfg_options or {})
     _import_custom_modules(cfg.get('custom_imports'))
     use_source_names(cfg)
     return cfg
 
 
 def use_source_names(cfg: Config) -> None:
-    """Make each dataset that has a ``source_name``, which hosts would refuse, buildable."""
+    """Wrap each dataset that has a ``source_name`` in ``named_source``, as hosts refuse it."""
     for key in ('train_dataloader', 'val_dataloader', 'test_dataloader', 'custom_hooks'):
         for _, node in list(nested_dicts(cfg.get(key), key)):
-            if 'source_name' in node and node.get('type', _NAMED) != _NAMED:
-                cast(dict[str, object], node).update(dataset_type=node['type'], type=_NAMED)
+            if 'source_name' in node and node.get('type', _NAMED_SOURCE) != _NAMED_SOURCE:
+                cast(dict[str, object], node).update(dataset_type=node['type'], type=_NAMED_SOURCE)
 
 
 def require_package(package: str, needed_by: str) -> Path:
-    """The folder of an installed package, found without importing it."""
+    """Return the folder of an installed package, without importing it. Raise if it is missing."""
     spec = find_spec(package) if package.isidentifier() else None
     if spec is None or spec.origin is None:
         raise InputError(
@@ -86,10 +98,10 @@ def require_package(package: str, needed_by: str) -> Path:
     return Path(spec.origin).parent
 
 
-def _refuse_idle_options(cfg: Config, options: Mapping[str, object]) -> None:
-    """``max_epochs=5`` sets a variable that the config has already used, and so does nothing."""
+def _refuse_unused_options(cfg: Config, options: Mapping[str, object]) -> None:
+    """Refuse an option such as ``max_epochs=5``, whose variable the config has already used."""
     for key, value in options.items():
-        if '.' in key or key in _READ_AT_THE_TOP or isinstance(value, Mapping):
+        if '.' in key or key in _TOP_LEVEL or isinstance(value, Mapping):
             continue
         places = {
             f'{where}.{key}': node[key]
@@ -124,14 +136,14 @@ def _find_in_package(name: str) -> tuple[str, str | None]:
         near = get_close_matches(relative, _configs_of(package), n=3, cutoff=0.3)
         hint = f' The nearest are: {", ".join(near)}.' if near else ''
         raise InputError(f'{package} has no config {relative!r}.{hint}')
-    # mmbatch's recipes are written in their host's scope, and its own would hide the host's names.
+    # mmbatch's recipes use their host's scope. The scope 'mmbatch' would hide the host's names.
     return str(file), None if package == 'mmbatch' else package
 
 
 def _import_custom_modules(custom_imports: Mapping[str, object] | None) -> None:
     if not custom_imports:
         return
-    # As `python -m` would, so that a project's modules are found from its own folder.
+    # Let a project's modules be found in the current folder, as `python -m` does.
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, here)
     try:
@@ -144,8 +156,8 @@ def _import_custom_modules(custom_imports: Mapping[str, object] | None) -> None:
         ) from error
 
 
-def _place(error: Exception) -> str:
-    """The line of a config file that raised ``error``, if one did."""
+def _error_location(error: Exception) -> str:
+    """Return the file and line of the config that raised ``error``, or an empty string."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame for frame in frames if frame.name == '<module>']
     return f' ({lines[0].filename}, line {lines[0].lineno})' if lines else ''

@@ -1,4 +1,4 @@
-"""What MMEngine and torch leave out for a run on several CPU processes."""
+"""Distributed training on the CPU, which MMEngine's Runner and torch's SyncBatchNorm lack."""
 
 from functools import reduce
 
@@ -12,15 +12,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 class CpuRunner(Runner):
-    """A Runner whose model may be spread over several CPU processes."""
+    """Runner that can wrap its model for several CPU processes."""
 
     def wrap_model(self, model_wrapper_cfg: ConfigDict | None, model: nn.Module) -> nn.Module:
         if self.distributed:
-            # The stock method would convert after us, to layers that refuse the CPU.
+            # Runner.wrap_model would convert the layers last, to a class that refuses the CPU.
             if self.cfg.pop('sync_bn', None) is not None:
                 model = convert_sync_batchnorm(model)
             for module in model.modules():
-                # A config's SyncBN is a subclass, of MMEngine's.
+                # A config's SyncBN is MMEngine's subclass of torch's class.
                 if type(module).forward is nn.SyncBatchNorm.forward:
                     module.__class__ = CpuSyncBatchNorm  # type: ignore[assignment]
             stock_defaults = {
@@ -35,10 +35,10 @@ class CpuRunner(Runner):
 
 
 def _mean_in_rank_order(_: object, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:
-    """Reduce gradients the same way in every process.
+    """Average gradients by adding them in the order of the ranks.
 
-    gloo's order of summing depends on a gradient's place in its bucket. DDP changes that after a
-    process's first step, so a resumed run would round otherwise.
+    gloo's order of summing depends on a gradient's position in its bucket. DDP rearranges the
+    buckets after a process's first step, so a resumed run would round differently.
     """
     parts = [torch.empty_like(bucket.buffer()) for _ in range(distributed.get_world_size())]
     gathered = distributed.all_gather(parts, bucket.buffer(), async_op=True).get_future()
@@ -51,14 +51,14 @@ def _mean_in_rank_order(_: object, bucket: distributed.GradBucket) -> torch.futu
 
 
 class CpuSyncBatchNorm(_BatchNorm):
-    """``nn.SyncBatchNorm``, which runs on accelerators only, for the CPU."""
+    """``nn.SyncBatchNorm`` for the CPU. torch's class runs only on accelerators."""
 
     running_mean: Tensor
     running_var: Tensor
     num_batches_tracked: Tensor
 
     def _check_input_dim(self, inputs: Tensor) -> None:
-        """Any (N, C, ...) will do."""
+        """Accept any shape (N, C, ...)."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         if not self.training:
@@ -70,13 +70,13 @@ class CpuSyncBatchNorm(_BatchNorm):
         mean = total / count
         variance = squares / count - mean.square()
         if self.track_running_stats:
-            self._track(mean.detach(), (variance * count / (count - 1)).detach())
+            self._update_running_stats(mean.detach(), (variance * count / (count - 1)).detach())
         scale = (variance + self.eps).rsqrt() * (self.weight if self.affine else 1)
         shift = (0 if self.bias is None else self.bias) - mean * scale
         shape = (-1,) + (1,) * (inputs.dim() - 2)
         return inputs * scale.to(inputs).view(shape) + shift.to(inputs).view(shape)
 
-    def _track(self, mean: Tensor, variance: Tensor) -> None:
+    def _update_running_stats(self, mean: Tensor, variance: Tensor) -> None:
         self.num_batches_tracked += 1
         weight = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
         self.running_mean.lerp_(mean.to(self.running_mean), weight)

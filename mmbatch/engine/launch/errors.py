@@ -1,4 +1,4 @@
-"""Puts into plain words the errors with which MMEngine and its hosts meet a user's mistake."""
+"""Explains the errors that MMEngine and the hosts raise for a user's mistake."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from mmbatch.errors import InputError
 
 @contextmanager
 def explaining_mistakes() -> Iterator[None]:
-    """Turn the errors with which MMEngine and its hosts meet a user's mistake into InputError."""
+    """Turn an error that a user's mistake caused into an ``InputError`` that gives the fix."""
     try:
         yield
     except InputError:
@@ -32,20 +32,20 @@ def explaining_mistakes() -> Iterator[None]:
 
 def _explain(error: Exception) -> InputError | None:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    ours = {
+    mmengine_locals = {
         (frame.f_globals['__name__'].rpartition('.')[2], frame.f_code.co_name): frame.f_locals
         for frame in frames
         if frame.f_globals.get('__name__', '').startswith('mmengine.')
     }
     last_line = str(error).strip().rpartition('\n')[2]
-    if importing := ours.get(('registry', 'import_from_location')):
+    if importing := mmengine_locals.get(('registry', 'import_from_location')):
         return broken_import(importing['self'].scope, error)
-    if loading := ours.get(('checkpoint', 'load_checkpoint')):
+    if loading := mmengine_locals.get(('checkpoint', 'load_checkpoint')):
         return _bad_checkpoint(loading['filename'], error)
     if isinstance(error, FileNotFoundError):
-        # One from a loader's worker holds the worker's whole traceback.
-        told = last_line.removeprefix('FileNotFoundError: ')
-        return InputError(f'A file is missing: {told}\nCheck the paths in the config.')
+        # An error from a loader's worker has the worker's whole traceback in its message.
+        reason = last_line.removeprefix('FileNotFoundError: ')
+        return InputError(f'A file is missing: {reason}\nCheck the paths in the config.')
     if frames[-1].f_code.co_name == 'build_from_cfg':
         name = frames[-1].f_locals.get('obj_type')
         if isinstance(error, KeyError) and isinstance(name, str):
@@ -59,12 +59,12 @@ def _explain(error: Exception) -> InputError | None:
         r"(\w+)\.__init__\(\) got an unexpected keyword argument '(\w+)'", last_line
     )
     building = {
-        **ours.get(('runner', 'build_dataloader'), {}).get('dataloader_cfg', {}),
-        **ours.get(('build_functions', 'build_from_cfg'), {}).get('args', {}),
+        **mmengine_locals.get(('runner', 'build_dataloader'), {}).get('dataloader_cfg', {}),
+        **mmengine_locals.get(('build_functions', 'build_from_cfg'), {}).get('args', {}),
     }
     if unknown and unknown[2] in building:
         return InputError(f'{unknown[1]} has no option {unknown[2]!r}. Correct it in the config.')
-    if ('dataset_wrapper', '__init__') in ours and 'meta information' in last_line:
+    if ('dataset_wrapper', '__init__') in mmengine_locals and 'meta information' in last_line:
         return InputError(
             'The sources of a ConcatDataset must have the same classes and other metainfo. Give '
             'each the same classes= or metainfo=.'
@@ -80,19 +80,21 @@ def _bad_annotations(error: Exception, frames: list[FrameType]) -> InputError | 
             file = frame.f_locals.get('ann_file') or getattr(owner, 'ann_file', None) or file
     if not file:
         return None
-    steps = {(f.f_globals.get('__name__', '').partition('.')[0], f.f_code.co_name) for f in frames}
+    functions = {
+        (f.f_globals.get('__name__', '').partition('.')[0], f.f_code.co_name) for f in frames
+    }
     if isinstance(error, (json.JSONDecodeError, UnicodeDecodeError)):
         return InputError(f"Can't read {file}: {error}. Mend it, or save it again as UTF-8.")
     if isinstance(error, TypeError) and str(error).lower() == 'unsupported format: json':
         return InputError(f'MMEngine knows a format by its suffix. Rename {file} to end in .json.')
-    if any(package == 'mmpose' for package, _ in steps):
+    if any(package == 'mmpose' for package, _ in functions):
         try:
             check_coco_file(str(file))
         except InputError as fault:
             return fault
-    if isinstance(error, KeyError) and ('mmpose', '_load_annotations') in steps:
+    if isinstance(error, KeyError) and ('mmpose', '_load_annotations') in functions:
         return InputError(f"An entry of {file} lacks {error}, which COCO's format needs.")
-    if ('mmengine', '_serialize_data') in steps and 'at least one array' in str(error):
+    if ('mmengine', '_serialize_data') in functions and 'at least one array' in str(error):
         return InputError(
             f'{file} gives no sample, as it has no annotation that the dataset can use. For pose, '
             'each needs "bbox" and "keypoints".'
@@ -101,7 +103,7 @@ def _bad_annotations(error: Exception, frames: list[FrameType]) -> InputError | 
 
 
 def failed_to_build(error: Exception) -> bool:
-    """Whether it was raised while a part of a config was being built."""
+    """Return whether ``error`` was raised while a part of a config was being built."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_code.co_name == 'build_from_cfg' for frame, _ in frames)
 

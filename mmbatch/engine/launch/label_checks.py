@@ -13,11 +13,11 @@ from mmbatch.errors import InputError
 
 
 def check_labels(datasets: Mapping[str, object], logger: MMLogger) -> None:
-    """All ranks call this, and the first does the work. ``datasets`` has one for each split."""
+    """Check the labels of each split's dataset. All ranks must call this. Rank 0 does the work."""
 
     def check() -> None:
         try:
-            _log(survey(datasets, folders=False), logger)
+            _log_findings(survey(datasets, folders=False), logger)
         except InputError:
             raise
         except Exception as error:  # A dataset of the user's may list its samples in any way.
@@ -26,20 +26,20 @@ def check_labels(datasets: Mapping[str, object], logger: MMLogger) -> None:
     on_rank_0(check)
 
 
-def _log(surveys: list[Survey], logger: MMLogger) -> None:
-    for one in surveys:
-        for finding in one.labels.findings:
-            if finding.kind == 'not_finite' and (finding.stops or one.split == TEST):
-                harm = 'the metrics wrong' if one.split == TEST else 'the loss NaN'
+def _log_findings(surveys: list[Survey], logger: MMLogger) -> None:
+    for source in surveys:
+        for finding in source.labels.findings:
+            if finding.kind == 'not_finite' and (finding.stops or source.split == TEST):
+                harm = 'the metrics wrong' if source.split == TEST else 'the loss NaN'
                 raise InputError(
-                    f'In {one.labels.origin}, {finding.text}, for {one.labels.file_of(finding)}. '
-                    f'That would make {harm}. Mend or remove it; `mmbatch check` lists all such '
-                    'values.'
+                    f'In {source.labels.origin}, {finding.text}, for '
+                    f'{source.labels.file_of(finding)}. That would make {harm}. Mend or remove it; '
+                    '`mmbatch check` lists all such values.'
                 )
             if finding.stops:
-                raise InputError(f'In {one.labels.origin}, {finding.text}')
-    lines = [line for one in surveys if one.labels.files for line in _lines(one)]
-    levels = {finding.level for one in surveys for finding in one.labels.findings}
+                raise InputError(f'In {source.labels.origin}, {finding.text}')
+    lines = [line for source in surveys if source.labels.files for line in _describe(source)]
+    levels = {finding.level for source in surveys for finding in source.labels.findings}
     if levels:
         lines.append('`mmbatch check CONFIG` lists them all, and reads the images too.')
     if lines:
@@ -47,11 +47,11 @@ def _log(surveys: list[Survey], logger: MMLogger) -> None:
         logger.log(level, '\n'.join(['The labels, checked without reading an image:', *lines]))
 
 
-def _lines(one: Survey) -> list[str]:
-    labels = one.labels
+def _describe(source: Survey) -> list[str]:
+    labels = source.labels
     counts = Counter((finding.level, finding.kind) for finding in labels.findings)
     first = {(f.level, f.kind): f for f in reversed(labels.findings)}
-    lines = [f'  {one.source}, {one.split}: {labels.used.sum():,} images']
+    lines = [f'  {source.source}, {source.split}: {labels.used.sum():,} images']
     for (level, kind), count in sorted(counts.items(), key=lambda item: item[0][0] != 'fault'):
         file = labels.file_of(first[level, kind])
         lines.append(f'    {count:,} × {KINDS[kind]} ({level}), as in {file}')

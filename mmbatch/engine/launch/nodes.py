@@ -1,10 +1,10 @@
-"""Looks through the dicts of a config."""
+"""Helpers for searching the nested dicts of a config."""
 
 from collections.abc import Iterator, Mapping
 
 
 def nested_dicts(value: object, where: str) -> Iterator[tuple[str, Mapping[str, object]]]:
-    """Each dict in ``value``, with its dotted key. That of ``value`` itself is ``where``."""
+    """Yield each dict in ``value``, with its dotted key. ``where`` is the key of ``value``."""
     if isinstance(value, Mapping):
         yield where, value
         for key, item in value.items():
@@ -14,6 +14,6 @@ def nested_dicts(value: object, where: str) -> Iterator[tuple[str, Mapping[str, 
             yield from nested_dicts(item, f'{where}.{position}')
 
 
-def type_name(kind: object) -> str:
-    """A config's ``type``, a class or a text, without any scope or module before it."""
-    return str(getattr(kind, '__name__', kind)).rpartition('.')[2]
+def type_name(type_: object) -> str:
+    """Return the name in a config's ``type``, a class or a string, without its scope or module."""
+    return str(getattr(type_, '__name__', type_)).rpartition('.')[2]

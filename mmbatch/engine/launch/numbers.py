@@ -1,4 +1,4 @@
-"""Checks the numbers in a config, which MMEngine would trip over later or never."""
+"""Checks the numbers in a config. With a bad one, MMEngine fails late or not at all."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _COUNTS: dict[str, Mapping[str, tuple[int, float]]] = {
     'auto_scale_lr': {'base_batch_size': (1, math.inf)},
     'log_processor': {'window_size': (1, math.inf)},
 }
-#: MMEngine's loops take 9e4 for 90000.
+#: The upper limits of a run's length. MMEngine's loops also accept a whole float, such as 9e4.
 _LENGTHS = {'max_epochs': 10**6, 'max_iters': 10**10}
 _NOT_NEGATIVE = (
     'lr', 'momentum', 'weight_decay', 'lr_mult', 'decay_mult',
@@ -35,7 +35,7 @@ def check_numbers(cfg: Config) -> None:
     _check_loop(_settings(cfg.get('train_cfg')))
     for part in ('optim_wrapper', 'param_scheduler'):
         for where, node in nested_dicts(cfg.get(part), part):
-            _check_optimisation(where, _settings(node))
+            _check_optimization(where, _settings(node))
     for part in ('default_hooks', 'custom_hooks'):
         for where, node in nested_dicts(cfg.get(part), part):
             _check_hook(where, _settings(node))
@@ -45,7 +45,7 @@ def _check_loop(loop: Mapping[str, object]) -> None:
     for key, limit in _LENGTHS.items():
         if key in loop:
             name = f'train_cfg.{key}, which sets the number of steps,'
-            check_int(name, _whole(loop[key]), 1, limit)
+            check_int(name, _int_if_whole(loop[key]), 1, limit)
     if 'val_begin' in loop:
         _check_interval('train_cfg.val_begin', loop['val_begin'], -math.inf)
     _check_interval('train_cfg.val_interval', loop.get('val_interval', 1))
@@ -58,7 +58,7 @@ def _check_loop(loop: Mapping[str, object]) -> None:
         _check_interval('An interval in train_cfg.dynamic_intervals', pair[1])
 
 
-def _check_optimisation(where: str, node: Mapping[str, object]) -> None:
+def _check_optimization(where: str, node: Mapping[str, object]) -> None:
     for key, value in node.items():
         for item in value if isinstance(value, (list, tuple)) else [value]:
             if key in _NOT_NEGATIVE and isinstance(item, (Real, str)):
@@ -66,7 +66,7 @@ def _check_optimisation(where: str, node: Mapping[str, object]) -> None:
             elif isinstance(item, float) and math.isnan(item):
                 raise InputError(f'{where}.{key} must be a number, but got {value!r}.')
     if 'accumulative_counts' in node:
-        check_int(f'{where}.accumulative_counts', _whole(node['accumulative_counts']))
+        check_int(f'{where}.accumulative_counts', _int_if_whole(node['accumulative_counts']))
     if node.get('step_size') == 0:
         raise InputError(f'{where}.step_size must be above 0, but got 0.')
     begin, end = node.get('begin', 0), node.get('end')
@@ -77,7 +77,7 @@ def _check_optimisation(where: str, node: Mapping[str, object]) -> None:
 def _check_hook(where: str, hook: Mapping[str, object]) -> None:
     name = type_name(hook.get('type'))
     if name == 'CheckpointHook' or where == 'default_hooks.checkpoint':
-        # Below 1, these two mean never and no limit.
+        # An interval below 1 means never, and a max_keep_ckpts below 1 means no limit.
         _check_interval(f'{where}.interval', hook.get('interval', -1), -math.inf)
         check_int(f'{where}.max_keep_ckpts', hook.get('max_keep_ckpts', -1), -(2**63), 2**31)
         _check_interval(f'{where}.save_begin', hook.get('save_begin', 0), 0)
@@ -87,10 +87,10 @@ def _check_hook(where: str, hook: Mapping[str, object]) -> None:
 
 def _check_interval(name: str, value: object, low: float = 1) -> None:
     if value != math.inf:
-        check_int(name, _whole(value), low)  # type: ignore[arg-type]
+        check_int(name, _int_if_whole(value), low)  # type: ignore[arg-type]
 
 
-def _whole(value: object) -> object:
+def _int_if_whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -1,4 +1,4 @@
-"""Checks that each keypoint source fits the model's head, and that its converter fits it."""
+"""Checks that each keypoint source fits its KeypointConverter and the model's head."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ from mmbatch.errors import InputError
 from mmbatch.evaluation.ground_truth import Converter
 from mmbatch.hosts import has_class_name
 
-_KNOWN = ('mmpose.', 'mmdet.', 'mmbatch.')
+_KNOWN_PACKAGES = ('mmpose.', 'mmdet.', 'mmbatch.')
 
 
 class _Pipeline(Protocol):
@@ -45,11 +45,11 @@ class _Head(Protocol):
 def check_pose_training(dataset: object, model: object, hooks: Iterable[object] = ()) -> None:
     """Check each source's keypoints and categories against the model's head."""
     head = cast(_Head, getattr(model, 'head', None))
-    whole = wrapper_chain(dataset)[-1]
-    names = getattr(whole, 'metainfo', {}).get('keypoint_id2name', {})
+    combined = wrapper_chain(dataset)[-1]
+    names = getattr(combined, 'metainfo', {}).get('keypoint_id2name', {})
     sources = list(_sources(dataset))
     for source in sources:
-        count = _keypoints_given(source, whole, names)
+        count = _count_keypoints(source, combined, names)
         # Other heads may learn another skeleton than the data's, and have no categories.
         if has_class_name(head, 'YOLOXPoseHead'):
             _check_categories(source, head.num_classes)
@@ -59,10 +59,10 @@ def check_pose_training(dataset: object, model: object, hooks: Iterable[object] 
                     f'{head.num_keypoints}. Set model.head.num_keypoints, or give the source a '
                     f'KeypointConverter with num_keypoints={head.num_keypoints}.'
                 )
-    if concat_parts(whole):
+    if concat_parts(combined):
         _check_converters(
             sources,
-            whole.pipeline.transforms if has_class_name(whole, 'CombinedDataset') else (),
+            combined.pipeline.transforms if has_class_name(combined, 'CombinedDataset') else (),
             hooks,
         )
 
@@ -70,8 +70,8 @@ def check_pose_training(dataset: object, model: object, hooks: Iterable[object] 
 def _check_converters(
     sources: Sequence[_Source], outer: Sequence[object], hooks: Iterable[object]
 ) -> None:
-    """Check where the sources of a ``CombinedDataset``, whose steps are ``outer``, convert."""
-    if any(has_class_name(step, 'KeypointConverter') for step in outer):
+    """Check where a ``CombinedDataset`` converts keypoints. ``outer`` is its shared pipeline."""
+    if any(has_class_name(transform, 'KeypointConverter') for transform in outer):
         for hook in hooks:
             later = getattr(hook, 'new_train_pipeline', None)
             if (
@@ -81,16 +81,21 @@ def _check_converters(
             ):
                 raise InputError(
                     f"{type(hook).__name__} replaces CombinedDataset's pipeline, and so drops its "
-                    "KeypointConverter. Move that step to each source's own pipeline."
+                    "KeypointConverter. Move that transform to each source's own pipeline."
                 )
-    bare = [source for source in sources if not source.pipeline.transforms]
-    steps = (step for source in sources for step in source.pipeline.transforms)
-    wrapped = (getattr(step, 'transform', None) for step in outer)
-    mixes = any(has_class_name(step, 'MixImageTransform') for step in (*outer, *wrapped))
-    if bare and mixes and any(has_class_name(step, 'KeypointConverter') for step in steps):
+    unconverted = [source for source in sources if not source.pipeline.transforms]
+    transforms = (transform for source in sources for transform in source.pipeline.transforms)
+    wrapped = (getattr(transform, 'transform', None) for transform in outer)
+    mixes = any(has_class_name(transform, 'MixImageTransform') for transform in (*outer, *wrapped))
+    if (
+        unconverted
+        and mixes
+        and any(has_class_name(transform, 'KeypointConverter') for transform in transforms)
+    ):
         raise InputError(
-            f"{bare[0].ann_file} has no KeypointConverter, so Mosaic can't join its keypoints with "
-            'those of the sources that have one. Give it one that maps each keypoint to itself.'
+            f"{unconverted[0].ann_file} has no KeypointConverter, so Mosaic can't join its "
+            'keypoints with those of the sources that have one. Give it one that maps each '
+            'keypoint to itself.'
         )
 
 
@@ -100,16 +105,16 @@ def _sources(dataset: object) -> Iterator[_Source]:
     )
 
 
-def _keypoints_given(source: _Source, whole: object, names: Mapping[int, str]) -> int | None:
-    """How many keypoints leave the pipelines. None if a step of the user's may change that."""
+def _count_keypoints(source: _Source, combined: object, names: Mapping[int, str]) -> int | None:
+    """Return how many keypoints the model gets. None if a user's transform may change that."""
     count = np.shape(data_info(source, 0).get('keypoints', [[]]))[1]
-    outer = getattr(whole, 'pipeline', None) if concat_parts(whole) else None
-    for step in (*source.pipeline.transforms, *getattr(outer, 'transforms', ())):
-        if has_class_name(step, 'KeypointConverter') and count:
-            _check_mapping(source, count, converter := cast(Converter, step), names)
+    outer = getattr(combined, 'pipeline', None) if concat_parts(combined) else None
+    for transform in (*source.pipeline.transforms, *getattr(outer, 'transforms', ())):
+        if has_class_name(transform, 'KeypointConverter') and count:
+            _check_mapping(source, count, converter := cast(Converter, transform), names)
             count = converter.num_keypoints
-        elif not type(step).__module__.startswith(_KNOWN) or has_class_name(
-            step, 'SingleHandConverter'
+        elif not type(transform).__module__.startswith(_KNOWN_PACKAGES) or has_class_name(
+            transform, 'SingleHandConverter'
         ):
             return None
     return count or None
@@ -118,7 +123,7 @@ def _keypoints_given(source: _Source, whole: object, names: Mapping[int, str]) -
 def _check_mapping(
     source: _Source, count: int, converter: Converter, names: Mapping[int, str]
 ) -> None:
-    own = names_in_file(source, count)
+    file_names = names_in_file(source, count)
     for start, end in converter.mapping:
         if np.max(start) >= count or end >= converter.num_keypoints:
             raise InputError(
@@ -127,24 +132,30 @@ def _check_mapping(
                 "is (the file's keypoint, the skeleton's), counted from 0."
             )
         # Not an error: converted datasets often keep another dataset's names.
-        if own and isinstance(start, int) and _other_side(own[start], names.get(end, '')):
+        if (
+            file_names
+            and isinstance(start, int)
+            and _are_mirrored(file_names[start], names.get(end, ''))
+        ):
             print_log(
-                f"The KeypointConverter of {source.ann_file} takes the file's {own[start]!r} as "
-                f"the skeleton's {names[end]!r}. Check its pair {(start, end)}.",
+                f"The KeypointConverter of {source.ann_file} takes the file's "
+                f"{file_names[start]!r} as the skeleton's {names[end]!r}. Check its pair "
+                f'{(start, end)}.',
                 'current',
                 logging.WARNING,
             )
 
 
-def _other_side(name: str, other: str) -> bool:
-    """Whether the two name one body part, on the left and on the right."""
+def _are_mirrored(name: str, other: str) -> bool:
+    """Return whether the two names are the left and the right of one body part."""
     sides, body_parts = zip(side_and_part(name), side_and_part(other), strict=True)
     return set(sides) == {'left', 'right'} and body_parts[0] == body_parts[1]
 
 
 def _check_categories(source: _Source, num_classes: int) -> None:
     allowed = range(1, num_classes + 1)
-    # Tools declare categories that no annotation has. Only then are all samples read.
+    # Labelling tools may declare categories that no annotation uses. So if a declared category is
+    # out of range, all samples are read. Otherwise a few are enough.
     declared = [category['id'] for category in source.metainfo.get('CLASSES') or ()]
     every = (data_info(source, index) for index in range(len(source)))
     for info in sampled_data_infos(source) if set(declared) <= set(allowed) else every:

@@ -25,8 +25,9 @@ def join_ranks(cfg: Config) -> None:
     """Prepare the process group for ``cfg.launcher``.
 
     Every launcher is translated to torch's environment variables, as MMEngine's Slurm and MPI
-    paths assume CUDA. On an accelerator the Runner then opens the group, with hccl on an NPU and
-    the config's back end (nccl) on CUDA. On the CPU it can't, so gloo is opened here.
+    code assumes CUDA. On an accelerator the Runner then opens the group, with hccl on an NPU and
+    the config's back end (nccl) on CUDA. The Runner can't open a group on the CPU, so this
+    function opens one with gloo.
     """
     launcher = cfg.get('launcher', 'none')
     if launcher == 'none' or distributed.is_initialized():

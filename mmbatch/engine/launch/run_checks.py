@@ -1,4 +1,4 @@
-"""Checks that a run's built parts agree, where a mismatch would give a wrong figure silently."""
+"""Checks that a run's built parts agree, where a mismatch would silently give wrong metrics."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,12 +17,12 @@ from mmbatch.evaluation.pose_checks import check_pose_evaluation
 from mmbatch.hosts import has_class_name
 from mmbatch.hosts.mmengine.runner import unwrapped_model
 
-#: Class names in the order of their ids, by where they come from.
-Numberings = dict[str, Sequence[str]]
+#: The class names, in the order of their ids, for each dataset or checkpoint.
+ClassLists = dict[str, Sequence[str]]
 
 
 class TrainChecks(Hook):
-    """Finds before the first step what the first validation, or nothing, would show."""
+    """Hook that checks the labels, the model's head and the evaluator before the first step."""
 
     priority = 'HIGHEST'
 
@@ -32,37 +32,37 @@ class TrainChecks(Hook):
         held_out = {VALIDATION: _dataset(runner.val_loop)} if validates else {}
         check_labels({TRAINING: dataset, **held_out}, runner.logger)
         check_pose_training(dataset, unwrapped_model(runner), runner.hooks)
-        numberings = _numberings(dataset)
-        _check_head(unwrapped_model(runner), numberings)
+        class_lists = _class_lists(dataset)
+        _check_head(unwrapped_model(runner), class_lists)
         if validates:
-            _check_evaluation(runner.val_loop, numberings)
+            _check_evaluation(runner.val_loop, class_lists)
         else:
-            _check_class_ids(numberings)
+            _check_class_ids(class_lists)
 
 
 class EvaluationChecks(Hook):
-    """Checks that the checkpoint is the model's, and that it numbers classes as the data does."""
+    """Hook that checks that the checkpoint fits the model, and has the dataset's class ids."""
 
     priority = 'HIGHEST'
 
     def __init__(self, allow_missing_weights: bool = False) -> None:
         self.allow_missing_weights = allow_missing_weights
-        self._trained_on: Numberings = {}
+        self._trained_on: ClassLists = {}
         self._versions: dict[str, int] = {}
 
     def after_load_checkpoint(
-        self, runner: Runner, checkpoint: Mapping[str, Mapping[str, Numberings]]
+        self, runner: Runner, checkpoint: Mapping[str, Mapping[str, ClassLists]]
     ) -> None:
         known = (checkpoint.get('meta') or {}).get('dataset_meta') or {}
         self._trained_on = {'the checkpoint': known.get('classes') or ()}
-        # This runs before the weights are copied. Hosts rename and resize them on the way, so
-        # only a weight's count of writes tells whether it was loaded.
+        # This runs before the weights are copied. Hosts rename and resize weights as they load
+        # them, so only a tensor's version counter tells whether it was loaded.
         self._versions = _weight_versions(unwrapped_model(runner))
 
     def before_test(self, runner: Runner) -> None:
         if not self.allow_missing_weights:
             self._check_weights(unwrapped_model(runner), runner.cfg)
-        _check_head(unwrapped_model(runner), _numberings(_dataset(runner.test_loop)))
+        _check_head(unwrapped_model(runner), _class_lists(_dataset(runner.test_loop)))
         check_labels({TEST: _dataset(runner.test_loop)}, runner.logger)
         _check_evaluation(runner.test_loop, self._trained_on)
 
@@ -91,10 +91,10 @@ def _dataset(loop: object) -> object:
 
 def _weight_versions(model: nn.Module) -> dict[str, int]:
     # Frozen parts, which come from elsewhere, are often left out of a checkpoint.
-    return {name: part._version for name, part in model.named_parameters() if part.requires_grad}
+    return {name: p._version for name, p in model.named_parameters() if p.requires_grad}
 
 
-def _numberings(dataset: object) -> Numberings:
+def _class_lists(dataset: object) -> ClassLists:
     folders = (part for part in iter_datasets(dataset) if has_class_name(part, 'ImageFolder'))
     return {
         part.ann_file or part.folder: part.metainfo.get('classes', ())
@@ -103,10 +103,10 @@ def _numberings(dataset: object) -> Numberings:
     }
 
 
-def _check_head(model: nn.Module, numberings: Numberings) -> None:
-    """A name too many is often a class file's title, which shifts every id."""
+def _check_head(model: nn.Module, class_lists: ClassLists) -> None:
+    """Refuse one class name too many. It is often a class file's title, which shifts every id."""
     count = getattr(getattr(model, 'head', model), 'num_classes', None)
-    for source, classes in numberings.items():
+    for source, classes in class_lists.items():
         if isinstance(count, int) and len(classes) == count + 1 and count > 1:
             raise InputError(
                 f'The model has {count} classes, but {source} has {len(classes)}, from '
@@ -115,7 +115,7 @@ def _check_head(model: nn.Module, numberings: Numberings) -> None:
             )
 
 
-def _check_evaluation(loop: object, trained_on: Numberings) -> None:
+def _check_evaluation(loop: object, trained_on: ClassLists) -> None:
     dataset = _dataset(loop)
     evaluator = getattr(loop, 'evaluator', None)
     if isinstance(evaluator, SourceEvaluator):
@@ -125,17 +125,17 @@ def _check_evaluation(loop: object, trained_on: Numberings) -> None:
                 check_pose_evaluation(part.dataset, evaluator.metrics)
     else:
         check_pose_evaluation(dataset, getattr(evaluator, 'metrics', ()))
-    _check_class_ids(trained_on, _numberings(dataset))
+    _check_class_ids(trained_on, _class_lists(dataset))
 
 
-def _check_class_ids(*numberings: Numberings) -> None:
-    """Names may differ, as a test set's often do, but one name must not have two ids."""
+def _check_class_ids(*class_lists: ClassLists) -> None:
+    """Refuse a class name that has two ids. A test set may use other names for the same ids."""
     first: dict[str, tuple[int, str]] = {}
-    for source, classes in (entry for each in numberings for entry in each.items()):
-        for place, name in enumerate(map(str, classes)):
-            known, origin = first.setdefault(name, (place, source))
-            if known != place and origin != source:
+    for source, classes in (entry for each in class_lists for entry in each.items()):
+        for class_id, name in enumerate(map(str, classes)):
+            known, origin = first.setdefault(name, (class_id, source))
+            if known != class_id and origin != source:
                 raise InputError(
-                    f'{name!r} is class {known} in {origin}, but class {place} in {source}. Give '
-                    'every ImageFolder the classes= that the model is trained with.'
+                    f'{name!r} is class {known} in {origin}, but class {class_id} in {source}. '
+                    'Give every ImageFolder the classes= that the model is trained with.'
                 )

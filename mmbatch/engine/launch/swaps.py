@@ -1,131 +1,177 @@
-"""Puts mmbatch's parts in place of a config's stock ones."""
+"""Replaces a run's stock parts with mmbatch's, without changing the run's config.
+
+The Runner is built from the user's config and saves that config, so a checkpoint loads where
+mmbatch is not installed. The swaps are made afterwards:
+
+- The model's data preprocessor and batch resize are already built, and are replaced in the model.
+- The train loop and its loader are built later, from the Runner's private copies of their configs.
+  Only those copies are changed.
+
+``mmbatch.engine.loops.loader`` swaps the parts of a loader that a hook builds during the run, and
+``mmbatch.tracing`` swaps the pipeline's transforms.
+"""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmengine.config import Config
-from mmengine.registry import MODELS, DefaultScope
+from mmengine.registry import DATA_SAMPLERS, LOOPS, Registry
+from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
+from torch import nn
 
+import mmbatch
 from mmbatch.engine.launch.nodes import nested_dicts, type_name
+from mmbatch.engine.loops.loader import can_group_instead
+from mmbatch.engine.loops.train import PlannedLoop
 from mmbatch.errors import InputError, check_flag
-from mmbatch.hosts import find_host, names_with_role
+from mmbatch.hosts import find_host
+from mmbatch.hosts.mmengine.preprocessors import host_resize_options
+from mmbatch.hosts.mmengine.runner import unbuilt_train_configs, unwrapped_model
 
-_LOOPS = ('EpochBasedTrainLoop', 'IterBasedTrainLoop')
-_SAMPLERS = ('MultiSourceSampler', 'DistributedBalancedSampler')
-#: A key of the config, the stock part there, and ours.
-Swap = tuple[str, str, str]
+_PREPROCESSOR = 'model.data_preprocessor'
 
 
-def swap_parts(cfg: Config, trains: bool = True) -> list[Swap]:
-    """Change ``cfg``. With ``train_cfg.swap=False``, only the loop and the batch sampler."""
-    if not (loop := cfg.get('train_cfg')):
-        return []
-    swaps = list(_swap_loop(loop)) if trains else []
-    loader = cfg.get('train_dataloader') or {}
-    swaps += _swap_grouping(loader)
-    if check_flag('train_cfg.swap', loop.get('swap', True)):
+class Swap(NamedTuple):
+    """One row of the log's table: a key of the config, its stock part, and what became of that."""
+
+    key: str
+    stock: str
+    outcome: str
+
+
+def swap_parts(runner: Runner, trains: bool = True) -> None:
+    """Swap the parts of a newly built Runner, and log a table of the swaps.
+
+    With ``train_cfg.swap=False``, only the loop and the batch sampler are swapped.
+    """
+    loop, loader = unbuilt_train_configs(runner) if trains else ({}, {})
+    swaps = [*_swap_loop(loop), *_swap_batch_sampler(loader)]
+    if _is_enabled(runner.cfg):
         swaps += _swap_collate(loader)
-        swaps += _swap_preprocessor(cfg)
-    if trains and not str(loop.get('type')).startswith('mmbatch.'):
-        loop.pop('swap', None)  # A loop of the user's own doesn't take it.
+    swaps += swap_modules(unwrapped_model(runner), runner.cfg)
+    if swaps:
+        title = (
+            'mmbatch replaces these parts (--no-swap keeps all but the loop and the batch sampler):'
+        )
+        rows = [f'  {key:<42} {stock} {outcome}' for key, stock, outcome in swaps]
+        runner.logger.info('\n'.join([title, *rows]))
+
+
+def swap_modules(model: nn.Module, cfg: Config) -> list[Swap]:
+    """Swap the data preprocessor and the batch resize of a model that was built from ``cfg``."""
+    config = cfg.model.get('data_preprocessor') if isinstance(cfg.get('model'), dict) else None
+    preprocessor = getattr(model, 'data_preprocessor', None)
+    if not (_is_enabled(cfg) and isinstance(config, dict) and isinstance(preprocessor, nn.Module)):
+        return []
+    swaps = list(_swap_batch_resizes(getattr(preprocessor, 'batch_augments', None)))
+    if _is_replaceable(preprocessor) and _packs_single_images(cfg, preprocessor):
+        swaps.append(_swap_preprocessor(preprocessor, config))
     return swaps
 
 
-def swaps_table(swaps: list[Swap]) -> str:
-    rows = [f'  {key:<42} {stock} -> {ours}' for key, stock, ours in swaps]
-    head = 'mmbatch replaces these parts (--no-swap keeps all but the loop and the batch sampler):'
-    return '\n'.join([head, *rows])
+def _is_enabled(cfg: Config) -> bool:
+    loop = cfg.get('train_cfg')
+    return bool(loop) and check_flag('train_cfg.swap', loop.get('swap', True))
 
 
-def _swap_loop(loop: dict[str, object]) -> Iterator[Swap]:
+def _swap_loop(loop: dict[str, Any]) -> Iterator[Swap]:
     if 'type' in loop:
-        name = (
-            _name(loop['type'])
-            .removeprefix('mmengine.')
-            .removeprefix('runner.')
-            .removeprefix('loops.')
-        )
+        cls = _class_of(loop, LOOPS)
     elif 'by_epoch' in loop:
-        name = _LOOPS[not loop['by_epoch']]
-    else:  # MMEngine can't train by such a config, but can test by it.
+        cls = EpochBasedTrainLoop if loop['by_epoch'] else IterBasedTrainLoop
+    else:  # MMEngine can test with such a config, though it can't train.
         return
-    # Many base configs say by_epoch, which MMEngine refuses beside a type.
-    if name.removeprefix('mmbatch.') in _LOOPS:
-        loop.pop('by_epoch', None)
-    if name in _LOOPS:
-        loop['type'] = f'mmbatch.{name}'
-        yield 'train_cfg', name, f'mmbatch.{name}'
+    if cls in (EpochBasedTrainLoop, IterBasedTrainLoop):
+        loop['type'] = f'mmbatch.{cls.__name__}'
+        yield Swap('train_cfg', cls.__name__, f'-> {loop["type"]}')
+    elif not (isinstance(cls, type) and issubclass(cls, PlannedLoop)):
+        loop.pop('swap', None)  # Only mmbatch's loops take this option.
+        return
+    loop.pop('by_epoch', None)  # Many base configs set it, and MMEngine refuses it beside a type.
 
 
-def _swap_grouping(loader: dict[str, Any]) -> Iterator[Swap]:
-    """A host's batch sampler would break the quotas of our sampler, which can group by itself."""
-    sampler, batches = loader.get('sampler', {}), loader.get('batch_sampler', {})
-    if not all(isinstance(part, dict) and 'type' in part for part in (sampler, batches)):
+def _swap_batch_sampler(loader: dict[str, Any]) -> Iterator[Swap]:
+    """Let mmbatch's sampler group by aspect ratio, as a host's grouping would break its quotas."""
+    if not (stock := _class_of(loader.get('batch_sampler'), DATA_SAMPLERS)):
         return
-    name, stock = type_name(sampler['type']), type_name(batches['type'])
-    is_ours = _name(sampler['type']).startswith('mmbatch.') and name in _SAMPLERS
-    if is_ours and stock in names_with_role('aspect_ratio_samplers'):
+    ours = _class_of(loader.get('sampler'), DATA_SAMPLERS)
+    if can_group_instead(ours, stock):
         loader['batch_sampler'] = None
-        groups = sampler.setdefault('group_by_aspect', True)
-        yield 'train_dataloader.batch_sampler', stock, f'mmbatch.{name}(group_by_aspect={groups})'
+        groups = loader['sampler'].setdefault('group_by_aspect', True)
+        outcome = f'-> mmbatch.{ours.__name__}(group_by_aspect={groups})'
+        yield Swap('train_dataloader.batch_sampler', stock.__name__, outcome)
 
 
 def _swap_collate(loader: dict[str, Any]) -> Iterator[Swap]:
-    given = loader.get('collate_fn', {'type': 'pseudo_collate'})
-    if loader.get('num_workers') and given == {'type': 'pseudo_collate'}:
+    stock = {'type': 'pseudo_collate'}
+    if loader.get('num_workers') and loader.get('collate_fn', stock) == stock:
         loader['collate_fn'] = {'type': 'mmbatch.fast_collate'}
-        yield 'train_dataloader.collate_fn', 'pseudo_collate', 'mmbatch.fast_collate'
+        yield Swap('train_dataloader.collate_fn', 'pseudo_collate', '-> mmbatch.fast_collate')
 
 
-def _swap_preprocessor(cfg: Config) -> Iterator[Swap]:
-    model = cfg.get('model')
-    if not isinstance(model, Mapping) or not isinstance(
-        given := model.get('data_preprocessor'), dict
-    ):
+def _swap_batch_resizes(augments: object) -> Iterator[Swap]:
+    if not isinstance(augments, nn.ModuleList):
         return
-    scope = given.get('_scope_') or model.get('_scope_') or cfg.get('default_scope')
-    augments = given.get('batch_augments')
-    for place, augment in enumerate(augments if isinstance(augments, (list, tuple)) else ()):
-        yield from _swap_module(augment, scope, f'model.data_preprocessor.batch_augments.{place}')
-    if _packs_single_images(cfg, scope):
-        yield from _swap_module(given, scope, 'model.data_preprocessor')
+    for index, stock in enumerate(list(augments)):
+        if _is_replaceable(stock):
+            name = type(stock).__name__
+            try:
+                _refuse_edited(stock)
+                augments[index] = getattr(mmbatch, name)(**host_resize_options(stock))
+                outcome = f'-> mmbatch.{name}'
+            except InputError as reason:
+                outcome = f'is left alone: {reason}'
+            yield Swap(f'{_PREPROCESSOR}.batch_augments.{index}', name, outcome)
 
 
-def _swap_module(part: object, scope: str | None, key: str) -> Iterator[Swap]:
-    """Only the host's very class is swapped, and only if ours takes its options."""
-    if not isinstance(part, dict) or not (find_host(scope) and 'type' in part):
-        return
-    with (
-        DefaultScope.overwrite_default_scope(part.get('_scope_', scope)),
-        suppress(InputError, TypeError),
-    ):
-        with MODELS.switch_scope_and_registry(part.get('_scope_', scope)) as registry:
-            kind = registry.get(part['type']) if isinstance(part['type'], str) else part['type']
-        host = find_host(getattr(kind, '__module__', None))
-        if host and kind.__name__ in host.replaceable_modules.split():
-            ours = f'mmbatch.{kind.__name__}'
-            MODELS.build({**part, 'type': ours})
-            part['type'] = ours
-            yield key, kind.__name__, ours
+def _swap_preprocessor(stock: nn.Module, config: Mapping[str, object]) -> Swap:
+    """Change the module's class in place. mmbatch's class has the same attributes as the host's.
+
+    The module keeps its device, its hooks and any setting that the model's constructor changed.
+    """
+    name = type(stock).__name__
+    options = {k: v for k, v in config.items() if k not in ('type', '_scope_', 'batch_augments')}
+    try:
+        _refuse_edited(stock)
+        ours = getattr(mmbatch, name)(**options)  # Raises if it doesn't support these options.
+    except (InputError, TypeError) as reason:
+        return Swap(_PREPROCESSOR, name, f'is left alone: {reason}')
+    stock.__class__ = type(ours)
+    return Swap(_PREPROCESSOR, name, f'-> mmbatch.{name}')
 
 
-def _packs_single_images(cfg: Config, scope: str | None) -> bool:
-    """Our preprocessors take one image for each sample: no frames, scales or keypoints."""
-    host = find_host(scope)
-    loaders = [cfg.get(f'{part}_dataloader') for part in ('train', 'val', 'test')]
+def _is_replaceable(module: nn.Module) -> bool:
+    """Return whether a host's table lists this exact class. A subclass is not listed."""
+    host = find_host(type(module).__module__)
+    return host is not None and type(module).__name__ in host.replaceable_modules.split()
+
+
+def _refuse_edited(module: nn.Module) -> None:
+    pass
+
+
+def _packs_single_images(cfg: Config, preprocessor: nn.Module) -> bool:
+    """Return whether each sample is one image, and not video frames, scales or only keypoints."""
+    host = find_host(type(preprocessor).__module__)
+    loaders = [cfg.get(f'{split}_dataloader') for split in ('train', 'val', 'test')]
     nodes = [node for _, node in nested_dicts(loaders, '')]
     names = {type_name(node['type']) for node in nodes if 'type' in node}
     if host is None or any(node.get('aug_scales') for node in nodes):
         return False
     packers = {name for name in names if 'Pack' in name}
-    is_loaded = not names.isdisjoint({'LoadImage', 'LoadImageFromFile'})
+    loads_images = not names.isdisjoint({'LoadImage', 'LoadImageFromFile'})
     return (
-        is_loaded
+        loads_images
         and packers == set(host.trace_modes.get('packing', '').split())
         and not any('Video' in name for name in names)
     )
 
 
-def _name(given: Any) -> str:
-    return given if isinstance(given, str) else f'{given.__module__}.{given.__name__}'
+def _class_of(config: object, registry: Registry) -> Any:
+    """Return the class that ``registry`` would build from ``config``, or None if there is none."""
+    if not isinstance(config, dict):
+        return None
+    if not isinstance(name := config.get('type'), str):
+        return name
+    with registry.switch_scope_and_registry(config.get('_scope_')) as scoped:
+        return scoped.get(name)

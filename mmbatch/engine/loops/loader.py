@@ -1,36 +1,61 @@
-"""Turns the loaders that MMEngine builds into planned ones."""
+"""Turns the DataLoaders that MMEngine builds into ``PlannedLoader``s."""
 
-from mmengine.dataset import InfiniteSampler
+from functools import partial
+
+from mmengine.dataset import InfiniteSampler, pseudo_collate
+from mmengine.logging import print_log
 from mmengine.runner import BaseLoop
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from mmbatch.datasets.pipelines import bind_transforms
 from mmbatch.errors import InputError
 from mmbatch.evaluation.by_source import evaluate_by_source
+from mmbatch.hosts import names_with_role
+from mmbatch.loading.fast_collate import fast_collate
 from mmbatch.loading.loader import PlannedLoader, options_of
 from mmbatch.loading.speed_settings import SpeedSettings
 from mmbatch.loading.workers import shield_workers
+from mmbatch.samplers.balanced import DistributedBalancedSampler
 from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.foreign import ForeignPlan, keeps_order
-from mmbatch.samplers.multi_source import in_place_of_infinite
+from mmbatch.samplers.indices import banded_ratios
+from mmbatch.samplers.multi_source import MultiSourceSampler, in_place_of_infinite
 
 
 def can_be_planned(loader: object) -> bool:
-    """Whether it batches a dataset's indices."""
+    """Return whether the loader makes batches of indices, which an iterable dataset has none of."""
     is_indexed = not isinstance(getattr(loader, 'dataset', None), IterableDataset)
     return is_indexed and getattr(loader, 'batch_sampler', None) is not None
 
 
+def can_group_instead(sampler_cls: type, batch_sampler_cls: type) -> bool:
+    """Return whether the sampler's ``group_by_aspect`` can replace the host's batch sampler."""
+    return sampler_cls in (
+        MultiSourceSampler,
+        DistributedBalancedSampler,
+    ) and batch_sampler_cls.__name__ in names_with_role('aspect_ratio_samplers')
+
+
 def plan_training(
-    loader: DataLoader | PlannedLoader, seed: int, options: SpeedSettings | None = None
+    loader: DataLoader | PlannedLoader, seed: int, settings: SpeedSettings | None = None
 ) -> PlannedLoader:
-    """A loader with the same dataset, samplers and options. ``seed`` is for a sampler with none."""
+    """Return a ``PlannedLoader`` with the dataset, samplers and options of ``loader``.
+
+    The train loops call this for their first loader, and for each one that a hook assigns. A hook
+    builds its loader from ``runner.cfg``, which holds no swap, so the batch sampler and the collate
+    function are swapped here too.
+
+    Args:
+        seed: The seed for a sampler that has none.
+    """
     if isinstance(loader, PlannedLoader):
         planned = loader
     elif can_be_planned(loader):
-        planned = _with_plan(
-            loader, _find_plan(loader.batch_sampler, seed), **vars(options or SpeedSettings())
-        )
+        settings = settings or SpeedSettings()
+        _swap_batch_sampler(loader)
+        if settings.swap:
+            _swap_collate(loader)
+        planned = _with_plan(loader, _find_plan(loader.batch_sampler, seed), **vars(settings))
     else:
         raise InputError(
             "A hook gave the train loop a loader that doesn't batch a dataset's indices. Only a "
@@ -46,7 +71,7 @@ def plan_training(
 
 
 def plan_evaluation(loop: BaseLoop | None) -> None:
-    """Bind a validation or test loop's pipeline to planned scales, and score it by source."""
+    """Give a validation or test loop its planned scales, if any, and metrics for each source."""
     if loop is None or not isinstance(loader := getattr(loop, 'dataloader', None), DataLoader):
         return
     if not isinstance(plan := loader.batch_sampler, BatchPlan):
@@ -62,26 +87,46 @@ def plan_evaluation(loop: BaseLoop | None) -> None:
     evaluate_by_source(loop)
 
 
+def _swap_batch_sampler(loader: DataLoader) -> None:
+    stock, sampler = loader.batch_sampler, getattr(loader.batch_sampler, 'sampler', None)
+    if sampler is not None and can_group_instead(type(sampler), type(stock)):
+        if sampler.aspect_ratios is None:
+            sampler.aspect_ratios = banded_ratios(sampler.dataset, True, None)
+        # DataLoader refuses a plain assignment to this attribute.
+        vars(loader)['batch_sampler'] = BatchSampler(sampler, vars(stock)['batch_size'], False)
+        print_log(
+            f'{type(sampler).__name__} groups by aspect ratio in place of {type(stock).__name__}.',
+            'current',
+        )
+
+
+def _swap_collate(loader: DataLoader) -> None:
+    stock = loader.collate_fn  # MMEngine wraps each collate function in a partial.
+    if loader.num_workers and isinstance(stock, partial) and stock.func is pseudo_collate:
+        loader.collate_fn = partial(fast_collate, **stock.keywords)
+        print_log('mmbatch.fast_collate replaces pseudo_collate in the train loader.', 'current')
+
+
 def _with_plan(loader: DataLoader, plan: BatchPlan, **options: object) -> PlannedLoader:
     planned = PlannedLoader(loader.dataset, plan, **options_of(loader), **options)  # type: ignore[arg-type]
-    planned.batch_sampler = loader.batch_sampler  # Hooks may look for their own.
+    planned.batch_sampler = loader.batch_sampler  # Hooks may look for the config's batch sampler.
     return planned
 
 
-def _find_plan(batches: object, seed: int) -> BatchPlan:
-    if isinstance(batches, BatchPlan):
-        return batches
-    sampler, size = getattr(batches, 'sampler', None), getattr(batches, 'batch_size', 0)
+def _find_plan(batch_sampler: object, seed: int) -> BatchPlan:
+    if isinstance(batch_sampler, BatchPlan):
+        return batch_sampler
+    sampler, size = getattr(batch_sampler, 'sampler', None), getattr(batch_sampler, 'batch_size', 0)
     if type(sampler) is InfiniteSampler and size:
-        sampler = vars(batches)['sampler'] = in_place_of_infinite(sampler, size)
-        return sampler if keeps_order(batches) else ForeignPlan(batches, seed)
+        sampler = vars(batch_sampler)['sampler'] = in_place_of_infinite(sampler, size)
+        return sampler if keeps_order(batch_sampler) else ForeignPlan(batch_sampler, seed)
     if not isinstance(sampler, BatchPlan):
-        return ForeignPlan(batches, seed)
-    if not keeps_order(batches):
+        return ForeignPlan(batch_sampler, seed)
+    if not keeps_order(batch_sampler):
         raise InputError(
-            f'The batch_sampler, {type(batches).__name__}, regroups the indices of '
+            f'The batch_sampler, {type(batch_sampler).__name__}, regroups the indices of '
             f'{type(sampler).__name__}, which breaks its quotas. Set batch_sampler=None. To keep '
-            'like shapes together, give the sampler group_by_aspect=True.'
+            'similar shapes together, give the sampler group_by_aspect=True.'
         )
     sampler.take_batch_size(size)
     return sampler

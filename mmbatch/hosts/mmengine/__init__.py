@@ -1,4 +1,4 @@
-"""What mmbatch knows about mmengine."""
+"""The table for MMEngine. The modules here hold its workarounds and read its private attributes."""
 
 from mmbatch.hosts.host import Host
 

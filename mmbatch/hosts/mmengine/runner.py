@@ -1,8 +1,8 @@
-"""What mmbatch needs of MMEngine's Runner that it keeps private."""
+"""Reads and sets the private attributes of MMEngine's Runner."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -16,43 +16,55 @@ def seeds_differ_by_rank(runner: Runner) -> bool:
 
 
 def run_seed(runner: Runner) -> int:
-    """Rank 0's seed, on any rank."""
+    """Return rank 0's seed, on any rank."""
     return int(runner.seed) - runner.rank * seeds_differ_by_rank(runner)
 
 
 def pretend_rank(runner: Runner, rank: int) -> None:
-    """Give ``runner`` the rank and the seed that another process's has."""
+    """Give ``runner`` the rank and the seed that it would have in the process of ``rank``."""
     runner._seed = run_seed(runner) + rank * seeds_differ_by_rank(runner)
     runner._rank = rank
 
 
 def is_resuming(runner: Runner) -> bool:
-    """Whether a checkpoint that it loads gives more than its weights."""
+    """Return whether the Runner resumes from its checkpoint, and doesn't only load the weights."""
     return bool(runner._resume)
 
 
 def backward_passes(wrapper: OptimWrapper) -> int:
-    """The count by which it accumulates gradients."""
+    """Return the number of backward passes so far, which times gradient accumulation."""
     return int(wrapper._inner_count)
 
 
 def has_train_loop(runner: Runner) -> bool:
-    """Whether it is built. Asking the public property would build it."""
+    """Return whether the train loop is built. Reading ``runner.train_loop`` would build it."""
     return hasattr(runner._train_loop, 'dataloader')
 
 
+def unbuilt_train_configs(runner: Runner) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the configs from which the Runner will build its train loop and that loop's loader.
+
+    They are the Runner's own copies, so a change to them doesn't reach ``runner.cfg``. A part that
+    is absent or already built gives an empty dict.
+    """
+    loop, loader = runner._train_loop, runner._train_dataloader
+    return (
+        (loop, loader if isinstance(loader, dict) else {}) if isinstance(loop, dict) else ({}, {})
+    )
+
+
 def nominal_batch_size(runner: Runner) -> float:
-    """The config's batch size, which only ``auto_scale_lr`` reads once the loop is built."""
+    """Return the config's batch size. Once the loop is built, only ``auto_scale_lr`` reads it."""
     return runner._train_dataloader.get('batch_size', 1)
 
 
 def set_nominal_batch_size(runner: Runner, size: float) -> None:
-    given = runner._train_dataloader
-    runner._train_dataloader = {**(given if isinstance(given, dict) else {}), 'batch_size': size}
+    loader = runner._train_dataloader
+    runner._train_dataloader = {**(loader if isinstance(loader, dict) else {}), 'batch_size': size}
 
 
 def unwrapped_model(runner: Runner) -> nn.Module:
-    """The model, without a wrapper such as ``DistributedDataParallel``."""
-    from mmengine.model import is_model_wrapper  # It takes a second, which a sampler needn't wait.
+    """Return the model, without a wrapper such as ``DistributedDataParallel``."""
+    from mmengine.model import is_model_wrapper  # A slow import, which samplers don't need.
 
     return runner.model.module if is_model_wrapper(runner.model) else runner.model

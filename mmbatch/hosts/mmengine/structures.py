@@ -1,4 +1,4 @@
-"""MMEngine's data elements, for the workers and the training step alike."""
+"""Fast access to MMEngine's data elements, for the loader's workers and the training step."""
 
 from typing import Any
 
@@ -11,12 +11,12 @@ Results = dict[str, Any]
 
 
 def data_names(element: BaseDataElement) -> set[str]:
-    """The names of its data in ``vars(element)``. Its own ``keys`` is many times slower."""
+    """Return the names of the element's data fields. ``element.keys()`` is many times slower."""
     return element._data_fields
 
 
 def copy_element(element: BaseDataElement) -> BaseDataElement:
-    """A shallow copy of a data element. Its own ``clone`` deep-copies all the metainfo."""
+    """Return a shallow copy of a data element. ``element.clone()`` deep-copies all the metainfo."""
     copied = object.__new__(type(element))
     fields = vars(copied)
     fields.update(vars(element))
@@ -26,7 +26,7 @@ def copy_element(element: BaseDataElement) -> BaseDataElement:
 
 
 def class_target(sample: object) -> object:
-    """What a classifier learns from a data sample. Anything else is its own target."""
+    """Return a data sample's classification target. Any other object is returned as it is."""
     if not isinstance(sample, BaseDataElement):
         return sample
     for field in ('label_maps', 'gt_score', 'gt_label'):

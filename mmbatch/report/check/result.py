@@ -14,7 +14,7 @@ from mmbatch.datasets.checks.survey import TRAINING, VALIDATION, survey
 from mmbatch.engine.launch.checks import check_data, check_host
 from mmbatch.engine.launch.config import use_source_names
 from mmbatch.engine.launch.errors import explaining_mistakes
-from mmbatch.engine.launch.swaps import swap_parts
+from mmbatch.engine.launch.swaps import swap_modules
 from mmbatch.errors import InputError, check_int
 from mmbatch.loading.workers import usable_cores
 from mmbatch.report.check.checked import Checked
@@ -26,12 +26,37 @@ _LOADERS = {TRAINING: 'train_dataloader', VALIDATION: 'val_dataloader'}
 
 
 def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None) -> Checked:
-    """Read the training and validation data. With ``checkpoint``, compute the losses too."""
+    """Check the labels and files of a config's data, as ``mmbatch check`` does.
+
+    Args:
+        cfg: A config from ``load_config``. It is not changed.
+        checkpoint: The path of a checkpoint of the config's model. With one, the loss of each
+            training sample is computed too, which helps to find wrong labels. Default: ``None``.
+        workers: The number of processes that read the images. None uses every core, up to 32.
+            Default: ``None``.
+
+    Returns:
+        The findings. Its ``describe()`` returns the values that ``mmbatch check --json`` prints.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from mmengine.config import Config
+        >>> from mmbatch.demo.shapes import draw_shapes
+        >>> from mmbatch.report.check.result import check
+        >>> draw_shapes(Path('images'), 'day', count=12)
+        >>> dataset = dict(type='mmbatch.ImageFolder', data_root='images')
+        >>> cfg = Config(dict(train_dataloader=dict(dataset=dataset)))
+        >>> check(cfg, workers=1).describe()['faults']
+        0
+    """
     workers = (
         min(usable_cores(), 32) if workers is None else check_int('--workers', workers, 1, 512)
     )
-    given = {split: cfg[key].get('dataset') for split, key in _LOADERS.items() if cfg.get(key)}
-    if not any(given.values()) or (checkpoint and not (given.get(TRAINING) and cfg.get('model'))):
+    use_source_names(cfg := copy.deepcopy(cfg))
+    configs = {split: cfg[key].get('dataset') for split, key in _LOADERS.items() if cfg.get(key)}
+    if not any(configs.values()) or (
+        checkpoint and not (configs.get(TRAINING) and cfg.get('model'))
+    ):
         needed = (
             'model and train_dataloader' if checkpoint else 'train_dataloader or val_dataloader'
         )
@@ -39,13 +64,12 @@ def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None
     compat.apply()
     check_host(cfg)
     check_data(cfg, *_LOADERS.values())
-    use_source_names(cfg := copy.deepcopy(cfg))
-    swap_parts(cfg, trains=False)
     with DefaultScope.overwrite_default_scope(cfg.get('default_scope')), explaining_mistakes():
         model = None if checkpoint is None else load_model(cfg, checkpoint)
         if model is not None:
-            given[TRAINING] = plain_training_data(cfg)
-        datasets = {split: build_dataset(config) for split, config in given.items() if config}
+            swap_modules(model, cfg)
+            configs[TRAINING] = plain_training_data(cfg)
+        datasets = {split: build_dataset(config) for split, config in configs.items() if config}
         surveys, losses = survey(datasets), []
         with _progress('Reading images', count_files(surveys)) as advance:
             read_files(surveys, workers, advance)
@@ -61,7 +85,7 @@ def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None
 @contextmanager
 def _progress(title: str, total: int) -> Iterator[Callable[[int], object]]:
     counts = progress.MofNCompleteColumn(), progress.TimeRemainingColumn(elapsed_when_finished=True)
-    # Output that went through the bar would need its lock, which a forked worker may find taken.
+    # Redirected output needs the bar's lock. A forked worker may inherit that lock already held.
     with progress.Progress(
         title,
         progress.BarColumn(),

@@ -5,8 +5,8 @@ import pytest
 from mmengine.config import Config
 from mmengine.runner import IterBasedTrainLoop
 
+import mmbatch
 from mmbatch.engine.launch.checks import check_data
-from mmbatch.engine.launch.swaps import swap_parts
 from mmbatch.engine.launcher import build_runner, evaluate, load_config
 from mmbatch.errors import InputError
 from tests.harness.configs import toy_config
@@ -73,29 +73,39 @@ def test_custom_imports_are_found_in_the_current_folder(write, monkeypatch):
     assert sys.modules.pop('my_project_module')
 
 
+class OwnLoop(IterBasedTrainLoop):
+    pass
+
+
+class OwnPlannedLoop(mmbatch.IterBasedTrainLoop):
+    pass
+
+
 @pytest.mark.parametrize(
     ('given', 'expected'),
     [
-        ({'by_epoch': True}, 'mmbatch.EpochBasedTrainLoop'),
-        ({'by_epoch': False}, 'mmbatch.IterBasedTrainLoop'),
-        ({'type': 'EpochBasedTrainLoop'}, 'mmbatch.EpochBasedTrainLoop'),
-        ({'type': 'mmengine.IterBasedTrainLoop'}, 'mmbatch.IterBasedTrainLoop'),
-        ({'type': IterBasedTrainLoop}, 'mmbatch.IterBasedTrainLoop'),
-        ({'type': 'mmbatch.IterBasedTrainLoop', 'by_epoch': False}, 'mmbatch.IterBasedTrainLoop'),
-        ({'type': 'MyLoop'}, 'MyLoop'),
+        ({'by_epoch': True}, mmbatch.EpochBasedTrainLoop),
+        ({'by_epoch': False}, mmbatch.IterBasedTrainLoop),
+        ({'type': 'EpochBasedTrainLoop'}, mmbatch.EpochBasedTrainLoop),
+        ({'type': 'mmengine.IterBasedTrainLoop'}, mmbatch.IterBasedTrainLoop),
+        ({'type': 'mmengine.runner.loops.IterBasedTrainLoop'}, mmbatch.IterBasedTrainLoop),
+        ({'type': 'mmbatch.IterBasedTrainLoop', 'by_epoch': False}, mmbatch.IterBasedTrainLoop),
+        ({'type': f'{__name__}.OwnLoop', 'swap': False}, OwnLoop),
+        ({'type': f'{__name__}.OwnPlannedLoop', 'swap': False}, OwnPlannedLoop),
     ],
 )
-def test_only_stock_loops_are_replaced(given, expected):
-    cfg = Config({'train_cfg': {**given, 'val_interval': 5}})
-    swap_parts(cfg)
-    assert cfg.train_cfg == {'type': expected, 'val_interval': 5}
+def test_only_stock_loops_are_replaced_and_not_in_the_config(tmp_path, given, expected):
+    cfg = toy_config(tmp_path)
+    length = 'max_epochs' if expected is mmbatch.EpochBasedTrainLoop else 'max_iters'
+    cfg.train_cfg = given = {**given, length: 2}
+    runner = build_runner(cfg)
+    assert type(runner.train_loop) is expected
+    assert runner.cfg.train_cfg == given
 
 
-def test_a_config_that_names_no_loop_is_refused_only_for_training():
-    cfg = Config({'train_cfg': {'max_epochs': 10}})
-    assert swap_parts(cfg) == []
+def test_a_config_that_names_no_loop_is_refused_for_training():
     with pytest.raises(InputError, match='train_cfg needs by_epoch'):
-        build_runner(cfg)
+        build_runner(Config({'train_cfg': {'max_epochs': 10}}))
 
 
 def test_a_schedule_that_would_be_merged_into_a_list_is_refused_in_plain_words(tmp_path):

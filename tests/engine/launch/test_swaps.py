@@ -1,27 +1,52 @@
 """The hosts' unedited configs under ``mmbatch train``."""
 
 import json
+import random
+import secrets
 import subprocess
 import sys
 from itertools import islice
 
 import pytest
 import torch
+from mmengine.registry import MODELS
+from mmengine.runner import Runner
 
+import mmbatch
 from benchmarks.stock_pipelines import CONFIGS, lay_out, stock_config
 from mmbatch.cli.main import main
 from mmbatch.engine.launch.swaps import swap_parts
-from mmbatch.engine.launcher import load_config
+from mmbatch.engine.launcher import build_runner, load_config
 from mmbatch.report.dry_run import dry_run
 from tests.harness.configs import write_config
 from tests.harness.in_process import log_of, train
 from tests.harness.processes import environment
 from tests.hosts import recipes
+from tests.hosts.test_mmdet import with_stock_batches
 from tests.hosts.test_own_tools import tool_of
 
 pytest.importorskip('mmpose')
 LOOP, COLLATE = 'train_cfg', 'train_dataloader.collate_fn'
 PREPROCESSOR, RESIZE = 'model.data_preprocessor', 'model.data_preprocessor.batch_augments.0'
+
+
+class PreprocessorRunner(Runner):
+    """Builds only the model's data preprocessor, which keeps the hosts' large models quick."""
+
+    def build_model(self, model):
+        config = model.get('data_preprocessor') or dict(type='BaseDataPreprocessor')
+        return torch.nn.ModuleDict({'data_preprocessor': MODELS.build(config)})
+
+
+def swapped_keys(runner):
+    return [line.split()[0] for line in log_of(runner).splitlines() if ' -> mmbatch.' in line]
+
+
+def built(name, folder, **options):
+    cfg = load_config(name, {'custom_hooks': [], **options})
+    cfg.work_dir = str(folder / secrets.token_hex(5))
+    cfg.runner_type, cfg.experiment_name = f'{__name__}.PreprocessorRunner', secrets.token_hex(5)
+    return build_runner(cfg)
 
 
 @pytest.mark.parametrize(
@@ -41,16 +66,57 @@ PREPROCESSOR, RESIZE = 'model.data_preprocessor', 'model.data_preprocessor.batch
     ],
     ids=['RTMO', 'YOLOX', 'HRNet', 'Soft Teacher', 'lifting'],
 )
-def test_only_parts_that_have_an_equivalent_are_swapped_and_only_once(name, swapped):
-    cfg = load_config(name)
-    assert [key for key, *_ in swap_parts(cfg)] == swapped
-    assert swap_parts(cfg) == []
-    assert [key for key, *_ in swap_parts(load_config(name, {'train_cfg.swap': False}))] == [LOOP]
+def test_only_parts_that_have_an_equivalent_are_swapped_and_only_once(tmp_path, name, swapped):
+    runner = built(name, tmp_path)
+    swap_parts(runner)
+    assert swapped_keys(runner) == swapped
+    assert 'mmbatch.' not in runner.cfg.pretty_text
+    assert swapped_keys(built(name, tmp_path, **{'train_cfg.swap': False})) == [LOOP]
 
 
-def test_a_part_whose_options_ours_would_refuse_is_kept():
-    cfg = load_config(CONFIGS['YOLOX'], {f'{RESIZE}.random_size_range': (485, 490)})
-    assert RESIZE not in [key for key, *_ in swap_parts(cfg)]
+@pytest.mark.parametrize('name', ['RTMO', 'YOLOX'])
+@pytest.mark.parametrize(
+    ('limits', 'heights'),
+    [((80, 112), (64, 96, 128)), ((48, 80), (64,)), ((485, 490), (480,)), ((64, 96), (64, 96))],
+)
+def test_a_swapped_batch_resize_keeps_the_hosts_sizes(tmp_path, name, limits, heights):
+    runner = built(CONFIGS[name], tmp_path, **{f'{RESIZE}.random_size_range': limits})
+    (ours,) = runner.model.data_preprocessor.batch_augments
+    stock = MODELS.build(runner.cfg.model.data_preprocessor.batch_augments[0])
+    random.seed(0)
+    drawn = {stock._get_random_size(1.0, 'cpu')[0] for _ in range(100)}
+    assert ours.heights == heights == tuple(sorted(drawn))
+    assert ours.interval == stock._interval
+
+
+def test_a_swapped_preprocessor_is_like_one_that_the_config_names(tmp_path):
+    options = {f'{PREPROCESSOR}.mean': [1, 2, 3], f'{PREPROCESSOR}.std': [4, 5, 6]}
+    swapped = built(CONFIGS['YOLOX'], tmp_path, **options).model.data_preprocessor
+    options[f'{PREPROCESSOR}.type'] = 'mmbatch.DetDataPreprocessor'
+    named = built(CONFIGS['YOLOX'], tmp_path, **options).model.data_preprocessor
+    assert type(swapped) is mmbatch.DetDataPreprocessor
+    assert vars(swapped).keys() == vars(named).keys()
+    data = dict(inputs=[torch.arange(3 * 20 * 30, dtype=torch.uint8).view(3, 20, 30)])
+    assert torch.equal(swapped(data)['inputs'], named(data)['inputs'])
+
+
+def test_a_part_whose_options_ours_would_refuse_is_kept_and_the_log_says_why(tmp_path):
+    runner = built(CONFIGS['YOLOX'], tmp_path, **{f'{PREPROCESSOR}.mask_pad_value': -1})
+    assert swapped_keys(runner) == [LOOP, COLLATE, RESIZE]
+    assert 'DetDataPreprocessor is left alone: mask_pad_value must be' in log_of(runner)
+
+
+def test_a_loader_that_a_hook_rebuilds_from_the_config_gets_the_same_swaps(tmp_path):
+    cfg = with_stock_batches(tmp_path, dict(type='mmbatch.MultiSourceSampler'))
+    cfg.train_dataloader.num_workers = 1
+    runner = build_runner(cfg)
+    first = runner.train_loop.dataloader
+    assert runner.cfg.train_dataloader.batch_sampler.type == 'AspectRatioBatchSampler'
+    runner.train_loop.dataloader = Runner.build_dataloader(runner.cfg.train_dataloader)
+    rebuilt = runner.train_loop.dataloader
+    assert rebuilt.collate_fn.func is first.collate_fn.func is mmbatch.fast_collate
+    assert list(rebuilt.sampler.batches(0)) == list(first.sampler.batches(0))
+    assert rebuilt.state_dict() == first.state_dict()
 
 
 @pytest.fixture
