@@ -1,4 +1,4 @@
-"""A run with no model: the real loop, loader and hooks, taken from epoch to epoch."""
+"""Goes through a run's epochs with the real loop, loader and hooks, but with no model."""
 
 import copy
 import secrets
@@ -14,7 +14,9 @@ from mmengine.runner import Runner
 from mmengine.visualization import Visualizer
 
 from mmbatch.datasets.pipelines import pipeline_transforms
+from mmbatch.engine.checkpoint.reading import read_checkpoint
 from mmbatch.engine.checkpoint.replay import allows_replay, hooks_to_replay
+from mmbatch.engine.checkpoint.save_and_restore import KEY
 from mmbatch.engine.launch.checks import check_host
 from mmbatch.engine.launch.errors import explaining_mistakes, failed_to_build
 from mmbatch.engine.launcher import build_runner
@@ -23,12 +25,13 @@ from mmbatch.errors import InputError, check_int
 from mmbatch.hosts import find_host
 from mmbatch.hosts.mmengine.runner import pretend_rank
 from mmbatch.loading.fetching import NO_BATCH
+from mmbatch.loading.loader import PlannedLoader, State
 from mmbatch.patching import replaced
 from mmbatch.report.mocks import Anything, NoModel, PretendedGroup, pretended_ranks
-from mmbatch.report.recorded_run import RecordedRun
+from mmbatch.samplers.state import check_version
 
 MAX_WORLD_SIZE = 2**16
-_IN_THIS_PROCESS = {
+_NO_WORKERS = {
     'num_workers': 0,
     'persistent_workers': False,
     'pin_memory': False,
@@ -36,7 +39,7 @@ _IN_THIS_PROCESS = {
     'prefetch_factor': None,
     'multiprocessing_context': None,
 }
-_OTHER_STAGES = (
+_SKIPPED_STAGES = (
     'before_run',
     'before_train',
     'before_train_iter',
@@ -47,8 +50,51 @@ _OTHER_STAGES = (
 
 
 @dataclass(frozen=True)
+class RecordedRun:
+    """The state of a run when it saved a checkpoint.
+
+    Attributes:
+        steps: The number of steps that it had taken.
+        state: The checkpoint's ``mmbatch`` entry.
+    """
+
+    path: str
+    seed: int
+    steps: int
+    state: State
+
+    @classmethod
+    def read(cls, path: str) -> 'RecordedRun':
+        stored = read_checkpoint(path)
+        if KEY not in stored:
+            raise InputError(
+                f"{path} holds no plan: mmbatch's loops didn't save it, or it was stripped for "
+                "publishing. Give one of the run's own checkpoints or, if its log has the seed, "
+                'use --cfg-options randomness.seed=SEED.'
+            )
+        check_version(stored[KEY])
+        return cls(path, int(stored['meta']['seed']), stored['meta']['iter'], stored[KEY])
+
+    @property
+    def world_size(self) -> int:
+        return len(self.state['ranks']) or 1
+
+    def check(self, loader: PlannedLoader, epoch: int, step: int) -> None:
+        """Refuse a config whose plan is not this run's. ``loader`` must be at the saved step."""
+        changes = loader.changes_since(self.state)
+        stored = self.state['epoch'] * len(loader) + self.state['step']
+        if not changes and stored != epoch * len(loader) + step:
+            changes = '  the run changed its plan on the way, so its steps are numbered otherwise'
+        if changes:
+            raise InputError(
+                f"The config's plan is not that of {self.path}:\n{changes}\nGive the config that "
+                'the run saved in its work folder, and leave --world-size out.'
+            )
+
+
+@dataclass(frozen=True)
 class Span:
-    """Steps in which no hook acts: an epoch, or the whole of a run by iteration.
+    """The steps between two calls of the epoch hooks: an epoch, or a whole iteration-based run.
 
     Attributes:
         first: The number of steps before it.
@@ -65,7 +111,7 @@ class DryRun(Runner):
     """A Runner that writes nothing, and calls only the hooks that a resume would replay.
 
     Attributes:
-        unfollowed: For each hook that may do more in a real run, phrases that say why.
+        unfollowed: For each hook that may do more in a real run than here, the reasons.
     """
 
     loop: PlannedLoop
@@ -74,7 +120,7 @@ class DryRun(Runner):
     unfollowed: dict[str, dict[str, str]]
 
     def spans(self) -> Iterator[Span]:
-        """Go through the run. At each yield, the loader is as the hooks have left it."""
+        """Yield the run's spans in order, each with the loader as the hooks have set it up."""
         loop, first, recorded = self.loop, 0, self.recorded
         by_iteration = isinstance(loop, IterBasedTrainLoop)
         for epoch in range(1 if by_iteration else loop.max_epochs):
@@ -94,7 +140,7 @@ class DryRun(Runner):
         """Load a step's batch in this process and preprocess it, as ``rank`` does."""
         pretend_rank(self, rank)
         self.group.rank, loader = rank, self.loop.dataloader
-        vars(loader).update(_IN_THIS_PROCESS)
+        vars(loader).update(_NO_WORKERS)
         self.message_hub.update_info('iter', iteration)
         # A host's batch sampler keeps its half-filled batches, which the next rank must not get.
         with replaced(loader, 'sampler', loader.sampler.on_rank(rank)):
@@ -114,11 +160,11 @@ class DryRun(Runner):
             except (InputError, FileNotFoundError):
                 raise
             except Exception as error:
-                # A real run would fail to build it too. Other errors come of having no model.
+                # A real run would fail to build it too. Other errors are due to the missing model.
                 if failed_to_build(error):
                     raise
-                told = f'failed here without a model ({type(error).__name__}: {error!s:.200})'
-                self.unfollowed.setdefault(name, {}).setdefault('failed', told)
+                reason = f'failed here without a model ({type(error).__name__}: {error!s:.200})'
+                self.unfollowed.setdefault(name, {}).setdefault('failed', reason)
             if list(map(id, before)) != list(map(id, self._data_parts())):
                 self._switches.append(name)
 
@@ -129,7 +175,9 @@ class DryRun(Runner):
         return model
 
     def build_visualizer(self, visualizer: object = None) -> Visualizer:
-        return Visualizer.get_instance(self.experiment_name)  # With no back end to write to.
+        return Visualizer.get_instance(
+            self.experiment_name
+        )  # It has no back end, so it writes nothing.
 
     def build_logger(self, *args: object, **kwargs: object) -> MMLogger:
         return MMLogger.get_instance(self.experiment_name, log_level='WARNING')
@@ -149,7 +197,7 @@ class DryRun(Runner):
 def dry_run(
     cfg: Config, world_size: int | None = None, checkpoint: str | None = None, rank: int = 0
 ) -> Iterator[DryRun]:
-    """Build the datasets and the loop of ``cfg``, as ``rank`` would. No seed means seed 0."""
+    """Build the datasets and the loop of ``cfg``, as ``rank`` would. The default seed is 0."""
     if missing := [key for key in ('train_dataloader', 'train_cfg') if cfg.get(key) is None]:
         raise InputError(f'The config {cfg.filename} trains nothing: it sets no {missing[0]}.')
     recorded = None if checkpoint is None else RecordedRun.read(checkpoint)
@@ -171,8 +219,8 @@ def dry_run(
         explaining_mistakes(),
     ):
         run: Any = build_runner(cfg)
-        run.group, run.recorded, run.loop = group, recorded, _checked(run.train_loop)
-        run.unfollowed = dict(_unfollowed(run))
+        run.group, run.recorded, run.loop = group, recorded, _require_planned_loop(run.train_loop)
+        run.unfollowed = dict(_skipped_hooks(run))
         run.optim_wrapper = Anything()
         if recorded:
             run.loop.dataloader.sampler.set_seeds(recorded.state['seeds'])
@@ -187,7 +235,7 @@ def configured_seed(cfg: Config) -> int | None:
     return (cfg.get('randomness') or {}).get('seed')
 
 
-def _checked(loop: object) -> PlannedLoop:
+def _require_planned_loop(loop: object) -> PlannedLoop:
     if not isinstance(loop, PlannedLoop):
         raise InputError(
             f"The config's train loop is {type(loop).__name__}, whose batches mmbatch doesn't "
@@ -196,10 +244,11 @@ def _checked(loop: object) -> PlannedLoop:
     return loop
 
 
-def _unfollowed(run: Runner) -> Iterator[tuple[str, dict[str, str]]]:
+def _skipped_hooks(run: Runner) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield each of the user's hooks that has methods which a dry run doesn't call."""
     for hook in run.hooks:
         stages = [
-            stage for stage in _OTHER_STAGES if not find_host(getattr(hook, stage).__module__)
+            stage for stage in _SKIPPED_STAGES if not find_host(getattr(hook, stage).__module__)
         ]
         if not (allows_replay(hook) or find_host(hook.before_train_epoch.__module__)):
             stages.append('before_train_epoch')

@@ -1,1 +1,1 @@
-"""Saving a run, and going on from a checkpoint."""
+"""Saves a run, and resumes it from a checkpoint. Start reading at ``save_and_restore.py``."""

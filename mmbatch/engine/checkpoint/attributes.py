@@ -1,6 +1,7 @@
-"""Saves and restores the attributes that have changed since the run began.
+"""Saves and restores the attributes of hooks, modules and transforms that change during a run.
 
-The others are left to the config, and so is an attribute that now starts from another value.
+An attribute that has not changed comes from the config. So does one for which the config now
+gives another starting value. Changes are detected by comparing stamps (``serialization.stamp``).
 """
 
 from collections.abc import Iterator
@@ -14,20 +15,29 @@ from mmengine.runner import Runner
 
 from mmbatch.engine.checkpoint.replay import hooks_to_replay
 from mmbatch.engine.checkpoint.serialization import NotPlainError, digest, pack, stamp, unpack
-from mmbatch.engine.checkpoint.settings import describe
+from mmbatch.engine.checkpoint.settings import changed_names, flatten_settings
 from mmbatch.engine.checkpoint.stateful_objects import (
-    attributes,
-    keeps_own_state,
-    never_exact,
-    owners,
-    remembered,
+    declared_state,
+    find_stateful_objects,
+    has_state_dict,
+    state_attributes,
+    unrestorable_parts,
 )
 
-_OWN_STATE = 'state_dict()'
+#: The name under which the result of a hook's own ``state_dict`` is stored.
+_STATE_DICT = 'state_dict()'
 
 
-class Kept(TypedDict):
-    """One owner's memory. ``given`` and ``started`` hold digests, as in ``_Start``."""
+class SavedObject(TypedDict):
+    """One object's entry in a checkpoint.
+
+    Attributes:
+        kind: The name of its class.
+        values: Its changed attributes, packed.
+        given: A digest of each attribute before ``before_train``, as the config set it.
+        started: A digest of each changed attribute after ``before_train``.
+        switched: The attributes that hooks changed at the start of an epoch.
+    """
 
     kind: str
     values: dict[str, object]
@@ -36,16 +46,18 @@ class Kept(TypedDict):
     switched: list[str]
 
 
-class Memories(TypedDict):
-    """One rank's.
+class SavedAttributes(TypedDict):
+    """One rank's entry in a checkpoint's ``memory``.
 
     Attributes:
-        lost: The names of what has changed, but can't be stored.
-        undone: Whether the model or the data is among them.
-        setup: A digest of what decides when hooks switch.
+        kept: The objects that have changed, by name.
+        lost: Descriptions of the changes that can't be stored.
+        undone: Whether any of the lost changes is to the model or the data.
+        setup: A digest of the settings that decide at which epochs hooks act.
+        stopped: The loop's ``stop_training``.
     """
 
-    kept: dict[str, Kept]
+    kept: dict[str, SavedObject]
     lost: list[str]
     undone: bool
     setup: str
@@ -53,155 +65,178 @@ class Memories(TypedDict):
 
 
 @dataclass
-class _Start:
-    """An owner's stamps before and after ``before_train``, and what an epoch's start changes."""
+class _Baseline:
+    """An object as the run began with it. The fields are as in ``SavedObject``, but hold stamps."""
 
-    kind: str
+    class_name: str
     given: dict[str, str]
     started: dict[str, str]
     switched: set[str] = field(default_factory=set)
 
 
-class Memory:
-    def __init__(self) -> None:
-        self._starts: dict[str, _Start] = {}
+class AttributeTracker:
+    """Records the attributes when training begins, so that a save can find what has changed."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._baselines: dict[str, _Baseline] = {}
 
     @contextmanager
-    def starting(self, runner: Runner) -> Iterator[None]:
-        """Wraps ``before_train``."""
-        _stop_early_before_saving(runner)
-        given = _look(runner)
+    def watch_train_start(self) -> Iterator[None]:
+        """Wrap the call of ``before_train``, and record the attributes before and after it."""
+        _move_early_stopping_before_saving(self._runner)
+        before = self._snapshot()
         yield
-        self._starts = _look(runner)
-        for name in given.keys() & self._starts.keys():
-            self._starts[name].given = given[name].given
+        self._baselines = self._snapshot()
+        for name in before.keys() & self._baselines.keys():
+            self._baselines[name].given = before[name].given
 
     @contextmanager
-    def switching(self, runner: Runner) -> Iterator[None]:
-        """Wraps the hooks that begin an epoch. A resume makes their changes again."""
-        if not (self._starts and hooks_to_replay(runner)):
+    def watch_epoch_start(self) -> Iterator[None]:
+        """Wrap calls of ``before_train_epoch``, and record the changes, which a resume replays."""
+        if not (self._baselines and hooks_to_replay(self._runner)):
             yield
             return
-        before = _look(runner)
+        before = self._snapshot()
         yield
-        after = _look(runner)
+        after = self._snapshot()
         for name in before.keys() - after.keys():
-            self._starts.pop(name, None)
+            self._baselines.pop(name, None)
         for name, now in after.items():
-            if name not in before or before[name].kind != now.kind:
-                self._starts[name] = now
-            elif name in self._starts:
-                self._starts[name].switched.update(_differing(before[name].started, now.started))
-
-    def collect(self, runner: Runner) -> Memories:
-        found = owners(runner) if self._starts else {}
-        kept, lost = (
-            {},
-            [f'{name}, which was removed' for name in self._starts if name not in found],
-        )
-        undone = bool(lost)
-        for name, owner in found.items():
-            start = self._starts.get(name)
-            if start is None or start.kind != type(owner).__name__:
-                lost.append(f'{name}, which became a {type(owner).__name__}')
-                undone |= not isinstance(owner, Hook)
-                continue
-            values, failed, logs = _changes(owner, start)
-            lost += [f'{_title(name, owner)}.{key}' for key in failed + logs]
-            undone |= bool(failed) and not isinstance(owner, Hook)
-            # Store all of an owner's changes or none: a cache's key is wrong without its value.
-            if values and not failed:
-                kept[name] = Kept(
-                    kind=start.kind,
-                    values=values,
-                    given=_digests(start.given),
-                    started={key: digest(start.started.get(key)) for key in values},
-                    switched=sorted(start.switched),
+            if name not in before or before[name].class_name != now.class_name:
+                self._baselines[name] = now
+            elif name in self._baselines:
+                self._baselines[name].switched.update(
+                    changed_names(before[name].started, now.started)
                 )
-                if _runs_after_saving(runner, owner):
-                    lost.append(f"{name}'s last call, as its priority is below CheckpointHook's")
-        stopped = bool(runner.train_loop.stop_training)
-        return Memories(kept=kept, lost=lost, undone=undone, setup=_setup(runner), stopped=stopped)
 
-    def restore(self, runner: Runner, ranks: list[Memories] | None) -> None:
-        """Call once past switches are in force. Names in the log what isn't restored."""
-        found, lost = owners(runner), never_exact(runner)
+    def collect(self) -> SavedAttributes:
+        """Return this rank's changed attributes."""
+        runner, kept = self._runner, {}
+        objects = find_stateful_objects(runner) if self._baselines else {}
+        lost = [f'{name}, which was removed' for name in self._baselines if name not in objects]
+        undone = bool(lost)
+        for name, obj in objects.items():
+            baseline = self._baselines.get(name)
+            if baseline is None or baseline.class_name != type(obj).__name__:
+                lost.append(f'{name}, which became a {type(obj).__name__}')
+                undone |= not isinstance(obj, Hook)
+                continue
+            values, failed, logs = _pack_changes(obj, baseline)
+            lost += [f'{_display_name(name, obj)}.{key}' for key in failed + logs]
+            undone |= bool(failed) and not isinstance(obj, Hook)
+            # Store all of an object's changes or none: a cache's key is wrong without its value.
+            if values and not failed:
+                kept[name] = SavedObject(
+                    kind=baseline.class_name,
+                    values=values,
+                    given=_digests(baseline.given),
+                    started={key: digest(baseline.started.get(key)) for key in values},
+                    switched=sorted(baseline.switched),
+                )
+                if _runs_after_saving(runner, obj):
+                    lost.append(f"{name}'s last call, as its priority is below CheckpointHook's")
+        setup, stopped = _setup_digest(runner), bool(runner.train_loop.stop_training)
+        return SavedAttributes(kept=kept, lost=lost, undone=undone, setup=setup, stopped=stopped)
+
+    def restore(self, ranks: list[SavedAttributes] | None) -> None:
+        """Restore this rank's attributes, and log what can't be restored.
+
+        Call it after the hooks have been replayed.
+
+        Args:
+            ranks: Each rank's result of ``collect``. None if the checkpoint has no such entry.
+        """
+        runner = self._runner
+        objects, lost = find_stateful_objects(runner), unrestorable_parts(runner)
         if ranks:
-            own = ranks[runner.rank if len(ranks) == runner.world_size else 0]
-            lost += [name for memories in ranks for name in memories['lost']]
-            same_setup = ranks[0]['setup'] == _setup(runner)
+            local = ranks[runner.rank if len(ranks) == runner.world_size else 0]
+            lost += [name for rank in ranks for name in rank['lost']]
+            same_setup = ranks[0]['setup'] == _setup_digest(runner)
             runner.train_loop.stop_training = ranks[0]['stopped'] and same_setup
-            undone = any(memories['undone'] for memories in ranks)
-            for name, kept in own['kept'].items():
-                start = self._starts.get(name)
-                if name in found and start and start.kind == kept['kind']:
-                    left = _put_back(found[name], start, kept, same_setup, undone)
-                    lost += [f'{_title(name, found[name])}.{key}' for key in left]
+            undone = any(rank['undone'] for rank in ranks)
+            for name, saved in local['kept'].items():
+                baseline = self._baselines.get(name)
+                if name in objects and baseline and baseline.class_name == saved['kind']:
+                    skipped = _restore_object(objects[name], baseline, saved, same_setup, undone)
+                    lost += [f'{_display_name(name, objects[name])}.{key}' for key in skipped]
         else:
             lost += [
-                f'whatever {_title(name, owner)} remembered, which this checkpoint lacks'
-                for name, owner in found.items()
-                if isinstance(owner, Hook) or remembered(owner)
+                f'whatever {_display_name(name, obj)} remembered, which this checkpoint lacks'
+                for name, obj in objects.items()
+                if isinstance(obj, Hook) or declared_state(obj)
             ]
         if lost:
             listed = ''.join(f'\n  {name}' for name in dict.fromkeys(lost))
             runner.logger.warning(f'The resume may not be exact. It does not restore:{listed}')
 
+    def _snapshot(self) -> dict[str, _Baseline]:
+        baselines = {}
+        for name, obj in find_stateful_objects(self._runner).items():
+            stamps = {key: stamp(value) for key, value in state_attributes(obj).items()}
+            baselines[name] = _Baseline(type(obj).__name__, stamps, stamps)
+        return baselines
 
-def _changes(owner: Any, start: _Start) -> tuple[dict[str, object], list[str], list[str]]:
-    """The changed attributes: those packed, those that can't be, and the model's logs."""
-    if keeps_own_state(owner):
-        changed = {_OWN_STATE: owner.state_dict()}
+
+def _pack_changes(obj: Any, baseline: _Baseline) -> tuple[dict[str, object], list[str], list[str]]:
+    """Return the packed changes, the names that can't be packed, and the names of skipped logs."""
+    if has_state_dict(obj):
+        changed = {_STATE_DICT: obj.state_dict()}
     else:
-        now, listed = attributes(owner), start.switched.union(remembered(owner))
-        changed = {k: v for k, v in now.items() if k in listed or stamp(v) != start.started.get(k)}
+        now, always = state_attributes(obj), baseline.switched.union(declared_state(obj))
+        changed = {
+            k: v for k, v in now.items() if k in always or stamp(v) != baseline.started.get(k)
+        }
     values, failed, logs = {}, [], []
     for key, value in changed.items():
         is_records = isinstance(value, list) and any(isinstance(item, dict) for item in value)
-        if is_records and not isinstance(owner, Hook) and key not in start.switched:
-            logs.append(key)  # It grows at each step, and would make each checkpoint larger.
+        if is_records and not isinstance(obj, Hook) and key not in baseline.switched:
+            logs.append(key)  # A log grows at each step, and would make each checkpoint larger.
             continue
         try:
             values[key] = pack(value)
         except NotPlainError:
-            if key not in start.switched:
+            if key not in baseline.switched:
                 failed.append(key)
     return values, failed, logs
 
 
-def _put_back(owner: Any, start: _Start, kept: Kept, same_setup: bool, undone: bool) -> list[str]:
-    """Returns the names of the attributes that it leaves at another value than the saved one."""
-    present, left = attributes(owner), []
-    new_options = _differing(kept['given'], _digests(start.given))
-    for key, packed in kept['values'].items():
-        is_option = new_options and kept['started'][key] != digest(start.started.get(key))
-        # A hook's flag may say that a lost change is made. Left unset, the hook makes it again.
-        is_spent_flag = undone and isinstance(owner, Hook) and isinstance(packed, bool)
+def _restore_object(
+    obj: Any, baseline: _Baseline, saved: SavedObject, same_setup: bool, undone: bool
+) -> list[str]:
+    """Restore an object's attributes. Return the names of those left at a different value."""
+    present, skipped = state_attributes(obj), []
+    new_options = changed_names(saved['given'], _digests(baseline.given))
+    for key, packed in saved['values'].items():
+        is_option = new_options and saved['started'][key] != digest(baseline.started.get(key))
+        # A hook's flag may record that it has made a change that the checkpoint lost. If the flag
+        # is not restored, the hook makes that change again.
+        is_done_flag = undone and isinstance(obj, Hook) and isinstance(packed, bool)
         try:
-            if key == _OWN_STATE:
-                owner.load_state_dict(unpack(packed))
-                for option in new_options & present.keys():
-                    _assign(owner, option, present[option])
-            elif key in remembered(owner):
-                _assign(owner, key, unpack(packed))
-            elif key in kept['switched'] and not same_setup:
-                continue  # The switches have just been replayed under the new config.
-            elif not (is_option or is_spent_flag):
-                _assign(owner, key, unpack(packed, present.get(key)))
+            if key == _STATE_DICT:
+                obj.load_state_dict(unpack(packed))
+                for option in present.keys() & new_options:
+                    _assign(obj, option, present[option])
+            elif key in declared_state(obj):
+                _assign(obj, key, unpack(packed))
+            elif key in saved['switched'] and not same_setup:
+                continue  # The hooks have just been replayed under the new config.
+            elif not (is_option or is_done_flag):
+                _assign(obj, key, unpack(packed, present.get(key)))
             elif stamp(unpack(packed)) != stamp(present.get(key)):
-                left.append(key)
+                skipped.append(key)
         except (NotPlainError, AttributeError):
-            left.append(key)
+            skipped.append(key)
     if same_setup:
-        start.switched.update(kept['switched'])
-    return left
+        baseline.switched.update(saved['switched'])
+    return skipped
 
 
-def _assign(owner: object, dotted: str, value: object) -> None:
-    *path, name = dotted.split('.')
-    holder = reduce(getattr, path, owner)
-    present = getattr(holder, name, None)
-    # Another object may hold the same list or dict.
+def _assign(obj: object, dotted_name: str, value: object) -> None:
+    *path, name = dotted_name.split('.')
+    parent = reduce(getattr, path, obj)
+    present = getattr(parent, name, None)
+    # Update a list or dict in place, as another object may refer to it too.
     if type(present) is type(value) and present is not value:
         if isinstance(present, list) and isinstance(value, list):
             present[:] = value
@@ -210,44 +245,38 @@ def _assign(owner: object, dotted: str, value: object) -> None:
             present.clear()
             present.update(value)
             return
-    setattr(holder, name, value)
-
-
-def _look(runner: Runner) -> dict[str, _Start]:
-    starts = {}
-    for name, owner in owners(runner).items():
-        stamps = {key: stamp(value) for key, value in attributes(owner).items()}
-        starts[name] = _Start(type(owner).__name__, stamps, stamps)
-    return starts
+    setattr(parent, name, value)
 
 
 def _digests(stamps: dict[str, str]) -> dict[str, str]:
     return {key: digest(value) for key, value in stamps.items()}
 
 
-def _differing(one: dict[str, str], other: dict[str, str]) -> set[str]:
-    return {key for key in {**one, **other} if one.get(key) != other.get(key)}
+def _display_name(name: str, obj: object) -> str:
+    return name if isinstance(obj, Hook) else f'{name} ({type(obj).__name__})'
 
 
-def _title(name: str, owner: object) -> str:
-    return name if isinstance(owner, Hook) else f'{name} ({type(owner).__name__})'
-
-
-def _setup(runner: Runner) -> str:
-    hooks = [sorted(describe(hook).items()) for hook in runner.cfg.get('custom_hooks') or ()]
+def _setup_digest(runner: Runner) -> str:
+    hooks = [
+        sorted(flatten_settings(hook).items()) for hook in runner.cfg.get('custom_hooks') or ()
+    ]
     return digest(repr((hooks, runner.max_epochs)))
 
 
-def _runs_after_saving(runner: Runner, owner: object) -> bool:
-    if not isinstance(owner, Hook):
+def _runs_after_saving(runner: Runner, obj: object) -> bool:
+    if not isinstance(obj, Hook):
         return False
-    earlier = runner.hooks[: runner.hooks.index(owner)]
+    earlier = runner.hooks[: runner.hooks.index(obj)]
     return any(isinstance(hook, CheckpointHook) for hook in earlier)
 
 
-def _stop_early_before_saving(runner: Runner) -> None:
-    """``EarlyStoppingHook`` comes last, so a save after a validation would lack that result."""
+def _move_early_stopping_before_saving(runner: Runner) -> None:
+    """Move hooks with declared state before the first ``CheckpointHook``.
+
+    ``EarlyStoppingHook`` has the lowest priority, so a checkpoint that is saved after a validation
+    would lack what the hook learns from that validation.
+    """
     hooks = runner.hooks
-    for hook in [hook for hook in hooks if remembered(hook) and _runs_after_saving(runner, hook)]:
+    for hook in [h for h in hooks if declared_state(h) and _runs_after_saving(runner, h)]:
         hooks.remove(hook)
         hooks.insert(next(i for i, h in enumerate(hooks) if isinstance(h, CheckpointHook)), hook)

@@ -1,7 +1,8 @@
-"""Checkpoints that a kill can't spoil.
+"""A ``CheckpointHook`` that leaves a usable checkpoint whenever the run is killed.
 
-MMEngine's hook deletes an old checkpoint before it writes the new one, and deletes whatever has
-the name that it remembers. Here the old file goes last, and only if it is the run's own.
+MMEngine's hook deletes an old checkpoint before it writes the new one, and it deletes any file
+with a name that it remembers. This hook deletes the old file last, and only if this run wrote it.
+It decides when to save and what to remove. The save itself is in ``save_and_restore.py``.
 """
 
 import os
@@ -14,53 +15,53 @@ from mmengine import hooks as stock
 from mmengine.runner import Runner
 
 from mmbatch.distributed import from_rank_0, on_rank_0
-from mmbatch.engine.checkpoint.index import BEST, Entry, absolute, lies_in
-from mmbatch.engine.checkpoint.manager import CheckpointManager
+from mmbatch.engine.checkpoint.index import BEST, Entry, absolute, is_inside
+from mmbatch.engine.checkpoint.save_and_restore import SaveAndRestoreHook
 from mmbatch.patching import replaced
 
 
 class CheckpointHook(stock.CheckpointHook):
-    """Takes the place of MMEngine's under mmbatch's loops."""
+    """Replaces MMEngine's ``CheckpointHook``. See ``use_safe_checkpoint_hooks``."""
 
     file_backend: Any
     best_ckpt_path: str | None
 
     def before_train(self, runner: Runner) -> None:
-        hub, keeper = runner.message_hub, _keeper(runner)
+        """Keep only those of a resumed checkpoint's remembered files that are this run's."""
+        hub, manager = runner.message_hub, _saver(runner).manager
         steps = list(hub.get_info('keep_ckpt_ids') or ())
         if self.max_keep_ckpts > 0:
             hub.update_info('keep_ckpt_ids', [])  # MMEngine would remove those past the limit.
         super().before_train(runner)
 
-        def here(path: str) -> str:
+        def in_out_dir(path: str) -> str:
             return absolute(self.file_backend.join_path(self.out_dir, os.path.basename(path)))
 
-        bests = self._bests()
-        remembered = {here(path): BEST for path in bests.values() if path}
-        for path in [*map(self._path_of, steps), here(_stopped_name(runner))]:
+        best_paths = self._best_paths()
+        remembered = {in_out_dir(path): BEST for path in best_paths.values() if path}
+        for path in [*map(self._path_of, steps), in_out_dir(_name_at_stop(runner))]:
             remembered[absolute(path)] = self.filename_tmpl
         last = hub.get_info('last_ckpt')
-        keeper.adopt(self.out_dir, remembered, last and here(last))
+        manager.adopt(self.out_dir, remembered, last and in_out_dir(last))
 
-        own = {os.path.basename(entry.path): entry.path for entry in keeper.ledger.entries}
-        for key, path in {**bests, 'last_ckpt': last}.items():
+        indexed = {os.path.basename(entry.path): entry.path for entry in manager.index.entries}
+        for key, path in {**best_paths, 'last_ckpt': last}.items():
             if path is not None:
-                hub.update_info(key, own.get(os.path.basename(path)))
+                hub.update_info(key, indexed.get(os.path.basename(path)))
         if hasattr(self, 'best_ckpt_path'):
             self.best_ckpt_path = hub.get_info('best_ckpt')
         for name in getattr(self, 'best_ckpt_path_dict', ()):
             self.best_ckpt_path_dict[name] = hub.get_info(f'best_ckpt_{name}')
         if self.max_keep_ckpts > 0:
-            paths = own.values()
+            paths = indexed.values()
             self.keep_ckpt_ids.extend(s for s in steps if absolute(self._path_of(s)) in paths)
             hub.update_info('keep_ckpt_ids', list(self.keep_ckpt_ids))
 
     def save(self, runner: Runner, path: str, **options: object) -> None:
         """Save a checkpoint that a run can resume, then remove those past ``max_keep_ckpts``."""
-        keeper = _keeper(runner)
-        keeper.save(runner, path, self.filename_tmpl, options)
+        _saver(runner).save(runner, path, self.filename_tmpl, options)
         if self.max_keep_ckpts > 0:
-            self._remove(runner, self._own(runner, self.filename_tmpl)[: -self.max_keep_ckpts])
+            self._remove(runner, self._entries(runner, self.filename_tmpl)[: -self.max_keep_ckpts])
 
     def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict[str, int]) -> None:
         if self.max_keep_ckpts > 0 and step not in self.keep_ckpt_ids:
@@ -83,45 +84,48 @@ class CheckpointHook(stock.CheckpointHook):
     def _save_best_checkpoint(self, runner: Runner, metrics: Mapping[str, float]) -> None:
         if not self.save_best:
             return
-        # A validation loss is each rank's own, and they must agree on whether to save.
+        # A validation loss differs between ranks, but all ranks must agree on whether to save.
         metrics = from_rank_0(metrics)
-        before = list(self._bests().values())
-        sparing = SimpleNamespace(
+        before = list(self._best_paths().values())
+        # MMEngine removes the previous best file first, unless it sees no such file.
+        no_files = SimpleNamespace(
             join_path=self.file_backend.join_path, isfile=lambda _: False, isdir=lambda _: False
         )
         # MMEngine ends by saving the last checkpoint again, which needs the real back end.
-        again: list[tuple[Runner, int, dict[str, int]]] = []
+        deferred: list[tuple[Runner, int, dict[str, int]]] = []
         with (
-            replaced(self, 'file_backend', sparing),
-            replaced(self, '_save_checkpoint_with_step', lambda *call: again.append(call)),
+            replaced(self, 'file_backend', no_files),
+            replaced(self, '_save_checkpoint_with_step', lambda *call: deferred.append(call)),
         ):
-            super()._save_best_checkpoint(_SavingBest(runner), metrics)
-        for _, step, meta in again:
+            super()._save_best_checkpoint(_BestCheckpointRunner(runner), metrics)
+        for _, step, meta in deferred:
             self._save_checkpoint_with_step(runner, step, meta)
-        beaten = {absolute(p) for p in before if p and p not in self._bests().values()}
-        self._remove(runner, [entry for entry in self._own(runner, BEST) if entry.path in beaten])
+        beaten = {absolute(p) for p in before if p and p not in self._best_paths().values()}
+        self._remove(
+            runner, [entry for entry in self._entries(runner, BEST) if entry.path in beaten]
+        )
 
     def _publish_model(self, runner: Runner, ckpt_path: str | None) -> None:
         if ckpt_path is not None:
             super()._publish_model(runner, ckpt_path)
 
-    def _bests(self) -> dict[str, str | None]:
-        """The best checkpoints' paths, by their keys in the message hub."""
+    def _best_paths(self) -> dict[str, str | None]:
+        """Return the best checkpoints' paths, by their keys in the message hub."""
         if hasattr(self, 'best_ckpt_path'):
             return {'best_ckpt': self.best_ckpt_path}
         paths = getattr(self, 'best_ckpt_path_dict', {})
         return {f'best_ckpt_{name}': path for name, path in paths.items()}
 
-    def _own(self, runner: Runner, series: str) -> list[Entry]:
-        entries = _keeper(runner).ledger.entries
-        return [e for e in entries if e.series == series and lies_in(e.path, self.out_dir)]
+    def _entries(self, runner: Runner, series: str) -> list[Entry]:
+        entries = _saver(runner).manager.index.entries
+        return [e for e in entries if e.series == series and is_inside(e.path, self.out_dir)]
 
     def _remove(self, runner: Runner, entries: Iterable[Entry]) -> None:
         def remove() -> None:
             for entry in entries:
                 if entry.is_intact() and self.file_backend.isfile(entry.path):
                     self.file_backend.remove(entry.path)
-                _keeper(runner).ledger.entries.remove(entry)
+                _saver(runner).manager.index.entries.remove(entry)
 
         on_rank_0(remove, f"Can't remove an old checkpoint from {self.out_dir}: {{}}.")
 
@@ -129,27 +133,29 @@ class CheckpointHook(stock.CheckpointHook):
         return self.file_backend.join_path(self.out_dir, self.filename_tmpl.format(step))
 
 
-def use_safe_checkpoint_hooks(runner: Runner) -> None:
-    """Swap ours in for MMEngine's class. A subclass of that keeps its own methods.
+def use_safe_checkpoint_hooks(runner: Runner) -> SaveAndRestoreHook:
+    """Replace the Runner's checkpoint hooks with ours, and return its ``SaveAndRestoreHook``.
 
-    Call it before ``Runner.load_or_resume``. A further call swaps any hook that is new.
+    A user's subclass of MMEngine's hook keeps its own methods. Call this before
+    ``Runner.load_or_resume``. A later call replaces the hooks that were added since.
     """
-    if not any(isinstance(hook, CheckpointManager) for hook in runner.hooks):
-        runner.register_hook(CheckpointManager(runner.work_dir))
+    if not any(isinstance(hook, SaveAndRestoreHook) for hook in runner.hooks):
+        runner.register_hook(SaveAndRestoreHook(runner.work_dir))
     for hook in runner.hooks:
         if isinstance(hook, stock.CheckpointHook) and not isinstance(hook, CheckpointHook):
-            kind = type(hook)
-            is_stock = kind is stock.CheckpointHook
+            cls = type(hook)
+            is_stock = cls is stock.CheckpointHook
             hook.__class__ = (
-                CheckpointHook if is_stock else type(kind.__name__, (kind, CheckpointHook), {})
+                CheckpointHook if is_stock else type(cls.__name__, (cls, CheckpointHook), {})
             )
+    return _saver(runner)
 
 
 def save_now(runner: Runner) -> str:
-    """Save all that a resume needs after the step that has just ended. Returns the path."""
+    """Save a checkpoint after the step that has just ended, and return its path."""
     hooks = [hook for hook in runner.hooks if isinstance(hook, CheckpointHook)]
-    name = _stopped_name(runner)
-    # The file is that of a hook that has just saved it, or else counts towards a hook's limit.
+    name = _name_at_stop(runner)
+    # Prefer a hook that has just saved this file, and then one whose max_keep_ckpts counts it.
     hooks.sort(key=lambda h: (os.path.basename(h.last_ckpt or '') != name, h.max_keep_ckpts <= 0))
     hook = hooks[0] if hooks else None
     path = os.path.join(hook.out_dir if hook else runner.work_dir, name)
@@ -158,7 +164,7 @@ def save_now(runner: Runner) -> str:
         'meta': {'epoch': runner.epoch, 'iter': runner.iter},
     }
     if hook is None:
-        _keeper(runner).save(runner, path, '', options)
+        _saver(runner).save(runner, path, '', options)
     else:
         hook.save(runner, path, backend_args=hook.backend_args, **options)
     # A launcher kills the other ranks as soon as one exits.
@@ -166,22 +172,22 @@ def save_now(runner: Runner) -> str:
     return path
 
 
-class _SavingBest:
-    """A Runner whose ``save_checkpoint`` goes through the keeper."""
+class _BestCheckpointRunner:
+    """Proxy for a Runner whose ``save_checkpoint`` goes through ``SaveAndRestoreHook.save``."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
 
     def save_checkpoint(self, out_dir: str, filename: str, **options: object) -> None:
-        _keeper(self._runner).save(self._runner, os.path.join(out_dir, filename), BEST, options)
+        _saver(self._runner).save(self._runner, os.path.join(out_dir, filename), BEST, options)
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._runner, name)
 
 
-def _stopped_name(runner: Runner) -> str:
+def _name_at_stop(runner: Runner) -> str:
     return f'iter_{runner.iter}.pth'
 
 
-def _keeper(runner: Runner) -> CheckpointManager:
-    return next(hook for hook in runner.hooks if isinstance(hook, CheckpointManager))
+def _saver(runner: Runner) -> SaveAndRestoreHook:
+    return next(hook for hook in runner.hooks if isinstance(hook, SaveAndRestoreHook))

@@ -1,7 +1,7 @@
-"""The work folder's list of the checkpoints that its run has written.
+"""The work folder's index of the checkpoints that its run has written.
 
-A name doesn't tell whose a file is: folders are renamed and copied, and runs share them. So a file
-is resumed in place of another, or removed, only if it is still the one that was listed.
+A file's name doesn't say which run wrote it: folders are renamed and copied, and runs share them.
+So a run removes a file, or falls back to it, only if its content still matches the index.
 """
 
 import hashlib
@@ -13,21 +13,24 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from mmbatch.storage.atomic import atomic_write
+
+#: The file that holds the path of the last checkpoint.
 POINTER = 'last_checkpoint'
-#: The name of any file while it is being written.
+#: The name of a checkpoint, and the suffix of any other file, while it is being written.
 PARTIAL = '.partial'
 #: The series of the best checkpoints, which hold no optimiser.
 BEST = 'best'
-_LEDGER = '.checkpoints.json'
+_INDEX_FILE = '.checkpoints.json'
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A checkpoint.
+    """One checkpoint file.
 
     Attributes:
         path: An absolute path or a URL.
-        digest: That of ``digest_of``. None for a file in an object store, which isn't read back.
+        digest: The result of ``digest_of``. None in an object store, where files aren't read back.
         series: The ``filename_tmpl`` of the hook that may remove it, ``BEST``, or empty.
     """
 
@@ -41,10 +44,10 @@ class Entry:
 
 @dataclass
 class CheckpointIndex:
-    """What rank 0 knows of a work folder.
+    """The content of a work folder's ``.checkpoints.json`` and ``last_checkpoint``.
 
     Attributes:
-        entries: The oldest first.
+        entries: The run's checkpoints, the oldest first.
         last: The path in ``last_checkpoint``, if there is such a file.
     """
 
@@ -54,14 +57,16 @@ class CheckpointIndex:
 
     @classmethod
     def read(cls, work_dir: str) -> 'CheckpointIndex':
-        """Paths in the work folder are given where it is now."""
-        was, entries, last = work_dir, [], None
+        """Read both files. If the work folder has moved, the paths inside it move too."""
+        old_dir, entries, last = work_dir, [], None
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            stored = json.loads(Path(work_dir, _LEDGER).read_bytes())
-            was, entries = stored['work_dir'], [Entry(**entry) for entry in stored['checkpoints']]
+            stored = json.loads(Path(work_dir, _INDEX_FILE).read_bytes())
+            old_dir, entries = stored['work_dir'], [Entry(**e) for e in stored['checkpoints']]
 
         def moved(path: str) -> str:
-            return str(Path(work_dir, Path(path).relative_to(was))) if lies_in(path, was) else path
+            if not is_inside(path, old_dir):
+                return path
+            return str(Path(work_dir, Path(path).relative_to(old_dir)))
 
         with suppress(FileNotFoundError):
             text = os.fsdecode(Path(work_dir, POINTER).read_bytes()).strip().strip('\0')
@@ -70,33 +75,23 @@ class CheckpointIndex:
 
     def write(self) -> None:
         stored = {'work_dir': self.work_dir, 'checkpoints': list(map(asdict, self.entries))}
-        self._write(_LEDGER, json.dumps(stored, indent=1))
+        self._write(_INDEX_FILE, json.dumps(stored, indent=1))
 
     def point_to(self, path: str) -> None:
-        """MMEngine reads this file too, so it holds the path alone."""
+        """Write ``last_checkpoint``. MMEngine reads it too, so it holds nothing but the path."""
         self._write(POINTER, path)
         self.last = path
 
     def _write(self, name: str, text: str) -> None:
-        written = Path(self.work_dir, f'{name}{PARTIAL}')
-        try:
-            written.write_bytes(os.fsencode(text))
-            commit(written, written.with_name(name))
-        finally:
-            written.unlink(missing_ok=True)
-
-
-def commit(written: Path, target: Path) -> None:
-    with written.open('r+b') as file:
-        os.fsync(file.fileno())
-    written.replace(target)
+        with atomic_write(Path(self.work_dir, name), name + PARTIAL) as partial:
+            partial.write_bytes(os.fsencode(text))
 
 
 def digest_of(path: str | Path, verify: bool = False) -> str:
-    """Names a checkpoint's content by its archive's checksums. Empty if it is cut short or gone.
+    """Return a hash of the checksums in a checkpoint's archive, or '' if it is damaged or gone.
 
     Args:
-        verify: Also read the whole file, and compare it with them.
+        verify: Also read the whole file, and compare it with those checksums.
     """
     try:
         with zipfile.ZipFile(path) as archive:
@@ -113,5 +108,5 @@ def absolute(path: str | Path) -> str:
     return str(path) if '://' in str(path) else os.path.abspath(os.path.expanduser(path))
 
 
-def lies_in(path: str, folder: str) -> bool:
+def is_inside(path: str, folder: str) -> bool:
     return Path(absolute(path)).is_relative_to(absolute(folder))

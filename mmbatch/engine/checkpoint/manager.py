@@ -1,151 +1,220 @@
-"""The hook that stands between a run and its checkpoints' files."""
+"""Chooses the checkpoint file that a run resumes from, and writes the run's new files."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mmengine import dist
-from mmengine.hooks import CheckpointHook, Hook
+from mmengine.fileio import LocalBackend, get_file_backend
+from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner
 
 from mmbatch.distributed import on_rank_0
-from mmbatch.engine.checkpoint.divergence import Divergence
-from mmbatch.engine.checkpoint.finding import Meta, came_before, entries_up_to, find_last, meta_of
 from mmbatch.engine.checkpoint.index import (
     BEST,
+    PARTIAL,
+    POINTER,
     CheckpointIndex,
     Entry,
     absolute,
     digest_of,
-    lies_in,
+    is_inside,
 )
-from mmbatch.engine.checkpoint.optimizers import optimisers_gathered
-from mmbatch.engine.checkpoint.run_state import RunStateHook
-from mmbatch.engine.checkpoint.writing import write_checkpoint
+from mmbatch.engine.checkpoint.reading import read_checkpoint
 from mmbatch.errors import InputError
-from mmbatch.hosts.mmengine.runner import is_resuming, unwrapped_model
+from mmbatch.hosts.mmengine.runner import is_resuming
+from mmbatch.storage.atomic import atomic_write
 
 
-class CheckpointManager(Hook):
-    """Chooses the checkpoint that a run resumes, knows which files are the run's, and saves.
+class CheckpointManager:
+    """Keeps track of which checkpoint files belong to a run.
 
     Attributes:
-        ledger: The run's own files. It has entries on rank 0 alone.
+        index: The run's files. It has entries on rank 0 alone.
     """
 
-    priority = 'HIGHEST'
-    replay_on_resume = False
-
     def __init__(self, work_dir: str) -> None:
-        self.ledger = CheckpointIndex(work_dir, [])
-        self._divergence = Divergence()
-        self._has_begun = False
-        self._resumed: str | None = None
-        self._meta: Meta = {}
-        self._is_listed = False
+        self.index = CheckpointIndex(work_dir, [])
+        self._resumed_path: str | None = None
+        self._resumed_is_indexed = False
+        self._loaded_meta: dict[str, object] = {}
 
-    def before_run(self, runner: Runner) -> None:
-        """This comes before ``Runner.load_or_resume``, which then has nothing left to choose."""
-        if self._has_begun:
-            return
-        self._has_begun = True
-        self._divergence.note_as_built(unwrapped_model(runner))
+    def choose_checkpoint(self, runner: Runner) -> None:
+        """Tell a resuming Runner which file to load. All ranks call this before it loads one."""
         if is_resuming(runner) and not runner._has_loaded:
             failure = f"Can't resume in {runner.work_dir}: {{}}."
             path = on_rank_0(lambda: self._choose(runner, runner._load_from), failure)
-            runner._load_from = self._resumed = path
+            runner._load_from = self._resumed_path = path
 
-    def after_load_checkpoint(self, runner: Runner, checkpoint: Mapping[str, Meta]) -> None:
+    def record_loaded(self, checkpoint: Mapping[str, Any]) -> None:
+        """Remember which run and step the loaded checkpoint comes from."""
         meta = checkpoint.get('meta') or {}
-        self._meta = {key: meta.get(key) for key in ('experiment_name', 'seed', 'time', 'iter')}
-
-    def before_train(self, runner: Runner) -> None:
-        self._divergence.note_as_started(unwrapped_model(runner))
+        keys = ('experiment_name', 'seed', 'time', 'iter')
+        self._loaded_meta = {key: meta.get(key) for key in keys}
 
     def adopt(self, folder: str, remembered: dict[str, str], last: str | None) -> None:
-        """List the files that a checkpoint of MMEngine or an earlier release knows by name alone.
+        """Index the files that a checkpoint of MMEngine or the first release knows only by name.
 
         Args:
-            folder: Where they would be. They are the run's only if that checkpoint is there too.
+            folder: The folder of those files. They count as the run's only if the resumed
+                checkpoint is in it too.
             remembered: The series of each path, the oldest first.
             last: The checkpoint's own path, for a script that has called ``Runner.resume``.
         """
-        if self._is_listed or not self._meta or not dist.is_main_process():
+        loaded = self._loaded_meta
+        if self._resumed_is_indexed or not loaded or not dist.is_main_process():
             return
-        resumed = self._resumed and absolute(self._resumed)
-        if resumed is None and last and self._meta.items() <= meta_of(last).items():
+        resumed = self._resumed_path and absolute(self._resumed_path)
+        if resumed is None and last and loaded.items() <= _read_meta(last).items():
             resumed = last
-        if resumed is None or not lies_in(resumed, folder):
+        if resumed is None or not is_inside(resumed, folder):
             return
         found = [
             Entry(path, None if '://' in path else digest_of(path), series)
             for path, series in remembered.items()
-            if path == resumed or '://' in path or came_before(path, self._meta)
+            if path == resumed or '://' in path or _is_earlier_save(_read_meta(path), loaded)
         ]
         paths = {entry.path for entry in found}
-        self.ledger.entries = found + [e for e in self.ledger.entries if e.path not in paths]
+        self.index.entries = found + [e for e in self.index.entries if e.path not in paths]
 
-    def save(self, runner: Runner, path: str, series: str, options: dict[str, object]) -> None:
-        """All ranks must call this. Unless it is a best one, ``last_checkpoint`` points to it."""
-        path = absolute(path)
-        self._refuse_divergence(runner, path)
+    def write(self, runner: Runner, path: str, series: str, options: dict[str, object]) -> None:
+        """Write a checkpoint on this rank, whole or not at all, and add it to the index."""
+        folder, name = os.path.split(path)
+        index, backend = self.index, options.get('backend_args')
+        others = [entry for entry in index.entries if entry.path != path]
+        if isinstance(get_file_backend(folder, backend_args=backend), LocalBackend):
+            with atomic_write(Path(path), PARTIAL) as partial:
+                runner.save_checkpoint(folder, PARTIAL, **options)
+                entry = Entry(path, digest_of(partial), series)
+                # A kill may leave the old file or the new one at this path, so index both.
+                replace(index, entries=[*(e for e in index.entries if e != entry), entry]).write()
+        else:
+            # An object store shows a file only once its upload is complete.
+            runner.save_checkpoint(folder, name, **options)
+            entry = Entry(path, None, series)
+            replace(index, entries=[*others, entry]).write()
+        index.entries = [*others, entry]
+        if series != BEST:
+            index.point_to(path)
 
-        def write() -> None:
-            write_checkpoint(runner, self.ledger, path, series, options)
-            if series != BEST:
-                self.ledger.point_to(path)
-
-        with ExitStack() as stack:
-            for hook in runner.hooks:
-                if isinstance(hook, RunStateHook) and series != BEST:
-                    stack.enter_context(hook.gathering(runner))
-            if options.get('save_optimizer', True):
-                stack.enter_context(optimisers_gathered(runner))
-            on_rank_0(
-                write,
-                f"Can't save {path}: {{}}. The earlier checkpoints are kept. Once there is room "
-                'and the folder can be written, go on with --resume.',
-            )
-
-    def _refuse_divergence(self, runner: Runner, path: str) -> None:
-        for rank, what in enumerate(dist.all_gather_object(self._divergence.find(runner))):
-            if what is not None:
-                where = f' on rank {rank}' * (runner.world_size > 1)
-                raise InputError(
-                    f'The run has diverged: {what} is not finite{where}. So {Path(path).name} is '
-                    'not saved, and the earlier checkpoints are kept. Check the data, or lower the '
-                    'learning rate or set optim_wrapper.clip_grad, and go on with --resume.'
-                )
-
-    def _choose(self, runner: Runner, given: str | None) -> str | None:
-        stored, folders = CheckpointIndex.read(runner.work_dir), _folders(runner)
-        path = given
+    def _choose(self, runner: Runner, requested: str | None) -> str | None:
+        stored, folders = CheckpointIndex.read(runner.work_dir), _output_folders(runner)
+        path = requested
         if path is None:
             if stored.last is None:
                 return None
-            path, is_last = find_last(stored, folders)
+            path, is_last = _find_newest(stored, folders)
             if not is_last:
                 runner.logger.warning(
                     f'The last checkpoint, {stored.last or "which has no name"}, is cut short, '
                     f"gone or another run's. The run goes on from its previous one, {path}."
                 )
-        entries = entries_up_to(stored, absolute(path), folders)
-        self._is_listed = entries is not None
+        entries = _entries_up_to(stored, absolute(path), folders)
+        self._resumed_is_indexed = entries is not None
         if entries is None and Path(absolute(path)).is_file():
             entries = [Entry(absolute(path), digest_of(absolute(path)), '')]
-        self.ledger.entries = entries or []
-        if given is None:
-            if self._is_listed:
-                self.ledger.write()
-            self.ledger.point_to(path)
+        self.index.entries = entries or []
+        if requested is None:
+            if self._resumed_is_indexed:
+                self.index.write()
+            self.index.point_to(path)
         return path
 
 
-def _folders(runner: Runner) -> list[str]:
-    """Where the hooks will save. They work that out only when training begins."""
+def _output_folders(runner: Runner) -> list[str]:
+    """Return the folders where the hooks will save. Hooks know these only when training begins."""
     work_dir, folders = runner.work_dir, []
     for hook in runner.hooks:
         if isinstance(hook, CheckpointHook):
-            is_own = hook.out_dir in (None, work_dir)
-            folders.append(work_dir if is_own else f'{hook.out_dir}/{Path(work_dir).name}')
+            is_default = hook.out_dir in (None, work_dir)
+            folders.append(work_dir if is_default else f'{hook.out_dir}/{Path(work_dir).name}')
     return folders or [work_dir]
+
+
+def _find_newest(index: CheckpointIndex, folders: list[str]) -> tuple[str, bool]:
+    """Return the run's newest undamaged checkpoint, and whether it is the last one saved."""
+    last = index.last or ''
+    if '://' in last:
+        return last, True
+    entries = [entry for entry in index.entries if entry.series != BEST]
+    if last:
+        matches = [number for number, entry in enumerate(entries) if entry.path == last]
+        entries = entries[: matches[-1] + 1] if matches else []
+        if is_inside(last, index.work_dir):
+            if digest_of(last, verify=True):
+                return last, True
+        elif not matches and (path := next(_unindexed_paths(index.work_dir, last, folders), None)):
+            return path, True
+    for entry in reversed(entries):
+        for path in _possible_paths(entry.path, folders):
+            if digest_of(path, verify=True) == entry.digest:
+                return path, entry.path == last
+    raise InputError(
+        f"Can't resume: the last checkpoint of {index.work_dir}, {last or 'which has no name'}, "
+        "is cut short, gone or another run's, and no earlier one is known to be this run's. Name "
+        f'one with --resume FILE or, to start afresh, delete {Path(index.work_dir, POINTER)}.'
+    )
+
+
+def _entries_up_to(index: CheckpointIndex, path: str, folders: list[str]) -> list[Entry] | None:
+    """Return the run's files up to the checkpoint ``path``, or None if that is not indexed."""
+    digest = None if '://' in path else digest_of(path)
+    for number, entry in reversed(list(enumerate(index.entries))):
+        if entry.digest == digest and (digest or entry.path == path):
+            found = (_locate(earlier, folders) for earlier in index.entries[: number + 1])
+            return [earlier for earlier in found if earlier is not None]
+    return None
+
+
+def _locate(entry: Entry, folders: list[str]) -> Entry | None:
+    """Return the entry with its file's present path, or None if the file is gone or changed."""
+    if entry.digest is None:
+        return entry
+    moved = (replace(entry, path=path) for path in _possible_paths(entry.path, folders))
+    return next(filter(Entry.is_intact, moved), None)
+
+
+def _possible_paths(path: str, folders: list[str]) -> list[str]:
+    """Return the paths that a file may have after its run was moved, and then ``path`` itself."""
+    *_, parent, name = '', *Path(path).parts
+    # A filename_tmpl may name a subfolder.
+    moved = [Path(folder, *tail) for tail in ([parent, name], [name]) for folder in folders]
+    return [*(absolute(place) for place in moved if place.is_file()), path]
+
+
+def _unindexed_paths(work_dir: str, last: str, folders: list[str]) -> Iterator[str]:
+    """Yield the files that ``last`` may mean, if it is not indexed and not in the work folder.
+
+    MMEngine and the first release wrote no index. The folder may since have been moved or copied,
+    and ``last`` may now be a file of another run.
+    """
+    for path in _possible_paths(last, folders):
+        is_in_work_dir = is_inside(path, work_dir)
+        is_in_other_work_dir = not is_in_work_dir and Path(path).with_name(POINTER).exists()
+        if is_in_other_work_dir or not digest_of(path, verify=True):
+            continue
+        is_in_out_dir = path == last and any(is_inside(path, folder) for folder in folders)
+        if is_in_work_dir or is_in_out_dir or _has_logs_of(work_dir, path):
+            yield path
+
+
+def _has_logs_of(work_dir: str, path: str) -> bool:
+    """Return whether the folder holds the logs of the run that saved the checkpoint ``path``."""
+    # The log folder is named by the run's start time, with which the experiment's name ends.
+    started = str(_read_meta(path).get('experiment_name', ''))[-len('YYYYmmdd_HHMMSS') :]
+    return bool(started) and os.path.isdir(os.path.join(work_dir, started))
+
+
+def _is_earlier_save(meta: Mapping[str, object], resumed: Mapping[str, object]) -> bool:
+    """Return whether a checkpoint has the resumed one's seed, and was saved no later."""
+    same_seed = 'time' in meta and meta.get('seed') == resumed.get('seed')
+    return same_seed and str(meta['time']) <= str(resumed.get('time', ''))
+
+
+def _read_meta(path: str) -> Mapping[str, object]:
+    try:
+        return read_checkpoint(path).get('meta') or {}
+    except InputError:
+        return {}

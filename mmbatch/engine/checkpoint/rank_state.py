@@ -1,6 +1,6 @@
-"""What differs between ranks, and so is missing from rank 0's checkpoint.
+"""Saves and restores the tensors that differ between ranks, which MMEngine's checkpoint lacks.
 
-That is the buffers of the model and of its moving averages, and gradients that have been
+These are the buffers of the model and of its EMA copies, and the gradients that have been
 accumulated but not yet applied.
 """
 
@@ -9,61 +9,56 @@ from collections.abc import Sequence
 
 import torch
 from mmengine import dist
-from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
 from torch import Tensor
 
 from mmbatch.distributed import from_rank_0
-from mmbatch.engine.checkpoint.optimizers import is_accumulating, moving_averages
+from mmbatch.engine.checkpoint.optimizers import ema_models, is_accumulating
 from mmbatch.hosts.mmengine.runner import unwrapped_model
 
 RankState = dict[str, Tensor]
-#: Past this size over all ranks, only the mean gradient is stored. A gather passes through one GPU.
+#: Above this size, summed over all ranks, only the mean gradient is stored, because gathering
+#: every rank's gradient goes through one GPU's memory.
 MAX_GRADIENT_BYTES = 2**28
 
 
 def gather_rank_states(runner: Runner) -> list[RankState]:
-    """Every rank's state, on rank 0. All ranks must call this."""
-    own = _buffers_unlike_rank_0s(runner) if runner.world_size > 1 else {}
+    """Return every rank's state on rank 0, and [] elsewhere. All ranks must call this."""
+    local = _buffers_differing_from_rank_0(runner) if runner.world_size > 1 else {}
     means = {}
     if is_accumulating(runner):
         parameters = _parameters(runner)
         size = sum(p.numel() * p.element_size() for p in parameters.values())
         if runner.world_size == 1 or size * runner.world_size <= MAX_GRADIENT_BYTES:
-            own |= {f'gradient/{n}': p.grad for n, p in parameters.items() if p.grad is not None}
+            local |= {f'gradient/{n}': p.grad for n, p in parameters.items() if p.grad is not None}
         else:
             means = _mean_gradients(parameters)
-    own = {name: value.cpu() for name, value in own.items()}
-    states = dist.gather_object(own)
+    local = {name: value.cpu() for name, value in local.items()}
+    states = dist.gather_object(local)
     return [states[0] | means, *states[1:]] if states else []
 
 
 @torch.no_grad()
 def restore_rank_state(runner: Runner, states: Sequence[RankState]) -> None:
-    """On another number of ranks, each keeps rank 0's buffers and takes the mean gradient."""
+    """Load this rank's buffers and gradients.
+
+    If the number of ranks has changed, each rank keeps rank 0's buffers and gets the mean gradient.
+    """
     if not states:
         return
     same_ranks = len(states) == runner.world_size
     # DDP would not reduce the gradient of a parameter that was used only before the checkpoint.
-    own_gradient = same_ranks and not getattr(runner.model, 'find_unused_parameters', False)
-    givers = [states[runner.rank]] if own_gradient else states
+    use_local_gradient = same_ranks and not getattr(runner.model, 'find_unused_parameters', False)
+    sources = [states[runner.rank]] if use_local_gradient else states
     for name, parameter in _parameters(runner).items():
         if (mean := states[0].get(f'mean gradient/{name}')) is not None:
             parameter.grad = mean.to(parameter, copy=True)
-        elif found := [state[key] for state in givers if (key := f'gradient/{name}') in state]:
-            parameter.grad = (torch.stack(found).sum(0) / len(givers)).to(parameter)
+        elif found := [state[key] for state in sources if (key := f'gradient/{name}') in state]:
+            parameter.grad = (torch.stack(found).sum(0) / len(sources)).to(parameter)
     if same_ranks:
         for name, buffer in _buffers(runner).items():
             if name in states[runner.rank]:
                 buffer.copy_(states[runner.rank][name])
-
-
-def weigh_gradients(wrapper: OptimWrapper, weight: float) -> None:
-    """Scale what has been accumulated but not yet applied."""
-    for group in wrapper.optimizer.param_groups:
-        for parameter in group['params']:
-            if parameter.grad is not None:
-                parameter.grad = parameter.grad * weight if weight else None
 
 
 def _parameters(runner: Runner) -> dict[str, Tensor]:
@@ -86,13 +81,13 @@ def _mean_gradients(parameters: dict[str, Tensor]) -> RankState:
 
 def _buffers(runner: Runner) -> RankState:
     found: RankState = {}
-    for number, module in enumerate([unwrapped_model(runner), *moving_averages(runner)]):
+    for number, module in enumerate([unwrapped_model(runner), *ema_models(runner)]):
         saved = module.state_dict()
         found |= {f'buffer/{number}/{n}': b for n, b in module.named_buffers() if n in saved}
     return found
 
 
-def _buffers_unlike_rank_0s(runner: Runner) -> RankState:
+def _buffers_differing_from_rank_0(runner: Runner) -> RankState:
     buffers = {name: buffer.detach().cpu() for name, buffer in _buffers(runner).items()}
     digests = {
         name: hashlib.sha256(buffer.contiguous().view(-1).view(torch.uint8).numpy().data).digest()

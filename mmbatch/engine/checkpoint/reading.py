@@ -1,4 +1,4 @@
-"""Reading the weights and the config out of someone's checkpoint, without running any of it."""
+"""Reads the weights and the config of an untrusted checkpoint, without running any code in it."""
 
 import ast
 import contextlib
@@ -11,7 +11,7 @@ from mmbatch.errors import InputError
 
 
 def read_checkpoint(path: str) -> Mapping[str, Any]:
-    """A ``torch.save`` or safetensors file's tensors and plain values, on the CPU."""
+    """Return the tensors and plain values of a ``torch.save`` or safetensors file, on the CPU."""
     if not os.path.isfile(path):
         raise InputError(f'The checkpoint {path} does not exist.')
     try:
@@ -27,7 +27,7 @@ def read_checkpoint(path: str) -> Mapping[str, Any]:
 
 
 def read_config_values(text: str) -> dict[str, object]:
-    """The plain values in the text of a config, which MMEngine would run as code."""
+    """Return the literal values in a config's text. Unlike MMEngine, this doesn't run the text."""
     config = {}
     with contextlib.suppress(SyntaxError):
         for line in ast.parse(text).body:

@@ -1,4 +1,8 @@
-"""Replays what hooks did at the start of past epochs, such as a mode switch."""
+"""Helpers for replaying ``before_train_epoch`` of past epochs when a run resumes.
+
+A hook may change the run at the start of an epoch, as YOLOX's mode switch replaces the pipeline
+and the loss. No checkpoint holds such a change, so a resume calls the hook again.
+"""
 
 import copy
 from collections.abc import Iterator
@@ -9,7 +13,7 @@ from mmengine.runner import Runner
 from mmengine.utils import apply_to
 from torch import Tensor
 
-from mmbatch.engine.checkpoint.optimizers import optim_wrappers, own_share
+from mmbatch.engine.checkpoint.optimizers import optim_wrappers, zero_shard
 
 
 def allows_replay(hook: Hook) -> bool:
@@ -17,7 +21,7 @@ def allows_replay(hook: Hook) -> bool:
 
 
 def hooks_to_replay(runner: Runner) -> list[Hook]:
-    """Hooks with a ``before_train_epoch`` from outside MMEngine. MMEngine's switch nothing."""
+    """Return the hooks whose ``before_train_epoch`` is not MMEngine's, which switches nothing."""
     return [
         hook
         for hook in runner.hooks
@@ -26,22 +30,22 @@ def hooks_to_replay(runner: Runner) -> list[Hook]:
 
 
 @contextmanager
-def training_state_kept(runner: Runner) -> Iterator[None]:
-    """Undo what replayed hooks do to the weights and the optimiser: the checkpoint has it."""
+def preserve_training_state(runner: Runner) -> Iterator[None]:
+    """Undo what replayed hooks do to the weights and the optimiser, which already include it."""
     if not hooks_to_replay(runner):
         yield
         return
-    weights, optimisers = _snapshot(runner.model.state_dict()), {}
+    weights, optimizers = _snapshot(runner.model.state_dict()), {}
     for name, wrapper in optim_wrappers(runner).items():
         # ZeRO's own state_dict is whole on rank 0 and empty on the others.
-        state = _snapshot((own_share(wrapper) or wrapper).state_dict())
-        optimisers[name] = state, [dict(group) for group in wrapper.param_groups]
+        state = _snapshot((zero_shard(wrapper) or wrapper).state_dict())
+        optimizers[name] = state, [dict(group) for group in wrapper.param_groups]
     yield
     runner.model.load_state_dict(weights, strict=False)
     for name, wrapper in optim_wrappers(runner).items():
-        state, groups = optimisers[name]
-        (own_share(wrapper) or wrapper).load_state_dict(state)
-        # At each step, ZeRO hands these options down to its share.
+        state, groups = optimizers[name]
+        (zero_shard(wrapper) or wrapper).load_state_dict(state)
+        # At each step, ZeRO copies these options to its shard.
         for group, options in zip(wrapper.param_groups, groups, strict=True):
             group.update(options, params=group['params'])
 

@@ -1,7 +1,8 @@
-"""Takes one optimiser's schedulers to the present step under new settings or a new length.
+"""Recomputes one optimiser's schedules after their settings or the run's length have changed.
 
-MMEngine's schedulers work each value out from the one before, so all past steps are gone through.
-That is done only for an option, such as ``lr``, whose schedule has changed.
+An "option" here is a value of a parameter group, such as ``lr`` or ``momentum``. MMEngine's
+schedulers compute each value from the previous one, so they are rebuilt and stepped through all
+past steps. This is done only for the options whose schedule has changed.
 """
 
 import copy
@@ -15,78 +16,93 @@ from mmengine.optim.scheduler.param_scheduler import INF
 from mmengine.registry import PARAM_SCHEDULERS
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
-from mmbatch.engine.checkpoint.compute_clock import CLOCK, ComputeClockHook, advance
-from mmbatch.engine.checkpoint.settings import Settings, changed, describe, lines, schedulers_of
+from mmbatch.engine.checkpoint.compute_clock import STEP_COUNTER, ComputeClockHook, step_by_compute
+from mmbatch.engine.checkpoint.settings import (
+    Settings,
+    changed_names,
+    flatten_settings,
+    format_changes,
+    schedulers_of,
+)
 from mmbatch.errors import InputError
 
 #: An optimiser's parameter group, or a scheduler's state.
 Group = dict[str, Any]
-_PLATEAU_COUNTS = ('best', 'num_bad_epochs', 'cooldown_counter', 'last_step', CLOCK)
+_PLATEAU_COUNTS = ('best', 'num_bad_epochs', 'cooldown_counter', 'last_step', STEP_COUNTER)
 
 
 class Schedule:
-    """One optimiser's options and their schedulers. Made before a checkpoint is loaded.
+    """One optimiser's options and their schedulers. Create it before a checkpoint is loaded.
 
     Attributes:
-        settings: Each scheduler's.
+        settings: The settings of each scheduler.
         built: The options of the parameter groups, as the config and the schedulers set them.
     """
 
     def __init__(
         self, runner: Runner, name: str, wrapper: OptimWrapper, configs: list[Any]
     ) -> None:
-        self.wrapper, self._name, self._configs = wrapper, name, configs
-        self._schedulers = self._live(runner)
-        self.settings = [describe(config) for config in configs]
+        self.wrapper, self._runner, self._name, self._configs = wrapper, runner, name, configs
+        self._schedulers = self._current_schedulers()
+        self.settings = [flatten_settings(config) for config in configs]
         self.built = [{**group, 'params': None} for group in wrapper.param_groups]
         self._unscheduled = _before_schedulers(self.built, self._schedulers)
-        #: The options to work out again, each with the settings that ask for it.
+        #: The options to recompute, each with the lines that list its changed settings.
         self._stale: dict[str, str] = {}
-        self._may_hold_cuts: set[str] = set()
+        #: The options that ReduceOnPlateau may have cut before the checkpoint was saved.
+        self._cut_options: set[str] = set()
 
-    def rebase(self, options: Iterable[str]) -> None:
+    def mark_changed(self, options: Iterable[str]) -> None:
         """Note that the config gives these options new values."""
         for option in options:
             self._stale['momentum' if option == 'betas' else option] = f'\n  {option}'
 
-    def match(
-        self, runner: Runner, before: list[Settings] | None, states: list[Any], meta: Group
+    def match_states(
+        self, before: list[Settings] | None, states: list[Any], meta: Group
     ) -> list[Group]:
-        """For each scheduler, the part of its saved state that fits its present settings."""
+        """Return the part of each scheduler's saved state that fits its present settings.
+
+        Args:
+            before: The settings of the saved schedulers, if they are known.
+            states: The saved schedulers' states.
+            meta: The checkpoint's ``meta``.
+        """
         if before is None or len(before) != len(states):
             before = self.settings if len(states) == len(self.settings) else [{}] * len(states)
-        left, matched = list(zip(before, states, strict=True)), []
+        unmatched, matched = list(zip(before, states, strict=True)), []
         for number, (settings, scheduler) in enumerate(
             zip(self.settings, self._schedulers, strict=True)
         ):
             option = scheduler.param_name
-            places = (i for i, old in enumerate(left) if old[1].get('param_name', option) == option)
+            places = (
+                i for i, old in enumerate(unmatched) if old[1].get('param_name', option) == option
+            )
             place = next(places, None)
-            old, state = ({}, {}) if place is None else left.pop(place)
-            told = _differences(old, settings, number)
+            old, state = ({}, {}) if place is None else unmatched.pop(place)
+            changes = _differences(old, settings, number)
             if _is_plateau(scheduler) and _is_plateau(state):
-                self._may_hold_cuts.add(option)
+                self._cut_options.add(option)
                 same = all(state[key] == getattr(scheduler, key) for key in ('monitor', 'rule'))
-                kept = _PLATEAU_COUNTS if same else (CLOCK,)
-                state = {key: state[key] for key in kept} if told else state
-            elif told:
-                self._stale[option] = self._stale.get(option, '') + told
+                kept = _PLATEAU_COUNTS if same else (STEP_COUNTER,)
+                state = {key: state[key] for key in kept} if changes else state
+            elif changes:
+                self._stale[option] = self._stale.get(option, '') + changes
                 done = meta['epoch' if scheduler.by_epoch else 'iter']
-                state = {CLOCK: done} if _is_plateau(scheduler) else {}
-            if told and old:
-                runner.logger.info(f'These settings apply from here on:{told}')
+                state = {STEP_COUNTER: done} if _is_plateau(scheduler) else {}
+            if changes and old:
+                self._runner.logger.info(f'These settings apply from here on:{changes}')
             matched.append(state)
-        for old, state in left:
+        for old, state in unmatched:
             self._stale[state.get('param_name', 'lr')] = (
                 f'\n  param_scheduler: {old.get("type")} is gone'
             )
         return matched
 
-    def follow(self, runner: Runner, progress: int | None) -> None:
-        """Work out again each option whose settings or end have changed."""
-        stale, self._stale = self._stale, {}
-        resumed_cuts, self._may_hold_cuts = self._may_hold_cuts, set()
-        if self._live(runner) != self._schedulers:
+    def update(self, progress: int | None) -> None:
+        """Recompute each option whose settings or end have changed. See ``Schedules.update``."""
+        runner, stale, self._stale = self._runner, self._stale, {}
+        cut_options, self._cut_options = self._cut_options, set()
+        if self._current_schedulers() != self._schedulers:
             if stale:
                 raise InputError(
                     f"A hook has replaced the schedulers, so these changes can't be applied:"
@@ -97,88 +113,98 @@ class Schedule:
         is_stepped &= not _counts_compute(runner)
         for config, scheduler in zip(self._configs, self._schedulers, strict=True):
             if not isinstance(config, Mapping) or (progress is None and _is_converted(config)):
-                continue  # By iteration, the run's length doesn't follow the epoch's.
+                continue  # An iteration-based run's length doesn't depend on the epoch's.
             end, option = _end(runner, config), scheduler.param_name
             if _is_plateau(scheduler):
                 scheduler.end = end
-            elif int(scheduler.end) != end and not _is_converted(config) and option in resumed_cuts:
+            elif int(scheduler.end) != end and not _is_converted(config) and option in cut_options:
                 stale.setdefault(option, '\n  max_epochs or max_iters')
             elif int(scheduler.end) != end or (
-                is_stepped and _is_converted(config) and getattr(scheduler, CLOCK) != progress
+                is_stepped
+                and _is_converted(config)
+                and getattr(scheduler, STEP_COUNTER) != progress
             ):
                 stale.setdefault(option, '')
-        for option, told in stale.items():
-            self._redo(runner, option, told, option in resumed_cuts, progress, is_stepped)
+        for option, changes in stale.items():
+            self._recompute(option, changes, option in cut_options, progress, is_stepped)
             value = self.wrapper.param_groups[0].get(option, 'set')
             runner.logger.info(f'By the new schedule, {option} is {value} at step {runner.iter}.')
 
-    def spend(self, runner: Runner, iteration: int) -> None:
-        """Bring the schedulers to the compute of ``iteration`` steps."""
-        live = self._live(runner)
+    def advance_by_compute(self, iteration: int) -> None:
+        """Step the schedulers to the compute spent in ``iteration`` steps."""
+        runner, live = self._runner, self._current_schedulers()
         lengths = {one: runner.max_epochs if one.by_epoch else runner.max_iters for one in live}
         if isinstance(runner.train_loop, EpochBasedTrainLoop):  # An epoch's length may change.
             for config, one in zip(self._configs, self._schedulers, strict=True):
                 if one in live and isinstance(config, Mapping) and _is_converted(config):
                     lengths[one] = runner.max_epochs * len(runner.train_dataloader)
-        advance(runner, iteration, lengths)
+        step_by_compute(runner, iteration, lengths)
 
-    def _live(self, runner: Runner) -> list[Any]:
-        return schedulers_of(runner.param_schedulers, self._name)
+    def _current_schedulers(self) -> list[Any]:
+        return schedulers_of(self._runner.param_schedulers, self._name)
 
-    def _redo(
-        self,
-        runner: Runner,
-        option: str,
-        told: str,
-        is_cut: bool,
-        progress: int | None,
-        is_stepped: bool,
+    def _recompute(
+        self, option: str, changes: str, is_cut: bool, progress: int | None, is_stepped: bool
     ) -> None:
-        own = [i for i, one in enumerate(self._schedulers) if one.param_name == option]
-        timed = [i for i in own if not _is_plateau(self._schedulers[i])]
+        """Rebuild an option's schedulers, and step them to the present.
+
+        Args:
+            changes: The lines that list its changed settings. Empty if only a length changed.
+            is_cut: Whether ReduceOnPlateau may have cut the option before the checkpoint.
+            is_stepped: Whether a hook steps the schedulers by iteration and epoch, not by compute.
+        """
+        runner = self._runner
+        indices = [i for i, one in enumerate(self._schedulers) if one.param_name == option]
+        timed = [i for i in indices if not _is_plateau(self._schedulers[i])]
         groups = self.wrapper.param_groups
-        if is_cut and told and timed:
+        if is_cut and changes and timed:
             raise InputError(
-                f"The cuts that ReduceOnPlateau has made to {option} can't be told from the other "
-                f"schedulers' work, so these changes can't be applied:{told}\nUndo them, or remove "
-                'ReduceOnPlateau.'
+                f'ReduceOnPlateau and another scheduler have both changed {option}. Their effects '
+                f"can't be separated, so these changes can't be applied:{changes}\nUndo them, or "
+                'remove ReduceOnPlateau.'
             )
         if not all(isinstance(self._configs[i], Mapping) for i in timed):
             raise InputError(
-                f"A scheduler that was given ready built can't follow these changes:{told}\nUndo "
-                'them, or give its config.'
+                "A scheduler was given as an object, so it can't be rebuilt for these changes:"
+                f'{changes}\nUndo them, or give its config.'
             )
         saved = [dict(group) for group in groups]
         for group, values in zip(groups, self._unscheduled, strict=False):
-            _reset(group, values, option, is_scheduled=bool(own))
+            _reset(group, values, option, is_scheduled=bool(indices))
         for i in timed:
-            self._schedulers[i] = self._build(runner, self._configs[i])
-        if own:
+            self._schedulers[i] = _build(runner, self.wrapper, self._configs[i])
+        if indices:
             live = runner.param_schedulers
             (live[self._name] if self._name else live)[:] = self._schedulers
         if is_stepped:
             pairs = [(self._schedulers[i], _is_converted(self._configs[i])) for i in timed]
             _replay(runner, pairs, progress)
         elif _counts_compute(runner):
-            self.spend(runner, runner.iter)
-        if len(timed) < len(own) and (is_cut or not told):
+            self.advance_by_compute(runner.iter)
+        if len(timed) < len(indices) and (is_cut or not changes):
             for group, old in zip(groups, saved, strict=True):
                 if timed:  # Only an epoch's length has changed: go on from the present value.
                     _set(group, option, old[option])
                 elif base := old.get(f'initial_{option}'):
                     _set(group, option, group[option] * (old[option] / base))
 
-    def _build(self, runner: Runner, config: Group) -> _ParamScheduler:
-        config = copy.deepcopy(config)
-        config.setdefault('end', _default_end(runner, config))
-        given = {'optimizer': self.wrapper, 'epoch_length': len(runner.train_dataloader)}
-        return PARAM_SCHEDULERS.build(config, default_args=given)
+
+def _build(runner: Runner, wrapper: OptimWrapper, config: Group) -> _ParamScheduler:
+    config = copy.deepcopy(config)
+    config.setdefault('end', _default_end(runner, config))
+    defaults = {'optimizer': wrapper, 'epoch_length': len(runner.train_dataloader)}
+    return PARAM_SCHEDULERS.build(config, default_args=defaults)
 
 
 def _replay(
     runner: Runner, schedulers: list[tuple[_ParamScheduler, bool]], progress: int | None
 ) -> None:
-    """Step as MMEngine's hook has. A scheduler that was converted counts ``progress``."""
+    """Step the schedulers from the start to the present, in the order of MMEngine's hook.
+
+    Args:
+        schedulers: Each with whether ``convert_to_iter_based`` converted it. A converted one takes
+            ``progress`` steps.
+    """
     if not schedulers:
         return
     length, epochs = len(runner.train_dataloader), 0 if progress is None else runner.epoch
@@ -199,6 +225,7 @@ def _replay(
 
 
 def _before_schedulers(built: list[Group], schedulers: list[Any]) -> list[Group]:
+    """Return the parameter groups with the values that they had before any scheduler was built."""
     groups = [dict(group) for group in built]
     for option in {scheduler.param_name for scheduler in schedulers}:
         first = next(scheduler for scheduler in schedulers if scheduler.param_name == option)
@@ -229,7 +256,7 @@ def _set(group: Group, option: str, value: float) -> None:
 
 def _differences(old: Settings, new: Settings, number: int) -> str:
     old, new = ({f'param_scheduler.{number}.{k}': v for k, v in s.items()} for s in (old, new))
-    return lines(old, new, changed(old, new))
+    return format_changes(old, new, changed_names(old, new))
 
 
 def _counts_compute(runner: Runner) -> bool:
@@ -237,12 +264,12 @@ def _counts_compute(runner: Runner) -> bool:
 
 
 def _is_plateau(scheduler: object) -> bool:
-    """Whether it, or the scheduler whose state it is, follows a metric."""
+    """Return whether a scheduler, or a scheduler's state, is that of ``ReduceOnPlateau``."""
     return 'num_bad_epochs' in (scheduler if isinstance(scheduler, Mapping) else vars(scheduler))
 
 
 def _is_converted(config: Mapping[str, object]) -> bool:
-    """Whether it counts steps by the loader's length."""
+    """Return whether the config's epochs are converted to steps by the loader's length."""
     return bool(config.get('convert_to_iter_based')) and 'epoch_length' not in config
 
 

@@ -1,28 +1,35 @@
 """Applies or refuses the optimiser's and schedulers' settings that differ from a checkpoint's.
 
-MMEngine loads the saved ones over the config's.
+Left alone, MMEngine would overwrite the config's settings with the saved ones, and say nothing.
 """
 
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
+from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
 
 from mmbatch.engine.checkpoint.optimizers import optim_wrappers
-from mmbatch.engine.checkpoint.rank_state import weigh_gradients
 from mmbatch.engine.checkpoint.reading import read_config_values
 from mmbatch.engine.checkpoint.rescheduling import Group, Schedule
-from mmbatch.engine.checkpoint.settings import Settings, changed, describe, lines, schedulers_of
+from mmbatch.engine.checkpoint.settings import (
+    Settings,
+    changed_names,
+    flatten_settings,
+    format_changes,
+    schedulers_of,
+)
 from mmbatch.errors import InputError
 from mmbatch.hosts.mmengine.runner import backward_passes
 
-_RATE = 'the rate after auto_scale_lr'
-#: The switches of an optimiser that leave the layout of its state alone.
-_FREE_SWITCHES = ('nesterov', 'foreach', 'maximize')
+#: The name under which checkpoints store the scaled learning rate.
+_SCALED_LR = 'the rate after auto_scale_lr'
+#: The flags of an optimiser that don't change the layout of its state.
+_STATELESS_FLAGS = ('nesterov', 'foreach', 'maximize')
 
 
-class Stored(TypedDict):
-    """By the optimiser's name, which is empty if there is only one."""
+class SavedSettings(TypedDict):
+    """A checkpoint's ``settings``. The last two are by optimiser name, which is '' if single."""
 
     optim_wrapper: Settings
     param_scheduler: dict[str, list[Settings]]
@@ -30,112 +37,128 @@ class Stored(TypedDict):
 
 
 class Schedules:
-    """Made while the Runner still holds the configs of its optimiser and schedulers."""
+    """The settings of all of a run's optimisers and schedulers.
+
+    Create it before the Runner builds them, while it still holds their configs.
+    """
 
     def __init__(self, runner: Runner) -> None:
-        self._settings = _describe_optimiser(runner.optim_wrapper, runner.auto_scale_lr)
+        self._runner = runner
+        self._settings = _optimizer_settings(runner.optim_wrapper, runner.auto_scale_lr)
         self._configs = runner.param_schedulers
-        self._each: dict[str, Schedule] = {}
-        self._passes: dict[str, int] = {}
-        self._weight = 1.0
+        self._schedules: dict[str, Schedule] = {}
+        self._saved_passes: dict[str, int] = {}
+        self._gradient_factor = 1.0
 
-    def note_start(self, runner: Runner) -> None:
-        """Call when the optimiser and the schedulers are built, and nothing is loaded yet."""
-        self._each = {
+    def record_built(self) -> None:
+        """Record the optimisers and schedulers as built, before a checkpoint is loaded."""
+        runner = self._runner
+        self._schedules = {
             name: Schedule(runner, name, wrapper, schedulers_of(self._configs, name))
             for name, wrapper in optim_wrappers(runner).items()
         }
-        if self._each and self._settings.get('auto_scale_lr.enable'):
-            self._settings[_RATE] = float(_base(next(iter(self._each.values())).built[0], 'lr'))
+        if self._schedules and self._settings.get('auto_scale_lr.enable'):
+            self._settings[_SCALED_LR] = float(
+                _initial_value(next(iter(self._schedules.values())).built[0], 'lr')
+            )
 
-    def state_dict(self, runner: Runner) -> Stored:
+    def settings(self) -> SavedSettings:
+        """Return the settings to store in a checkpoint."""
+        wrappers = optim_wrappers(self._runner)
         return {
             'optim_wrapper': self._settings,
-            'param_scheduler': {name: each.settings for name, each in self._each.items()},
-            'backward_passes': {n: backward_passes(w) for n, w in optim_wrappers(runner).items()},
+            'param_scheduler': {
+                name: schedule.settings for name, schedule in self._schedules.items()
+            },
+            'backward_passes': {n: backward_passes(w) for n, w in wrappers.items()},
         }
 
-    def prepare(self, runner: Runner, checkpoint: dict[str, Any], stored: Stored | None) -> None:
-        """Refuse what can't change, and leave in ``checkpoint`` only the state that still holds."""
-        if not self._each or not (meta := checkpoint.get('meta', {})).get('iter'):
+    def fit_checkpoint(self, checkpoint: dict[str, Any], stored: SavedSettings | None) -> None:
+        """Remove from ``checkpoint`` the state that doesn't fit the config, or refuse the config.
+
+        Args:
+            stored: The checkpoint's settings. If None, they are read from its config's text.
+        """
+        logger = self._runner.logger
+        if not self._schedules or not (meta := checkpoint.get('meta', {})).get('iter'):
             return
-        stored = stored or self._from_config(runner, meta.get('cfg', ''))
+        stored = stored or self._from_config(meta.get('cfg', ''))
         before, now = stored['optim_wrapper'], self._settings
-        names = changed(before, now)
-        self._passes = stored['backward_passes']
-        self._weight = _pending_weight(before, now, meta['iter'])
+        names = changed_names(before, now)
+        self._saved_passes = stored['backward_passes']
+        self._gradient_factor = _pending_gradient_factor(before, now, meta['iter'])
         if 'optimizer' not in checkpoint:
-            runner.logger.warning(
-                "The checkpoint holds no optimiser's state, so the resume is not exact."
-            )
+            logger.warning("The checkpoint holds no optimiser's state, so the resume is not exact.")
         states = {}
-        for name, each in self._each.items():
+        for name, schedule in self._schedules.items():
             saved = checkpoint.get('optimizer')
             if saved is not None:
                 saved = saved.get(name, {}) if name else saved
-                _refuse_other_state(each, saved.get('param_groups', []), before, now)
-                each.rebase(_changed_options(each, saved['param_groups'], names))
+                _check_state_fits(schedule, saved.get('param_groups', []), before, now)
+                schedule.mark_changed(_changed_options(schedule, saved['param_groups'], names))
                 if any('loss_scale' in setting for setting in names):
                     saved.pop('loss_scaler', None)
             old = schedulers_of(checkpoint.get('param_schedulers') if saved else None, name)
-            states[name] = each.match(runner, stored['param_scheduler'].get(name), old, meta)
+            states[name] = schedule.match_states(stored['param_scheduler'].get(name), old, meta)
         checkpoint['param_schedulers'] = states.get('', states)
-        if told := [name for name in names if name != _RATE or name in before]:
-            runner.logger.info(f'These settings apply from here on:{lines(before, now, told)}')
+        if listed := [name for name in names if name != _SCALED_LR or name in before]:
+            logger.info(f'These settings apply from here on:{format_changes(before, now, listed)}')
 
-    def restore_accumulation(self, runner: Runner) -> None:
-        """Call once the accumulated gradients are back."""
-        for name, wrapper in optim_wrappers(runner).items():
+    def restore_accumulation(self) -> None:
+        """Restore the counts of backward passes, and rescale the gradients that were restored."""
+        for name, wrapper in optim_wrappers(self._runner).items():
             # MMEngine restores the count of a single optimiser only.
-            if name and name in self._passes:
-                wrapper.initialize_count_status(runner.model, self._passes[name], -1)
-            if self._weight != 1:
-                weigh_gradients(wrapper, self._weight)
+            if name and name in self._saved_passes:
+                wrapper.initialize_count_status(self._runner.model, self._saved_passes[name], -1)
+            if self._gradient_factor != 1:
+                _scale_gradients(wrapper, self._gradient_factor)
 
-    def follow(self, runner: Runner, progress: int | None = None) -> None:
-        """Bring each schedule to the config and the run's length, if it isn't there.
+    def update(self, progress: int | None = None) -> None:
+        """Recompute each schedule that no longer fits the config or the run's length.
 
         Args:
-            progress: In a run by epochs, the steps so far if all epochs had been like this one.
+            progress: In an epoch-based run, the number of steps so far if every epoch had had the
+                length of the present one.
         """
-        for each in self._each.values():
-            each.follow(runner, progress)
+        for schedule in self._schedules.values():
+            schedule.update(progress)
 
-    def spend(self, runner: Runner, iteration: int) -> None:
-        """With growing sizes, bring each schedule to the compute of ``iteration`` steps."""
-        for each in self._each.values():
-            each.spend(runner, iteration)
+    def advance_by_compute(self, iteration: int) -> None:
+        """With growing sizes, step the schedulers to the compute spent in ``iteration`` steps."""
+        for schedule in self._schedules.values():
+            schedule.advance_by_compute(iteration)
 
-    def _from_config(self, runner: Runner, text: str) -> Stored:
+    def _from_config(self, text: str) -> SavedSettings:
         config = read_config_values(text)
         if 'optim_wrapper' not in config:
-            runner.logger.warning(
-                "The checkpoint doesn't tell its optimiser's settings, so its saved values stay."
+            self._runner.logger.warning(
+                "The checkpoint doesn't record its optimiser's settings, so the run keeps the "
+                "saved values and ignores the config's."
             )
-            return {**self.state_dict(runner), 'backward_passes': {}}
+            return {**self.settings(), 'backward_passes': {}}
         schedulers = config.get('param_scheduler')
         return {
-            'optim_wrapper': _describe_optimiser(
+            'optim_wrapper': _optimizer_settings(
                 config['optim_wrapper'], config.get('auto_scale_lr')
             ),
             'param_scheduler': {
-                name: [describe(one) for one in schedulers_of(schedulers, name)]
-                for name in self._each
+                name: [flatten_settings(one) for one in schedulers_of(schedulers, name)]
+                for name in self._schedules
             },
             'backward_passes': {},
         }
 
 
-def _describe_optimiser(wrapper: object, scaling: object) -> Settings:
-    return describe(wrapper, 'optim_wrapper') | describe(scaling, 'auto_scale_lr')
+def _optimizer_settings(wrapper: object, scaling: object) -> Settings:
+    return flatten_settings(wrapper, 'optim_wrapper') | flatten_settings(scaling, 'auto_scale_lr')
 
 
-def _base(group: Group, option: str) -> Any:
+def _initial_value(group: Group, option: str) -> Any:
     return group.get(f'initial_{option}', group.get(option))
 
 
-def _changed_options(each: Schedule, saved: list[Group], names: Iterable[str]) -> set[str]:
-    """The options that a changed setting moves. Others may differ because a hook moved them."""
+def _changed_options(schedule: Schedule, saved: list[Group], names: Iterable[str]) -> set[str]:
+    """Return the options that a changed setting affects, and not those that a hook changed."""
     options = set()
     for name in names:
         options.add(name.rpartition('.')[2])
@@ -144,16 +167,16 @@ def _changed_options(each: Schedule, saved: list[Group], names: Iterable[str]) -
     return {
         option
         for option in options
-        for old, new in zip(saved, each.built, strict=False)
-        if _base(old, option) != _base(new, option)
+        for old, new in zip(saved, schedule.built, strict=False)
+        if _initial_value(old, option) != _initial_value(new, option)
     }
 
 
-def _refuse_other_state(
-    each: Schedule, saved: list[Group], before: Settings, now: Settings
+def _check_state_fits(
+    schedule: Schedule, saved: list[Group], before: Settings, now: Settings
 ) -> None:
     """Refuse the changes under which the saved moments are missing or mean something else."""
-    names, optimizer = changed(before, now), each.wrapper.optimizer
+    names, optimizer = changed_names(before, now), schedule.wrapper.optimizer
     sizes = [[len(group['params']) for group in found] for found in (saved, optimizer.param_groups)]
     refused = []
     for name in names:
@@ -162,25 +185,34 @@ def _refuse_other_state(
             continue
         if option in ('type', 'optimizer_type'):
             refused.append(name)
-        elif saved and option not in _FREE_SWITCHES:
-            old, new = _base(saved[0], option), _base(each.built[0], option)
-            is_switch = isinstance(old, (bool, str)) or isinstance(new, (bool, str))
+        elif saved and option not in _STATELESS_FLAGS:
+            old, new = _initial_value(saved[0], option), _initial_value(schedule.built[0], option)
+            is_flag = isinstance(old, (bool, str)) or isinstance(new, (bool, str))
             # Of torch's optimisers, only SGD makes a missing momentum buffer.
             needs_buffer = option == 'momentum' and not old and type(optimizer).__name__ != 'SGD'
-            if (is_switch or needs_buffer) and (old or None) != (new or None):
+            if (is_flag or needs_buffer) and (old or None) != (new or None):
                 refused.append(name)
     if sizes[0] != sizes[1]:
         refused += [name for name in names if 'paramwise_cfg' in name or 'constructor' in name]
     if refused or sizes[0] != sizes[1]:
-        told = lines(before, now, refused) or '\n  the parameters, or their groups'
+        listed = format_changes(before, now, refused) or '\n  the parameters, or their groups'
         raise InputError(
-            f"The optimiser's saved state doesn't fit these changes:{told}\nUndo them or, to "
+            f"The optimiser's saved state doesn't fit these changes:{listed}\nUndo them or, to "
             'start a new run from these weights, set load_from and leave out --resume.'
         )
 
 
-def _pending_weight(before: Mapping[str, Any], now: Mapping[str, Any], iteration: int) -> float:
-    """The factor that fits a half-accumulated gradient to the new ``accumulative_counts``."""
+def _scale_gradients(wrapper: OptimWrapper, factor: float) -> None:
+    for group in wrapper.optimizer.param_groups:
+        for parameter in group['params']:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad * factor if factor else None
+
+
+def _pending_gradient_factor(
+    before: Mapping[str, Any], now: Mapping[str, Any], iteration: int
+) -> float:
+    """Return the factor that fits a half-accumulated gradient to new ``accumulative_counts``."""
     scaling = [
         (
             'Amp' in settings.get('optim_wrapper.type', ''),
@@ -189,6 +221,6 @@ def _pending_weight(before: Mapping[str, Any], now: Mapping[str, Any], iteration
         for settings in (before, now)
     ]
     if scaling[0] != scaling[1]:
-        return 0.0  # It holds the old loss scale.
-    old, new = (each.get('optim_wrapper.accumulative_counts', 1) for each in (before, now))
+        return 0.0  # The gradient was multiplied by the old loss scale, so drop it.
+    old, new = (side.get('optim_wrapper.accumulative_counts', 1) for side in (before, now))
     return (iteration % new / new) / (iteration % old / old) if iteration % old else 1.0

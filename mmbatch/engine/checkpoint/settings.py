@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 Settings = dict[str, object]
 
 
-def describe(config: object, name: str = '') -> Settings:
-    """The values in a config, or in an optimiser or scheduler that was given ready built."""
+def flatten_settings(config: object, name: str = '') -> Settings:
+    """Return the values in a config, or in an optimiser or scheduler that is already built."""
     if isinstance(config, OptimWrapperDict):
         config = dict(config.items())
     elif isinstance(config, OptimWrapper):
@@ -22,19 +22,19 @@ def describe(config: object, name: str = '') -> Settings:
         config = {'type': type(config), **vars(config), 'optimizer': None}
     if not isinstance(config, Mapping):
         value = _plain(config)
-        # A class goes by its name, whatever scope or module stands before that.
+        # Compare a class by its name alone, without its scope or module.
         if name.rpartition('.')[2] in ('type', 'constructor'):
             value = str(value).rpartition('.')[2]
         return {} if value is None else {name: value}
     found: Settings = {}
     for key, value in config.items():
         if not str(key).startswith('_'):
-            found |= describe(value, f'{name}.{key}' if name else str(key))
+            found |= flatten_settings(value, f'{name}.{key}' if name else str(key))
     return found
 
 
 def schedulers_of(schedulers: object, wrapper: str) -> list[object]:
-    """Those for the optimiser of that name, out of any form that the Runner takes or stores."""
+    """Return the named optimiser's schedulers, from any form that the Runner takes or stores."""
     if isinstance(schedulers, Mapping) and 'type' not in schedulers:
         schedulers = schedulers.get(wrapper)
     if isinstance(schedulers, Sequence):
@@ -42,11 +42,11 @@ def schedulers_of(schedulers: object, wrapper: str) -> list[object]:
     return [] if schedulers is None else [schedulers]
 
 
-def changed(stored: Settings, present: Settings) -> list[str]:
+def changed_names(stored: Mapping[str, object], present: Mapping[str, object]) -> list[str]:
     return [name for name in {**stored, **present} if stored.get(name) != present.get(name)]
 
 
-def lines(stored: Settings, present: Settings, names: Sequence[str]) -> str:
+def format_changes(stored: Settings, present: Settings, names: Sequence[str]) -> str:
     return ''.join(
         f'\n  {name}: was {stored.get(name)!r:.200}, is now {present.get(name)!r:.200}'
         for name in names
@@ -59,7 +59,7 @@ def _plain(value: object) -> object:
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, Mapping):
-        return describe(value)
+        return flatten_settings(value)
     if isinstance(value, Sequence):
         return [_plain(item) for item in value]
     return getattr(value, '__name__', type(value).__name__)

@@ -11,12 +11,13 @@ from mmbatch.engine.checkpoint.optimizers import optim_wrappers
 from mmbatch.errors import InputError
 from mmbatch.hosts.mmengine.runner import run_seed
 
-#: A loss scaler skips such steps. With this many in a row, the run has stopped learning.
-_MOST_SKIPPED = 100
+#: A loss scaler skips a step whose loss is not finite.
+#: After this many in a row, the run has stopped learning.
+_MAX_SKIPPED_STEPS = 100
 
 
 class LossCheckHook(Hook):
-    """Reads the number that MMEngine has logged, and so never waits for the device itself."""
+    """Checks the loss that MMEngine has already logged, so it adds no wait for the device."""
 
     priority = 'HIGH'
 
@@ -29,7 +30,7 @@ class LossCheckHook(Hook):
             self._in_a_row = 0
             return
         self._in_a_row += 1
-        if _skips_such_steps(runner) and self._in_a_row < _MOST_SKIPPED:
+        if _has_loss_scaler(runner) and self._in_a_row < _MAX_SKIPPED_STEPS:
             return
         step = runner.iter + 2 - self._in_a_row
         since = f', and at all {self._in_a_row - 1} since' * (self._in_a_row > 1)
@@ -40,7 +41,7 @@ class LossCheckHook(Hook):
         )
 
 
-def _skips_such_steps(runner: Runner) -> bool:
+def _has_loss_scaler(runner: Runner) -> bool:
     for wrapper in optim_wrappers(runner).values():
         scaler = getattr(wrapper, 'loss_scaler', None)
         is_apex = hasattr(wrapper, 'opt_level')
@@ -50,7 +51,7 @@ def _skips_such_steps(runner: Runner) -> bool:
 
 
 def _inspect_command(runner: Runner, step: int) -> str:
-    """For the config that the Runner has written into its work folder."""
+    """Return the command that shows a step's batch, from the config in the work folder."""
     name = os.path.basename(runner.cfg.filename or f'{runner.timestamp}.py')
     words = ['mmbatch', 'inspect', os.path.join(runner.work_dir, name), '--step', str(step)]
     if runner.world_size > 1:

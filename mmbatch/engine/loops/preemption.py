@@ -1,4 +1,4 @@
-"""SIGTERM, which a cluster sends before it takes the machine, ends the run at a step's end."""
+"""Stops all ranks at the end of the same step when a cluster sends SIGTERM to any of them."""
 
 import os
 import signal
@@ -10,17 +10,18 @@ from types import FrameType
 import torch
 from mmengine import dist
 
-#: One sum carries two counts: of signalled ranks in its low bits, and of those with news above.
-_NEWS = 2**32
-# The handlers that listeners have replaced.
-_replaced: list[Callable[[int, FrameType | None], object] | int] = []
+#: One all-reduce carries two counts. The bits below this value count the ranks that got SIGTERM,
+#: and the bits above count the ranks that met a new damaged file.
+_DAMAGE_VOTE = 2**32
+# The SIGTERM handlers that ``Preemption.listening`` has replaced.
+_previous_handlers: list[Callable[[int, FrameType | None], object] | int] = []
 
 
 def _restore_in_child() -> None:
     # A metric's multiprocessing.Pool ends its processes with SIGTERM, and waits until they have.
-    if _replaced:
-        signal.signal(signal.SIGTERM, _replaced[0])
-        _replaced.clear()
+    if _previous_handlers:
+        signal.signal(signal.SIGTERM, _previous_handlers[0])
+        _previous_handlers.clear()
 
 
 if hasattr(os, 'register_at_fork'):
@@ -28,13 +29,14 @@ if hasattr(os, 'register_at_fork'):
 
 
 class Preemption:
-    """Ranks get the signal at different moments, or only one does. They must stop at one step.
+    """Lets the ranks agree on when to stop, and on when to share their damaged files.
 
-    So they vote at every step. The vote travels while the step is computed.
+    Ranks get the signal at different moments, or only one gets it. So they vote at every step, in
+    an all-reduce that runs while the step is computed.
     """
 
     def __init__(self) -> None:
-        self._signalled = self._has_news = False
+        self._signalled = self._has_new_damage = False
         self._vote: tuple[torch.Tensor, torch.distributed.Work] | None = None
         self._device = dist.get_comm_device() if dist.get_world_size() > 1 else None
 
@@ -43,28 +45,30 @@ class Preemption:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        _replaced.append(signal.signal(signal.SIGTERM, self._note) or signal.SIG_DFL)
+        _previous_handlers.append(signal.signal(signal.SIGTERM, self._on_sigterm) or signal.SIG_DFL)
         try:
             yield
         finally:
-            signal.signal(signal.SIGTERM, _replaced.pop())
+            signal.signal(signal.SIGTERM, _previous_handlers.pop())
 
-    def begin_step(self, has_news: bool) -> None:
-        """Cast this rank's vote. ``has_news`` says that it has met a new damaged file."""
-        self._has_news = has_news
+    def begin_step(self, has_new_damage: bool) -> None:
+        """Cast this rank's vote. ``has_new_damage`` says that its batch had a new damaged file."""
+        self._has_new_damage = has_new_damage
         if self._device is not None:
-            # A fill, as a copy from the host would wait for the device.
-            votes = torch.full((1,), self._signalled + _NEWS * has_news, device=self._device)
+            # Fill the tensor on the device, as a copy from the CPU would wait for the device.
+            votes = torch.full(
+                (1,), self._signalled + _DAMAGE_VOTE * has_new_damage, device=self._device
+            )
             self._vote = votes, torch.distributed.all_reduce(votes, async_op=True)
 
     def end_step(self) -> tuple[bool, bool]:
-        """Whether any rank has news, and whether the run must stop."""
+        """Return whether any rank met a new damaged file, and whether the run must stop."""
         if self._vote is None:
-            return self._has_news, self._signalled
+            return self._has_new_damage, self._signalled
         votes, work = self._vote
         work.wait()
-        news, signals = divmod(int(votes.item()), _NEWS)
-        return bool(news), bool(signals)
+        damaged, signals = divmod(int(votes.item()), _DAMAGE_VOTE)
+        return bool(damaged), bool(signals)
 
-    def _note(self, *_: object) -> None:
+    def _on_sigterm(self, *_: object) -> None:
         self._signalled = True

@@ -1,11 +1,15 @@
-"""MMEngine's two train loops on a ``PlannedLoader``, with exact resume."""
+"""MMEngine's two train loops on a ``PlannedLoader``, with exact resume.
+
+``checkpoint/save_and_restore.py`` says how a checkpoint is saved and restored.
+"""
 
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+from abc import abstractmethod
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from typing import Any, Literal
 
+from mmengine import dist
 from mmengine import runner as stock
 from mmengine.runner import BaseLoop, Runner
 from torch import nn
@@ -13,11 +17,11 @@ from torch.utils.data import DataLoader
 
 from mmbatch import compat
 from mmbatch.context import BatchInfo
+from mmbatch.engine.checkpoint.attributes import AttributeTracker
 from mmbatch.engine.checkpoint.compute_clock import use_compute_clock
 from mmbatch.engine.checkpoint.hook import save_now, use_safe_checkpoint_hooks
-from mmbatch.engine.checkpoint.replay import hooks_to_replay, training_state_kept
-from mmbatch.engine.checkpoint.run_state import RunStateHook
-from mmbatch.engine.loops.damaged_files import count_damaged_files, list_damaged_files
+from mmbatch.engine.checkpoint.replay import hooks_to_replay
+from mmbatch.engine.checkpoint.schedules import Schedules
 from mmbatch.engine.loops.loader import can_be_planned, plan_evaluation, plan_training
 from mmbatch.engine.loops.loss_check import LossCheckHook
 from mmbatch.engine.loops.plan_log import PlanLogHook
@@ -34,30 +38,36 @@ from mmbatch.plan.hashing import make_key
 from mmbatch.registry import LOOPS
 
 Loader = DataLoader | PlannedLoader
+#: The arguments that MMEngine's own loops do not take.
+_ADDED_ARGUMENTS = ('on_plan_change', 'swap', 'image_cache_gb', 'recent_partners')
 
 
 class PlannedLoop(BaseLoop):
-    """Goes before one of MMEngine's train loops among a class's bases.
-
-    It takes the options of ``SpeedSettings`` too.
+    """Mixin that adds planned batches and exact resume to an MMEngine train loop.
 
     Args:
-        on_plan_change: What a resume does if the dataset, the ratio or the global batch size has
-            changed: ``'error'``, or ``'next_epoch'`` to start the new plan from there.
+        runner: The Runner.
+        *args: The arguments of MMEngine's loop that follow ``dataloader``.
+        on_plan_change: See ``EpochBasedTrainLoop``.
+        speed: The settings for the train loader, and for any loader that a hook assigns.
 
     Attributes:
-        batch_info: The batch in training.
+        batch_info: Describes the batch that is being trained on.
+        has_begun: Whether the hooks' ``before_train`` has been called.
+        validated: Whether the validation that is due at this position, if any, has begun.
+        attributes: Tracks the attributes of hooks, modules and transforms for checkpoints.
+        schedules: Keeps the schedulers in line with the config and the run's length.
     """
 
     _epoch: int
     _iter: int
     _max_iters: int
     _loader: PlannedLoader
-    _built: Loader
+    _built_loader: Loader
     batch_info: BatchInfo
 
     def __new__(cls, runner: Runner, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        """Gives MMEngine's own loop if the loader, once built, can't be planned."""
+        """Build the loader. Return MMEngine's own loop if the loader can't be planned."""
         if not isinstance(runner, Runner):
             raise InputError(
                 f"mmbatch's loops need MMEngine's Runner, but this is a {type(runner).__name__}. "
@@ -69,51 +79,44 @@ class PlannedLoop(BaseLoop):
             )
         if can_be_planned(dataloader):
             loop = super().__new__(cls)
-            loop._built = dataloader
+            loop._built_loader = dataloader
             return loop
-        own = next(base for base in cls.__mro__ if base.__module__.startswith('mmengine.'))
+        base = next(base for base in cls.__mro__ if base.__module__.startswith('mmengine.'))
         runner.logger.warning(
-            f"The train loader doesn't batch a dataset's indices, so MMEngine's own {own.__name__} "
-            'trains on it. A resume is not exact.'
+            f"The train loader doesn't batch a dataset's indices, so MMEngine's own "
+            f'{base.__name__} trains on it. A resume is not exact.'
         )
-        kwargs.pop('on_plan_change', None)
-        SpeedSettings.taken_from(kwargs)
-        return own(runner, dataloader, *args, **kwargs)
+        kwargs = {name: value for name, value in kwargs.items() if name not in _ADDED_ARGUMENTS}
+        return base(runner, dataloader, *args, **kwargs)
 
     def __init__(
-        self,
-        runner: Runner,
-        dataloader: object,
-        *args: Any,
-        on_plan_change: str = 'error',
-        **kwargs: Any,
+        self, runner: Runner, *args: object, on_plan_change: str, speed: SpeedSettings
     ) -> None:
-        choice = check_choice('on_plan_change', on_plan_change, ('error', 'next_epoch'))
-        self._state = RunStateHook(runner, allow_changes=choice != 'error')
-        self._preemption = Preemption()
-        self._epochs_begun = 0
-        self._speedups = SpeedSettings.taken_from(kwargs)
-        super().__init__(runner, self.__dict__.pop('_built'), *args, **kwargs)
-        runner.register_hook(self._state)
+        choices = ('error', 'next_epoch')
+        self.on_plan_change = check_choice('on_plan_change', on_plan_change, choices)
+        self.attributes, self.schedules = AttributeTracker(runner), Schedules(runner)
+        self.has_begun, self.validated = False, True
+        self._speed, self._preemption, self._epochs_begun = speed, Preemption(), 0
+        super().__init__(runner, self.__dict__.pop('_built_loader'), *args)
         runner.register_hook(PlanLogHook())
         runner.register_hook(LossCheckHook())
-        use_safe_checkpoint_hooks(runner)
+        use_safe_checkpoint_hooks(runner).loop = self
         self._plan_epochs = self.max_iters // (len(self._loader) or 1) or 1
         if (plan := self._loader.sampler).scales:
             plan.offer_epochs(self._plan_epochs)
             if plan.growth:
-                use_compute_clock(runner, self._state.schedules.spend)
+                use_compute_clock(runner, self.schedules.advance_by_compute)
             epochs = -(-self.max_iters // plan.steps)
             set_nominal_batch_size(runner, plan.mean_batch_size(epochs or 1))
 
     @property
     def dataloader(self) -> PlannedLoader:
-        """A loader that a hook assigns is planned too, and takes over the seeds and position."""
+        """The train loader. One that a hook assigns takes over the seeds and the position."""
         return self._loader
 
     @dataloader.setter
     def dataloader(self, loader: Loader) -> None:
-        planned = plan_training(loader, run_seed(self.runner), self._speedups)
+        planned = plan_training(loader, run_seed(self.runner), self._speed)
         if hasattr(self, '_loader'):
             planned.sampler.offer_epochs(self._plan_epochs)
             planned.sampler.set_seeds(self._loader.sampler.seeds)
@@ -124,85 +127,113 @@ class PlannedLoop(BaseLoop):
         smooth_once(self.runner.model, planned.collate_fn)
         self._loader = planned
 
-    def seek(self, epoch: int, step: int, iteration: int) -> None:
-        """Go on to a step of the plan's ``epoch`` without training, with all switches in force."""
-        self._iter = iteration
-        self._catch_up(epoch, step)
-        self._loader.seek(epoch, step)
+    def run(self) -> nn.Module:
+        """Train from the start or from the loaded checkpoint, and return the model."""
+        runner = self.runner
+        compat.reduce_unused_parameters(runner.model)
+        checkpoints = use_safe_checkpoint_hooks(runner)
+        plan_evaluation(runner.val_loop)
+        # Fingerprint the data now. That takes seconds, which a save after SIGTERM may not have.
+        self._loader.state_dict()
+        self.has_begun = False
+        with self._preemption.listening():
+            try:
+                if not self._iter:  # A resumed run begins in the course of its restore.
+                    self.begin_training()
+                checkpoints.restore(self)
+                self._train()
+                if self._loader.damaged.files:
+                    runner.logger.warning(self._loader.damaged.listed())
+                runner.call_hook('after_train')
+            finally:
+                self._loader.stop_workers()
+        return runner.model
+
+    def begin_training(self) -> None:
+        """Call the hooks' ``before_train``, unless that has been done."""
+        if not self.has_begun:
+            self.has_begun = True
+            with self.attributes.watch_train_start():
+                self.runner.call_hook('before_train')
 
     def begin_epoch(self) -> None:
-        """Call the hooks that begin this loop's epoch, unless they have been."""
+        """Call the hooks' ``before_train_epoch``, unless that has been done for this epoch."""
         if self._epochs_begun <= self._epoch:
             position = self._loader.position
             self._enter_epoch()
-            with self._state.memory.switching(self.runner):
+            with self.attributes.watch_epoch_start():
                 self.runner.call_hook('before_train_epoch')
-            self._loader.seek(*position)  # One of them sets the sampler's epoch to the Runner's.
+            self._loader.seek(*position)  # A hook has set the sampler's epoch to the Runner's.
 
     def enter_step(self, batch_info: BatchInfo) -> None:
-        """Number the step as the Runner does, and seed the generators for it."""
-        run = {'seed': run_seed(self.runner), 'iteration': self._iter, 'rank': self.runner.rank}
-        batch_info.step = replace(batch_info.step, **run)  # type: ignore[arg-type]
+        """Give the batch the Runner's iteration number, and seed the generators for this step."""
+        batch_info.step = replace(
+            batch_info.step, seed=run_seed(self.runner), iteration=self._iter, rank=self.runner.rank
+        )
         self.batch_info = batch_info
         self._seed('step', self._iter)
 
-    def _catch_up(self, epoch: int, step: int) -> None:
-        self.begin_epoch()
+    def seek(self, epoch: int, step: int, iteration: int) -> None:
+        """Move to a step of the plan's ``epoch`` without training, and replay the epoch hooks."""
+        self._iter = iteration
+        self._replay_epoch_hooks(epoch, step)
+        self._loader.seek(epoch, step)
+
+    def validate_if_due(self) -> None:
+        done, total = self._progress()
+        self._decide_current_val_interval()
+        is_due = done >= self.val_begin and (done % self.val_interval == 0 or done == total)
+        if is_due and not self.validated and self.runner.val_loop is not None:
+            self.validated = True
+            self._seed('validation', done)
+            self.runner.val_loop.run()
+
+    @abstractmethod
+    def update_schedules(self) -> None:
+        """Fit the schedulers to the config and to the run's present length."""
+
+    @abstractmethod
+    def _train(self) -> None:
+        """Take all remaining steps."""
+
+    @abstractmethod
+    def _progress(self) -> tuple[int, int]:
+        """Return the epochs or iterations that are done, and their total."""
+
+    @abstractmethod
+    def _replay_epoch_hooks(self, epoch: int, step: int) -> None:
+        """Make the calls of ``before_train_epoch`` that come before this position."""
 
     def _enter_epoch(self) -> None:
         self._epochs_begun = self._epoch + 1
         self.runner.message_hub.update_info('epoch', self._epoch)
         self._seed('epoch', self._epoch)
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        runner = self.runner
-        compat.reduce_unused_parameters(runner.model)
-        use_safe_checkpoint_hooks(runner)
-        plan_evaluation(runner.val_loop)
-        self._state.take_up(runner)
-        # Fingerprinting the data takes seconds, and a save after a SIGTERM may not have them.
-        self._loader.state_dict()
-        with self._preemption.listening():
-            try:
-                with self._state.memory.starting(runner):
-                    runner.call_hook('before_train')
-                yield
-                list_damaged_files(runner)
-                runner.call_hook('after_train')
-            finally:
-                self._loader.stop_workers()
-
-    def _go_on_from(self, epoch: int, step: int) -> bool:
-        """Returns whether the plan has changed."""
-        with training_state_kept(self.runner), self._state.memory.switching(self.runner):
-            self.seek(epoch, step, self._iter)
-        return self._state.restore(self.runner)
-
     def _train_step(self, batch_info: BatchInfo, *arguments: object) -> None:
-        self._state.validated = False
+        self.validated = False
         self._preemption.begin_step(
             not self._loader.damaged.files.keys() >= set(batch_info.damaged)
         )
         self.enter_step(batch_info)
         self.run_iter(*arguments)
         batch_info.settle()
-        has_news, must_stop = self._preemption.end_step()
-        if has_news:
-            count_damaged_files(self.runner, batch_info.damaged)
+        has_new_damage, must_stop = self._preemption.end_step()
+        if has_new_damage:
+            self._count_damaged_files(batch_info)
         if must_stop:
             path = save_now(self.runner)
             self.runner.logger.warning(f'Stopped by SIGTERM. Saved {path}; go on with --resume.')
             raise SystemExit(128 + signal.SIGTERM)
 
-    def _validate_if_due(self, done: int, last: int) -> None:
-        """Also repeats a validation that a resumed run missed, as hooks change state around it."""
-        self._decide_current_val_interval()
-        due = done >= self.val_begin and (done % self.val_interval == 0 or done == last)
-        if due and not self._state.validated and self.runner.val_loop is not None:
-            self._state.validated = True
-            self._seed('validation', done)
-            self.runner.val_loop.run()
+    def _count_damaged_files(self, batch_info: BatchInfo) -> None:
+        """Share the damaged files among all ranks. Past the limit, save and stop."""
+        damaged = self._loader.damaged
+        # After a resume, a machine with its own copy of the data may know of fewer than another.
+        known = dist.all_gather_object([*damaged.files, *batch_info.damaged])
+        damaged.add(chain(*known), self.runner.logger.warning)
+        if damaged.are_too_many(self._loader.dataset):
+            path = save_now(self.runner)
+            raise InputError(f'{damaged.refusal()} Saved {path}; go on with --resume.')
 
     def _seed(self, purpose: str, number: int) -> None:
         # The Runner's seed differs by rank only under diff_rank_seed, and so does this one.
@@ -211,31 +242,86 @@ class PlannedLoop(BaseLoop):
 
 @LOOPS.register_module()
 class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
-    """Takes the arguments of MMEngine's loop, and ``on_plan_change``."""
+    """MMEngine's epoch-based train loop, with planned batches and exact resume.
 
-    def run(self) -> nn.Module:
-        with self._running():
-            if self._iter:
-                stored_epoch, step = self._state.position or (self._epoch, 0)
-                step *= stored_epoch == self._epoch
-                if self._go_on_from(self._epoch, step) and step:
-                    # The new plan gives the part of this epoch that the old one had left.
-                    steps = len(self._loader)
-                    part = step * steps // (self._state.epoch_length or steps)
-                    self._loader.seek(self._epoch, min(part, steps))
-                self._recount_iters()
-                if not step:
-                    self._validate_if_due(self._epoch, self._max_epochs)
-            while self._epoch < self._max_epochs and not self.stop_training:
-                self.run_epoch()
-                self._validate_if_due(self._epoch, self._max_epochs)
-        return self.runner.model
+    Unlike MMEngine's loop, it seeds every sample and step, resumes in the middle of an epoch,
+    saves a checkpoint on SIGTERM, and stops if the loss is not finite. ``mmbatch train`` uses it
+    in place of MMEngine's. Under another script, name it in ``train_cfg``.
+
+    Args:
+        runner: The Runner, which passes itself.
+        dataloader: The train loader or its config, which the Runner passes. It becomes a
+            ``PlannedLoader``. If it doesn't batch a dataset's indices, as with an
+            ``IterableDataset``, you get MMEngine's loop and a warning.
+        max_epochs: The number of epochs to train.
+        val_begin: The first epoch after which to validate. Default: ``1``.
+        val_interval: The number of epochs between validations. Default: ``1``.
+        dynamic_intervals: Pairs of an epoch and the ``val_interval`` that applies from that epoch
+            on. Default: ``None``.
+        on_plan_change: What a resume does if the dataset, the source ratio, the scales or the
+            global batch size has changed. ``'error'`` stops and lists the changes.
+            ``'next_epoch'`` trains the rest of this epoch, and all later ones, under the new
+            plan. Default: ``'error'``.
+        swap: Run the hosts' transforms on lazy images, which is faster. Default: ``True``.
+        image_cache_gb: The size limit of this rank's cache of decoded images, in GB. 0 turns the
+            cache off, and None sets the limit from the free memory. Default: ``None``.
+        recent_partners: Take the extra images of Mosaic and MixUp from this rank's last few
+            steps, which the cache still holds. Default: ``False``.
+
+    Example:
+        >>> import torch
+        >>> from mmengine.model import BaseModel
+        >>> from mmengine.runner import Runner
+        >>> import mmbatch
+        >>> class Model(BaseModel):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = torch.nn.Linear(1, 1)
+        ...     def forward(self, inputs, mode):
+        ...         return {'loss': self.layer(torch.stack(inputs)).square().mean()}
+        >>> samples = [{'inputs': torch.ones(1)}] * 8
+        >>> runner = Runner(
+        ...     Model(),
+        ...     'work',
+        ...     dict(dataset=samples, batch_size=4, sampler=dict(type='DefaultSampler')),
+        ...     train_cfg=dict(type=mmbatch.EpochBasedTrainLoop, max_epochs=3),
+        ...     optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1)),
+        ...     log_level='ERROR',
+        ... )
+        >>> model = runner.train()
+        >>> runner.epoch, runner.iter
+        (3, 6)
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        dataloader: Loader | dict[str, Any],
+        max_epochs: int,
+        val_begin: int = 1,
+        val_interval: int = 1,
+        dynamic_intervals: list[tuple[int, int]] | None = None,
+        *,
+        on_plan_change: Literal['error', 'next_epoch'] = 'error',
+        swap: bool = True,
+        image_cache_gb: float | None = None,
+        recent_partners: bool = False,
+    ) -> None:
+        args = max_epochs, val_begin, val_interval, dynamic_intervals
+        speed = SpeedSettings(swap, image_cache_gb, recent_partners)
+        super().__init__(runner, *args, on_plan_change=on_plan_change, speed=speed)
+
+    def _train(self) -> None:
+        while self._epoch < self._max_epochs and not self.stop_training:
+            self.run_epoch()
+            self.validate_if_due()
 
     def run_epoch(self) -> None:
+        """Train for one epoch, or for the rest of the epoch that was resumed."""
         if self._epochs_begun <= self._epoch:
             self._loader.seek(self._epoch, 0)
         self.begin_epoch()
-        self._recount_iters()
+        self.update_schedules()
         self.runner.model.train()
         for batch_info, data_batch in self._loader.take():
             self._train_step(batch_info, batch_info.step.step, data_batch)
@@ -243,7 +329,21 @@ class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
         self.runner.call_hook('after_train_epoch')
         self._epoch += 1
 
-    def _catch_up(self, epoch: int, step: int) -> None:
+    def update_schedules(self) -> None:
+        """Keep ``max_iters`` and the schedulers right when the length of an epoch changes."""
+        steps, step = len(self._loader), self._loader.position[1]
+        left = max((self._max_epochs - self._epoch) * steps - step, 0)
+        if self._iter + left != self._max_iters:
+            self._max_iters = self._iter + left
+            runner = self.runner
+            runner.message_hub.update_info('max_iters', self._max_iters)
+            runner.optim_wrapper.initialize_count_status(runner.model, self._iter, self._max_iters)
+        self.schedules.update(self._epoch * steps + step)
+
+    def _progress(self) -> tuple[int, int]:
+        return self._epoch, self._max_epochs
+
+    def _replay_epoch_hooks(self, epoch: int, step: int) -> None:
         hooks = hooks_to_replay(self.runner)
         for past in range(self._epochs_begun, epoch if hooks else 0):
             self._epoch = past
@@ -254,43 +354,97 @@ class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
         if step:
             self.begin_epoch()
 
-    def _recount_iters(self) -> None:
-        """Keep the total and the schedules true when the length of an epoch changes."""
-        steps, step = len(self._loader), self._loader.position[1]
-        left = max((self._max_epochs - self._epoch) * steps - step, 0)
-        if self._iter + left != self._max_iters:
-            self._max_iters = self._iter + left
-            runner = self.runner
-            runner.message_hub.update_info('max_iters', self._max_iters)
-            runner.optim_wrapper.initialize_count_status(runner.model, self._iter, self._max_iters)
-        self._state.schedules.follow(self.runner, self._epoch * steps + step)
-
 
 @LOOPS.register_module()
 class IterBasedTrainLoop(PlannedLoop, stock.IterBasedTrainLoop):
-    """Takes the arguments of MMEngine's loop, and ``on_plan_change``.
+    """MMEngine's iteration-based train loop, with planned batches and exact resume.
 
-    The plan's epochs follow each other without a pause, and schedules count in them.
+    It adds the same features as ``EpochBasedTrainLoop``. A resume jumps straight to its step,
+    where MMEngine's loop loads every earlier batch. The plan's epochs follow each other without
+    a pause, and the sampler's schedules, such as a changing source ratio, count those epochs.
+
+    Args:
+        runner: The Runner, which passes itself.
+        dataloader: The train loader or its config, which the Runner passes. It becomes a
+            ``PlannedLoader``. If it doesn't batch a dataset's indices, as with an
+            ``IterableDataset``, you get MMEngine's loop and a warning.
+        max_iters: The number of steps to train.
+        val_begin: The first step after which to validate. Default: ``1``.
+        val_interval: The number of steps between validations. Default: ``1000``.
+        dynamic_intervals: Pairs of a step and the ``val_interval`` that applies from that step
+            on. Default: ``None``.
+        on_plan_change: What a resume does if the dataset, the source ratio, the scales or the
+            global batch size has changed. ``'error'`` stops and lists the changes.
+            ``'next_epoch'`` continues from the new plan's next epoch. Default: ``'error'``.
+        swap: Run the hosts' transforms on lazy images, which is faster. Default: ``True``.
+        image_cache_gb: The size limit of this rank's cache of decoded images, in GB. 0 turns the
+            cache off, and None sets the limit from the free memory. Default: ``None``.
+        recent_partners: Take the extra images of Mosaic and MixUp from this rank's last few
+            steps, which the cache still holds. Default: ``False``.
+
+    Example:
+        >>> import torch
+        >>> from mmengine.model import BaseModel
+        >>> from mmengine.runner import Runner
+        >>> import mmbatch
+        >>> class Model(BaseModel):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = torch.nn.Linear(1, 1)
+        ...     def forward(self, inputs, mode):
+        ...         return {'loss': self.layer(torch.stack(inputs)).square().mean()}
+        >>> samples = [{'inputs': torch.ones(1)}] * 8
+        >>> runner = Runner(
+        ...     Model(),
+        ...     'work',
+        ...     dict(dataset=samples, batch_size=4, sampler=dict(type='InfiniteSampler')),
+        ...     train_cfg=dict(type=mmbatch.IterBasedTrainLoop, max_iters=5),
+        ...     optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1)),
+        ...     log_level='ERROR',
+        ... )
+        >>> model = runner.train()
+        >>> runner.iter, runner.train_dataloader.position  # The plan's epoch and step.
+        (5, (2, 1))
     """
 
-    def run(self) -> nn.Module:
-        with self._running():
-            if self._iter:
-                epoch, step = self._state.position or divmod(self._iter, len(self._loader) or 1)
-                if self._go_on_from(epoch, step):
-                    self._loader.seek(epoch + 1, 0)
-                self._state.schedules.follow(self.runner)
-                self._validate_if_due(self._iter, self._max_iters)
-            self.begin_epoch()
-            self._run_steps()
-            self.runner.call_hook('after_train_epoch')
-        return self.runner.model
+    def __init__(
+        self,
+        runner: Runner,
+        dataloader: Loader | dict[str, Any],
+        max_iters: int,
+        val_begin: int = 1,
+        val_interval: int = 1000,
+        dynamic_intervals: list[tuple[int, int]] | None = None,
+        *,
+        on_plan_change: Literal['error', 'next_epoch'] = 'error',
+        swap: bool = True,
+        image_cache_gb: float | None = None,
+        recent_partners: bool = False,
+    ) -> None:
+        args = max_iters, val_begin, val_interval, dynamic_intervals
+        speed = SpeedSettings(swap, image_cache_gb, recent_partners)
+        super().__init__(runner, *args, on_plan_change=on_plan_change, speed=speed)
+
+    def _train(self) -> None:
+        self.begin_epoch()
+        self._run_steps()
+        self.runner.call_hook('after_train_epoch')
 
     def _run_steps(self) -> None:
+        """Take the steps. The pass over the loader, and its workers, end when this returns."""
         loader = None
         while self._iter < self._max_iters and not self.stop_training:
-            if loader is not self._loader:
+            if loader is not self._loader:  # A hook may replace the loader at any step.
                 loader, batches = self._loader, self._loader.take(endless=True)
             self.runner.model.train()
             self._train_step(*next(batches))
-            self._validate_if_due(self._iter, self._max_iters)
+            self.validate_if_due()
+
+    def update_schedules(self) -> None:
+        self.schedules.update()
+
+    def _progress(self) -> tuple[int, int]:
+        return self._iter, self._max_iters
+
+    def _replay_epoch_hooks(self, epoch: int, step: int) -> None:
+        self.begin_epoch()  # To the hooks, the whole run is one epoch.

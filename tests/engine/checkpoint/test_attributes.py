@@ -1,4 +1,4 @@
-"""Hooks, models and steps that count or remember outside any ``state_dict``."""
+"""Hooks, models and transforms that keep state outside any ``state_dict``."""
 
 import json
 import random
@@ -182,9 +182,9 @@ def test_what_cannot_be_restored_is_named_at_the_resume(tmp_path):
     hooks = dict(type='KeepsAnObject'), dict(type='AnnealWithState', priority='LOWEST')
     assert not unrestored(train(with_hooks(tmp_path, *hooks, **options)))
     options[LOADER + 'num_workers'] = 1
-    told = unrestored(train(with_hooks(tmp_path, *hooks, **options), tmp_path / 'iter_13.pth'))
+    warning = unrestored(train(with_hooks(tmp_path, *hooks, **options), tmp_path / 'iter_13.pth'))
     names = 'KeepsAnObject.thing', 'KeepsAnObject.teacher', 'OwnDraws', 'OwnOrder', 'last call'
-    assert [name for name in names if name not in told] == []
+    assert [name for name in names if name not in warning] == []
 
 
 def test_a_hook_whose_change_is_lost_may_make_it_again(tmp_path):
@@ -193,7 +193,7 @@ def test_a_hook_whose_change_is_lost_may_make_it_again(tmp_path):
     assert max(resumed.model.seen[-1]['pixels'])[0] >= 50 and 'pipeline.0' in unrestored(resumed)
 
 
-def test_a_checkpoint_without_memories_names_the_hooks_that_may_have_had_some(tmp_path):
+def test_a_checkpoint_without_attributes_names_the_hooks_that_may_have_had_state(tmp_path):
     train(with_hooks(tmp_path, dict(type='Anneal')))
     as_released(tmp_path / 'iter_13.pth')
     resumed = train(with_hooks(tmp_path, dict(type='Anneal')), tmp_path / 'iter_13.pth')
@@ -232,7 +232,7 @@ def test_early_stopping_ends_a_resumed_run_where_it_ended_the_unbroken_one(tmp_p
     assert resumed.epoch == whole.epoch == 4
 
 
-def test_each_rank_gets_its_own_memory_back(tmp_path):
+def test_each_rank_gets_its_own_attributes_back(tmp_path):
     imports = {'custom_imports.imports': ['tests.harness', __name__]}
     hooks = dict(type='Anneal'), dict(type='SyncBuffersHook'), dict(type='Recorder')
     config = write_config(with_hooks(tmp_path, *hooks, **imports), tmp_path)
@@ -254,7 +254,7 @@ def test_packed_values_load_safely_and_come_back_as_they_were(tmp_path):
     assert repr(back) == repr(values) and stamp(back) == stamp(values)
 
 
-def test_a_checkpoints_memories_and_settings_load_safely(tmp_path):
+def test_a_checkpoints_attributes_and_settings_load_safely(tmp_path):
     train(with_hooks(tmp_path, dict(type='Anneal'), model=dict(type='Counting')))
     compat.apply()
     torch.save(torch.load(tmp_path / 'iter_7.pth')['mmbatch'], tmp_path / 'state.pt')
@@ -262,7 +262,7 @@ def test_a_checkpoints_memories_and_settings_load_safely(tmp_path):
     assert state['memory'][0]['kept'].keys() == {'Anneal', 'model'}
 
 
-def test_a_stored_checkpoint_with_memories_and_settings_goes_on_as_its_run_did(tmp_path):
+def test_a_stored_checkpoint_with_attributes_and_settings_goes_on_as_its_run_did(tmp_path):
     """Every release must pass this on the stored files as they are."""
     config = with_hooks(tmp_path, dict(type='Anneal'), model=dict(type='Counting'))
     resumed = train(config, STORED / 'memory-v1.pth')

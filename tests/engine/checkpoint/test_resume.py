@@ -177,6 +177,51 @@ def test_a_checkpoint_of_mmengines_own_loop_resumes_at_its_step_or_its_epoch(tmp
     assert resumed.model.seen[0]['ids'] == stock.model.seen[0 if by_epoch else 3]['ids']
 
 
+@HOOKS.register_module()
+class ReadAtStart(Hook):
+    """Reads a batch before training, as a hook that computes statistics does."""
+
+    replay_on_resume = False
+
+    def before_train(self, runner):
+        self.first_ids = next(iter(runner.train_dataloader))['id']
+
+
+@both_loops
+@pytest.mark.parametrize('priority', ['HIGHEST', 'LOWEST'])
+def test_before_train_sees_the_saved_seeds_and_the_first_batch_at_any_priority(
+    tmp_path, by_epoch, priority
+):
+    def run(folder, checkpoint=None):
+        config = toy_config(folder, by_epoch, **SETUPS['no seed'])
+        config.custom_hooks.append(dict(type='ReadAtStart', priority=priority))
+        runner = train(config, checkpoint)
+        return runner, next(hook.first_ids for hook in runner.hooks if hasattr(hook, 'first_ids'))
+
+    unbroken, first_ids = run(tmp_path)
+    resumed, first_ids_again = run(tmp_path / 'again', tmp_path / 'iter_7.pth')
+    assert first_ids_again == first_ids
+    assert_goes_on_as(resumed, unbroken, 7)
+
+
+@HOOKS.register_module()
+class ResumeAtStart(Hook):
+    def __init__(self, path):
+        self.path = path
+
+    def before_train(self, runner):
+        runner.resume(self.path)
+
+
+@both_loops
+def test_a_hook_may_resume_the_run_in_before_train(tmp_path, by_epoch):
+    options = {'custom_hooks': [], 'randomness.seed': None}
+    unbroken = train(toy_config(tmp_path, by_epoch, **options))
+    options['custom_hooks'] = [dict(type='ResumeAtStart', path=str(tmp_path / 'iter_7.pth'))]
+    resumed = train(toy_config(tmp_path / 'again', by_epoch, **options))
+    assert resumed.model.seen == unbroken.model.seen[7:]
+
+
 def test_loading_only_the_weights_starts_a_new_plan(tmp_path, saved_at_7):
     runner = train(
         toy_config(
@@ -275,7 +320,7 @@ class Remembering:
         return results
 
 
-def test_a_transform_with_a_memory_is_named_once(tmp_path):
+def test_a_transform_that_caches_samples_is_named_once(tmp_path):
     dataset = sources(14, 6)
     dataset['datasets'][0]['pipeline'].insert(0, dict(type='Remembering'))
     runner = train(toy_config(tmp_path, **{LOADER + 'dataset': dataset}))

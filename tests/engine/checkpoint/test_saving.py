@@ -53,7 +53,7 @@ def cut(path):
     path.write_bytes(path.read_bytes()[:-2000])
 
 
-def forget(folder):
+def remove_index(folder):
     """Leave the folder as MMEngine or the first release would have."""
     Path(folder, '.checkpoints.json').unlink()
 
@@ -82,13 +82,13 @@ class Overflow(Hook):
         if runner.iter + 1 != self.step or runner.rank != runner.world_size - 1:
             return
         net = getattr(runner.model, 'module', runner.model).net
-        optimiser = runner.optim_wrapper.optimizer
+        optimizer = runner.optim_wrapper.optimizer
         average = next(hook.ema_model for hook in runner.hooks if hasattr(hook, 'ema_model'))
         tensor = {
             'parameter': net[0].weight,
             'buffer': net[1].running_var,
             'average': average.module.net[0].weight,
-            'optimiser': next(iter(getattr(optimiser, 'optim', optimiser).state.values()))[
+            'optimizer': next(iter(getattr(optimizer, 'optim', optimizer).state.values()))[
                 'exp_avg_sq'
             ],
             'gradient': net[0].weight.grad,
@@ -102,7 +102,7 @@ class Overflow(Hook):
         ('parameter', "model's net.0.weight"),
         ('buffer', "model's net.1.running_var"),
         ('average', 'moving average of net.0.weight'),
-        ('optimiser', "optimiser's exp_avg_sq of net.0.weight"),
+        ('optimizer', "optimiser's exp_avg_sq of net.0.weight"),
         ('gradient', 'accumulated gradient of net.0.weight'),
     ],
 )
@@ -164,7 +164,7 @@ def test_a_moved_folder_resumes_its_own_weights_and_leaves_the_old_name_alone(
     stop(config_of(old, **BEST), 7)
     (shutil.move if how == 'renamed' else shutil.copytree)(old, new)
     if not listed:
-        forget(new)
+        remove_index(new)
     stop(config_of(old, options={'randomness.seed': 8}, **BEST), 7)
     others = contents(old)
     assert_goes_on_as(resumed(config_of(new, published_keys='state_dict', **BEST)), unbroken, 7)
@@ -182,7 +182,7 @@ def test_a_copy_resumes_from_out_dir_and_removes_nothing_of_the_original(
     stop(config_of(tmp_path / 'a', **saves), 7)
     shutil.copytree(tmp_path / 'a', tmp_path / 'b')
     if not listed:
-        forget(tmp_path / 'b')
+        remove_index(tmp_path / 'b')
     original = contents(tmp_path / 'out/a')
     assert_goes_on_as(resumed(config_of(tmp_path / 'b', **saves)), unbroken, 7)
     assert contents(tmp_path / 'out/a') == original and len(names(tmp_path / 'out/b')) == 3
@@ -211,32 +211,35 @@ def blank(path):
     path.write_bytes(content[:500] + bytes(500) + content[1000:])
 
 
-@pytest.mark.parametrize(
-    ('damage', 'listed'),
-    [(cut, True), (cut, False), (blank, True), (Path.unlink, True)],
-    ids=['cut', 'cut and unlisted', 'blanked', 'gone'],
-)
+@pytest.mark.parametrize('damage', [cut, blank, Path.unlink], ids=['cut', 'blanked', 'gone'])
 def test_a_damaged_last_checkpoint_gives_way_to_the_same_runs_previous_one(
-    tmp_path, unbroken, damage, listed
+    tmp_path, unbroken, damage
 ):
     stop(config_of(tmp_path, options={'randomness.seed': 8}, interval=100), 7)
     stop(config_of(tmp_path), 8)
     damage(tmp_path / 'iter_8.pth')
-    if not listed:
-        forget(tmp_path)
     runner = resumed(config_of(tmp_path))
     assert_goes_on_as(runner, unbroken, 6)
     assert f'goes on from its previous one, {tmp_path / "iter_6.pth"}' in log_of(runner)
     assert 'iter_7.pth' in names(tmp_path)
 
 
-def test_an_unlisted_copy_does_not_take_the_originals_file_for_its_damaged_one(tmp_path):
-    stop(config_of(tmp_path / 'a'), 8)
-    forget(tmp_path / 'a')
-    shutil.copytree(tmp_path / 'a', tmp_path / 'b')
-    cut(tmp_path / 'b/iter_8.pth')
-    log = log_of(resumed(config_of(tmp_path / 'b')))
-    assert f'Load checkpoint from {tmp_path / "b/iter_6.pth"}' in log
+@pytest.mark.parametrize('folder', ['original', 'copy'])
+def test_with_no_index_a_damaged_last_checkpoint_is_an_error_whose_advice_works(
+    tmp_path, unbroken, folder
+):
+    stop(config_of(tmp_path / 'original', options={'randomness.seed': 8}, interval=100), 7)
+    stop(config_of(tmp_path / 'original'), 8)
+    remove_index(tmp_path / 'original')
+    shutil.copytree(tmp_path / 'original', tmp_path / 'copy')
+    cut(tmp_path / folder / 'iter_8.pth')
+    before = contents(tmp_path / folder)
+    with pytest.raises(InputError, match='no earlier one is known.*--resume FILE'):
+        resumed(config_of(tmp_path / folder))
+    assert contents(tmp_path / folder) == before
+    runner = train(config_of(tmp_path / folder), tmp_path / folder / 'iter_6.pth')
+    assert_goes_on_as(runner, unbroken, 6)
+    assert contents(tmp_path / folder)['iter_7.pth'] == before['iter_7.pth']
 
 
 def test_a_loop_that_is_not_ours_gets_the_same_care_from_the_launcher(tmp_path):
@@ -299,7 +302,7 @@ class FillDisk(Hook):
             runner.save_checkpoint = save_half
 
 
-def test_a_full_disk_is_told_and_leaves_no_partial_file(tmp_path, unbroken):
+def test_a_full_disk_is_reported_and_leaves_no_partial_file(tmp_path, unbroken):
     with pytest.raises(InputError, match=r"Can't save .*iter_9.pth: No space left on device\."):
         train(config_of(tmp_path, dict(type='FillDisk', step=8)))
     assert names(tmp_path) == ['iter_3.pth', 'iter_6.pth'] and not list(tmp_path.glob('*.partial'))

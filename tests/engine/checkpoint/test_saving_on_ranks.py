@@ -42,10 +42,10 @@ def assert_same_end(folder, other):
     ('hook', 'options', 'words'),
     [
         (dict(type='Overflow', what='buffer', step=9), {}, 'running_var is not finite on rank 1'),
-        (dict(type='Overflow', what='optimiser', step=9), ZERO, 'is not finite on rank 1'),
+        (dict(type='Overflow', what='optimizer', step=9), ZERO, 'is not finite on rank 1'),
         (dict(type='FillDisk', step=8), {}, 'No space left on device'),
     ],
-    ids=['a buffer', 'a share of ZeRO', 'a full disk'],
+    ids=['a buffer', 'a shard of ZeRO', 'a full disk'],
 )
 def test_all_ranks_stop_with_the_same_message_when_one_cannot_save(tmp_path, hook, options, words):
     config = written(tmp_path, hook, options=options)
@@ -92,13 +92,13 @@ def test_zero_saves_at_sigterm_and_all_ranks_pass_over_a_checkpoint_that_is_cut_
 @HOOKS.register_module()
 class SoftRestart(Hook):
     def before_train_epoch(self, runner):
-        optimiser = runner.optim_wrapper.optimizer
-        optimiser.param_groups[0]['lr'] /= 2
-        for state in optimiser.optim.state.values():
+        optimizer = runner.optim_wrapper.optimizer
+        optimizer.param_groups[0]['lr'] /= 2
+        for state in optimizer.optim.state.values():
             state['exp_avg'].zero_()
 
 
-def test_a_replayed_hook_changes_neither_zeros_shares_nor_its_rate_again(tmp_path):
+def test_a_replayed_hook_changes_neither_zeros_shards_nor_its_rate_again(tmp_path):
     whole, again, hook = tmp_path / 'whole', tmp_path / 'again', dict(type='SoftRestart')
     finish('train', written(whole, hook, options=ZERO), whole, ranks=2)
     resume = ('--resume', whole / 'iter_6.pth')
