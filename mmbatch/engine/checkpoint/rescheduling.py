@@ -1,4 +1,4 @@
-"""Recomputes one optimiser's schedules after their settings or the run's length have changed.
+"""Steps one optimiser's schedulers after a change of settings or run length, or by compute.
 
 An "option" here is a value of a parameter group, such as ``lr`` or ``momentum``. MMEngine's
 schedulers compute each value from the previous one, so they are rebuilt and stepped through all
@@ -16,7 +16,6 @@ from mmengine.optim.scheduler.param_scheduler import INF
 from mmengine.registry import PARAM_SCHEDULERS
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
-from mmbatch.engine.checkpoint.compute_clock import STEP_COUNTER, ComputeClockHook, step_by_compute
 from mmbatch.engine.checkpoint.settings import (
     Settings,
     changed_names,
@@ -28,7 +27,34 @@ from mmbatch.errors import InputError
 
 #: An optimiser's parameter group, or a scheduler's state.
 Group = dict[str, Any]
-_PLATEAU_COUNTS = ('best', 'num_bad_epochs', 'cooldown_counter', 'last_step', STEP_COUNTER)
+#: The attribute in which a scheduler counts its steps.
+_STEP_COUNTER = '_global_step'
+_PLATEAU_COUNTS = ('best', 'num_bad_epochs', 'cooldown_counter', 'last_step', _STEP_COUNTER)
+
+
+class ComputeClockHook(ParamSchedulerHook):
+    """Steps the schedulers by the compute spent, for runs whose image size grows.
+
+    Early steps on small images cost less, so they use up less of the schedule.
+    """
+
+    def after_train_iter(self, runner: Runner, *_: object, **__: object) -> None:
+        runner.train_loop.schedules.advance_by_compute(runner.iter + 1)
+
+    def after_train_epoch(self, runner: Runner) -> None:
+        pass
+
+
+def use_compute_clock(runner: Runner) -> None:
+    """Replace MMEngine's ``ParamSchedulerHook`` with ``ComputeClockHook``."""
+    for hook in runner.hooks:
+        if type(hook) is ParamSchedulerHook:
+            hook.__class__ = ComputeClockHook
+        elif isinstance(hook, ParamSchedulerHook):
+            runner.logger.warning(
+                f'{type(hook).__name__} steps the schedulers in its own way, so they do not follow '
+                'the compute of the growing sizes.'
+            )
 
 
 class Schedule:
@@ -83,12 +109,12 @@ class Schedule:
             if _is_plateau(scheduler) and _is_plateau(state):
                 self._cut_options.add(option)
                 same = all(state[key] == getattr(scheduler, key) for key in ('monitor', 'rule'))
-                kept = _PLATEAU_COUNTS if same else (STEP_COUNTER,)
+                kept = _PLATEAU_COUNTS if same else (_STEP_COUNTER,)
                 state = {key: state[key] for key in kept} if changes else state
             elif changes:
                 self._stale[option] = self._stale.get(option, '') + changes
                 done = meta['epoch' if scheduler.by_epoch else 'iter']
-                state = {STEP_COUNTER: done} if _is_plateau(scheduler) else {}
+                state = {_STEP_COUNTER: done} if _is_plateau(scheduler) else {}
             if changes and old:
                 self._runner.logger.info(f'These settings apply from here on:{changes}')
             matched.append(state)
@@ -122,7 +148,7 @@ class Schedule:
             elif int(scheduler.end) != end or (
                 is_stepped
                 and _is_converted(config)
-                and getattr(scheduler, STEP_COUNTER) != progress
+                and getattr(scheduler, _STEP_COUNTER) != progress
             ):
                 stale.setdefault(option, '')
         for option, changes in stale.items():
@@ -131,14 +157,27 @@ class Schedule:
             runner.logger.info(f'By the new schedule, {option} is {value} at step {runner.iter}.')
 
     def advance_by_compute(self, iteration: int) -> None:
-        """Step the schedulers to the compute spent in ``iteration`` steps."""
+        """Step each scheduler to the share of the run's pixels that ``iteration`` steps used."""
         runner, live = self._runner, self._current_schedulers()
+        loader = runner.train_dataloader
+        (epoch, step), steps, growth = loader.position, len(loader), loader.sampler.growth
+        spent = epoch * steps + step
+        total = spent + max(runner.max_iters - iteration, 0)
+        if growth is not None:  # A hook may have swapped in a loader of one size.
+            spent, total = growth.pixels(spent, steps), growth.pixels(total, steps)
+        # For each scheduler, the number of its steps in the whole run.
         lengths = {one: runner.max_epochs if one.by_epoch else runner.max_iters for one in live}
         if isinstance(runner.train_loop, EpochBasedTrainLoop):  # An epoch's length may change.
             for config, one in zip(self._configs, self._schedulers, strict=True):
                 if one in live and isinstance(config, Mapping) and _is_converted(config):
-                    lengths[one] = runner.max_epochs * len(runner.train_dataloader)
-        step_by_compute(runner, iteration, lengths)
+                    lengths[one] = runner.max_epochs * steps
+
+        def next_tick(scheduler: _ParamScheduler) -> tuple[float, bool]:
+            return (getattr(scheduler, _STEP_COUNTER) + 1) / lengths[scheduler], scheduler.by_epoch
+
+        # A scheduler starts from the value that the previous one set, so keep a plain run's order.
+        while lengths and next_tick(first := min(lengths, key=next_tick))[0] <= spent / total:
+            first.step()
 
     def _current_schedulers(self) -> list[Any]:
         return schedulers_of(self._runner.param_schedulers, self._name)

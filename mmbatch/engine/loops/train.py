@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader
 from mmbatch import compat
 from mmbatch.context import BatchInfo
 from mmbatch.engine.checkpoint.attributes import AttributeTracker
-from mmbatch.engine.checkpoint.compute_clock import use_compute_clock
 from mmbatch.engine.checkpoint.hook import save_now, use_safe_checkpoint_hooks
 from mmbatch.engine.checkpoint.replay import hooks_to_replay
+from mmbatch.engine.checkpoint.rescheduling import use_compute_clock
 from mmbatch.engine.checkpoint.schedules import Schedules
 from mmbatch.engine.loops.loader import can_be_planned, plan_evaluation, plan_training
 from mmbatch.engine.loops.loss_check import LossCheckHook
@@ -105,7 +105,7 @@ class PlannedLoop(BaseLoop):
         if (plan := self._loader.sampler).scales:
             plan.offer_epochs(self._plan_epochs)
             if plan.growth:
-                use_compute_clock(runner, self.schedules.advance_by_compute)
+                use_compute_clock(runner)
             epochs = -(-self.max_iters // plan.steps)
             set_nominal_batch_size(runner, plan.mean_batch_size(epochs or 1))
 
