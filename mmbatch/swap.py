@@ -8,6 +8,7 @@ from mmengine.runner import Runner
 
 from mmbatch import compat
 from mmbatch.engine.launch.swaps import swap_parts
+from mmbatch.hosts.private_names import require_private_names
 
 _stock_from_cfg = vars(Runner)['from_cfg'].__func__
 
@@ -18,5 +19,6 @@ def _from_cfg(cls: type[Runner], cfg: Config) -> Runner:
     return runner
 
 
+require_private_names('launching')
 compat.apply()
 Runner.from_cfg = classmethod(_from_cfg)  # type: ignore[assignment, method-assign]

@@ -11,12 +11,12 @@ from mmengine.runner import Runner
 from mmbatch import compat
 from mmbatch.engine.launch.checks import TRAINING_DATA, check_data, check_host
 from mmbatch.engine.launch.config import load_config, use_source_names
-from mmbatch.engine.launch.cpu_runner import CpuRunner
 from mmbatch.engine.launch.errors import explaining_mistakes
 from mmbatch.engine.launch.numbers import check_numbers
 from mmbatch.engine.launch.ranks import join_ranks
 from mmbatch.errors import InputError
 from mmbatch.hosts import find_host
+from mmbatch.hosts.private_names import require_private_names
 
 __all__ = ['build_runner', 'evaluate', 'load_config', 'train', 'work_dir_of']
 
@@ -47,7 +47,8 @@ def train(cfg: Config) -> Runner:
     from mmbatch.engine.checkpoint.hook import use_safe_checkpoint_hooks
     from mmbatch.engine.launch.run_checks import TrainChecks
 
-    _require(cfg, 'train', 'model', 'train_dataloader', 'train_cfg', 'optim_wrapper')
+    require_private_names('checkpoints')
+    _require_keys(cfg, 'train', 'model', 'train_dataloader', 'train_cfg', 'optim_wrapper')
     check_host(cfg)
     check_data(cfg, *TRAINING_DATA)
     with explaining_mistakes():
@@ -86,7 +87,7 @@ def evaluate(cfg: Config, allow_missing_weights: bool = False) -> dict[str, Any]
     from mmbatch.engine.launch.run_checks import EvaluationChecks
     from mmbatch.engine.loops.loader import plan_evaluation
 
-    _require(cfg, 'test', 'model', 'test_dataloader', 'test_cfg', 'test_evaluator')
+    _require_keys(cfg, 'test', 'model', 'test_dataloader', 'test_cfg', 'test_evaluator')
     check_host(cfg)
     check_data(cfg, 'test_dataloader', 'test_evaluator')
     with explaining_mistakes():
@@ -117,6 +118,8 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
         >>> type(build_runner(cfg).model).__name__
         'TokenLabelClassifier'
     """
+    require_private_names('launching')
+    from mmbatch.engine.launch.cpu_runner import CpuRunner
     from mmbatch.engine.launch.swaps import swap_parts
 
     check_numbers(cfg)
@@ -160,6 +163,6 @@ def _complete_loader(loader: dict[str, Any], scope: str | None) -> None:
         loader.setdefault('collate_fn', {'type': host.collate_fn})
 
 
-def _require(cfg: Config, purpose: str, *keys: str) -> None:
+def _require_keys(cfg: Config, purpose: str, *keys: str) -> None:
     if missing := [key for key in keys if cfg.get(key) is None]:
         raise InputError(f'To {purpose}, the config {cfg.filename} must set {", ".join(missing)}.')

@@ -1,6 +1,21 @@
 """One module for each host or trainer, with its table and all patching of it.
 
-The tables name classes as text, because mmbatch never imports a host.
+A host is an OpenMMLab package, such as mmdet, whose configs mmbatch runs. Its ``Host`` table names
+its classes as strings, because mmbatch never imports a host. Importing this package imports
+neither torch, NumPy nor MMEngine, so that ``mmbatch doctor`` runs without them.
+
+A config of an unknown host already trains, with its own transforms. To add a host:
+
+1. Write ``hosts/<package>.py`` with ``HOST = Host('<package>', ...)``, and add it to ``HOSTS``
+   below. ``hosts/host.py`` describes each field. Start with the dataset wrappers, ``labels`` and
+   ``fields``, which the samplers and the resizes read. Note the comment on ``LABEL_FIELDS``.
+2. List the attributes in which its hooks and modules keep state, in ``stateful_attributes``.
+3. For faster loading, list its transforms in ``trace_modes``, and add its pipelines to
+   ``tests/tracing/test_same_samples.py``. Then regenerate ``tracing/tested_hashes.py``, whose
+   docstring gives the command. Code that is not on that list is never swapped.
+4. Put each workaround for the package into its module, and call it from ``mmbatch.compat.apply``.
+5. Add each of its private names that mmbatch uses to ``hosts/private_names.py``.
+6. Test a short run and a resume in ``tests/hosts/``, and add a section to ``docs/hosts.md``.
 """
 
 from functools import cache

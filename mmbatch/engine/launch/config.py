@@ -16,6 +16,7 @@ from mmbatch import compat
 from mmbatch.engine.launch.nodes import nested_dicts
 from mmbatch.errors import InputError
 from mmbatch.hosts.mmengine.files import reading_configs
+from mmbatch.hosts.private_names import require_private_names
 
 _BUILT_PARTS = (
     'model', 'train_cfg', 'optim_wrapper', 'randomness',
@@ -55,6 +56,7 @@ def load_config(
             f"mmbatch's: {', '.join(f'mmbatch::{name}' for name in _configs_of('mmbatch'))}."
         )
     compat.apply()
+    require_private_names('reading configs')
     try:
         with reading_configs(_find_in_package):
             cfg = Config.fromfile(file, import_custom_modules=False)

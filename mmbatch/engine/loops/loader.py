@@ -11,6 +11,7 @@ from mmbatch.datasets.pipelines import bind_transforms
 from mmbatch.errors import InputError
 from mmbatch.evaluation.by_source import evaluate_by_source
 from mmbatch.hosts import names_with_role
+from mmbatch.hosts.private_names import require_private_names
 from mmbatch.loading.fast_collate import fast_collate
 from mmbatch.loading.loader import PlannedLoader, options_of
 from mmbatch.loading.speed_settings import SpeedSettings
@@ -48,6 +49,8 @@ def plan_training(
     Args:
         seed: The seed for a sampler that has none.
     """
+    require_private_names('planned training')
+    require_private_names('checkpoints')
     if isinstance(loader, PlannedLoader):
         planned = loader
     elif can_be_planned(loader):

@@ -7,6 +7,7 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 from mmbatch.hosts import has_class_name
+from mmbatch.hosts.private_names import require_private_names
 from mmbatch.ops.resizing.stack import Stacker
 
 Augments = Sequence[nn.Module | Mapping[str, object]]
@@ -49,6 +50,7 @@ def host_resize_options(resize: nn.Module) -> dict[str, object]:
 
 def swaps_channels(preprocessor: object) -> bool:
     """Return whether the preprocessor reverses the order of the channels."""
+    require_private_names('data preprocessors')
     names = ('to_rgb', 'channel_conversion', '_channel_conversion')
     return any(getattr(preprocessor, name, False) for name in names)
 

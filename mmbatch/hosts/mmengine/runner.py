@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from mmbatch.hosts.private_names import require_private_names
+
 if TYPE_CHECKING:
     from mmengine.optim import OptimWrapper
     from mmengine.runner import Runner
 
 
 def seeds_differ_by_rank(runner: Runner) -> bool:
+    require_private_names("reading the Runner's seed")
     return bool(runner._randomness_cfg.get('diff_rank_seed'))
 
 

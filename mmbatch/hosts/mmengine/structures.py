@@ -5,6 +5,9 @@ from typing import Any
 from mmengine.structures import BaseDataElement
 
 from mmbatch.errors import InputError
+from mmbatch.hosts.private_names import require_private_names
+
+require_private_names('data samples')
 
 #: A sample on its way through a pipeline.
 Results = dict[str, Any]
