@@ -117,7 +117,8 @@ def require_private_names(feature: Feature, instance: object = None) -> None:
             classes of optional packages. Only this object's class is then checked, so no package
             is imported, and a class that the run doesn't use can't stop it.
     """
-    _require(feature, None if instance is None else type(instance))
+    cls: type | None = None if instance is None else type(instance)
+    _require(feature, cls)
 
 
 def has_name(owner: object, name: str) -> bool:

@@ -171,7 +171,7 @@ def test_numbers_that_mmengine_takes_still_train():
     assert len(records('run')) == 8
 
 
-def test_a_disk_that_fills_outside_a_save_is_told_in_a_line(capsys, monkeypatch):
+def test_a_disk_that_fills_outside_a_save_is_reported_in_one_line(capsys, monkeypatch):
     def fill(*args, **kwargs):
         raise OSError(errno.ENOSPC, 'No space left on device', 'scalars.json')
 
@@ -180,7 +180,7 @@ def test_a_disk_that_fills_outside_a_save_is_told_in_a_line(capsys, monkeypatch)
     assert "Can't write scalars.json: No space left on device" in refusal(capsys)
 
 
-def test_a_mistake_in_a_worker_is_told_without_the_workers_traceback(capsys):
+def test_a_mistake_in_a_worker_is_reported_without_the_workers_traceback(capsys):
     refuse = 'train_dataloader.dataset.datasets.0.pipeline.0.refuse=3'
     assert train(options=['train_dataloader.num_workers=1', refuse]) == 1
     assert refusal(capsys) == 'train: error: Item 3 is refused.'

@@ -1,15 +1,19 @@
-"""Checks that a run's built parts agree, where a mismatch would silently give wrong metrics."""
+"""Checks a run's labels and built parts, where a mistake would silently give wrong results."""
 
+import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from mmengine.config import Config
 from mmengine.hooks import Hook
+from mmengine.logging import MMLogger
 from mmengine.runner import Runner
 from torch import nn
 
-from mmbatch.datasets.checks.survey import TEST, TRAINING, VALIDATION
+from mmbatch.datasets.checks.labels import KINDS
+from mmbatch.datasets.checks.survey import TEST, TRAINING, VALIDATION, Survey, survey
 from mmbatch.datasets.wrappers import iter_datasets
-from mmbatch.engine.launch.label_checks import check_labels
+from mmbatch.distributed import on_rank_0
 from mmbatch.engine.launch.pose_checks import check_pose_training
 from mmbatch.errors import InputError
 from mmbatch.evaluation.evaluator import SourceEvaluator
@@ -30,7 +34,7 @@ class TrainChecks(Hook):
         dataset = _dataset(runner.train_loop)
         validates = runner.cfg.get('val_cfg') is not None
         held_out = {VALIDATION: _dataset(runner.val_loop)} if validates else {}
-        check_labels({TRAINING: dataset, **held_out}, runner.logger)
+        _check_labels({TRAINING: dataset, **held_out}, runner.logger)
         check_pose_training(dataset, unwrapped_model(runner), runner.hooks)
         class_lists = _class_lists(dataset)
         _check_head(unwrapped_model(runner), class_lists)
@@ -63,7 +67,7 @@ class EvaluationChecks(Hook):
         if not self.allow_missing_weights:
             self._check_weights(unwrapped_model(runner), runner.cfg)
         _check_head(unwrapped_model(runner), _class_lists(_dataset(runner.test_loop)))
-        check_labels({TEST: _dataset(runner.test_loop)}, runner.logger)
+        _check_labels({TEST: _dataset(runner.test_loop)}, runner.logger)
         _check_evaluation(runner.test_loop, self._trained_on)
 
     def _check_weights(self, model: nn.Module, cfg: Config) -> None:
@@ -83,6 +87,54 @@ class EvaluationChecks(Hook):
                     f"timm's weights are for {published:,} classes, so this model's head for "
                     f'{model.num_classes:,} is untrained. Give a checkpoint after the config.'
                 )
+
+
+def _check_labels(datasets: Mapping[str, object], logger: MMLogger) -> None:
+    """Check the labels of each split's dataset. All ranks must call this. Rank 0 does the work."""
+
+    def check() -> None:
+        try:
+            _log_findings(survey(datasets, folders=False), logger)
+        except InputError:
+            raise
+        except Exception as error:  # A dataset of the user's may list its samples in any way.
+            logger.warning(f"The labels couldn't be checked: {type(error).__name__}: {error}")
+
+    on_rank_0(check)
+
+
+def _log_findings(surveys: list[Survey], logger: MMLogger) -> None:
+    for source in surveys:
+        for finding in source.labels.findings:
+            if finding.kind == 'not_finite' and (finding.stops or source.split == TEST):
+                harm = 'the metrics wrong' if source.split == TEST else 'the loss NaN'
+                raise InputError(
+                    f'In {source.labels.origin}, {finding.text}, for '
+                    f'{source.labels.file_of(finding)}. That would make {harm}. Mend or remove it; '
+                    '`mmbatch check` lists all such values.'
+                )
+            if finding.stops:
+                raise InputError(f'In {source.labels.origin}, {finding.text}')
+    lines = [line for source in surveys if source.labels.files for line in _describe_labels(source)]
+    levels = {finding.level for source in surveys for finding in source.labels.findings}
+    if levels:
+        lines.append('`mmbatch check CONFIG` lists them all, and reads the images too.')
+    if lines:
+        level = logging.WARNING if 'fault' in levels else logging.INFO
+        logger.log(level, '\n'.join(['The labels, checked without reading an image:', *lines]))
+
+
+def _describe_labels(source: Survey) -> list[str]:
+    labels = source.labels
+    counts = Counter((finding.level, finding.kind) for finding in labels.findings)
+    first = {(f.level, f.kind): f for f in reversed(labels.findings)}
+    lines = [f'  {source.source}, {source.split}: {labels.used.sum():,} images']
+    for (level, kind), count in sorted(counts.items(), key=lambda item: item[0][0] != 'fault'):
+        file = labels.file_of(first[level, kind])
+        lines.append(f'    {count:,} × {KINDS[kind]} ({level}), as in {file}')
+    for noun, dropped in (('annotation', labels.dropped), ('image', labels.dropped_images)):
+        lines += [f'    {len(at):,} × {noun} dropped: {why}' for why, at in dropped.items()]
+    return lines
 
 
 def _dataset(loop: object) -> object:

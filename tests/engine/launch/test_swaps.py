@@ -1,14 +1,17 @@
 """The hosts' unedited configs under ``mmbatch train``."""
 
+import copy
 import json
 import random
 import secrets
 import subprocess
 import sys
 from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
+from mmengine.config import Config
 from mmengine.registry import MODELS
 from mmengine.runner import Runner
 
@@ -19,8 +22,9 @@ from mmbatch.engine.launch.swaps import swap_parts
 from mmbatch.engine.launcher import build_runner, load_config
 from mmbatch.report.dry_run import dry_run
 from tests.harness.configs import write_config
-from tests.harness.in_process import log_of, train
+from tests.harness.in_process import log_of, recorded_steps, train
 from tests.harness.processes import environment
+from tests.harness.same import assert_same_steps
 from tests.hosts import recipes
 from tests.hosts.test_mmdet import with_stock_batches
 from tests.hosts.test_own_tools import tool_of
@@ -42,11 +46,11 @@ def swapped_keys(runner):
     return [line.split()[0] for line in log_of(runner).splitlines() if ' -> mmbatch.' in line]
 
 
-def built(name, folder, **options):
+def built(name, folder, trains=True, **options):
     cfg = load_config(name, {'custom_hooks': [], **options})
     cfg.work_dir = str(folder / secrets.token_hex(5))
     cfg.runner_type, cfg.experiment_name = f'{__name__}.PreprocessorRunner', secrets.token_hex(5)
-    return build_runner(cfg)
+    return build_runner(cfg, trains)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +121,31 @@ def test_a_loader_that_a_hook_rebuilds_from_the_config_gets_the_same_swaps(tmp_p
     assert rebuilt.collate_fn.func is first.collate_fn.func is mmbatch.fast_collate
     assert list(rebuilt.sampler.batches(0)) == list(first.sampler.batches(0))
     assert rebuilt.state_dict() == first.state_dict()
+
+
+def test_a_runner_that_only_tests_swaps_the_models_parts_alone(tmp_path):
+    runner = built(CONFIGS['YOLOX'], tmp_path, trains=False)
+    assert swapped_keys(runner) == [RESIZE, PREPROCESSOR]
+
+
+def test_a_run_whose_saved_config_holds_the_swaps_resumes_with_either_config(tmp_path):
+    """Earlier releases wrote the swaps into the config."""
+    written = recipes.yolox(tmp_path)
+    written.train_cfg.update(type='mmbatch.EpochBasedTrainLoop', max_epochs=3)
+    written.train_dataloader.collate_fn = dict(type='mmbatch.fast_collate')
+    written.model.data_preprocessor.type = 'mmbatch.DetDataPreprocessor'
+    stock = copy.deepcopy(written)
+    stock.train_cfg.type, stock.train_dataloader.collate_fn.type = (
+        'EpochBasedTrainLoop',
+        'pseudo_collate',
+    )
+    stock.model.data_preprocessor.type = 'DetDataPreprocessor'
+    stock.model.data_preprocessor.batch_augments[0].type = 'BatchSyncRandomResize'
+    steps = recorded_steps(written)
+    for cfg in (written, stock):
+        resumed = recorded_steps(cfg, resume=Path(written.work_dir, 'epoch_2.pth'))
+        assert list(resumed) == [5, 6]
+        assert_same_steps(resumed, steps)
 
 
 @pytest.fixture
@@ -194,9 +223,14 @@ def test_one_line_asks_for_the_same_under_a_hosts_own_script(tmp_path):
     lines = [line.split() for line in done.stdout.splitlines()]
     assert [LOOP, 'EpochBasedTrainLoop', '->', 'mmbatch.EpochBasedTrainLoop'] in lines
     assert ['RandomFlip', 'swapped'] in lines
+    saved = Config.fromfile(Path(cfg.work_dir, 'config.py'), import_custom_modules=False)
+    assert (
+        saved.train_cfg == cfg.train_cfg
+        and saved.model.data_preprocessor.type == 'DetDataPreprocessor'
+    )
 
 
-def test_a_profile_times_each_step_and_counts_the_workers(tmp_path, capsys):
+def test_a_profile_times_each_transform_and_counts_the_workers(tmp_path, capsys):
     cfg = recipes.yolox(tmp_path)
     config = str(write_config(cfg, tmp_path))
     assert main(['inspect', config, '--profile', '0.5', '--json']) == 0
