@@ -1,107 +1,64 @@
-"""Makes a batch's data samples follow a resize of its images."""
+"""Resizes a batch's targets to match a resize of its images."""
 
-from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 from mmengine.structures import BaseDataElement, PixelData
 from torch import Tensor
 
-from mmbatch.errors import InputError, InputTypeError
+from mmbatch.errors import InputError
 from mmbatch.hosts import FIELD_KINDS
 from mmbatch.hosts.mmengine.structures import copy_element, data_names
+from mmbatch.ops.resizing.batches import is_tv_tensor
+from mmbatch.ops.resizing.image import Shape
 from mmbatch.ops.resizing.targets import Stretch
-from mmbatch.transforms.target_fields import keep_square, resize_fields, resize_maps
-from mmbatch.transforms.unknown_fields import refuse_unknown_geometry
+from mmbatch.transforms.target_fields import keep_square, resize_maps
+from mmbatch.transforms.target_resizer import TargetResizer, may_be_coordinates
 
-_ENCODED = {name for name, kind in FIELD_KINDS.items() if kind == 'encoded'}
+_ENCODED_FIELDS = {name for name, kind in FIELD_KINDS.items() if kind == 'encoded'}
 
 
-def resize_samples(samples: object, old: tuple[int, int], new: tuple[int, int]) -> object:
-    """The targets of a batch that went from shape ``old`` to ``new``, as new data samples.
+def resize_samples(samples: Any, old: Shape, new: Shape) -> Any:
+    """Return the targets of a batch that was resized from (height, width) ``old`` to ``new``.
 
-    Targets that no resize changes (class labels, label maps, None) come back as they are.
+    Args:
+        samples: A list of data samples, or anything that ``TargetResizer`` takes. Class labels,
+            soft labels and label maps are returned unchanged.
     """
-    stretch = Stretch(old, new)
-    if isinstance(samples, Tensor) and samples.dim() > 2 and samples.shape[-2:] == old:
-        return stretch.field(samples)
-    if isinstance(samples, Mapping):
-        raise _unknown_targets(samples)
-    if not isinstance(samples, (list, tuple)):
+    if _is_labels(samples, old):
         return samples
-    # Also when the size stays, so that the first step fails and not a later one.
-    for sample in samples:
-        _check_sample(sample, old)
-    if old == new:
-        return samples
-    return [
-        _resize_sample(sample, stretch, new) if isinstance(sample, BaseDataElement) else sample
-        for sample in samples
-    ]
+    # Check the targets even if the size stays, so that the first step fails and not a later one.
+    resizer = TargetResizer('BatchSyncRandomResize', Stretch(old, new), check_only=old == new)
+    if isinstance(samples, (list, tuple)) and any(isinstance(s, BaseDataElement) for s in samples):
+        resized = [_resize_sample(sample, resizer, new) for sample in samples]
+    else:
+        resized = resizer.resize(samples)
+    return samples if resizer.check_only else resized
 
 
-def _unknown_targets(targets: object) -> InputTypeError:
-    return InputTypeError(
-        f'BatchSyncRandomResize cannot tell which parts of a {type(targets).__name__} are '
-        'coordinates. Give it a list of OpenMMLab data samples, a tensor of class labels, or None.'
-    )
+def _is_labels(targets: object, shape: Shape) -> bool:
+    """Return whether these are labels (B,), soft labels (B, C) or LV-ViT's packed label maps."""
+    if isinstance(targets, (list, tuple)):
+        return all(isinstance(target, (int, float)) for target in targets)
+    if not isinstance(targets, (Tensor, np.ndarray)) or is_tv_tensor(targets):
+        return False
+    if targets.ndim == 5:
+        return targets.shape[1] == 3 and targets.shape[-2:] != shape
+    return targets.ndim < 2 or (targets.ndim == 2 and not may_be_coordinates(targets))
 
 
-def _check_sample(sample: object, shape: tuple[int, int]) -> None:
+def _resize_sample(sample: object, resizer: TargetResizer, new: Shape) -> object:
+    """Resize a data sample, and update the sizes in its metainfo."""
     if not isinstance(sample, BaseDataElement):
-        if isinstance(sample, (Mapping, list, tuple)) or getattr(sample, 'ndim', 0) > 1:
-            raise _unknown_targets(sample)
-        return
-    parts, others = _split(sample)
-    refuse_unknown_geometry('BatchSyncRandomResize', vars(sample), others, shape)
-    for name, part in parts.items():
-        if encoded := _ENCODED & data_names(part):
-            raise InputError(
-                f'BatchSyncRandomResize cannot rescale {name.lstrip("_")}.{min(encoded)}, which '
-                'was encoded for one input size. Remove BatchSyncRandomResize from batch_augments, '
-                'and change the size in the pipeline, before the targets are generated.'
-            )
-        if not _holds_maps(name, part):
-            _check_sample(part, shape)
-
-
-def _split(element: BaseDataElement) -> tuple[dict[str, BaseDataElement], list[str]]:
-    """The elements inside it that follow a resize, and the names of its other data."""
-    fields = vars(element)
-    parts, others = {}, []
-    for name in fields.keys() & data_names(element):
-        if isinstance(fields[name], BaseDataElement):
-            parts[name] = fields[name]
-        else:
-            others.append(name)
-    # mmpose trains on gt_instance_labels, and keeps gt_instances in the original image's pixels.
-    if parts and (hasattr(type(element), 'gt_instance_labels') or 'gt_instance_labels' in parts):
-        parts = {name: part for name, part in parts.items() if name.lstrip('_') != 'gt_instances'}
-    return parts, others
-
-
-def _holds_maps(name: str, part: BaseDataElement) -> bool:
-    return isinstance(part, PixelData) or name.lstrip('_') == 'gt_fields'
-
-
-def _resize_element(element: BaseDataElement, stretch: Stretch) -> BaseDataElement:
-    resized = copy_element(element)
-    fields = vars(resized)
-    parts, others = _split(element)
-    resize_fields(fields, others, stretch)
-    for name, part in parts.items():
-        if _holds_maps(name, part):
-            fields[name] = _resize_maps(name.lstrip('_'), part, stretch)
-        else:
-            fields[name] = _resize_element(part, stretch)
-    return resized
-
-
-def _resize_sample(sample: BaseDataElement, stretch: Stretch, new: tuple[int, int]) -> object:
-    resized = _resize_element(sample, stretch)
+        return resizer.resize(sample)
+    resized, stretch = _resize_element(sample, resizer), resizer.stretch
+    if resizer.check_only:
+        return sample
     fields = vars(resized)
     for name in ('img_shape', 'pad_shape'):
         if name in fields:
             fields[name] = (*stretch.shape(fields[name]), *fields[name][2:])
-    if 'padding_size' in fields:  # mmseg's, which pads at the right and the bottom.
+    if 'padding_size' in fields:  # mmseg sets this. It pads at the right and the bottom.
         height, width = fields['img_shape'][:2]
         fields['padding_size'] = (0, new[1] - width, 0, new[0] - height)
     if 'input_size' in fields:
@@ -114,7 +71,34 @@ def _resize_sample(sample: BaseDataElement, stretch: Stretch, new: tuple[int, in
     return resized
 
 
-def _resize_maps(title: str, maps: BaseDataElement, stretch: Stretch) -> BaseDataElement:
+def _resize_element(element: BaseDataElement, resizer: TargetResizer) -> BaseDataElement:
+    """Return a copy of a data element in which its data and the nested elements are resized."""
+    resized = copy_element(element)
+    fields = vars(resized)
+    keys = fields.keys() & data_names(element)
+    nested = {key for key in keys if isinstance(fields[key], BaseDataElement)}
+    resizer.resize_fields(fields, keys - nested)
+    for key in nested:
+        name, child = key.lstrip('_'), fields[key]
+        # mmpose trains on gt_instance_labels, and keeps gt_instances in the original's pixels.
+        if name == 'gt_instances' and (
+            hasattr(type(element), 'gt_instance_labels') or 'gt_instance_labels' in nested
+        ):
+            continue
+        if encoded := _ENCODED_FIELDS & data_names(child):
+            raise InputError(
+                f'BatchSyncRandomResize cannot rescale {name}.{min(encoded)}, which was encoded '
+                'for one input size. Remove BatchSyncRandomResize from batch_augments, and change '
+                'the size in the pipeline, before the targets are generated.'
+            )
+        if not isinstance(child, PixelData) and name != 'gt_fields':
+            fields[key] = _resize_element(child, resizer)
+        elif not resizer.check_only:
+            fields[key] = _resize_pixel_data(name, child, resizer.stretch)
+    return resized
+
+
+def _resize_pixel_data(title: str, maps: BaseDataElement, stretch: Stretch) -> BaseDataElement:
     resized = maps.__class__()
     resized.set_metainfo(maps.metainfo)
     for name, value in maps.items():

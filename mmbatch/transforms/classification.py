@@ -27,10 +27,9 @@ from mmbatch.ops.tokens.label_maps import LabelMaps
 from mmbatch.registry import TRANSFORMS
 from mmbatch.storage.image_cache import cached_image
 from mmbatch.storage.images import channels_first, check_scale, open_jpeg, read_image
-from mmbatch.transforms.geometry import LABEL_MAP, MOVES, REDUCTION, ImageTransform, move
+from mmbatch.transforms.geometry import LABEL_MAP, MOVES, REDUCTION, ImageTransform, apply_move
 from mmbatch.transforms.map_view import view_map
-from mmbatch.transforms.target_fields import resize_fields
-from mmbatch.transforms.unknown_fields import may_be_geometry
+from mmbatch.transforms.target_resizer import TargetResizer, may_be_geometry
 
 _ATTEMPTS, _TINY = 10, 1e-9
 #: A resized image is at most this many times as long as its centre crop.
@@ -69,7 +68,8 @@ class LoadImage(ImageTransform):
         if reduces and self.min_side and min(img.shape[:2]) >= self.min_side:
             results[REDUCTION] = factor = _reduction(path, img)
             if factor > 1:
-                resize_fields(results, results, Stretch((factor, factor), (1, 1)))
+                resizer = TargetResizer('LoadImage', Stretch((factor, factor), (1, 1)))
+                resizer.resize_fields(results, results.keys() & FIELD_KINDS.keys())
         return results
 
 
@@ -114,7 +114,7 @@ class RandomResizedCrop(_Crop):
     def __call__(self, results: Results) -> Results:
         layer, scale = self.layer(results), take_planned_scale() or self.scale
         x, y, w, h = self.choose(*layer.size, scale[0] / scale[1])
-        move(results, Cropped(layer, Window(x, y, x + w, y + h), scale, self.interpolation))
+        apply_move(results, Cropped(layer, Window(x, y, x + w, y + h), scale, self.interpolation))
         return results
 
     def choose(self, width: int, height: int, aspect: float) -> tuple[int, int, int, int]:
@@ -155,7 +155,9 @@ class CenterCrop(_Crop):
         # Of a very long image, only the middle is resized.
         (width, across), (height, down) = map(_within_reach, layer.size, resized, scale)
         part, size = _middle(layer.size, (width, height)), (across, down)
-        move(results, Trimmed(Cropped(layer, part, size, self.interpolation), _middle(size, scale)))
+        apply_move(
+            results, Trimmed(Cropped(layer, part, size, self.interpolation), _middle(size, scale))
+        )
         return results
 
 
@@ -170,7 +172,7 @@ class RandomFlip(ImageTransform):
     def __call__(self, results: Results) -> Results:
         layer, is_across = self.layer(results), self.direction == 'horizontal'
         if random.random() < self.prob:
-            move(results, Mirrored(layer, is_across, not is_across))
+            apply_move(results, Mirrored(layer, is_across, not is_across))
         return results
 
 

@@ -57,7 +57,7 @@ class Move(NamedTuple):
     shape: tuple[int, ...]
 
 
-def move(results: Results, layer: Moving) -> None:
+def apply_move(results: Results, layer: Moving) -> None:
     """Make ``layer`` the sample's image. It is rendered now, unless the image is a picture."""
     matrix = layer.matrix
     results[MOVES] = [*results.get(MOVES, ()), Move(matrix, layer.layer.size[::-1])]

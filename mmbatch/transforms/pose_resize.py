@@ -30,11 +30,12 @@ def is_training() -> bool:
     return not any(getattr(layer, 'test_mode', False) for layer in wrapper_chain(context.dataset))
 
 
-def record_input(
-    results: Results, stretch: Stretch, old: tuple[int, int], full: tuple[int, int]
-) -> None:
-    """Set the window of the original image that the input shows, by which predictions go back."""
-    size = np.array(old[::-1], np.float64)
+def set_input_window(results: Results, stretch: Stretch, full: tuple[int, int]) -> None:
+    """Record which window of the original image the input shows.
+
+    mmpose uses this window to map predictions back to the original image.
+    """
+    size = np.array(stretch.old[::-1], np.float64)
     window = np.asarray(results.get('input_scale', size))
     corner = results.get('input_center', size / 2) - window / 2
     window = window * full[::-1] / (size * (stretch.x, stretch.y))
@@ -43,7 +44,7 @@ def record_input(
     results['input_center'] = (corner + window / 2).astype(np.float32)
 
 
-def fit_pipeline(step: object, results: Results, full: tuple[int, int], training: bool) -> None:
+def check_pipeline(step: object, results: Results, full: tuple[int, int], training: bool) -> None:
     """Serve the steps around ``step``, and refuse those that would misplace targets."""
     if fixed := _FIXED_TARGETS & results.keys():
         raise InputError(

@@ -12,7 +12,7 @@ from mmbatch.errors import InputError, check_choice, check_int, check_number
 from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.ops.lazy.geometry import Warped
 from mmbatch.registry import TRANSFORMS
-from mmbatch.transforms.geometry import ImageTransform, move
+from mmbatch.transforms.geometry import ImageTransform, apply_move
 
 _LEVELS = np.arange(256)
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
@@ -139,5 +139,5 @@ class RandAugment(ImageTransform):
             else:
                 layer = self.layer(results)
                 matrix = np.array([*MOVING_OPS[name](strength, *layer.size), [0, 0, 1]], float)
-                move(results, Warped(layer, layer.size, matrix, FILL))
+                apply_move(results, Warped(layer, layer.size, matrix, FILL))
         return results

@@ -1,7 +1,7 @@
 """The transform that resizes a sample to its batch's planned scale."""
 
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 import torch
@@ -19,34 +19,54 @@ from mmbatch.errors import (
 from mmbatch.hosts import FIELD_KINDS
 from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.ops.lazy.geometry import Fitted
+from mmbatch.ops.resizing.batches import is_tv_tensor
 from mmbatch.ops.resizing.image import INTERPOLATIONS, Shape, fit_array, fit_tensor
 from mmbatch.ops.resizing.targets import Stretch
 from mmbatch.registry import TRANSFORMS
 from mmbatch.storage.images import check_scale
 from mmbatch.transforms import pose_resize as pose
-from mmbatch.transforms.geometry import ImageTransform, move
-from mmbatch.transforms.target_fields import resize_fields, resize_maps
-from mmbatch.transforms.unknown_fields import refuse_unknown_geometry
+from mmbatch.transforms.geometry import ImageTransform, apply_move
+from mmbatch.transforms.target_fields import resize_maps
+from mmbatch.transforms.target_resizer import TargetResizer
 
 AnyImage = np.ndarray | torch.Tensor | Image.Image
+Sample = TypeVar('Sample', bound=AnyImage | Mapping[str, Any] | Sequence[Any])
 
 
 @TRANSFORMS.register_module()
 class ResizeToPlan(ImageTransform):
-    """Resizes once, straight to the scale that ``MultiScaleSampler`` planned for the batch.
+    """Resizes a sample to the scale that ``MultiScaleSampler`` planned for its batch.
 
-    It takes a pipeline's dict, whose targets follow, or a lone PIL image, (H, W[, C]) array or
-    (..., H, W) tensor, and returns the same kind.
+    The result has the same form as the input, which may be:
+
+    - an OpenMMLab pipeline's dict with ``'img'``. Its boxes, keypoints and masks are resized too.
+    - a PIL image, an (H, W[, C]) array or a (..., H, W) tensor.
+    - one of torchvision's forms: ``(image, target)``, ``tv_tensors``, or dicts and lists of them.
+
+    A target that may be geometry, but is not recognised, raises an error.
 
     Args:
-        keep_ratio: Fit the image inside the scale and pad the bottom and the right. Else stretch.
-        pad_val: The padding: one number, or one for each channel.
-        interpolation: ``'bilinear'`` or ``'bicubic'``.
-        antialias: None means as the kind's own library does: off for arrays (MMCV), and on for
-            PIL images and tensors (torchvision).
-        seg_pad_val: The padding of segmentation maps where the sample has no ``ignore_index``.
-        resize_targets: None means yes, except in an mmpose dataset with ``test_mode``.
-        default_scale: One side or (width, height), for a loader that plans no scale.
+        keep_ratio: Fit the image inside the scale and pad the bottom and the right, instead of
+            stretching it. Default: ``False``.
+        pad_val: The value of the padding: one number, or one for each channel. Default: ``0``.
+        interpolation: ``'bilinear'`` or ``'bicubic'``. Default: ``'bilinear'``.
+        antialias: None means off for arrays, as in MMCV, and on for PIL images and tensors, as in
+            torchvision. Default: ``None``.
+        seg_pad_val: The value that pads segmentation maps, unless the sample has an
+            ``ignore_index``. Default: ``255``.
+        resize_targets: Whether to resize the targets. None means yes, except in an mmpose dataset
+            with ``test_mode``. Default: ``None``.
+        default_scale: One side or (width, height), used if the loader plans no scale.
+            Default: ``None``.
+
+    Example:
+        >>> import torch
+        >>> from mmbatch import ResizeToPlan
+        >>> resize = ResizeToPlan(default_scale=(64, 32))
+        >>> target = dict(boxes=torch.tensor([[2.0, 2, 8, 8]]))
+        >>> image, target = resize(torch.zeros(3, 16, 16), target)
+        >>> image.shape, target['boxes']
+        (torch.Size([3, 32, 64]), tensor([[ 8.,  4., 32., 16.]]))
     """
 
     def __init__(
@@ -73,64 +93,136 @@ class ResizeToPlan(ImageTransform):
             None if default_scale is None else check_scale('default_scale', default_scale)
         )
 
-    def __call__(self, sample: Results | AnyImage) -> Results | AnyImage:
+    @overload
+    def __call__(self, sample: Sample) -> Sample: ...
+
+    @overload
+    def __call__(self, sample: AnyImage, target: Any, /, *more: Any) -> tuple[Any, ...]: ...
+
+    def __call__(self, sample: Any, *targets: Any) -> Any:
         planned = take_planned_scale(None if self.default_scale else 'ResizeToPlan')
         full = cast(Scale, planned or self.default_scale)[::-1]
-        if isinstance(sample, dict):
+        if targets:  # torchvision's Compose passes (image, target) as two arguments.
+            sample = (sample, *targets)
+        if (
+            isinstance(sample, (list, tuple))
+            and sample
+            and all(isinstance(s, dict) for s in sample)
+        ):
+            return type(sample)(map(self, sample))
+        if isinstance(sample, dict) and 'img' in sample:
             return self._resize_results(sample, full)
-        return self._resize_image(sample, self._fit(_shape(sample), full), full)
-
-    def _fit(self, old: Shape, full: Shape) -> Shape:
-        """The (height, width) that an image of shape ``old`` fills within ``full``."""
-        if not self.keep_ratio:
-            return full
-        factor = min(full[0] / old[0], full[1] / old[1])
-        return max(1, round(old[0] * factor)), max(1, round(old[1] * factor))
+        return _SampleResizer(self, _find_image(sample), full).resize(sample)
 
     def _resize_results(self, results: Results, full: Shape) -> Results:
-        old = _shape(self.image(results))
-        filled = self._fit(old, full)
-        stretch = Stretch(old, filled, full)
+        image = self.image(results)
+        resizer = _SampleResizer(self, image, full, results.get('ignore_index'))
+        stretch = resizer.stretch
+        filled = stretch.shape(stretch.old)
         resize_targets = self.resize_targets
         if pose.is_pose(results):
-            pose.record_input(results, stretch, old, full)
+            pose.set_input_window(results, stretch, full)
             resize_targets = pose.is_training() if resize_targets is None else resize_targets
-            pose.fit_pipeline(self, results, full, resize_targets)
+            pose.check_pipeline(self, results, full, resize_targets)
         if resize_targets is not False:
-            self._resize_targets(results, stretch, old)
+            seg_fields = set(results.get('seg_fields', ())) - FIELD_KINDS.keys()
+            resizer.resize_fields(results, results.keys() - seg_fields - {'img'})
+            for name in seg_fields:
+                results[name] = resize_maps(
+                    name, results[name], stretch, False, resizer.seg_pad_value
+                )
 
         if isinstance(results['img'], np.ndarray):
-            how = self.interpolation, bool(self.antialias), self.pad_val
-            move(results, Fitted(self.layer(results), filled[::-1], full[::-1], *how))
+            options = self.interpolation, bool(self.antialias), self.pad_val
+            apply_move(results, Fitted(self.layer(results), filled[::-1], full[::-1], *options))
         else:
-            results.update(img=self._resize_image(results['img'], filled, full), img_shape=full)
-        earlier = results.get('scale_factor', (1, 1))
-        results['scale_factor'] = (earlier[0] * stretch.x, earlier[1] * stretch.y)
+            results.update(img=resizer.resize(image), img_shape=full)
+        previous = results.get('scale_factor', (1, 1))
+        results['scale_factor'] = (previous[0] * stretch.x, previous[1] * stretch.y)
         results['valid_ratio'] = results.get('valid_ratio', 1.0) * filled[1] / full[1]
         results.update(scale=full[::-1], keep_ratio=self.keep_ratio, pad_shape=full)
         return results
 
-    def _resize_targets(self, results: Results, stretch: Stretch, old: Shape) -> None:
-        fill = results.get('ignore_index', self.seg_pad_val)
-        listed = results['seg_fields'] - FIELD_KINDS.keys() if 'seg_fields' in results else ()
-        refuse_unknown_geometry('ResizeToPlan', results, results.keys() - listed, old)
-        resize_fields(results, results, stretch, fill)
-        for name in listed:
-            results[name] = resize_maps(name, results[name], stretch, False, fill)
 
-    def _resize_image(self, image: AnyImage, filled: Shape, full: Shape) -> AnyImage:
-        mode, pad_val = self.interpolation, self.pad_val
+class _SampleResizer(TargetResizer):
+    """Resizes one sample: its images with the transform's options, and its targets to match."""
+
+    def __init__(
+        self, transform: ResizeToPlan, image: object, full: Shape, ignore_index: int | None = None
+    ) -> None:
+        self.transform, self.image, self.full = transform, image, full
+        seg_pad_value = transform.seg_pad_val if ignore_index is None else ignore_index
+        super().__init__('ResizeToPlan', self.stretch_of(image), seg_pad_value)
+
+    def resize_value(self, value: Any, key: object) -> Any:
+        if _is_tv_image(value):
+            return self._resize_image(value.as_subclass(torch.Tensor)).as_subclass(type(value))
+        if value is self.image and not is_tv_tensor(value):
+            return self._resize_image(value)
+        if self.transform.resize_targets is False and value is not self.image:
+            return value
+        return super().resize_value(value, key)
+
+    def stretch_of(self, value: object) -> Stretch:
+        """As in torchvision, each of the ``tv_tensors`` is resized from its own size."""
+        old, filled = _shape(value), self.full
+        if self.transform.keep_ratio:
+            factor = min(filled[0] / old[0], filled[1] / old[1])
+            filled = max(1, round(old[0] * factor)), max(1, round(old[1] * factor))
+        return Stretch(old, filled, self.full)
+
+    def _resize_image(self, image: Any) -> Any:
+        stretch, options = self.stretch_of(image), self.transform
+        antialias = options.antialias
+        if antialias is None:
+            antialias = not isinstance(image, np.ndarray)
+        filled = stretch.shape(stretch.old)
+        arguments = filled, self.full, options.interpolation, antialias, options.pad_val
         if isinstance(image, np.ndarray):
-            return fit_array(image, filled, full, mode, bool(self.antialias), pad_val)
-        antialias = self.antialias is not False
+            return fit_array(image, *arguments)
         if isinstance(image, torch.Tensor):
-            return fit_tensor(image, filled, full, mode, antialias, pad_val)
+            return fit_tensor(image, *arguments)
         if image.mode not in ('RGB', 'L'):
             raise InputError(
                 f'ResizeToPlan takes PIL images of mode RGB or L, but got {image.mode}. Call '
-                "image.convert('RGB') first."
+                "image.convert('RGB') first, or wrap a mask in tv_tensors.Mask."
             )
-        return Image.fromarray(fit_array(np.array(image), filled, full, mode, antialias, pad_val))
+        return Image.fromarray(fit_array(np.array(image), *arguments))
+
+
+def _find_image(sample: Any) -> object:
+    """Return the image of a sample in one of torchvision's forms.
+
+    That is the first item of a tuple or the ``'image'`` of a dict, or else the first PIL image or
+    ``tv_tensors.Image``. In a sample that has no image, a mask or a box object gives the size.
+    """
+    if isinstance(sample, Mapping):
+        first = sample.get('image')
+    else:
+        first = sample[0] if isinstance(sample, (list, tuple)) and sample else sample
+    if getattr(first, 'ndim', 0) > 1 and not is_tv_tensor(first):
+        return first
+    values = list(_flatten(sample))
+    images = [value for value in values if isinstance(value, Image.Image) or _is_tv_image(value)]
+    found = images or list(filter(is_tv_tensor, values))
+    if not found and isinstance(sample, Mapping):
+        raise InputError(
+            f"ResizeToPlan found no 'img' or 'image' among {sorted(map(str, sample))}. Put it "
+            'after a transform that loads the image, such as mmbatch.LoadImage, and before packing.'
+        )
+    return found[0] if found else first
+
+
+def _flatten(value: object) -> Iterator[object]:
+    if isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _flatten(item)
+    else:
+        yield value
+
+
+def _is_tv_image(value: object) -> bool:
+    return is_tv_tensor(value, 'Image') or is_tv_tensor(value, 'Video')
 
 
 def _shape(image: object) -> Shape:
@@ -138,7 +230,7 @@ def _shape(image: object) -> Shape:
     if isinstance(image, Image.Image):
         shape = image.size[::-1]
     elif isinstance(image, torch.Tensor):
-        shape = image.shape[-2:]
+        shape = getattr(image, 'canvas_size', image.shape[-2:])
     elif isinstance(image, np.ndarray) and image.ndim <= 3:
         shape = image.shape[:2]
     if len(shape) != 2 or 0 in shape:

@@ -1,30 +1,20 @@
-"""Makes the fields that the hosts' records list follow a resize. No target is written to."""
+"""Resizes one target whose key is listed in ``FIELD_KINDS``. The target is never written to."""
 
 import copy
-from collections.abc import Iterable
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 from torch import Tensor
 
 from mmbatch.errors import InputError, InputTypeError
 from mmbatch.hosts import FIELD_KINDS
-from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.ops.checks import describe
+from mmbatch.ops.resizing.batches import is_tv_tensor
 from mmbatch.ops.resizing.targets import Array, Polygons, Stretch, pad_maps
 
 
-class Boxes(Protocol):
-    """mmdet's box objects."""
-
-    box_dim: int
-    tensor: Array
-
-    def rescale_(self, scale_factor: tuple[float, float]) -> None: ...
-
-
 class Masks(Protocol):
-    """mmdet's bitmap and polygon masks."""
+    """The attributes that mmdet's ``BitmapMasks`` and ``PolygonMasks`` share."""
 
     masks: Polygons
     height: int
@@ -32,33 +22,36 @@ class Masks(Protocol):
 
 
 Maps = Array | Masks | list['Maps']
-_SCALED = {'points': Stretch.points, 'areas': Stretch.areas, 'polygons': Stretch.polygons}
+#: The kinds in ``FIELD_KINDS`` that ``resize_field`` takes.
+RESIZED_KINDS = {'boxes', 'points', 'areas', 'polygons', 'masks', 'classes', 'heatmaps'}
 
 
-def resize_fields(fields: Results, names: Iterable[str], stretch: Stretch, fill: int = 0) -> None:
-    """Replace the targets among ``names``. Maps of classes are padded with ``fill``."""
-    for name in FIELD_KINDS.keys() & names:
-        if (target := fields[name]) is None:
-            continue
-        if (kind := FIELD_KINDS[name]) == 'boxes':
-            if not (is_object := hasattr(target, 'box_dim')):
-                _check_columns(name, target, stretch)
-            fields[name] = _resize_boxes(target, stretch) if is_object else stretch.boxes(target)
-        elif kind in _SCALED:
-            fields[name] = _SCALED[kind](stretch, target)
-        elif kind in ('masks', 'classes', 'heatmaps'):
-            value = fill if kind == 'classes' else 0
-            fields[name] = resize_maps(name, target, stretch, kind == 'heatmaps', value)
-            if name == 'heatmap_mask' and 'heatmaps' not in fields:
-                fields[name] = keep_square(target, fields[name])
+def resize_field(name: str, target: Any, stretch: Stretch, seg_pad_value: int) -> Any:
+    """Resize the target that is stored under ``name``, as its kind in ``FIELD_KINDS`` requires."""
+    kind = FIELD_KINDS[name]
+    if kind == 'boxes':
+        return _resize_boxes(name, target, stretch)
+    if kind == 'points':
+        if (columns := np.shape(target)[-1]) > 4:
+            raise InputError(
+                f'{name!r} has rows of {columns} numbers, but a resize takes one point in each '
+                'row. Reshape it to (..., 2), or to (..., 3) with the visibility.'
+            )
+        return stretch.points(target)
+    if kind == 'areas':
+        return stretch.areas(target)
+    if kind == 'polygons':
+        return stretch.polygons(target)
+    fill = seg_pad_value if kind == 'classes' else 0
+    return resize_maps(name, target, stretch, kind == 'heatmaps', fill)
 
 
 def _check_columns(name: str, boxes: Array, stretch: Stretch) -> None:
-    """Refuse further columns that show a rotated box or a quadrilateral, and not a score."""
+    """Raise if the extra columns belong to a rotated box or a quadrilateral, and not to a score."""
     if (columns := np.shape(boxes)[-1]) <= 4:
         return
     if columns != 8:
-        # Under an even stretch, a centre, sides and an angle scale as corners and a score do.
+        # If both axes scale alike, (cx, cy, w, h, angle) scales as (x1, y1, x2, y2, score) does.
         if stretch.x == stretch.y or getattr(boxes, 'is_meta', False):
             return
         rows = boxes if isinstance(boxes, Tensor) else np.asarray(boxes)
@@ -70,35 +63,46 @@ def _check_columns(name: str, boxes: Array, stretch: Stretch) -> None:
     )
 
 
-def _resize_boxes(boxes: Boxes, stretch: Stretch) -> Boxes:
-    scaled = (copy.copy if boxes.box_dim == 4 else copy.deepcopy)(boxes)
+def _resize_boxes(name: str, boxes: Any, stretch: Stretch) -> Any:
+    if not hasattr(boxes, 'box_dim'):
+        _check_columns(name, boxes, stretch)
+        return stretch.boxes(boxes)
     if boxes.box_dim == 4:
+        scaled = copy.copy(boxes)
         scaled.tensor = stretch.boxes(boxes.tensor)
     else:
+        scaled = copy.deepcopy(boxes)
         scaled.rescale_((stretch.x, stretch.y))
     return scaled
 
 
-def resize_maps(name: str, maps: Maps, stretch: Stretch, smooth: bool, fill: int = 0) -> Maps:
-    """Resize and pad (..., H, W), mask objects or a list of levels, each keeping its stride."""
+def resize_maps(name: str, maps: Maps, stretch: Stretch, blend: bool, fill: int = 0) -> Maps:
+    """Resize and pad (..., H, W) maps, mmdet's masks, or a list of these. Each keeps its stride.
+
+    Floats are interpolated if ``blend`` is set. Otherwise each pixel takes the nearest value.
+    """
     if isinstance(maps, (Tensor, np.ndarray)) and maps.ndim > 1:
-        resized = stretch.field(maps) if smooth else stretch.masks(maps)
+        resized = (
+            stretch.heatmaps(maps)
+            if blend and not is_tv_tensor(maps, 'Mask')
+            else stretch.masks(maps)
+        )
         return pad_maps(resized, stretch.padded(maps.shape[-2:]), fill)
     if isinstance(maps, (list, tuple)):
-        return [resize_maps(name, level, stretch, smooth, fill) for level in maps]
+        return [resize_maps(name, level, stretch, blend, fill) for level in maps]
     if isinstance(maps, (Tensor, np.ndarray)) or not hasattr(maps, 'masks'):
         raise InputTypeError(
             f"A resize takes '{name}' as a (..., H, W) array or tensor, or as mmdet's masks, but "
             f'got {describe(maps)}. Convert it with numpy.array first.'
         )
-    masks, given = copy.copy(maps), maps.masks
+    masks, data = copy.copy(maps), maps.masks
     masks.height, masks.width = stretch.shape(shape := (maps.height, maps.width))
-    masks.masks = stretch.masks(given) if isinstance(given, np.ndarray) else stretch.polygons(given)
+    masks.masks = stretch.masks(data) if isinstance(data, np.ndarray) else stretch.polygons(data)
     return pad_masks(masks, stretch.padded(shape), fill)
 
 
 def pad_masks(masks: Array | Masks, shape: tuple[int, int], fill: int) -> Array | Masks:
-    """``pad_maps``, also for mask objects."""
+    """Pad an array of masks or mmdet's masks at the bottom and the right, to at least ``shape``."""
     if isinstance(masks, (Tensor, np.ndarray)):
         return pad_maps(masks, shape, fill)
     padded = copy.copy(masks)
@@ -109,9 +113,9 @@ def pad_masks(masks: Array | Masks, shape: tuple[int, int], fill: int) -> Array 
 
 
 def keep_square(old: Maps, resized: Maps) -> Maps:
-    """Pad a lone ``heatmap_mask`` that was square to a square again.
+    """Pad a resized ``heatmap_mask`` to a square, if it was square before the resize.
 
-    The heads of YOLOX-Pose and RTMO divide both x and y by its width to look into it.
+    The heads of YOLOX-Pose and RTMO divide both x and y by the mask's width when they sample it.
     """
     if not isinstance(old, (Tensor, np.ndarray)) or old.shape[-2] != old.shape[-1]:
         return resized

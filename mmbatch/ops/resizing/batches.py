@@ -1,4 +1,4 @@
-"""Resizing of pixels: batches of images, and maps that lie over an image."""
+"""Resizes batches of images, and the masks and maps that belong to an image."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,7 @@ from mmbatch.ops.buffer_pool import empty, empty_array
 Array = Tensor | np.ndarray
 #: The modes of ``F.interpolate`` for images.
 MODES = ('bilinear', 'bicubic', 'area', 'nearest', 'nearest-exact')
-#: The modes in which OpenCV computes what torch does, several times as fast on the CPU.
+#: The modes in which OpenCV gives torch's result, and is several times as fast on the CPU.
 OPENCV_MODES = {'bilinear': cv2.INTER_LINEAR, 'bicubic': cv2.INTER_CUBIC}
 #: The longest side of a resized image, in pixels.
 MAX_SIDE = 32_768
@@ -22,13 +22,27 @@ MAX_SIDE = 32_768
 _THREADED_VALUES = 2**20
 
 
-def resize_images(images: Tensor, shape: tuple[int, int], mode: str = 'bilinear') -> Tensor:
-    """Resize (B, C, H, W) to ``shape`` (height, width), as ``F.interpolate`` does.
+def is_tv_tensor(value: object, name: str = 'TVTensor') -> bool:
+    """Return whether ``value`` is an instance of the class ``name`` of torchvision's tv_tensors."""
+    if type(value) is Tensor or not isinstance(value, Tensor):
+        return False
+    from torchvision import tv_tensors  # Importing torchvision takes seconds.
 
-    The result keeps the dtype, the device and a channels-last layout. Integers are rounded.
+    return isinstance(value, getattr(tv_tensors, name, ()))
+
+
+def resize_images(images: Tensor, shape: tuple[int, int], mode: str = 'bilinear') -> Tensor:
+    """Resize (B, C, H, W) images to ``shape`` (height, width), as ``F.interpolate`` does.
+
+    The result keeps the dtype, the device, a channels-last layout and a ``tv_tensors`` class.
+    Integers are rounded. A ``tv_tensors.Mask`` is never blended.
     """
     if images.shape[-2:] == shape:
         return images
+    if is_tv_tensor(images):
+        plain, is_mask = images.as_subclass(Tensor), is_tv_tensor(images, 'Mask')
+        resized = resize_nearest(plain, shape) if is_mask else resize_images(plain, shape, mode)
+        return torch.as_tensor(resized).as_subclass(type(images))
     if not images.numel():
         return images.new_empty((*images.shape[:2], *shape))
     on_cpu = images.device.type == 'cpu'
@@ -42,12 +56,12 @@ def resize_images(images: Tensor, shape: tuple[int, int], mode: str = 'bilinear'
 
 
 def resize_nearest(maps: Array, shape: tuple[int, int]) -> Array:
-    """Resize a tensor or array (..., H, W) of any dtype by the pixel under each new centre."""
+    """Resize a (..., H, W) tensor or array of any dtype, as the mode ``'nearest-exact'`` does."""
     if isinstance(maps, Tensor):
         for axis, new in zip((-1, -2), shape[::-1], strict=True):
             old = maps.shape[axis]
-            centres = torch.arange(old, 2 * new * old, 2 * old, device=maps.device)
-            maps = maps.index_select(axis, centres // (2 * new))
+            centers = torch.arange(old, 2 * new * old, 2 * old, device=maps.device)
+            maps = maps.index_select(axis, centers // (2 * new))
         return maps
     rows, columns = (
         np.arange(old, 2 * new * old, 2 * old) // (2 * new)
@@ -55,20 +69,21 @@ def resize_nearest(maps: Array, shape: tuple[int, int]) -> Array:
     )
     if maps.itemsize > 1:
         return maps.take(columns, -1).take(rows, -2)
-    # NumPy picks columns a byte at a time but rows whole, so two transposes make this faster.
+    # NumPy copies columns byte by byte but rows in one piece, so two transposes are faster.
     result = empty_array((*maps.shape[:-2], *shape), maps.dtype)
-    for place in np.ndindex(maps.shape[:-2]):
-        plane = cv2.transpose(cv2.transpose(maps[place].view(np.uint8))[columns])
-        plane.take(rows, 0, result[place].view(np.uint8), 'clip')
+    for index in np.ndindex(maps.shape[:-2]):
+        plane = cv2.transpose(cv2.transpose(maps[index].view(np.uint8))[columns])
+        plane.take(rows, 0, result[index].view(np.uint8), 'clip')
     return result
 
 
-def for_each_image(work: Callable[[range], None], count: int, values: int) -> None:
-    """Share ``range(count)`` out among torch's number of threads. ``values`` is the job's size.
+def for_each_image(work: Callable[[range], None], count: int, num_values: int) -> None:
+    """Call ``work`` on parts of ``range(count)``, in up to torch's number of threads.
 
-    OpenCV's own threads are no use here: OpenMMLab's configs turn them off.
+    ``num_values`` is the size of the whole job. OpenCV's own threads don't help here, because
+    OpenMMLab's configs turn them off.
     """
-    threads = min(torch.get_num_threads(), count, values // _THREADED_VALUES)
+    threads = min(torch.get_num_threads(), count, num_values // _THREADED_VALUES)
     if threads <= 1:
         return work(range(count))
     with ThreadPoolExecutor(threads) as pool:
@@ -85,10 +100,10 @@ def _resize_with_opencv(images: Tensor, shape: tuple[int, int], flag: int) -> Te
         result = empty((count, channels, *shape), images.dtype)
         sources, targets = images, result
 
-    def work(chosen: range) -> None:
+    def work(indices: range) -> None:
         is_float32 = images.dtype == torch.float32
         scratch = torch.empty_like(targets[0], dtype=torch.float32)
-        for i in chosen:
+        for i in indices:
             floats = targets[i] if is_float32 else scratch
             for source, target in zip(sources[i].float().numpy(), floats.numpy(), strict=True):
                 cv2.resize(source, shape[::-1], target, interpolation=flag)
@@ -108,7 +123,7 @@ def cast_pixels(floats: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def fill_margins(padded: Array, height: int, width: int, value: float) -> None:
-    """Fill all of (..., H, W) but its top left ``height`` by ``width``."""
+    """Fill a (..., H, W) array with ``value``, except for its top left ``height`` × ``width``."""
     if height < padded.shape[-2]:
         padded[..., height:, :] = value
     if width < padded.shape[-1]:

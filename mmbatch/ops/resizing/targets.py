@@ -1,4 +1,4 @@
-"""What a resize does to boxes, points, masks and maps. Nothing given is written to."""
+"""Resizes boxes, points, masks and heatmaps. The arguments are never written to."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,75 +7,92 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmbatch.errors import InputError
 from mmbatch.ops.buffer_pool import empty_array
 from mmbatch.ops.devices import at_least_float32
-from mmbatch.ops.resizing.batches import Array, fill_margins, resize_images, resize_nearest
+from mmbatch.ops.resizing.batches import (
+    Array,
+    fill_margins,
+    is_tv_tensor,
+    resize_images,
+    resize_nearest,
+)
+from mmbatch.ops.resizing.image import fit_tensor
 
 Polygons = Array | Sequence['Polygons']
 
 
 class Stretch:
-    """The change from one (height, width) to another, which may then be padded to ``full``."""
+    """A resize from the (height, width) ``old`` to ``new``, optionally padded to ``full``.
+
+    Attributes:
+        x, y: The scale factors.
+        pads: Whether any padding is added. It is at the bottom and the right.
+    """
 
     def __init__(self, old: Sequence[int], new: Sequence[int], full: Sequence[int] = ()) -> None:
+        self.old = (old[0], old[1])
         self.y, self.x = new[0] / old[0], new[1] / old[1]
         self._padded = (full[0] / old[0], full[1] / old[1]) if full else (self.y, self.x)
+        self.pads = self._padded != (self.y, self.x)
         self._factors: dict[tuple[object, ...], Array] = {}
 
     def shape(self, shape: Sequence[int]) -> tuple[int, int]:
-        """The new (height, width) of anything that starts at the image's top left corner."""
-        return _times(shape, self.y, self.x)
+        """Return the new (height, width) of a region that starts at the image's top left corner."""
+        return _scale_shape(shape, self.y, self.x)
 
     def padded(self, shape: Sequence[int]) -> tuple[int, int]:
-        """As ``shape``, with padding that ends where the image's does, whatever the stride."""
-        return _times(shape, *self._padded)
+        """Return the (height, width) of a map of ``shape`` after resizing and padding."""
+        return _scale_shape(shape, *self._padded)
 
-    def homography(self, earlier: np.ndarray | None) -> np.ndarray:
-        """The 3×3 matrix of this change, after ``earlier`` if that is given."""
+    def homography(self, previous: np.ndarray | None) -> np.ndarray:
+        """Return the 3×3 matrix of this resize, applied after ``previous`` if that is given."""
         matrix = np.array([self.x, 0, 0, 0, self.y, 0, 0, 0, 1.0]).reshape(3, 3)
-        return matrix if earlier is None else (matrix @ earlier).astype(_floats(earlier).dtype)
+        return (
+            matrix if previous is None else (matrix @ previous).astype(_as_floats(previous).dtype)
+        )
 
     def boxes(self, boxes: Array) -> Array:
-        """Scale (..., 4 or more) as x1, y1, x2, y2."""
+        """Scale boxes (..., 4 or more) whose first columns are x1, y1, x2, y2."""
         return self._scale_columns(boxes, 4)
 
     def points(self, points: Array) -> Array:
-        """Scale (..., 2 or more) as x, y."""
+        """Scale points (..., 2 or more) whose first columns are x, y."""
         return self._scale_columns(points, 2)
 
     def polygons(self, polygons: Polygons) -> Polygons:
-        """Scale a flat x, y, x, y, ..., or lists of them at any depth."""
+        """Scale a flat polygon x, y, x, y, ..., or nested lists of such polygons."""
         if isinstance(polygons, (list, tuple)) and not (polygons and np.isscalar(polygons[0])):
             return [self.polygons(polygon) for polygon in polygons]
-        flat = _floats(polygons)
+        flat = _as_floats(polygons)
         return self._scale_columns(flat, flat.shape[-1])
 
     def areas(self, areas: Array) -> Array:
         """Scale areas in pixels."""
-        return _floats(areas) * (self.x * self.y)
+        return _as_floats(areas) * (self.x * self.y)
 
     def masks(self, masks: Array) -> Array:
         """Resize (..., H, W) without blending values."""
         return resize_nearest(masks, self.shape(masks.shape[-2:]))
 
-    def field(self, field: Array) -> Array:
-        """Resize (..., H, W), keeping its stride: floats smoothly, and other dtypes as masks."""
-        if not is_float(field):
-            return self.masks(field)
-        if isinstance(field, np.ndarray):
-            return np.asarray(self.field(torch.from_numpy(field.copy())))
-        shape = self.shape(field.shape[-2:])
-        planes = field.reshape(1, field.shape[:-2].numel(), *field.shape[-2:])
-        return resize_images(planes, shape).reshape(*field.shape[:-2], *shape)
+    def heatmaps(self, heatmaps: Array) -> Array:
+        """Resize (..., H, W) maps at their stride. Floats are interpolated, and others are not."""
+        if not is_float(heatmaps):
+            return self.masks(heatmaps)
+        if isinstance(heatmaps, np.ndarray):
+            return np.asarray(self.heatmaps(torch.from_numpy(heatmaps.copy())))
+        shape = self.shape(heatmaps.shape[-2:])
+        planes = heatmaps.reshape(1, heatmaps.shape[:-2].numel(), *heatmaps.shape[-2:])
+        return resize_images(planes, shape).reshape(*heatmaps.shape[:-2], *shape)
 
-    def _scale_columns(self, given: Array, columns: int) -> Array:
-        values = _floats(given)
+    def _scale_columns(self, coordinates: Array, columns: int) -> Array:
+        values = _as_floats(coordinates)
         width = values.shape[-1]
         is_tensor = isinstance(values, Tensor)
         key = (width, columns, is_tensor and values.device, values.dtype)
         factors: Any = self._factors.get(key)
         if factors is None:
-            # Filled where it is used: a copy from the host would wait for the device.
+            # Create the factors on the device, because a copy from the CPU would wait for it.
             factors = at_least_float32(values.new_ones(width)) if is_tensor else np.ones(width)
             factors[0:columns:2] *= self.x
             factors[1:columns:2] *= self.y
@@ -84,15 +101,35 @@ class Stretch:
         return scaled.to(values.dtype) if is_tensor else scaled.astype(values.dtype)
 
 
+def resize_tv_tensor(value: Any, stretch: Stretch, fill: int = 0) -> Tensor:
+    """Resize and pad one of torchvision's ``tv_tensors``. ``fill`` pads a mask."""
+    from torchvision import tv_tensors
+    from torchvision.transforms.v2.functional import resize
+
+    if is_tv_tensor(value, 'BoundingBoxes') or is_tv_tensor(value, 'KeyPoints'):
+        resized = resize(value, list(stretch.shape(value.canvas_size)))
+        return tv_tensors.wrap(resized, like=value, canvas_size=stretch.padded(value.canvas_size))
+    if not isinstance(value, (tv_tensors.Mask, tv_tensors.Image, tv_tensors.Video)):
+        raise InputError(
+            f"A resize doesn't know the layout of a {type(value).__name__}. Convert it to one of "
+            "torchvision's own tv_tensors, or store it under a key that begins with 'raw_'."
+        )
+    plain, full = value.as_subclass(Tensor), stretch.padded(value.shape[-2:])
+    if isinstance(value, tv_tensors.Mask):
+        return tv_tensors.wrap(pad_maps(stretch.masks(plain), full, fill), like=value)
+    resized = fit_tensor(plain, stretch.shape(plain.shape[-2:]), full, 'bilinear', False, (0,))
+    return tv_tensors.wrap(resized, like=value)
+
+
 def is_float(array: Array) -> bool:
     return array.is_floating_point() if isinstance(array, Tensor) else array.dtype.kind == 'f'
 
 
-def _times(shape: Sequence[int], y: float, x: float) -> tuple[int, int]:
+def _scale_shape(shape: Sequence[int], y: float, x: float) -> tuple[int, int]:
     return max(1, round(shape[0] * y)), max(1, round(shape[1] * x))
 
 
-def _floats(values: Polygons) -> Any:
+def _as_floats(values: Polygons) -> Any:
     if isinstance(values, Tensor):
         return values if values.is_floating_point() else values.float()
     array = np.asarray(values)

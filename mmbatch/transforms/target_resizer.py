@@ -1,0 +1,233 @@
+"""Finds the geometry among a sample's targets and resizes it, for both of mmbatch's resizes.
+
+A value is recognised by its type (torchvision's ``tv_tensors``) or by its key (``FIELD_KINDS``).
+Any other value that may be geometry raises an error, so that no target keeps the old size.
+"""
+
+import copy
+import re
+from collections import UserDict
+from collections.abc import Iterable, Mapping
+from dataclasses import is_dataclass
+from functools import lru_cache
+from numbers import Number
+from os import PathLike
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from mmengine.structures import BaseDataElement
+from PIL import Image
+from torch import Tensor
+
+from mmbatch.errors import InputError
+from mmbatch.hosts import FIELD_KINDS
+from mmbatch.hosts.mmengine.structures import Results
+from mmbatch.ops.checks import describe
+from mmbatch.ops.resizing.batches import Array, is_tv_tensor
+from mmbatch.ops.resizing.image import Shape
+from mmbatch.ops.resizing.targets import Stretch, is_float, resize_tv_tensor
+from mmbatch.ops.tokens.label_maps import LabelMaps
+from mmbatch.transforms.geometry import MOVES
+from mmbatch.transforms.target_fields import RESIZED_KINDS, keep_square, resize_field, resize_maps
+
+_GEOMETRY_KEY = re.compile(
+    r'(box|boxes|points|kpts|landmarks|joints|centers|centres|centroids|corners|coords|polygons|'
+    r'contours|rois|masks?)(_ignore|_?[23]d|_xyxy|_xywh)?$'
+)
+_NON_GEOMETRY_KEY = re.compile(
+    r'^(img|label_map)$|^num_|'
+    r'(^|_)(label|score|weight|visible|id|flag|logit|feat|feature|embedding|mat|matrix|shape)s?$'
+)
+#: The value of a key with one of these prefixes is never resized, whatever it holds.
+_KEPT_PREFIXES = ('raw_', 'ori_')
+_MAX_SOFT_LABEL = 1.01  # Mixing in half precision can round a little above 1.
+_ARRAYS = (Tensor, np.ndarray)
+_SCALARS = (int, float, str, type(None), np.generic, bytes, Number, PathLike)
+
+
+class TargetResizer:
+    """Resizes targets that may be nested in dicts, lists and tuples. It never writes to a target.
+
+    Args:
+        caller: The name of the resize, for error messages.
+        stretch: The change of the image's size.
+        seg_pad_value: The value that pads segmentation maps.
+        check_only: Raise the same errors, but return the targets unchanged.
+    """
+
+    def __init__(
+        self, caller: str, stretch: Stretch, seg_pad_value: int = 0, check_only: bool = False
+    ) -> None:
+        self.caller, self.stretch = caller, stretch
+        self.seg_pad_value, self.check_only = seg_pad_value, check_only
+
+    def resize_fields(self, fields: Results, keys: Iterable[str]) -> None:
+        """Replace the targets under ``keys`` in a pipeline's dict or in a data sample's fields.
+
+        These also hold the hosts' own bookkeeping. So a value with an unknown key is refused only
+        if it looks like geometry, and annotations that a later transform loads are skipped.
+        """
+        for key in keys:
+            value, kind = fields[key], FIELD_KINDS.get(key)
+            if kind in RESIZED_KINDS:
+                fields[key] = self.resize(value, key)
+                if key == 'heatmap_mask' and 'heatmaps' not in fields:
+                    fields[key] = keep_square(value, fields[key])
+            elif isinstance(value, _SCALARS) or key == MOVES:
+                continue
+            elif is_tv_tensor(value) or (not kind and _is_container(value)):
+                fields[key] = self.resize(value, key)
+            elif may_be_geometry(key, value, self.stretch.old):
+                raise _unknown_target(self.caller, value, key)
+
+    def resize(self, target: Any, key: object = None) -> Any:
+        """Return the resized ``target``. ``key`` is the key that it is stored under, if any."""
+        if str(key).startswith(_KEPT_PREFIXES):
+            return target
+        if not _is_container(target):
+            return self.resize_value(target, key)
+        if isinstance(target, Mapping):
+            resized = {name: self.resize(value, name) for name, value in target.items()}
+            if all(resized[name] is value for name, value in target.items()):
+                return target
+            copied = copy.copy(target) if isinstance(target, (dict, UserDict)) else {}
+            copied.update(resized)
+            return copied
+        if hasattr(target, '_fields'):  # The field names of a named tuple serve as keys.
+            return type(target)(*map(self.resize, target, target._fields))
+        return type(target)([self.resize(item, key) for item in target])
+
+    def resize_value(self, value: Any, key: object) -> Any:
+        """Resize a value that is not a container."""
+        stretch, kind = self.stretch, FIELD_KINDS.get(str(key))
+        if is_tv_tensor(value):
+            fill = self.seg_pad_value if kind == 'classes' else 0
+            return (
+                value if self.check_only else resize_tv_tensor(value, self.stretch_of(value), fill)
+            )
+        if value is None or isinstance(value, str):
+            return value
+        if kind in RESIZED_KINDS and (kind == 'areas' or not isinstance(value, _SCALARS)):
+            if self.check_only:
+                return value
+            return resize_field(str(key), value, stretch, self.seg_pad_value)
+        if key is None and isinstance(value, _ARRAYS) and value.shape[-2:] == stretch.old:
+            return value if self.check_only else resize_maps('mask', value, stretch, False)
+        if not self._is_unaffected(value, key, kind):
+            raise _unknown_target(self.caller, value, key)
+        return value
+
+    def stretch_of(self, value: object) -> Stretch:
+        """Return the resize to apply to one of the ``tv_tensors``."""
+        return self.stretch
+
+    def _is_unaffected(self, value: Any, key: object, kind: str | None) -> bool:
+        """Return whether a value that is not known geometry is still right after the resize."""
+        if isinstance(value, LabelMaps):  # They cover the whole image, so padding would shift them.
+            return not self.stretch.pads
+        if isinstance(value, _SCALARS) or (isinstance(value, (list, tuple)) and not value):
+            return kind not in RESIZED_KINDS
+        if kind or isinstance(value, Image.Image):
+            return False
+        if key is not None:
+            if may_be_geometry(key, value, self.stretch.old):
+                return False
+            return (
+                _key_is_geometry(key) is False
+                or getattr(value, 'ndim', 0) < 2
+                or (value.ndim == 2 and not may_be_coordinates(value))
+            )
+        if isinstance(value, (list, tuple)) and all(isinstance(item, _SCALARS) for item in value):
+            value = np.asarray(value)
+        return isinstance(value, _ARRAYS) and value.ndim < 2 and not may_be_coordinates(value)
+
+
+def _unknown_target(caller: str, value: object, key: object) -> InputError:
+    """Return the error for a value that may be geometry, but whose layout is unknown."""
+    subject = f'the target ({describe(value)})' if key is None else repr(key)
+    return InputError(
+        f"{caller} can't tell whether {subject} is in the image's pixel coordinates, or how to "
+        "resize it. If it is, wrap it in one of torchvision's tv_tensors, or store it as an array "
+        'under the key bboxes, points, polygons, masks or heatmaps, in a dict or in data samples. '
+        f"To keep it unchanged, store it under the key 'raw_{key or 'target'}'."
+    )
+
+
+def may_be_coordinates(rows: Array) -> bool:
+    """Return whether a vector (C,) or a batch of them (B, C) may hold pixel coordinates.
+
+    Soft labels have the same shape, but never exceed 1. Whole numbers count as class ids, unless
+    a batch has two or four columns.
+    """
+    if not rows.ndim or rows.shape[-1] < 2 or 0 in rows.shape:
+        return False
+    if not is_float(rows) and (rows.ndim < 2 or rows.shape[-1] not in (2, 4)):
+        return False
+    if isinstance(rows, np.ndarray):
+        return rows.dtype.kind in 'iuf' and bool(rows.max() > _MAX_SOFT_LABEL)
+    # Reading a value waits for the device, so do that only for rows as short as a box.
+    is_readable = rows.is_cpu or (rows.shape[-1] <= 8 and not rows.is_meta)
+    return is_readable and bool(rows.max() > _MAX_SOFT_LABEL)
+
+
+def may_be_geometry(key: object, value: Any, shape: Shape | tuple[()]) -> bool:
+    """Return whether ``value`` may be geometry that is not resized by its key.
+
+    The signs are its key, its class, rows of 2 or 4 floats, or a value for each pixel of an image
+    of ``shape``.
+    """
+    if str(key).startswith(_KEPT_PREFIXES):
+        return False
+    if is_tv_tensor(value):
+        return True
+    if key in FIELD_KINDS:
+        return FIELD_KINDS[str(key)] == 'unread' and getattr(value, 'ndim', 0) > 1
+    if isinstance(value, Mapping):
+        return any(k in FIELD_KINDS or may_be_geometry(k, v, shape) for k, v in value.items())
+    if (by_key := _key_is_geometry(key)) is False:
+        # Segmentation datasets often call their masks labels.
+        return (
+            key in ('label', 'labels')
+            and isinstance(value, _ARRAYS)
+            and value.ndim > 1
+            and value.shape[-2:] == shape
+        )
+    if isinstance(value, _ARRAYS):
+        if value.ndim < 2:
+            return bool(by_key and value.ndim and 'mask' not in str(key))
+        covers_image = shape in (value.shape[:2], value.shape[-2:])
+        return by_key or covers_image or (is_float(value) and value.shape[-1] in (2, 4))
+    if isinstance(value, (list, tuple)):
+        items = value if _is_container(value) else ()
+        return bool(by_key and value) or any(may_be_geometry(key, item, shape) for item in items)
+    if isinstance(value, Image.Image):
+        return value.size[::-1] == shape
+    if isinstance(value, (BaseDataElement, SimpleNamespace)) or is_dataclass(value):
+        fields = getattr(value, '__dict__', {}).items()
+        return may_be_geometry(key, {k: v for k, v in fields if isinstance(v, _ARRAYS)}, shape)
+    return hasattr(value, 'box_dim') or hasattr(value, 'to_ndarray')
+
+
+@lru_cache(maxsize=1024)
+def _key_is_geometry(key: object) -> bool | None:
+    """Return whether the key names geometry, or None if it gives no hint."""
+    if _NON_GEOMETRY_KEY.search(str(key)):
+        return False
+    return True if _GEOMETRY_KEY.search(str(key)) else None
+
+
+def _is_container(value: object) -> bool:
+    """Return whether ``value`` holds separate targets. Nested lists of numbers are one target."""
+    if isinstance(value, (list, tuple)):
+        return not isinstance(value, LabelMaps) and not _holds_only_scalars(value)
+    return isinstance(value, Mapping)
+
+
+def _holds_only_scalars(items: Iterable[object]) -> bool:
+    for item in items:
+        if not isinstance(item, _SCALARS) and not (
+            isinstance(item, (list, tuple)) and _holds_only_scalars(item)
+        ):
+            return False
+    return True
