@@ -23,12 +23,18 @@ from mmbatch.ops.tokens.targets import TokenTargets
 from mmbatch.plan.hashing import make_key
 from mmbatch.registry import FUNCTIONS
 
+Batch = tuple[Tensor, Tensor | TokenTargets] | dict[str, Any]
+Sample = Sequence[Any] | Mapping[str, Any]
+
 _function_calls = itertools.count()
 
 
 @dataclass(frozen=True)
 class MixedMaps:
-    """A mixed batch's label maps, for a model that wants another grid or temperature."""
+    """The label maps of a mixed batch, so that a model can build the targets again.
+
+    A model does that if it needs another token grid or temperature than the collate function used.
+    """
 
     maps: list[Any]
     mix: MixDraw
@@ -36,7 +42,7 @@ class MixedMaps:
     num_classes: int
 
     def targets(self, inputs: Tensor, label_size: Size, temperature: float) -> TokenTargets:
-        """Those of the mixed images ``inputs``, on their device."""
+        """Build the targets of the mixed images ``inputs``, on their device."""
         builder = Mixer(0.0, label_smoothing=self.label_smoothing, num_classes=self.num_classes)
         mix = replace(self.mix, device=inputs.device)
         targets = builder.token_targets(LabelMaps.stack(self.maps), mix, label_size, temperature)
@@ -44,36 +50,84 @@ class MixedMaps:
 
 
 class FastCollateTokenLabelMixup(Mixer):
-    """A ``collate_fn`` that does what ``TokenLabelMixup`` does, with the arguments of ``Mixer``.
+    """A ``collate_fn`` that applies Mixup (Zhang et al. 2018) and CutMix (Yun et al. 2019).
 
-    It adds ``mode='half'``, which returns the first half of the batch, mixed with the second.
-    Draws are keyed on the batch's place in the plan or, outside one, on the worker's seed.
+    It does what ``TokenLabelMixup`` does, but on uint8 images in the loader's workers. Sample i of
+    B is mixed with sample B − 1 − i. It takes (C, H, W) images of one shape, and returns a uint8
+    batch (B, C, H, W) with soft labels (B, num_classes), or with ``TokenTargets`` for label maps.
+
+    Under a planned loader, the draws depend on the batch's step. Otherwise they depend on the
+    worker's seed. Set the attribute ``mixup_enabled`` to False to stop the mixing.
+
+    Args:
+        mixup_alpha: Mixup draws λ from Beta(α, α). 0 turns Mixup off. Default: ``1.0``.
+        cutmix_alpha: CutMix draws λ from Beta(α, α). 0 turns CutMix off. Default: ``0.0``.
+        cutmix_minmax: The (low, high) fractions of each side that CutMix's patch covers. If set, it
+            is used instead of ``cutmix_alpha``. Default: ``None``.
+        prob: The probability of mixing a batch, a pair or a sample. Default: ``1.0``.
+        switch_prob: The probability of CutMix if both methods are on. Default: ``0.5``.
+        mode: Draw once for the ``'batch'``, for each ``'pair'``, or for each sample (``'elem'``).
+            ``'half'`` returns only the first half of the batch, mixed with the second half.
+            Default: ``'batch'``.
+        correct_lam: Compute λ from the patch after it is clipped at the border. Default: ``True``.
+        label_smoothing: The probability that is spread over all classes. None means 0.1, or 0 if a
+            host's loss smooths the labels. Default: ``None``.
+        num_classes: The number of classes. Default: ``1000``.
+        label_size: The token grid, as an int or (rows, columns). Default: ``1``.
+        patch_size: The size of a token in pixels, as an int or (height, width). Give it instead of
+            ``label_size`` if the image size changes. Default: ``None``.
+        seed: Seeds the draws. None means the run's seed. Default: ``None``.
+
+    Example:
+        >>> import torch
+        >>> from mmbatch import FastCollateTokenLabelMixup
+        >>> samples = [(torch.zeros(3, 8, 8, dtype=torch.uint8), label) for label in range(4)]
+        >>> images, targets = FastCollateTokenLabelMixup(num_classes=10)(samples)
+        >>> images.shape, targets.shape
+        (torch.Size([4, 3, 8, 8]), torch.Size([4, 10]))
     """
 
     target_of = staticmethod(class_target)
 
-    def _finish_init(self) -> None:
-        self.rank = dist.get_rank()  # A spawned worker has no process group to ask.
-        self.calls = 0
+    def __init__(
+        self,
+        mixup_alpha: float = 1.0,
+        cutmix_alpha: float = 0.0,
+        cutmix_minmax: Sequence[float] | None = None,
+        prob: float = 1.0,
+        switch_prob: float = 0.5,
+        mode: str = 'batch',
+        correct_lam: bool = True,
+        label_smoothing: float | None = None,
+        num_classes: int = 1000,
+        label_size: Size = 1,
+        *,
+        patch_size: Size | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self._enabled = torch.empty((), dtype=torch.bool, device='cpu')
         if get_worker_info() is None:
             self._enabled.share_memory_()
+        mixing = (mixup_alpha, cutmix_alpha, cutmix_minmax, prob, switch_prob, mode, correct_lam)
+        targets = (label_smoothing, num_classes, label_size)
+        super().__init__(*mixing, *targets, patch_size=patch_size, seed=seed)
+        self.rank = dist.get_rank()  # A spawned worker has no process group to ask.
+        self.calls = 0
 
     @property
     def mixup_enabled(self) -> bool:
-        """It lies in shared memory, as workers that persist would never see a change otherwise."""
+        """Whether to mix. The flag is in shared memory, so that persistent workers see a change."""
         return bool(self._enabled)
 
     @mixup_enabled.setter
     def mixup_enabled(self, enabled: bool) -> None:
-        if not hasattr(self, '_enabled'):
-            self._enabled = torch.empty((), dtype=torch.bool, device='cpu')
         self._enabled.fill_(bool(enabled))
 
-    def __call__(self, samples: Sequence[object]) -> Any:
-        """Collate and mix ``samples``, which are not changed.
+    def __call__(self, samples: Sequence[Sample]) -> Batch:
+        """Collate and mix ``samples``, without changing them.
 
-        Samples of (uint8 CHW image, target) give (images, targets). Dicts of ``inputs`` and
-        ``data_samples`` give such a dict, with the finished ``targets`` as well.
+        Samples of the form (image, target) give (images, targets). Dicts of ``inputs`` and
+        ``data_samples`` give such a dict, which also holds the built ``targets``.
         """
         images, given = _read_samples(samples)
         kept = (len(images) + 1) // 2 if self.rule.mode == 'half' else len(images)
@@ -88,7 +142,7 @@ class FastCollateTokenLabelMixup(Mixer):
             return batch, targets
         copies = _with_scores(given, targets)
         if isinstance(targets, TokenTargets):
-            # Not a key of the batch, which a model would get as an argument.
+            # Store the maps in a sample, because a model gets each key of the batch as an argument.
             maps = list(map(class_target, given))
             copies[0].mixed_maps = MixedMaps(maps, mix, self.label_smoothing, self.num_classes)
         return {'inputs': batch, 'data_samples': copies, 'targets': targets}
@@ -104,8 +158,28 @@ class FastCollateTokenLabelMixup(Mixer):
 
 
 @FUNCTIONS.register_module()
-def token_label_collate(samples: Sequence[object], **options: Any) -> Any:
-    """``FastCollateTokenLabelMixup(**options)(samples)``, as a config's ``collate_fn`` needs it."""
+def token_label_collate(samples: Sequence[Sample], **options: Any) -> Batch:
+    """Collate and mix a batch. This is ``FastCollateTokenLabelMixup`` as a function, for configs.
+
+    In a config, write ``collate_fn=dict(type='mmbatch.token_label_collate', num_classes=...)``.
+
+    Args:
+        samples: Pairs of a uint8 (C, H, W) image and its target, or dicts of ``inputs`` and
+            ``data_samples``.
+        **options: The arguments of ``FastCollateTokenLabelMixup``.
+
+    Returns:
+        (images, targets) for pairs. For dicts, a dict of ``inputs``, ``data_samples`` and
+        ``targets``.
+
+    Example:
+        >>> import torch
+        >>> from mmbatch import token_label_collate
+        >>> samples = [(torch.zeros(3, 8, 8, dtype=torch.uint8), label) for label in range(4)]
+        >>> images, targets = token_label_collate(samples, cutmix_alpha=1.0, num_classes=10)
+        >>> targets.shape
+        torch.Size([4, 10])
+    """
     collate = FastCollateTokenLabelMixup(**options)
     collate.calls = next(_function_calls)
     return collate(samples)
@@ -116,18 +190,18 @@ def _read_samples(samples: Sequence[object]) -> tuple[list[np.ndarray], list[obj
         raise InputError('There are no samples to collate.')
     pairs = [_read_sample(sample) for sample in samples]
     images = [np.asarray(image) for image, _ in pairs]
-    kinds = {(image.shape, image.dtype): image for image in images}
-    for image in kinds.values():
+    distinct = {(image.shape, image.dtype): image for image in images}
+    for image in distinct.values():
         if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] <= 4 < image.shape[0]:
             raise InputError(
                 f'Mixing in the workers needs uint8 images (channels, H, W), but got '
                 f'{describe(image)}. Normalise after collating, or use TokenLabelMixup.'
             )
-    if len(kinds) > 1:
-        (one, _), (other, _), *_ = kinds
+    if len(distinct) > 1:
+        (first, _), (second, _), *_ = distinct
         raise InputError(
-            f'Mixing needs images of one shape, but got {one} and {other}. Resize or crop them in '
-            'the pipeline.'
+            f'Mixing needs images of one shape, but got {first} and {second}. Resize or crop them '
+            'in the pipeline.'
         )
     return images, [target for _, target in pairs]
 
@@ -144,7 +218,7 @@ def _read_sample(sample: object) -> tuple[object, object]:
 
 
 def _with_scores(data_samples: Sequence[Any], targets: Tensor | TokenTargets) -> list[Any]:
-    """Copies that hold the mixed label: mmpretrain ignores ``targets``, and reads ``gt_score``."""
+    """Return copies with the mixed label in ``gt_score``, which is where mmpretrain reads it."""
     scores = targets.labels if isinstance(targets, TokenTargets) else targets
     copies = []
     for sample, score in zip(data_samples, scores, strict=False):

@@ -16,10 +16,28 @@ Samples = Sequence[BaseDataElement]
 
 @MODELS.register_module()
 class AverageViews(BaseTTAModel):
-    """Runs all views of a batch through ``module`` together, and averages each image's scores.
+    """Wraps a classifier for testing, and averages its scores over the views of each image.
 
-    The pipeline ends with ``MultiCropViews`` and mmpretrain's ``PackInputs``.
+    The test pipeline must end with ``MultiCropViews`` and mmpretrain's ``PackInputs``, which give
+    (views, H, W, C) for each image. All views of a batch go through the classifier together. Each
+    data sample gets ``pred_score`` (C,) and ``pred_label`` (1,).
+
+    Args:
+        module: The classifier, or its config.
+        data_preprocessor: If ``module`` is a config, this replaces its data preprocessor.
+            Default: ``None``.
+
+    Example:
+        >>> import torch
+        >>> from mmengine.structures import BaseDataElement
+        >>> from mmbatch import AverageViews, SmallCNN, TokenLabelClassifier
+        >>> model = AverageViews(TokenLabelClassifier(SmallCNN(), num_classes=5)).eval()
+        >>> views = torch.zeros(12, 32, 32, 3, dtype=torch.uint8)
+        >>> [sample] = model.test_step(dict(inputs=[views], data_samples=[BaseDataElement()]))
+        >>> sample.pred_score.shape
+        torch.Size([5])
     """
+
 
     def test_step(self, data: dict[str, Any]) -> Samples:
         images, samples = data['inputs'], list(data['data_samples'])

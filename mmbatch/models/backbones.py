@@ -1,4 +1,4 @@
-"""One face for timm's models and registered backbones: class logits and a grid of tokens."""
+"""One interface for timm's models and registered backbones: class logits and a grid of tokens."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,38 +13,40 @@ Grid = tuple[int, int]
 
 
 class Backbone(nn.Module):
-    """A network with a class head. ``forward`` gives its features, in its own layout."""
+    """A network with a class head. ``forward`` returns features in the network's own layout."""
 
     net: Any
     num_classes: int
     num_features: int
-    #: The side of the images that it was made for.
+    #: The side of the images that the network was designed for.
     side = 224
 
     def classify(self, features: Tensor) -> Tensor:
-        """The class logits, (B, C)."""
+        """Return the class logits, (B, C)."""
         raise NotImplementedError
 
     def classify_tokens(self, features: Tensor, shape: Sequence[int]) -> Tensor:
-        """The class head's logits for each token on its own, (B, rows, cols, C)."""
+        """Apply the class head to each token separately, and return (B, rows, cols, C) logits."""
         tokens = self.tokens(features, shape)
-        alone = tokens.reshape(-1, 1, tokens.shape[-1])
+        single = tokens.reshape(-1, 1, tokens.shape[-1])
         if features.ndim == 3:
-            alone = alone.expand(-1, self.prefix + 1, -1)
+            single = single.expand(-1, self.num_prefix_tokens + 1, -1)
         else:
-            alone = alone[:, None] if self._channels_last(features) else alone[:, 0, :, None, None]
-        return self.classify(alone).unflatten(0, tokens.shape[:3])
+            single = (
+                single[:, None] if self._channels_last(features) else single[:, 0, :, None, None]
+            )
+        return self.classify(single).unflatten(0, tokens.shape[:3])
 
     @property
-    def prefix(self) -> int:
-        """How many class and register tokens come before the patches."""
+    def num_prefix_tokens(self) -> int:
+        """The number of class and register tokens that come before the patch tokens."""
         for name in ('num_prefix_tokens', 'num_extra_tokens'):
             if hasattr(self.net, name):
                 return getattr(self.net, name)
         return int(getattr(self.net, 'cls_token', None) is not None)
 
     def tokens(self, features: Tensor, shape: Sequence[int]) -> Tensor:
-        """The features of images of (height, width) ``shape`` as (B, rows, cols, D)."""
+        """Return the features as (B, rows, cols, D). ``shape`` is the images' (height, width)."""
         if features.ndim == 4:
             return features if self._channels_last(features) else features.permute(0, 2, 3, 1)
         if features.ndim != 3:
@@ -53,10 +55,10 @@ class Backbone(nn.Module):
                 "hold no tokens. Have it return a feature map (out_type='featmap' for "
                 "mmpretrain's transformers), or set token_head=False."
             )
-        count = features.shape[1] - self.prefix
+        count = features.shape[1] - self.num_prefix_tokens
         grids = [(rows, count // rows) for rows in range(1, count + 1) if count % rows == 0]
         grid = min(grids, key=lambda g: abs(g[0] * shape[1] - g[1] * shape[0]))
-        return features[:, self.prefix :].unflatten(1, grid)
+        return features[:, self.num_prefix_tokens :].unflatten(1, grid)
 
     def _channels_last(self, features: Tensor) -> bool:
         declared = getattr(self.net, 'output_fmt', None) == 'NHWC'
@@ -64,11 +66,11 @@ class Backbone(nn.Module):
 
     @torch.no_grad()
     def probe(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        """The features of one blank image. It leaves no trace in statistics or generators."""
-        # Not eval() and train(): frozen stages must get back the modes that they had.
-        modes = {part: part.training for part in self.modules()}
-        for part in modes:
-            part.training = False
+        """Return the features of one blank image, without changing any statistics or generators."""
+        # eval() and train() would reset frozen stages, so save and restore each module's mode.
+        modes = {module: module.training for module in self.modules()}
+        for module in modes:
+            module.training = False
         try:
             return self(like.new_zeros(1, like.shape[1], *shape))
         except (AssertionError, RuntimeError) as error:
@@ -77,16 +79,17 @@ class Backbone(nn.Module):
                 f'{error} Use a size that it takes, such as a multiple of its patch size.'
             ) from error
         finally:
-            for part, mode in modes.items():
-                part.training = mode
-            # Autocast would reuse the weights that it cast here, which carry no gradient.
+            for module, mode in modes.items():
+                module.training = mode
+            # Otherwise autocast would reuse the weights that it cast here, which have no gradient.
             torch.clear_autocast_cache()
 
 
 class TimmBackbone(Backbone):
     """A timm model with its own head.
 
-    It has no ``init_weights``, so MMEngine doesn't call timm's, which would undo ``pretrained``.
+    This class has no ``init_weights``, so that MMEngine doesn't call timm's method of that name,
+    which would overwrite the pretrained weights.
     """
 
     def __init__(self, name: str, arguments: Mapping[str, Any]) -> None:
@@ -116,7 +119,7 @@ class TimmBackbone(Backbone):
 
 
 class RegisteredBackbone(Backbone):
-    """A module that gives a feature map or tokens (the last, if several), and a linear head."""
+    """Adds a linear head to a module that returns a feature map, tokens, or a list of these."""
 
     def __init__(self, net: nn.Module, num_classes: int) -> None:
         super().__init__()
@@ -140,7 +143,7 @@ class RegisteredBackbone(Backbone):
         if features.ndim == 4:
             features = features.mean((2, 3))
         elif features.ndim == 3:
-            features = features[:, 0] if self.prefix else features.mean(1)
+            features = features[:, 0] if self.num_prefix_tokens else features.mean(1)
         return self.head(features)
 
 

@@ -24,18 +24,30 @@ IMAGENET_STD = (58.395, 57.12, 57.375)
 
 @MODELS.register_module()
 class ClsDataPreprocessor(BaseDataPreprocessor):
-    """Stacks, moves and normalises images and, in training, applies ``batch_augments`` in order.
+    """Stacks images, moves them to the device and normalises them, for a classifier.
 
-    Data samples stay on the host, where their class ids are checked without a wait for the device.
+    It takes uint8 images (3, H, W) of one shape, and returns a float32 batch (B, 3, H, W). In
+    training it then applies ``batch_augments`` in order. The data samples stay on the CPU, so that
+    their class ids can be checked without waiting for the device.
 
     Args:
-        mean: Each channel's mean, from 0 to 255, in the order that the model gets them.
-        std: Each channel's spread, likewise.
-        to_rgb: Turn the pipeline's BGR into RGB.
-        batch_augments: Modules that take and return ``(inputs, data_samples)``, such as
-            ``BatchSyncRandomResize``, and at most one ``TokenLabelMixup``. A resize that comes
-            first shares the pass that normalises.
-        non_blocking: Don't wait for the copy to the device.
+        mean: The mean of each channel, from 0 to 255, in the channel order that the model gets.
+            Default: ``(123.675, 116.28, 103.53)``.
+        std: The standard deviation of each channel, in the same range and order.
+            Default: ``(58.395, 57.12, 57.375)``.
+        to_rgb: Convert the pipeline's BGR to RGB. Default: ``True``.
+        batch_augments: Modules, or their configs, that take and return ``(inputs, data_samples)``.
+            At most one may be a ``TokenLabelMixup``. A ``BatchSyncRandomResize`` is fastest in the
+            first place, where it runs in the same pass as the normalising. Default: ``None``.
+        non_blocking: Copy to the device asynchronously. Default: ``True``.
+
+    Example:
+        >>> import torch
+        >>> from mmbatch import ClsDataPreprocessor
+        >>> images = [torch.zeros(3, 32, 32, dtype=torch.uint8)] * 2
+        >>> inputs = ClsDataPreprocessor()(dict(inputs=images))['inputs']
+        >>> inputs.shape, inputs.dtype
+        (torch.Size([2, 3, 32, 32]), torch.float32)
     """
 
     mean: Tensor
@@ -51,14 +63,14 @@ class ClsDataPreprocessor(BaseDataPreprocessor):
     ) -> None:
         super().__init__(non_blocking)
         self.to_rgb = check_flag('to_rgb', to_rgb)
-        means, spreads = _channels('mean', mean, 0), _channels('std', std, 1e-3)
-        if means.max() < 1 and spreads.max() < 1:
+        means, stds = _channels('mean', mean, 0), _channels('std', std, 1e-3)
+        if means.max() < 1 and stds.max() < 1:
             raise InputError(
                 f'mean={mean} and std={std} are for pixels from 0 to 1, but these run to 255. '
                 'Multiply both by 255.'
             )
         self.register_buffer('mean', means.view(-1, 1, 1), persistent=False)
-        self.register_buffer('std', spreads.view(-1, 1, 1), persistent=False)
+        self.register_buffer('std', stds.view(-1, 1, 1), persistent=False)
         given = [batch_augments] if isinstance(batch_augments, Mapping) else batch_augments or ()
         self.batch_augments = build_augments(given)
         if len(self.mixups) > 1:
@@ -73,40 +85,42 @@ class ClsDataPreprocessor(BaseDataPreprocessor):
 
     @uncompiled
     def forward(self, data: Mapping[str, Any], training: bool = False) -> dict[str, Any]:
-        """Return the model's arguments: ``inputs``, ``data_samples`` and maybe two more.
+        """Return the model's arguments: ``inputs``, ``data_samples`` and up to two others.
 
-        ``targets`` come from collate-time mixing. After a ``TokenLabelMixup`` here they are a
-        function of the token grid, which only the model knows. ``views`` counts each image's views.
+        ``targets`` is present if the batch is mixed. If the collate function mixed it, these are
+        the built targets. After a ``TokenLabelMixup`` here, it is a function that builds them,
+        because only the model knows the token grid. ``views`` is present if the images have several
+        views, and gives their number for each image.
         """
         images, samples = data['inputs'], data.get('data_samples')
         stacker = stacker_of(self)
-        more: dict[str, object] = {}
+        extras: dict[str, object] = {}
         if images[0].ndim == 4:
-            more['views'] = [len(views) for views in images]
+            extras['views'] = [len(views) for views in images]
             stacked = isinstance(images, Tensor)
             images = images.flatten(0, 1) if stacked else [v for views in images for v in views]
-        given = _common_shape(images)
+        image_shape = _common_shape(images)
         if 'targets' in data:
             if self.mixups:
                 raise InputError(
                     'The batch was mixed by its collate_fn, and batch_augments would mix it again. '
                     'Keep one of the two.'
                 )
-            more['targets'] = apply_to(
+            extras['targets'] = apply_to(
                 data['targets'],
                 torch.is_tensor,
                 lambda part: move(part, self.device, stacker.non_blocking),
             )
         augments = list(self.batch_augments) if training else []
-        shape, mode, samples = take_first_resize(augments, given, samples)
-        inputs = stacker(images, given, shape, mode)
+        shape, mode, samples = take_first_resize(augments, image_shape, samples)
+        inputs = stacker(images, image_shape, shape, mode)
         for augment in augments:
             if isinstance(augment, TokenLabelMixup):
                 mix = augment.mix_images(inputs)
-                more['targets'] = partial(augment.build_targets, samples, mix)
+                extras['targets'] = partial(augment.build_targets, samples, mix)
             else:
                 inputs, samples = augment(inputs, samples)
-        return {'inputs': inputs, 'data_samples': samples, **more}
+        return {'inputs': inputs, 'data_samples': samples, **extras}
 
 
 def _common_shape(images: Images) -> tuple[int, int]:

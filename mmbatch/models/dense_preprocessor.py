@@ -1,35 +1,57 @@
-"""Data preprocessors for pose and detection, with the results of mmpose's and mmdet's."""
+"""Data preprocessors for pose and detection, which give the results of mmpose's and mmdet's."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from mmengine.model import ImgDataPreprocessor
 from mmengine.structures import BaseDataElement
 from torch import Tensor
 
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_int, check_number
 from mmbatch.hosts.mmengine.preprocessors import Augments, build_augments, stacker_of
+from mmbatch.hosts.mmengine.structures import copy_element, data_names
 from mmbatch.models.batch_resize import take_first_resize
-from mmbatch.models.move_samples import move_samples
+from mmbatch.ops import devices
 from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.resizing.stack import Stacker
 from mmbatch.ops.resizing.targets import pad_maps
 from mmbatch.registry import MODELS
 from mmbatch.transforms.target_fields import pad_masks
 
+# A larger tensor is sent to the device alone, because joining it would cost a copy on the CPU.
+_MAX_JOINED_VALUES = 2**14
+
 
 @MODELS.register_module()
 class PoseDataPreprocessor(ImgDataPreprocessor):
-    """Stacks, normalises and pads a batch, and resizes it in the same pass.
+    """A faster version of mmpose's data preprocessor, with the same options and results.
+
+    It normalises and pads (C, H, W) images of any sizes, and stacks them into a float32 batch
+    (B, C, H, W) on the device.
 
     Args:
-        mean, std: One value or three, in the channel order that the model gets, or None.
+        mean: The mean of each channel (one value or three), in the channel order that the model
+            gets. None means no normalising. Default: ``None``.
+        std: The standard deviation of each channel, in the same form. Default: ``None``.
         pad_size_divisor: The batch's height and width are padded to multiples of this.
-        pad_value: The padding's value after normalising.
-        bgr_to_rgb, rgb_to_bgr: Either reverses the channels.
-        non_blocking: Whether copies to the device return at once.
-        batch_augments: Modules or their configs, applied in training. If the first is mmbatch's
-            ``BatchSyncRandomResize``, it shares the pass.
+            Default: ``1``.
+        pad_value: The value of the padding, after normalising. Default: ``0``.
+        bgr_to_rgb: Convert BGR images to RGB. Default: ``False``.
+        rgb_to_bgr: Convert RGB images to BGR. Default: ``False``.
+        non_blocking: Copy to the device asynchronously. Default: ``False``.
+        batch_augments: Modules, or their configs, that are applied in training. If the first is
+            mmbatch's ``BatchSyncRandomResize``, it runs in the same pass as the normalising.
+            Default: ``None``.
+
+    Example:
+        >>> import torch
+        >>> from mmbatch import PoseDataPreprocessor
+        >>> preprocessor = PoseDataPreprocessor(mean=[128], std=[64], pad_size_divisor=32)
+        >>> images = [torch.zeros(3, 40, 50), torch.zeros(3, 60, 20)]
+        >>> preprocessor(dict(inputs=images))['inputs'].shape
+        torch.Size([2, 3, 64, 64])
     """
 
     def __init__(
@@ -57,7 +79,7 @@ class PoseDataPreprocessor(ImgDataPreprocessor):
     def forward(self, data: dict[str, Any], training: bool = False) -> dict[str, Any]:
         """Turn ``inputs``, (C, H, W) tensors of any sizes, into a (B, C, H, W) float32 batch."""
         stacker = stacker_of(self, self.pad_value)
-        images = self._images(data['inputs'], stacker)
+        images = self._check_images(data['inputs'], stacker)
         divisor = self.pad_size_divisor
         shapes = [(h + -h % divisor, w + -w % divisor) for _, h, w in (i.shape for i in images)]
         padded = (max(shape[0] for shape in shapes), max(shape[1] for shape in shapes))
@@ -78,12 +100,14 @@ class PoseDataPreprocessor(ImgDataPreprocessor):
         return {'inputs': inputs, 'data_samples': samples}
 
     def _prepare_targets(self, sample: BaseDataElement, training: bool) -> None:
-        """Adapt this call's own copy of a sample to the padded batch."""
+        """Adapt a sample to the padded batch. The sample is a copy, so it may be changed."""
 
-    def _images(self, inputs: Iterable[Tensor], stacker: Stacker) -> list[Tensor]:
+    def _check_images(self, inputs: Iterable[Tensor], stacker: Stacker) -> list[Tensor]:
         images = list(inputs)
-        kinds = {tuple(i.shape[:-2]) if isinstance(i, Tensor) else type(i).__name__ for i in images}
-        if len(kinds) != 1 or not isinstance(images[0], Tensor) or images[0].dim() != 3:
+        layouts = {
+            tuple(i.shape[:-2]) if isinstance(i, Tensor) else type(i).__name__ for i in images
+        }
+        if len(layouts) != 1 or not isinstance(images[0], Tensor) or images[0].dim() != 3:
             got = {tuple(i.shape) if isinstance(i, Tensor) else type(i).__name__ for i in images}
             raise InputTypeError(
                 f'{type(self).__name__} takes (C, H, W) tensors with one number of channels, but '
@@ -100,12 +124,37 @@ class PoseDataPreprocessor(ImgDataPreprocessor):
 
 @MODELS.register_module()
 class DetDataPreprocessor(PoseDataPreprocessor):
-    """As ``PoseDataPreprocessor``, with mmdet's further options.
+    """A faster version of mmdet's data preprocessor, with the same options and results.
+
+    It normalises and pads (C, H, W) images of any sizes, and stacks them into a float32 batch
+    (B, C, H, W) on the device. It can pad the masks to match.
 
     Args:
-        pad_mask, mask_pad_value: In training, pad instance masks to the batch's shape.
-        pad_seg, seg_pad_value: In training, pad ``gt_sem_seg`` to the batch's shape.
-        boxtype2tensor: Replace box objects by their tensors.
+        mean: The mean of each channel (one value or three), in the channel order that the model
+            gets. None means no normalising. Default: ``None``.
+        std: The standard deviation of each channel, in the same form. Default: ``None``.
+        pad_size_divisor: The batch's height and width are padded to multiples of this.
+            Default: ``1``.
+        pad_value: The value of the padding, after normalising. Default: ``0``.
+        pad_mask: In training, pad the instance masks to the batch's shape. Default: ``False``.
+        mask_pad_value: The value that pads the instance masks. Default: ``0``.
+        pad_seg: In training, pad ``gt_sem_seg`` to the batch's shape. Default: ``False``.
+        seg_pad_value: The value that pads ``gt_sem_seg``. Default: ``255``.
+        bgr_to_rgb: Convert BGR images to RGB. Default: ``False``.
+        rgb_to_bgr: Convert RGB images to BGR. Default: ``False``.
+        boxtype2tensor: Replace mmdet's box objects by their tensors. Default: ``True``.
+        non_blocking: Copy to the device asynchronously. Default: ``False``.
+        batch_augments: Modules, or their configs, that are applied in training. If the first is
+            mmbatch's ``BatchSyncRandomResize``, it runs in the same pass as the normalising.
+            Default: ``None``.
+
+    Example:
+        >>> import torch
+        >>> from mmbatch import DetDataPreprocessor
+        >>> preprocessor = DetDataPreprocessor(mean=[128], std=[64], pad_size_divisor=32)
+        >>> images = [torch.zeros(3, 40, 50), torch.zeros(3, 60, 20)]
+        >>> preprocessor(dict(inputs=images))['inputs'].shape
+        torch.Size([2, 3, 64, 64])
     """
 
     def __init__(
@@ -159,3 +208,42 @@ def _check_statistics(mean: Sequence[float] | None, std: Sequence[float] | None)
             check_number(f'A value of {name}', value, -float('inf'))
     if std and 0 in std:
         raise InputError(f'std must not hold 0, but is {std!r}. Use 1 to leave a channel unscaled.')
+
+
+def move_samples(
+    samples: Sequence[BaseDataElement], device: torch.device, non_blocking: bool
+) -> list[BaseDataElement]:
+    """Return copies of the samples on ``device``, with one transfer for each dtype.
+
+    The result equals ``sample.to(device)``, except that the metainfo's values are not copied.
+    """
+    small_tensors: dict[torch.dtype, list[tuple[dict[str, Tensor], str]]] = defaultdict(list)
+
+    def move(element: BaseDataElement) -> BaseDataElement:
+        if type(element).to is not BaseDataElement.to:
+            return element.to(device, non_blocking=non_blocking)
+        moved = copy_element(element)
+        fields = vars(moved)
+        for name in fields.keys() & data_names(moved):
+            value = fields[name]
+            if type(value) is not Tensor or value.layout != torch.strided:
+                if hasattr(type(value), 'to'):
+                    fields[name] = move(value)
+            elif value.device != device:
+                if value.is_cpu and not value.requires_grad and value.numel() < _MAX_JOINED_VALUES:
+                    small_tensors[value.dtype].append((fields, name))
+                else:
+                    fields[name] = devices.move(value, device, non_blocking)
+        return moved
+
+    moved = [move(sample) for sample in samples]
+    for slots in small_tensors.values():
+        tensors = [fields[name] for fields, name in slots]
+        joined = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        joined = devices.move(joined, device, non_blocking)
+        parts = joined.split([tensor.numel() for tensor in tensors])
+        for (fields, name), part in zip(slots, parts, strict=True):
+            # Views share a version counter, so a head that edits one in place would break the
+            # backward pass of all the others. ``data`` gives each view its own counter.
+            fields[name] = part.view(fields[name].shape).data
+    return moved

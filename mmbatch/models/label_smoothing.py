@@ -1,6 +1,7 @@
-"""Keeps labels from being smoothed both by our mixing and by a host's loss."""
+"""Prevents labels from being smoothed twice: by mmbatch's mixing and by a host's loss."""
 
 from functools import partial
+from operator import attrgetter
 
 from torch import nn
 
@@ -10,19 +11,24 @@ from mmbatch.ops.mixing.mixer import Mixer
 
 
 def smooth_once(model: nn.Module, *mixers: object) -> None:
-    """If the model's loss smooths labels, turn off the mixing's default smoothing, or raise.
+    """If the model's loss smooths labels, turn off the default label smoothing of the mixing.
+
+    It raises if the user set ``label_smoothing`` on the mixing as well.
 
     Args:
-        model: The model, bare or wrapped. Its batch augments are found.
-        mixers: What else may mix its batches: the loader's ``collate_fn``, before workers copy it.
+        model: The model, which may be wrapped. Its batch augments are found automatically.
+        mixers: Other objects that may mix its batches, such as the loader's ``collate_fn``. Pass
+            that before the workers copy it.
     """
-    parts = list(model.modules())
-    losses = (part for part in parts if has_role(part, 'smoothing_losses'))
-    if (loss := next((one for one in losses if one.label_smooth_val), None)) is None:
+    modules = list(model.modules())
+    losses = (module for module in modules if has_role(module, 'smoothing_losses'))
+    if (loss := next(filter(attrgetter('label_smooth_val'), losses), None)) is None:
         return
-    # mmpretrain holds its augments in an object that is not a module.
-    held = [getattr(getattr(part, 'batch_augments', None), 'augments', ()) for part in parts]
-    for mixer in (*mixers, *parts, *(augment for group in held for augment in group)):
+    # mmpretrain keeps its augments in an object that is not a module.
+    augment_lists = [
+        getattr(getattr(module, 'batch_augments', None), 'augments', ()) for module in modules
+    ]
+    for mixer in (*mixers, *modules, *(augment for group in augment_lists for augment in group)):
         given = None
         if isinstance(mixer, Mixer):
             given = mixer.label_smoothing = mixer.given_smoothing or 0

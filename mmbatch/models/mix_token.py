@@ -1,4 +1,7 @@
-"""MixToken (Jiang et al. 2021): partners swap a rectangle of tokens, and swap the outputs back."""
+"""MixToken (Jiang et al. 2021): pairs of samples swap a rectangle of their tokens.
+
+Samples i and B - 1 - i form a pair. The model swaps the output tokens back before the loss.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,14 +17,19 @@ Box = tuple[int, int, int, int]
 
 
 class TokenLayout(NamedTuple):
-    """A backbone's (rows, cols) at one image shape, and whether its patch embedding has them."""
+    """A backbone's token grid for one image shape.
+
+    Attributes:
+        grid: The (rows, cols) of the output tokens.
+        embedded: Whether the patch embedding has the same grid, as in a ViT.
+    """
 
     grid: Grid
     embedded: bool
 
 
 def find_token_layout(backbone: Backbone, images: Tensor) -> TokenLayout:
-    """Run a blank image through, since only the backbone knows how it rounds its sizes."""
+    """Find the grid by running a blank image, since each backbone rounds sizes differently."""
     embeddings: list[Tensor] = []
 
     def keep(tokens: Tensor) -> Tensor:
@@ -36,11 +44,11 @@ def find_token_layout(backbone: Backbone, images: Tensor) -> TokenLayout:
 
 
 def mixed_features(backbone: Backbone, images: Tensor, layout: TokenLayout, box: Box) -> Tensor:
-    """The backbone's features, with ``box`` swapped between samples i and B - 1 - i."""
+    """Return the backbone's features, with ``box`` swapped within each pair of samples."""
     if layout.embedded:
         with _after_embedding(backbone, lambda x: fix_shape(swap_tokens(x, layout.grid, box))):
             return backbone(images)
-    # A CNN has no tokens before its last stage, so the pixels of their cells are swapped.
+    # A CNN has no tokens before its last stage, so swap the pixels that the tokens cover.
     (rows, cols), (height, width) = layout.grid, images.shape[2:]
     x1, y1, x2, y2 = box
     cells = (x1 * width // cols, y1 * height // rows, x2 * width // cols, y2 * height // rows)
@@ -49,7 +57,7 @@ def mixed_features(backbone: Backbone, images: Tensor, layout: TokenLayout, box:
 
 @uncompiled
 def swap_tokens(tokens: Tensor, grid: Grid, box: Box) -> Tensor:
-    """A copy of ``tokens``, in any usual layout, with ``box`` swapped between partners."""
+    """Return a copy of ``tokens`` with ``box`` swapped within each pair of samples."""
     x1, y1, x2, y2 = box
     swapped = tokens.clone()
     cells = cast(Tensor, _on_grid(swapped, grid))
@@ -58,7 +66,7 @@ def swap_tokens(tokens: Tensor, grid: Grid, box: Box) -> Tensor:
 
 
 def _on_grid(tokens: Tensor, grid: Sequence[int]) -> Tensor | None:
-    """A (B, rows, cols, D) view, or None if the tokens don't lie on this grid."""
+    """Return a (B, rows, cols, D) view of the tokens, or None if they don't have this grid."""
     if tokens.ndim == 3:
         return tokens.unflatten(1, grid) if tokens.shape[1] == grid[0] * grid[1] else None
     if tokens.shape[1:3] == grid:
@@ -70,7 +78,7 @@ def _on_grid(tokens: Tensor, grid: Sequence[int]) -> Tensor | None:
 def _after_embedding(backbone: Backbone, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
     @uncompiled
     def hook(module: nn.Module, arguments: object, output: Tensor | tuple[Tensor, ...]) -> object:
-        # mmpretrain's embedding returns its grid beside the tokens.
+        # mmpretrain's embedding returns (tokens, grid).
         return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
 
     embedding = getattr(backbone.net, 'patch_embed', None)

@@ -1,4 +1,4 @@
-"""Keeps a model's data preprocessor from undoing the scales that a sampler plans."""
+"""Stops a model's data preprocessor from changing the scales that a sampler plans."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -10,57 +10,61 @@ from mmbatch.hosts import has_class_name, has_role
 
 
 def fit_preprocessor(model: nn.Module, scales: Iterable[Sequence[int]]) -> None:
-    """See that ``model`` trains at the planned sizes, or raise. It may be called again.
+    """Make sure that ``model`` trains at the planned scales. Calling it again is safe.
 
-    Padding to a fixed size is turned off. What else changes the size is an error: now if the
-    preprocessor's settings show it, and otherwise at the first such batch.
+    It turns off any padding to a fixed size. Any other change of the size raises an error: at once
+    if the preprocessor's settings show the change, and otherwise at the first such batch.
 
     Args:
-        model: The model, bare or wrapped.
-        scales: The plan's (width, height) pairs, before any grouping. With none, nothing is done.
+        model: The model, which may be wrapped.
+        scales: The planned (width, height) pairs, before grouping by aspect ratio. If there are
+            none, nothing is done.
     """
     planned = {(int(width), int(height)) for width, height in scales}
-    owner = next((part for part in model.modules() if hasattr(part, 'data_preprocessor')), None)
+    owner = next(
+        (module for module in model.modules() if hasattr(module, 'data_preprocessor')), None
+    )
     if not planned or owner is None:
         return
     preprocessor = owner.get_submodule('data_preprocessor')
-    resizes = any(getattr(part, 'takes_planned_scale', False) for part in model.modules())
-    for part in preprocessor.modules():
-        if has_role(part, 'batch_resizers') and not hasattr(part, 'takes_planned_scale'):
+    resizes = any(getattr(module, 'takes_planned_scale', False) for module in model.modules())
+    for module in preprocessor.modules():
+        if has_role(module, 'batch_resizers') and not hasattr(module, 'takes_planned_scale'):
             raise InputError(
-                f"The host's {type(part).__name__} would replace the scales that MultiScaleSampler "
-                "plans. Remove it from batch_augments, or use 'mmbatch.BatchSyncRandomResize'."
+                f"The host's {type(module).__name__} would replace the scales that "
+                'MultiScaleSampler plans. Remove it from batch_augments, or use '
+                "'mmbatch.BatchSyncRandomResize'."
             )
-        _stop_fixed_padding(part)
+        _stop_fixed_padding(module)
         if not resizes:
-            _check_divisor(part, planned)
+            _check_divisor(module, planned)
     if not hasattr(preprocessor, 'planned_scales'):
         preprocessor.register_forward_hook(_check_batch, with_kwargs=True)
     vars(preprocessor)['planned_scales'] = planned
 
 
-def _stop_fixed_padding(part: nn.Module) -> None:
-    settings = vars(part)
-    if has_class_name(part, 'SegDataPreProcessor') and settings['size'] is not None:
+def _stop_fixed_padding(module: nn.Module) -> None:
+    settings = vars(module)
+    if has_class_name(module, 'SegDataPreProcessor') and settings['size'] is not None:
         settings.update(size=None, size_divisor=1)
-    for pad in part.modules() if 'pad_mask' in settings else ():
-        if pad is not part and has_class_name(pad, 'BatchFixedSizePad'):
-            theirs = vars(pad)
-            theirs['size'] = (0, 0)
+    for pad in module.modules() if 'pad_mask' in settings else ():
+        if pad is not module and has_class_name(pad, 'BatchFixedSizePad'):
+            pad_settings = vars(pad)
+            pad_settings['size'] = (0, 0)
             # The preprocessor now pads the masks, which must still cover a batch of unequal images.
             for flag, value in (('pad_mask', 'mask_pad_value'), ('pad_seg', 'seg_pad_value')):
-                if theirs[flag]:
-                    settings.update({flag: True, value: theirs[value]})
+                if pad_settings[flag]:
+                    settings.update({flag: True, value: pad_settings[value]})
 
 
-def _check_divisor(part: nn.Module, planned: set[Scale]) -> None:
+def _check_divisor(module: nn.Module, planned: set[Scale]) -> None:
     for name in ('pad_size_divisor', 'size_divisor'):
-        divisor = getattr(part, name, None) or 1
-        if odd := [scale for scale in planned if scale[0] % divisor or scale[1] % divisor]:
+        divisor = getattr(module, name, None) or 1
+        if indivisible := [scale for scale in planned if scale[0] % divisor or scale[1] % divisor]:
             raise InputError(
-                f'{type(part).__name__} has {name}={divisor}, so it would pad the planned scale '
-                f'{min(odd)}. Plan sides that are multiples of {divisor}: give MultiScaleSampler '
-                f'divided_factor={divisor}.'
+                f'{type(module).__name__} has {name}={divisor}, so it would pad the planned scale '
+                f'{min(indivisible)}. Plan sides that are multiples of {divisor}: give '
+                f'MultiScaleSampler divided_factor={divisor}.'
             )
 
 
@@ -71,8 +75,8 @@ def _check_batch(
     inputs = output.get('inputs') if isinstance(output, Mapping) else None
     if training and isinstance(inputs, Tensor) and inputs.ndim == 4:
         scale = (int(inputs.shape[3]), int(inputs.shape[2]))
-        own = Training.current and Training.current.step.scale
-        if scale not in ([own] if own else vars(preprocessor)['planned_scales']):
+        batch_scale = Training.current and Training.current.step.scale
+        if scale not in ([batch_scale] if batch_scale else vars(preprocessor)['planned_scales']):
             raise InputError(
                 f'The model got a batch of {scale[0]}×{scale[1]} (w×h), which MultiScaleSampler '
                 'did not plan. Remove the Pad, crop or resize that follows the resize to the '

@@ -23,7 +23,12 @@ from mmbatch.models.mix_token import (
 )
 from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
-from mmbatch.models.token_settings import RECORD, TokenSettings, make_record, read_record
+from mmbatch.models.token_settings import (
+    RECORD,
+    TokenSettings,
+    settings_from_tensor,
+    settings_to_tensor,
+)
 from mmbatch.ops.eager import fix_shape, uncompiled
 from mmbatch.ops.mixing.draw import draw_patches
 from mmbatch.ops.tokens.targets import TokenTargets
@@ -36,28 +41,49 @@ Samples = Sequence[BaseDataElement] | None
 
 @MODELS.register_module()
 class TokenLabelClassifier(BaseModel):
-    """A backbone with a class head and a token head. It also trains on plain labels.
+    """An image classifier with a class head and a token head, as in LV-ViT (Jiang et al. 2021).
 
-    ``class_target``, ``temperature`` and ``token_vote`` are its ``settings``. With a token head,
-    the state dict records them and ``mix_token``, and loading one sets those not given here.
+    It maps images (B, 3, H, W) to logits (B, num_classes). In training, each token learns from the
+    image's label map, or from its plain label if there is no map.
+
+    If there is a token head, the state dict stores ``class_target``, ``temperature``,
+    ``token_vote`` and ``mix_token``. Loading it restores those that are left at None here. The
+    attribute ``settings`` holds the first three.
 
     Args:
-        backbone: A timm model's name, a registered backbone's config, or a module.
-        num_classes: By default, that of the timm model's own head.
-        pretrained: Load timm's weights. The head is kept if the number of classes is.
-        timm_args: More arguments for ``timm.create_model``.
-        token_head: Without one, this is a plain classifier.
-        mix_token: Use MixToken in training, if there is a token head. By default, only where the
-            backbone's patch embedding has the tokens' grid, as a ViT's has.
-        class_target: With label maps, the class head learns the true ``'label'`` or the
-            ``'teacher'``'s opinion of the crop. By default the label, if there is a token head.
-        temperature: Divides the maps' and the token head's logits in the loss. By default 4.
-        token_vote: The weight of each class's best token in a prediction. By default 0.
-        label_smoothing: By default that of the preprocessor's ``TokenLabelMixup``, or 0.1.
-        loss: ``TokenLabelCrossEntropy``'s config. Its ``type`` may be left out.
-        data_preprocessor: ``ClsDataPreprocessor``'s config. Its ``type`` may be left out, and its
-            ``mean`` and ``std`` default to the timm model's.
-        init_cfg: As in MMEngine.
+        backbone: The name of a timm model, the config of a registered backbone, or a module.
+        num_classes: The number of classes. None takes the timm model's. Default: ``None``.
+        pretrained: Load timm's weights. The head is loaded too, if the number of classes is
+            unchanged. Default: ``False``.
+        timm_args: More arguments for ``timm.create_model``. Default: ``None``.
+        token_head: False makes a plain classifier. Default: ``True``.
+        mix_token: Use MixToken in training, if there is a token head. None means only if the patch
+            embedding has the same grid as the output tokens, as in a ViT. Default: ``None``.
+        class_target: What the class head learns if there are label maps: the true ``'label'``, or
+            the ``'teacher'``'s prediction for the crop. None means the label if there is a token
+            head, and otherwise the teacher. Default: ``None``.
+        temperature: The loss divides the logits of the maps and of the token head by this. None
+            means 4. Default: ``None``.
+        token_vote: In a prediction, the weight of the highest token logit of each class. None means
+            0. Default: ``None``.
+        label_smoothing: None takes the value of the preprocessor's ``TokenLabelMixup``, or else
+            0.1. Default: ``None``.
+        loss: The config of ``TokenLabelCrossEntropy``. ``type`` is optional. Default: ``None``.
+        data_preprocessor: The config of ``ClsDataPreprocessor``, or a module. ``type`` is optional,
+            and ``mean`` and ``std`` default to the timm model's. Default: ``None``.
+        init_cfg: How MMEngine initialises the weights. Default: ``None``.
+
+    Example:
+        >>> import torch
+        >>> from mmengine.structures import BaseDataElement
+        >>> from mmbatch import SmallCNN, TokenLabelClassifier
+        >>> model = TokenLabelClassifier(SmallCNN(), num_classes=5)
+        >>> images = torch.rand(2, 3, 32, 32)
+        >>> model(images).shape
+        torch.Size([2, 5])
+        >>> samples = [BaseDataElement(gt_label=0), BaseDataElement(gt_label=3)]
+        >>> list(model(images, samples, mode='loss'))
+        ['loss_cls', 'loss_token']
     """
 
     def __init__(
@@ -86,16 +112,16 @@ class TokenLabelClassifier(BaseModel):
         self.backbone, self.num_classes = net, net.num_classes
         self.token_head: nn.Linear | None = None
         if check_flag('token_head', token_head):
-            # From zero, so that until it is trained the class head predicts alone.
+            # Start from zero, so that an untrained token head doesn't affect predictions.
             self.token_head = nn.Linear(net.num_features, self.num_classes)
             nn.init.zeros_(self.token_head.weight)
             nn.init.zeros_(self.token_head.bias)
         self.mix_token = None if mix_token is None else check_flag('mix_token', mix_token)
-        self._mixing_given = mix_token is not None
-        self._given = class_target, temperature, token_vote
-        # Without a token head, the teacher's opinion of the crop is the only use of a map.
-        usual = TokenSettings() if token_head else TokenSettings('teacher')
-        self.settings = usual.overridden(*self._given)
+        self._mix_token_given = mix_token is not None
+        self._given_settings = class_target, temperature, token_vote
+        # Without a token head, a label map is only useful as the class head's target.
+        defaults = TokenSettings() if token_head else TokenSettings('teacher')
+        self.settings = defaults.override(*self._given_settings)
         self.loss_module = root.MODELS.build({'type': TokenLabelCrossEntropy, **(loss or {})})
         self.unmixed = self._target_builder(label_smoothing)
         self._layouts: dict[tuple[int, ...], TokenLayout] = {}
@@ -108,9 +134,17 @@ class TokenLabelClassifier(BaseModel):
         targets: Targets = None,
         views: Sequence[int] | None = None,
     ) -> Tensor | dict[str, Tensor] | list[BaseDataElement]:
-        """Logits (``'tensor'``), losses (``'loss'``) or samples with predictions (``'predict'``).
+        """Run the model. The data preprocessor provides all the arguments except ``mode``.
 
-        ``inputs`` are normalised (B, 3, H, W) images. The preprocessor gives the other arguments.
+        Args:
+            inputs: Normalised images, (B, 3, H, W).
+            data_samples: One for each image, with ``gt_label`` and optionally ``label_maps``.
+            mode: ``'tensor'``, ``'loss'`` or ``'predict'``.
+            targets: The targets of a mixed batch, or a function that builds them for a token grid.
+            views: The number of views of each image, if ``inputs`` holds several.
+
+        Returns:
+            The logits, a dict of losses, or the data samples with their predictions.
         """
         check_choice('mode', mode, ('tensor', 'loss', 'predict'))
         for sample in data_samples or ():
@@ -123,12 +157,12 @@ class TokenLabelClassifier(BaseModel):
                 )
         if mode == 'loss':
             return self.loss(inputs, data_samples, targets)
-        return (
-            self.predict(inputs, data_samples, views) if mode == 'predict' else self.logits(inputs)
-        )
+        if mode == 'predict':
+            return self.predict(inputs, data_samples, views)
+        return self.logits(inputs)
 
     def logits(self, inputs: Tensor) -> Tensor:
-        """The class head's logits plus ``token_vote`` times each class's best token's, (B, C)."""
+        """Return the class logits (B, C), plus ``token_vote`` × each class's top token logit."""
         features = self._features(inputs)
         logits = self.backbone.classify(features)
         if self.token_head is None or not self.settings.token_vote:
@@ -137,7 +171,7 @@ class TokenLabelClassifier(BaseModel):
         return logits + self.settings.token_vote * tokens.amax((1, 2))
 
     def dense_logits(self, inputs: Tensor) -> Tensor:
-        """A teacher's map, (B, C, rows, cols): from the token head, or else the class head."""
+        """Return (B, C, rows, cols) logits for a label map, from the token head if there is one."""
         features, shape = self._features(inputs), inputs.shape[2:]
         if self.token_head is None:
             return self.backbone.classify_tokens(features, shape).permute(0, 3, 1, 2)
@@ -147,7 +181,7 @@ class TokenLabelClassifier(BaseModel):
         self, inputs: Tensor, data_samples: Samples, targets: Targets = None
     ) -> dict[str, Tensor]:
         box = None
-        if self._mixes(inputs):
+        if self._uses_mix_token(inputs):
             layout = self.layout(inputs)
             box = _draw_box(layout.grid)
             features = mixed_features(self.backbone, inputs, layout, box)
@@ -159,11 +193,25 @@ class TokenLabelClassifier(BaseModel):
             tokens = self.backbone.tokens(features, inputs.shape[2:])
             tokens = tokens if box is None else swap_tokens(tokens, grid, box)
             token_logits = self.token_head(tokens.flatten(1, 2))
+        targets, temperature = self._loss_targets(inputs, data_samples, targets, grid)
+        if token_logits is not None and temperature != 1:
+            token_logits = token_logits / temperature
+        outputs = (self.backbone.classify(features), token_logits, box)
+        losses = self.loss_module.parts(outputs, targets)
+        if token_logits is not None and temperature != 1:
+            # This keeps the gradient's magnitude, as in Hinton et al. 2015.
+            losses['loss_token'] = losses['loss_token'] * temperature**2
+        return losses
+
+    def _loss_targets(
+        self, inputs: Tensor, data_samples: Samples, targets: Targets, grid: Grid
+    ) -> tuple[Tensor | TokenTargets, float]:
+        """Return the targets for this token grid, and the temperature of the token targets."""
         if targets is None:
-            targets = partial(
-                self.unmixed.build_targets, data_samples, self.unmixed.mix_images(inputs)
-            )
+            unmixed = self.unmixed.mix_images(inputs)
+            targets = partial(self.unmixed.build_targets, data_samples, unmixed)
         elif isinstance(targets, TokenTargets) and data_samples and grid != (1, 1):
+            # The collate function built these. Build them again for another grid or temperature.
             fits = targets.grid == grid and self.settings.temperature == 1
             if not fits and (maps := data_samples[0].get('mixed_maps')):
                 targets = partial(maps.targets, inputs)
@@ -171,7 +219,9 @@ class TokenLabelClassifier(BaseModel):
         if callable(targets):
             targets = targets(label_size=grid, temperature=temperature)
         elif (
-            isinstance(targets, TokenTargets) and token_logits is not None and targets.grid != grid
+            isinstance(targets, TokenTargets)
+            and self.token_head is not None
+            and targets.grid != grid
         ):
             raise InputError(
                 f'The model has a grid of {grid} tokens, but the targets have {targets.grid}. Give '
@@ -182,15 +232,7 @@ class TokenLabelClassifier(BaseModel):
         if isinstance(targets, TokenTargets) and self.settings.class_target == 'label':
             targets = targets._replace(crops=targets.labels)
         has_tokens = isinstance(targets, TokenTargets) and targets.values is not None
-        softened = has_tokens and temperature != 1
-        if token_logits is not None and softened:
-            token_logits = token_logits / temperature
-        outputs = (self.backbone.classify(features), token_logits, box)
-        losses = self.loss_module.parts(outputs, targets)
-        if token_logits is not None and softened:
-            # Keeps the gradient's size, as in Hinton et al. 2015.
-            losses['loss_token'] = losses['loss_token'] * temperature**2
-        return losses
+        return targets, temperature if has_tokens else 1.0
 
     def predict(
         self, inputs: Tensor, data_samples: Samples = None, views: Sequence[int] | None = None
@@ -208,7 +250,7 @@ class TokenLabelClassifier(BaseModel):
 
     @uncompiled
     def layout(self, inputs: Tensor) -> TokenLayout:
-        """The backbone's token grid for images of this shape."""
+        """Return the backbone's token grid for images of this shape."""
         shape = tuple(inputs.shape[2:])
         if shape not in self._layouts:
             self._layouts[shape] = find_token_layout(self.backbone, inputs)
@@ -216,16 +258,17 @@ class TokenLabelClassifier(BaseModel):
             fix_shape(inputs)  # torch can't compile a position embedding's resize to any size.
         return self._layouts[shape]
 
-    def _mixes(self, inputs: Tensor) -> bool:
+    def _uses_mix_token(self, inputs: Tensor) -> bool:
         if self.token_head is None or not self.training:
             return False
         return self.layout(inputs).embedded if self.mix_token is None else self.mix_token
 
     def _temperature(self, built_here: bool) -> float:
-        if not built_here and self._given[1] not in (None, 1):
+        if not built_here and self._given_settings[1] not in (None, 1):
             raise InputError(
-                f"temperature={self._given[1]} can't reach targets that are given finished. "
-                'Leave it out, or give the model data samples that hold the label maps.'
+                f"temperature={self._given_settings[1]} can't be applied to targets that are "
+                'already built. Leave it out, or give the model data samples that hold the label '
+                'maps.'
             )
         return self.settings.temperature if built_here else 1.0
 
@@ -234,16 +277,16 @@ class TokenLabelClassifier(BaseModel):
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.token_head is not None:
-            destination[prefix + RECORD] = make_record(self.settings, self.mix_token)
+            destination[prefix + RECORD] = settings_to_tensor(self.settings, self.mix_token)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, *others: object
     ) -> None:
-        record = state_dict.pop(prefix + RECORD, None)  # Loaders pass a copy.
+        record = state_dict.pop(prefix + RECORD, None)  # The caller passes a copy.
         if self.token_head is not None and f'{prefix}token_head.weight' in state_dict:
-            settings, mixing = read_record(record)
-            settings = settings.overridden(*self._given)
-            mixing = self.mix_token if self._mixing_given else mixing
+            settings, mixing = settings_from_tensor(record)
+            settings = settings.override(*self._given_settings)
+            mixing = self.mix_token if self._mix_token_given else mixing
             if (settings, mixing) != (self.settings, self.mix_token):
                 taken = f'{settings} and mix_token={mixing}'
                 print_log(f'The model takes {taken} from its checkpoint.', 'current')
@@ -252,7 +295,7 @@ class TokenLabelClassifier(BaseModel):
 
     def _features(self, inputs: Tensor) -> Tensor:
         if self.token_head is not None:
-            self.layout(inputs)  # Refuses a size that the backbone can't take, in plain words.
+            self.layout(inputs)  # Raises a clear error for a size that the backbone can't take.
         return self.backbone(inputs)
 
     def _target_builder(self, smoothing: float | None) -> TokenLabelMixup:
@@ -269,7 +312,7 @@ class TokenLabelClassifier(BaseModel):
 
 @uncompiled
 def _draw_box(grid: Grid) -> Box:
-    # From the host's generator, which mmbatch's loops seed for each step.
+    # Draw from torch's CPU generator, which mmbatch's loops seed for each step.
     return draw_patches(int(torch.randint(2**62, (), device='cpu')), grid, alpha=1.0)
 
 

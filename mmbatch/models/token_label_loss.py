@@ -23,12 +23,24 @@ Outputs = Tensor | Sequence[Any]
 
 @MODELS.register_module()
 class TokenLabelCrossEntropy(nn.Module):
-    """The soft cross-entropy of the class token, plus its mean over the patch tokens.
+    """The loss of token labeling (Jiang et al. 2021), which is a scalar.
+
+    It adds the soft cross-entropy of the class logits (B, C) and the mean soft cross-entropy of the
+    token logits (B, N, C).
 
     Args:
-        dense_weight: The weight of the tokens' loss.
-        cls_weight: The weight of the class token's loss.
-        ground_truth: Blend the true label into the teacher's target for the class token.
+        dense_weight: The weight of the tokens' loss. Default: ``1.0``.
+        cls_weight: The weight of the class loss. Default: ``1.0``.
+        ground_truth: Blend the true label into the teacher's target for the class logits.
+            Default: ``False``.
+
+    Example:
+        >>> import torch
+        >>> from mmbatch import TokenLabelCrossEntropy
+        >>> class_logits, token_logits = torch.zeros(2, 4), torch.zeros(2, 9, 4)
+        >>> soft_labels = torch.eye(4)[:2]
+        >>> TokenLabelCrossEntropy()((class_logits, token_logits), soft_labels)
+        tensor(2.7726)
     """
 
     def __init__(
@@ -42,39 +54,44 @@ class TokenLabelCrossEntropy(nn.Module):
             raise InputError('dense_weight and cls_weight are both 0, so nothing would be trained.')
 
     def forward(self, outputs: Outputs, targets: Tensor | TokenTargets) -> Tensor:
-        """The loss, in float32 for half-precision logits.
+        """Return the loss. It is float32 if the logits are in half precision.
 
         Args:
-            outputs: Class logits (B, C), token logits (B, N, C) row by row or None, and optionally
-                MixToken's x1, y1, x2, y2 in tokens. Or the class logits alone.
-            targets: What ``TokenLabelMixup`` returns.
+            outputs: The class logits (B, C), or a tuple that starts with them. The tuple's second
+                item is the token logits (B, N, C) in row-major order, or None. Its optional third
+                item is MixToken's box x1, y1, x2, y2, in tokens.
+            targets: The targets that ``TokenLabelMixup`` returns.
         """
         first, *others = self.parts(outputs, targets).values()
         return sum(others, first)
 
     @uncompiled
     def parts(self, outputs: Outputs, targets: Tensor | TokenTargets) -> dict[str, Tensor]:
-        """The weighted ``loss_cls`` and, if there are token logits, ``loss_token``."""
+        """Return the weighted ``loss_cls`` and, if there are token logits, ``loss_token``."""
         logits, tokens, box = _read_outputs(outputs)
         targets = _read_targets(targets, logits, tokens)
-        own = targets.crops
+        class_targets = targets.crops
         if self.ground_truth:
-            own = correct_by_label(own, targets.labels)
-        whole = own if box is None else blend(own, _box_share(box, tokens))
-        losses = {'loss_cls': self.cls_weight * cross_entropy(logits, whole)}
+            class_targets = correct_by_label(class_targets, targets.labels)
+        mixed = class_targets if box is None else blend(class_targets, _box_share(box, tokens))
+        losses = {'loss_cls': self.cls_weight * cross_entropy(logits, mixed)}
         if tokens is not None:
-            losses['loss_token'] = self.dense_weight * token_cross_entropy(tokens, targets, own)
+            losses['loss_token'] = self.dense_weight * token_cross_entropy(
+                tokens, targets, class_targets
+            )
         return losses
 
 
 def _read_outputs(outputs: Outputs) -> tuple[Tensor, Tensor | None, Any]:
     items: list[Any] = list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
     logits, tokens, box = (items + [None] * 3)[:3]
-    right = len(items) <= 3 and isinstance(logits, Tensor) and logits.ndim == 2 and logits.numel()
-    if right and tokens is not None:
-        right = isinstance(tokens, Tensor) and tokens.ndim == 3 and tokens.numel()
-        right = right and tokens.shape[::2] == logits.shape
-    if not right:
+    is_valid = (
+        len(items) <= 3 and isinstance(logits, Tensor) and logits.ndim == 2 and logits.numel()
+    )
+    if is_valid and tokens is not None:
+        is_valid = isinstance(tokens, Tensor) and tokens.ndim == 3 and tokens.numel()
+        is_valid = is_valid and tokens.shape[::2] == logits.shape
+    if not is_valid:
         raise InputError(
             'The loss takes (class logits (B, C), token logits (B, N, C)) and an optional MixToken '
             f'box, but got ({", ".join(map(describe, items))}).'

@@ -1,4 +1,4 @@
-"""How a classifier learns from label maps and predicts with its tokens, and the record of it."""
+"""The settings by which a classifier uses its tokens, and their form in a checkpoint."""
 
 from typing import NamedTuple
 
@@ -7,44 +7,45 @@ from torch import Tensor
 
 from mmbatch.errors import InputError, check_choice, check_number
 
-#: The record's key in a state dict.
+#: The key under which a state dict stores the settings.
 RECORD = 'token_settings'
 _CLASS_TARGETS = ('label', 'teacher')
 _MIX_TOKEN = (False, True, None)
 
 
 class TokenSettings(NamedTuple):
-    """``TokenLabelClassifier``'s three arguments of these names."""
+    """The three arguments of ``TokenLabelClassifier`` that have these names."""
 
     class_target: str = 'label'
     temperature: float = 4.0
     token_vote: float = 0.0
 
-    def overridden(
+    def override(
         self, class_target: str | None, temperature: float | None, token_vote: float | None
     ) -> 'TokenSettings':
-        """These settings, with those that are not None in their places."""
-        given = zip(self, (class_target, temperature, token_vote), strict=True)
-        target, heat, vote = (own if new is None else new for own, new in given)
+        """Return a copy in which each argument that is not None replaces the current value."""
+        class_target = self.class_target if class_target is None else class_target
+        temperature = self.temperature if temperature is None else temperature
+        token_vote = self.token_vote if token_vote is None else token_vote
         return TokenSettings(
-            check_choice('class_target', target, _CLASS_TARGETS),
-            check_number('temperature', heat, 0.01, 100),
-            check_number('token_vote', vote),
+            check_choice('class_target', class_target, _CLASS_TARGETS),
+            check_number('temperature', temperature, 0.01, 100),
+            check_number('token_vote', token_vote),
         )
 
 
-#: Those of Jiang et al. 2021.
+#: The settings of LV-ViT (Jiang et al. 2021).
 LV_VIT = TokenSettings('teacher', 1.0, 0.5)
 
 
-def make_record(settings: TokenSettings, mix_token: bool | None) -> Tensor:
-    """As a tensor, which is all that weight averaging and safetensors take."""
+def settings_to_tensor(settings: TokenSettings, mix_token: bool | None) -> Tensor:
+    """Encode the settings as a tensor, since weight averaging and safetensors take only tensors."""
     target, mixing = _CLASS_TARGETS.index(settings.class_target), _MIX_TOKEN.index(mix_token)
     return torch.tensor([target, *settings[1:], mixing], dtype=torch.float64, device='cpu')
 
 
-def read_record(record: Tensor | None) -> tuple[TokenSettings, bool | None]:
-    """The settings and ``mix_token``. What a record lacks was as in LV-ViT."""
+def settings_from_tensor(record: Tensor | None) -> tuple[TokenSettings, bool | None]:
+    """Decode the settings and ``mix_token``. Those that a checkpoint lacks get LV-ViT's values."""
     if record is None:
         return LV_VIT, True
     values = record.tolist() if record.ndim == 1 else []
@@ -56,5 +57,5 @@ def read_record(record: Tensor | None) -> tuple[TokenSettings, bool | None]:
             f'and a mix_token of 0 to 2, but is {record.tolist()!s:.80}.'
         )
     target, temperature, vote, mixing = values
-    settings = TokenSettings().overridden(_CLASS_TARGETS[int(target)], temperature, vote)
+    settings = TokenSettings().override(_CLASS_TARGETS[int(target)], temperature, vote)
     return settings, _MIX_TOKEN[int(mixing)]

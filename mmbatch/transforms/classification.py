@@ -1,6 +1,6 @@
-"""The steps of a classification pipeline. Images are (height, width, 3) uint8 BGR, as in MMCV.
+"""The transforms of a classification pipeline. Images are (H, W, 3) uint8 BGR, as in MMCV.
 
-Random draws come from the ``random`` module, which ``PlannedDataset`` seeds for each sample.
+Random numbers come from the ``random`` module, which the planned loader seeds for each sample.
 """
 
 import math
@@ -32,18 +32,28 @@ from mmbatch.transforms.map_view import view_map
 from mmbatch.transforms.target_resizer import TargetResizer, may_be_geometry
 
 _ATTEMPTS, _TINY = 10, 1e-9
-#: A resized image is at most this many times as long as its centre crop.
-_REACH = 8
+#: ``CenterCrop`` resizes a region that is at most this many times as long as the crop.
+_MAX_ELONGATION = 8
 _META_KEYS = ('sample_idx', 'img_path', 'ori_shape', 'img_shape', 'valid_ratio')
 
 
 @TRANSFORMS.register_module()
 class LoadImage(ImageTransform):
-    """Decodes ``img_path`` into ``img``, as ``mmbatch label`` does.
+    """Decodes the file at ``img_path`` into ``img``, an upright (H, W, 3) uint8 BGR array.
+
+    It also sets ``img_shape`` and ``ori_shape``. ``mmbatch label`` decodes images in the same way.
 
     Args:
-        min_side: Decode a large JPEG at a fraction of its size that keeps this short side. Boxes
-            follow. A sample with other targets in the file's pixels is decoded whole.
+        min_side: If set, a large JPEG is decoded at 1/2, 1/4 or 1/8 of its size, as long as its
+            short side keeps this many pixels. Boxes are scaled to match. A sample with any other
+            geometry, such as masks, is decoded at its full size. Default: ``None``.
+
+    Example:
+        >>> from PIL import Image
+        >>> from mmbatch import LoadImage
+        >>> Image.new('RGB', (80, 60)).save('photo.png')
+        >>> LoadImage()(dict(img_path='photo.png'))['img'].shape
+        (60, 80, 3)
     """
 
     def __init__(self, min_side: int | None = None) -> None:
@@ -54,18 +64,18 @@ class LoadImage(ImageTransform):
         return results
 
     def shared(self, results: Results) -> Results:
-        """As a call, but the image may be the cache's own, which can't be written."""
+        """Load the image without copying it. The array may be the cache's read-only one."""
         path = results['img_path']
-        reduces = self.min_side and all(
+        may_reduce = self.min_side and all(
             FIELD_KINDS.get(name, 'boxes') == 'boxes' and not may_be_geometry(name, value, ())
             for name, value in results.items()
             if value is not None
         )
-        side = self.min_side if reduces else None
+        side = self.min_side if may_reduce else None
         results['img'] = img = cached_image(os.fspath(path), side, partial(read_image, path, side))
         results['img_shape'] = results['ori_shape'] = img.shape[:2]
         results[MOVES] = []
-        if reduces and self.min_side and min(img.shape[:2]) >= self.min_side:
+        if may_reduce and self.min_side and min(img.shape[:2]) >= self.min_side:
             results[REDUCTION] = factor = _reduction(path, img)
             if factor > 1:
                 resizer = TargetResizer('LoadImage', Stretch((factor, factor), (1, 1)))
@@ -74,6 +84,7 @@ class LoadImage(ImageTransform):
 
 
 def _reduction(path: str, img: np.ndarray) -> int:
+    """Return the factor by which each side of ``img`` is smaller than in its file."""
     try:
         with open(path, 'rb') as file:
             return round(max(open_jpeg(file).size) / max(img.shape[:2]))
@@ -82,7 +93,7 @@ def _reduction(path: str, img: np.ndarray) -> int:
 
 
 class _Crop(ImageTransform):
-    """Gives a part of the image at ``scale``, or at the planned scale if there is one."""
+    """Base class of the crops, whose output has the planned scale or else ``scale``."""
 
     def __init__(self, scale: int | Sequence[int], interpolation: str) -> None:
         self.scale = check_scale('scale', scale)
@@ -91,13 +102,23 @@ class _Crop(ImageTransform):
 
 @TRANSFORMS.register_module()
 class RandomResizedCrop(_Crop):
-    """The Inception crop (Szegedy et al. 2015).
+    """Crops a random region of ``img`` and resizes it, as in Inception (Szegedy et al. 2015).
 
     Args:
-        scale: The output's side, or (width, height). A planned scale takes its place.
-        crop_ratio_range: The part of the image's area to keep.
-        aspect_ratio_range: The crop's w / h, as a multiple of the output's.
-        interpolation: ``'bicubic'`` or ``'bilinear'``. Both are antialiased.
+        scale: The output's side, or its (width, height). If the loader plans a scale, that is used
+            instead. Default: ``224``.
+        crop_ratio_range: The range of the fraction of the image's area to keep.
+            Default: ``(0.08, 1.0)``.
+        aspect_ratio_range: The range of the crop's width / height, as a multiple of the output's.
+            Default: ``(0.75, 1.3333333333333333)``.
+        interpolation: ``'bicubic'`` or ``'bilinear'``, both antialiased. Default: ``'bicubic'``.
+
+    Example:
+        >>> import numpy as np
+        >>> from mmbatch import RandomResizedCrop
+        >>> results = dict(img=np.zeros((60, 80, 3), np.uint8))
+        >>> RandomResizedCrop(scale=(48, 32))(results)['img'].shape
+        (32, 48, 3)
     """
 
     def __init__(
@@ -113,12 +134,12 @@ class RandomResizedCrop(_Crop):
 
     def __call__(self, results: Results) -> Results:
         layer, scale = self.layer(results), take_planned_scale() or self.scale
-        x, y, w, h = self.choose(*layer.size, scale[0] / scale[1])
+        x, y, w, h = self.draw_box(*layer.size, scale[0] / scale[1])
         apply_move(results, Cropped(layer, Window(x, y, x + w, y + h), scale, self.interpolation))
         return results
 
-    def choose(self, width: int, height: int, aspect: float) -> tuple[int, int, int, int]:
-        """The box's left, top, width and height, for an output whose w / h is ``aspect``."""
+    def draw_box(self, width: int, height: int, aspect: float) -> tuple[int, int, int, int]:
+        """Draw a crop's left, top, width and height. ``aspect`` is the output's width / height."""
         low, high = (aspect * ratio for ratio in self.aspect_ratio_range)
         for _ in range(_ATTEMPTS):
             w, h = _draw_sides(width * height, self.crop_ratio_range, (low, high))
@@ -132,12 +153,20 @@ class RandomResizedCrop(_Crop):
 
 @TRANSFORMS.register_module()
 class CenterCrop(_Crop):
-    """The usual view for evaluation. It resizes and then cuts, and rounds as timm does.
+    """Resizes ``img`` and then crops its centre, with timm's rounding. It is for evaluation.
 
     Args:
-        scale: The output's side, or (width, height). A planned scale takes its place.
-        crop_pct: The part of the short side to keep, as in timm.
-        interpolation: ``'bicubic'`` or ``'bilinear'``. Both are antialiased.
+        scale: The output's side, or its (width, height). If the loader plans a scale, that is used
+            instead. Default: ``224``.
+        crop_pct: The fraction of the short side to keep, as in timm. Default: ``0.875``.
+        interpolation: ``'bicubic'`` or ``'bilinear'``, both antialiased. Default: ``'bicubic'``.
+
+    Example:
+        >>> import numpy as np
+        >>> from mmbatch import CenterCrop
+        >>> results = dict(img=np.zeros((60, 80, 3), np.uint8))
+        >>> CenterCrop(scale=32)(results)['img'].shape
+        (32, 32, 3)
     """
 
     def __init__(
@@ -151,38 +180,60 @@ class CenterCrop(_Crop):
 
     def __call__(self, results: Results) -> Results:
         layer, scale = self.layer(results), take_planned_scale() or self.scale
-        resized = _covering(layer.size, *(math.floor(side / self.crop_pct) for side in scale))
-        # Of a very long image, only the middle is resized.
-        (width, across), (height, down) = map(_within_reach, layer.size, resized, scale)
-        part, size = _middle(layer.size, (width, height)), (across, down)
+        resized = _size_to_cover(layer.size, *(math.floor(side / self.crop_pct) for side in scale))
+        # Resize only the middle of a very long image.
+        (width, across), (height, down) = map(_limit_length, layer.size, resized, scale)
+        part, size = _center_window(layer.size, (width, height)), (across, down)
         apply_move(
-            results, Trimmed(Cropped(layer, part, size, self.interpolation), _middle(size, scale))
+            results,
+            Trimmed(Cropped(layer, part, size, self.interpolation), _center_window(size, scale)),
         )
         return results
 
 
 @TRANSFORMS.register_module()
 class RandomFlip(ImageTransform):
-    """Mirrors with probability ``prob``, in the ``direction`` 'horizontal' or 'vertical'."""
+    """Mirrors ``img`` at random. Label maps follow it, but boxes and masks don't.
+
+    Args:
+        prob: The probability of a flip. Default: ``0.5``.
+        direction: ``'horizontal'`` or ``'vertical'``. Default: ``'horizontal'``.
+
+    Example:
+        >>> import numpy as np
+        >>> from mmbatch import RandomFlip
+        >>> RandomFlip(prob=1)(dict(img=np.array([[1, 2, 3]], np.uint8)))['img'].tolist()
+        [[3, 2, 1]]
+    """
 
     def __init__(self, prob: float = 0.5, direction: str = 'horizontal') -> None:
         self.prob = check_number('prob', prob, 0, 1)
         self.direction = check_choice('direction', direction, ('horizontal', 'vertical'))
 
     def __call__(self, results: Results) -> Results:
-        layer, is_across = self.layer(results), self.direction == 'horizontal'
+        layer, is_horizontal = self.layer(results), self.direction == 'horizontal'
         if random.random() < self.prob:
-            apply_move(results, Mirrored(layer, is_across, not is_across))
+            apply_move(results, Mirrored(layer, is_horizontal, not is_horizontal))
         return results
 
 
 @TRANSFORMS.register_module()
 class RandomErasing(ImageTransform):
-    """Paints noise over a rectangle (Zhong et al. 2020). Its tokens keep their labels.
+    """Fills a random rectangle of the uint8 ``img`` with noise (Zhong et al. 2020).
+
+    The tokens inside the rectangle keep their labels.
 
     Args:
-        prob: The share of images to paint on.
-        area_range: The rectangle's part of the image's area.
+        prob: The probability that an image is changed. Default: ``0.25``.
+        area_range: The range of the fraction of the image's area that the rectangle covers.
+            Default: ``(0.02, 0.3333333333333333)``.
+
+    Example:
+        >>> import numpy as np
+        >>> from mmbatch import RandomErasing
+        >>> results = dict(img=np.zeros((60, 80, 3), np.uint8))
+        >>> RandomErasing(prob=1)(results)['img'].shape
+        (60, 80, 3)
     """
 
     def __init__(self, prob: float = 0.25, area_range: tuple[float, float] = (0.02, 1 / 3)) -> None:
@@ -206,7 +257,7 @@ class RandomErasing(ImageTransform):
         return results
 
 
-# The quantiles of a normal distribution with the mean and spread of photographs' pixels.
+# The quantiles of a normal distribution with the mean and standard deviation of photos' pixels.
 _NOISE_LEVELS = (
     (114 + 57 * math.sqrt(2) * torch.linspace(-255 / 256, 255 / 256, 256, device='cpu').erfinv())
     .clamp(0, 255)
@@ -217,13 +268,22 @@ _NOISE_LEVELS = (
 
 @TRANSFORMS.register_module()
 class PackClsInputs(ImageTransform):
-    """Ends a pipeline with ``inputs``, uint8 (3, H, W), and a data sample.
+    """Ends a classification pipeline: returns a dict of ``inputs`` and ``data_samples``.
 
-    The sample holds ``gt_label`` and, after ``LoadLabelMap``, ``label_maps`` fitted to the image.
-    Several views of an image give ``inputs`` of shape (views, 3, H, W).
+    ``inputs`` is a uint8 tensor (3, H, W), or (views, 3, H, W) after ``MultiCropViews``. The data
+    sample holds ``gt_label``. After ``LoadLabelMap`` it also holds ``label_maps``, fitted to the
+    augmented image.
 
     Args:
-        meta_keys: What to keep as the sample's metainfo, where present.
+        meta_keys: The keys to keep as the sample's metainfo, if they are present.
+            Default: ``('sample_idx', 'img_path', 'ori_shape', 'img_shape', 'valid_ratio')``.
+
+    Example:
+        >>> import numpy as np
+        >>> from mmbatch import PackClsInputs
+        >>> packed = PackClsInputs()(dict(img=np.zeros((60, 80, 3), np.uint8), gt_label=2))
+        >>> packed['inputs'].shape, packed['data_samples'].gt_label
+        (torch.Size([3, 60, 80]), 2)
     """
 
     def __init__(self, meta_keys: Sequence[str] = _META_KEYS) -> None:
@@ -241,37 +301,40 @@ class PackClsInputs(ImageTransform):
             inputs = torch.stack([channels_first(view) for view in img])
             return {'inputs': inputs, 'data_samples': sample}
         if LABEL_MAP in results:
-            # Arrays, not tensors: each tensor would cross from the worker in its own shared memory.
+            # Keep arrays, because a worker would send each tensor in its own shared memory.
             maps, box = view_map(results[LABEL_MAP], results.get(MOVES, ()), img.shape[:2])
             sample.label_maps = LabelMaps(maps[0], maps[1], box, sample.gt_label)
         return {'inputs': channels_first(img), 'data_samples': sample}
 
 
 def _draw_sides(
-    area: int, parts: tuple[float, float], aspects: tuple[float, float]
+    area: int, area_range: tuple[float, float], aspect_range: tuple[float, float]
 ) -> tuple[int, int]:
-    """A rectangle's (width, height), with a uniform part of ``area`` and a log-uniform w / h."""
-    chosen = area * random.uniform(*parts)
-    aspect = math.exp(random.uniform(math.log(aspects[0]), math.log(aspects[1])))
-    return round(math.sqrt(chosen * aspect)), round(math.sqrt(chosen / aspect))
+    """Draw a (width, height) with a uniform fraction of ``area`` and a log-uniform aspect ratio."""
+    area_drawn = area * random.uniform(*area_range)
+    aspect = math.exp(random.uniform(math.log(aspect_range[0]), math.log(aspect_range[1])))
+    return round(math.sqrt(area_drawn * aspect)), round(math.sqrt(area_drawn / aspect))
 
 
-def _covering(size: Scale, width: int, height: int) -> Scale:
-    """``size``, resized to just cover the other. torchvision rounds down, timm to the nearest."""
+def _size_to_cover(size: Scale, width: int, height: int) -> Scale:
+    """Scale ``size`` so that it just covers ``width`` × ``height``.
+
+    For a square it rounds down, as torchvision does. Otherwise it rounds to nearest, as timm does.
+    """
     if width == height:
         return size[0] * width // min(size), size[1] * height // min(size)
     ratio = min(size[0] / width, size[1] / height)
     return round(size[0] / ratio), round(size[1] / ratio)
 
 
-def _within_reach(side: int, resized: int, kept: int) -> tuple[int, int]:
-    """How many of a side's pixels are resized, and to how many."""
-    if resized <= _REACH * kept:
+def _limit_length(side: int, resized: int, kept: int) -> tuple[int, int]:
+    """Return how many pixels of a side to resize, and their number after the resize."""
+    if resized <= _MAX_ELONGATION * kept:
         return side, resized
-    part = max(1, side * _REACH * kept // resized)
-    return part, min(round(part * resized / side), _REACH * kept)
+    part = max(1, side * _MAX_ELONGATION * kept // resized)
+    return part, min(round(part * resized / side), _MAX_ELONGATION * kept)
 
 
-def _middle(size: Scale, part: Scale) -> Window:
+def _center_window(size: Scale, part: Scale) -> Window:
     x, y = round((size[0] - part[0]) / 2), round((size[1] - part[1]) / 2)
     return Window(x, y, x + part[0], y + part[1])

@@ -9,7 +9,6 @@ from pathlib import Path, PurePath
 import numpy as np
 
 from mmbatch.errors import DamagedFileError, InputError
-from mmbatch.hosts.call_stack import calling_pipeline
 from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.label_maps.files import (
     map_name,
@@ -23,21 +22,35 @@ from mmbatch.label_maps.store import MapStore
 from mmbatch.registry import TRANSFORMS
 from mmbatch.storage.images import read_image
 from mmbatch.storage.text import normal_name
-from mmbatch.transforms.geometry import LABEL_MAP, begin_record, guard_transforms
+from mmbatch.transforms.geometry import LABEL_MAP, guard_transforms, start_recording_moves
+from mmbatch.transforms.pipeline_lookup import find_pipeline
 
-#: How many images under new names are read before a run, to see whether they have maps.
-_STRANGERS_READ = 200
+#: Before a run, up to this many images with unknown names are read to see whether they have maps.
+_MAX_UNKNOWN_CHECKED = 200
 
 
 @TRANSFORMS.register_module()
 class LoadLabelMap:
-    """Loads the image's label map, for ``PackClsInputs`` to fit to the augmented image.
+    """Loads an image's label map for token labeling (Jiang et al. 2021).
 
-    It may stand anywhere before the packing. It has every step of its pipeline watched, so that
-    one that moves pixels without recording how is an error.
+    It reads ``img_path`` and adds ``label_map``: the teacher's top k scores and class ids on a grid
+    over the image, (2, k, H, W). ``PackClsInputs`` then fits the map to the augmented image.
+
+    It may be anywhere before the packing. It also guards the other transforms of its pipeline: one
+    that moves pixels without recording how raises an error.
 
     Args:
         root: A folder that ``mmbatch label`` wrote, or the published LV-ViT or ReLabel maps.
+
+    Example:
+        >>> import os
+        >>> import torch
+        >>> from mmbatch import LoadLabelMap
+        >>> os.makedirs('maps/cat')
+        >>> scores, class_ids = torch.rand(5, 9, 9), torch.randint(10, (5, 9, 9))
+        >>> torch.save(torch.stack([scores, class_ids]), 'maps/cat/1.pt')
+        >>> LoadLabelMap('maps')(dict(img_path='images/cat/1.jpg'))['label_map'].shape
+        (2, 5, 9, 9)
     """
 
     records_moves = True
@@ -56,9 +69,9 @@ class LoadLabelMap:
         self._bound = False
 
     def __call__(self, results: Results) -> Results:
-        if not self._bound and (caller := calling_pipeline())[0] is not None:
-            self.bind_to(*caller)
-        begin_record(results)
+        if not self._bound and (found := find_pipeline(self))[0] is not None:
+            self.bind_to(*found)
+        start_recording_moves(results)
         name = results.get('img_name') or '/'.join(PurePath(results['img_path']).parts[-2:])
         results[LABEL_MAP] = self._read(results, name)
         if self.manifest:
@@ -66,26 +79,32 @@ class LoadLabelMap:
         return results
 
     def bind_to(self, pipeline: object, dataset: object) -> None:
-        """Watch the pipeline's steps, and check the dataset's classes, if it names them."""
+        """Guard the pipeline's transforms, and compare the dataset's classes with the teacher's."""
         if self.manifest and (classes := getattr(dataset, 'metainfo', {}).get('classes')):
-            self._refuse(self.manifest.class_difference([normal_name(str(c)) for c in classes]))
+            self._check_classes(
+                self.manifest.class_difference([normal_name(str(c)) for c in classes])
+            )
         guard_transforms(pipeline)
         self._bound = True
 
     def check_images(
         self, folder: str, names: Sequence[str], labels: Sequence[int], named: bool
     ) -> None:
-        """Find now what would otherwise stop the run when it reached the sample."""
+        """Check before training that the images have maps, and that their labels fit the teacher.
+
+        Args:
+            named: Whether the dataset has class names, which ``bind_to`` compares.
+        """
         if self.manifest and not named:
-            self._refuse(_id_difference(self.manifest, names, labels))
+            self._check_classes(_id_difference(self.manifest, names, labels))
         command = shlex.join(['mmbatch', 'label', folder, self.root])
         if self._store:
-            self._check_strangers(self._store, folder, names, command)
+            self._check_unknown_names(self._store, folder, names, command)
             return
         wanted = map_names(names)
         if outside := [image for image in names if image.startswith('../')]:
             raise InputError(
-                f'{outside[0]} is outside the image folder, so it has no place in {self.root}. '
+                f'{outside[0]} is outside the image folder, so it has no class_id in {self.root}. '
                 'Set data_root to a folder that holds all the images.'
             )
         if missing := wanted.keys() - present_maps(self.root, wanted):
@@ -96,26 +115,26 @@ class LoadLabelMap:
             return read_map(os.path.join(self.root, map_name(name)), self.manifest)
         path = os.fspath(results['img_path'])
         if (number := self._store.find(path, name)) is None:
-            raise self._unlabelled(path, 'mmbatch label')
+            raise self._no_map_error(path, 'mmbatch label')
         return self._store.read(number)
 
-    def _check_strangers(
+    def _check_unknown_names(
         self, store: MapStore, folder: str, names: Sequence[str], command: str
     ) -> None:
-        strangers = store.strangers(names)
-        for name in strangers[:: len(strangers) // _STRANGERS_READ + 1]:
+        unknown = store.strangers(names)
+        for name in unknown[:: len(unknown) // _MAX_UNKNOWN_CHECKED + 1]:
             if store.find(path := os.path.join(folder, name), name) is None:
-                with contextlib.suppress(DamagedFileError):  # The loader passes over it.
-                    raise self._unlabelled(path, command)
+                with contextlib.suppress(DamagedFileError):  # The loader will skip it.
+                    raise self._no_map_error(path, command)
 
-    def _unlabelled(self, path: str, command: str) -> InputError:
-        read_image(path)  # A damaged image is told as such.
+    def _no_map_error(self, path: str, command: str) -> InputError:
+        read_image(path)  # Raises the more useful error if the image is damaged.
         return InputError(
             f'{self.root} has no label map for {path}, which is new or has changed. Run '
             f'`{command}` with the same teacher; it makes only what is missing.'
         )
 
-    def _refuse(self, difference: str | None) -> None:
+    def _check_classes(self, difference: str | None) -> None:
         if difference and self.manifest:
             raise InputError(
                 f'The label maps in {self.root} are from the teacher {self.manifest.teacher}, '
@@ -129,15 +148,18 @@ class LoadLabelMap:
 
 
 def _id_difference(manifest: Manifest, names: Sequence[str], labels: Sequence[int]) -> str | None:
-    """Bare ids name no class, but the folders that their images are in may."""
+    """Describe how labels without class names conflict with the teacher's classes, if they do.
+
+    An image's top-level folder is taken as its class name, if the teacher has such a class.
+    """
     if max(labels) >= manifest.num_classes:
         return f'the teacher has {manifest.num_classes} classes and a label is {max(labels)}'
-    taught = {name: place for place, name in enumerate(manifest.classes or ())}
+    teacher_ids = {name: class_id for class_id, name in enumerate(manifest.classes or ())}
     used: dict[str, set[int]] = {}
     for name, label in zip(names, labels, strict=True):
         used.setdefault(name.partition('/')[0], set()).add(label)
     for folder, ids in used.items():
-        place = taught.get(normal_name(folder))
-        if place is not None and place not in ids:
-            return f'{folder!r} is class {place} to the teacher and {min(ids)} in the list'
+        class_id = teacher_ids.get(normal_name(folder))
+        if class_id is not None and class_id not in ids:
+            return f'{folder!r} is class {class_id} to the teacher and {min(ids)} in the list'
     return None

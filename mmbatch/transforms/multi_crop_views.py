@@ -1,4 +1,4 @@
-"""Several views of a test image: crops, mirrors and squares around boxes."""
+"""Makes several views of a test image: crops, mirrored crops and squares around boxes."""
 
 import os
 
@@ -8,12 +8,12 @@ from mmengine.dataset import BaseDataset
 from mmbatch.datasets.detections import Detections
 from mmbatch.errors import InputError, check_choice, check_flag, check_int, check_number
 from mmbatch.hosts import FIELD_KINDS
-from mmbatch.hosts.call_stack import calling_pipeline
 from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.ops.resizing.image import INTERPOLATIONS
 from mmbatch.ops.resizing.views import make_views
 from mmbatch.registry import TRANSFORMS
 from mmbatch.transforms.geometry import MOVES, REDUCTION
+from mmbatch.transforms.pipeline_lookup import find_pipeline
 
 MAX_ASPECT = 200
 _BOX_KEYS = ('bboxes', 'gt_bboxes', 'bbox')
@@ -21,22 +21,35 @@ _BOX_KEYS = ('bboxes', 'gt_bboxes', 'bbox')
 
 @TRANSFORMS.register_module()
 class MultiCropViews:
-    """Replaces ``img`` by (views, size, size, channels), for a model that averages their scores.
+    """Turns a test image into several views, for a model that averages their scores.
 
-    The views are the centre crop; each box's square and its mirror; and, with ``multi_crop``, the
-    centre crop's mirror and the ten-crop (Krizhevsky et al. 2012).
+    It replaces the (H, W, C) ``img`` by a (views, size, size, C) array. The views are the centre
+    crop, then a square around each box and its mirror image. ``multi_crop`` adds the mirrored
+    centre crop and the ten-crop (Krizhevsky et al. 2012).
 
     Args:
-        size: The side of a view.
-        multi_crop: Add the 11 further views.
-        box_order: ``'xyxy'`` or ``'yxyx'``, for the sample's own boxes.
-        normalized: Whether the sample's own boxes run from 0 to 1, and not in pixels.
+        size: The side of a view. Default: ``224``.
+        multi_crop: Add the 11 further views. Default: ``False``.
+        box_order: ``'xyxy'`` or ``'yxyx'``, the order in the sample's boxes. Default: ``'xyxy'``.
+        normalized: Whether the sample's boxes run from 0 to 1 instead of being in pixels.
+            Default: ``False``.
         box_key: The key of the sample's boxes. None takes ``bboxes``, ``gt_bboxes`` or ``bbox``.
-        detections: A detector's results in COCO's format, used in place of the sample's boxes.
-        detection_images: The COCO annotation file that gives those results' ids their file names.
-        score_thr: The lowest score of a detection that is used.
-        max_boxes: Use only the first, or the best, so many boxes. None means all.
-        interpolation: ``'bilinear'`` or ``'bicubic'``. Both are antialiased.
+            Default: ``None``.
+        detections: A JSON file of a detector's results in COCO's format. Its boxes are used
+            instead of the sample's. Default: ``None``.
+        detection_images: The COCO annotation file that maps the image ids of ``detections`` to
+            file names. Default: ``None``.
+        score_thr: The lowest score of a detection that is used. Default: ``0.3``.
+        max_boxes: Use only this many of the first boxes, or of the best detections. None means all.
+            Default: ``None``.
+        interpolation: ``'bilinear'`` or ``'bicubic'``, both antialiased. Default: ``'bilinear'``.
+
+    Example:
+        >>> import numpy as np
+        >>> from mmbatch import MultiCropViews
+        >>> results = dict(img=np.zeros((60, 80, 3), np.uint8), bboxes=[[10, 10, 40, 30]])
+        >>> MultiCropViews(size=32, multi_crop=True)(results)['img'].shape
+        (14, 32, 32, 3)
     """
 
     def __init__(
@@ -62,7 +75,7 @@ class MultiCropViews:
         self.interpolation = check_choice('interpolation', interpolation, INTERPOLATIONS)
         score_thr = check_number('score_thr', score_thr)
         if detections is None and detection_images is not None:
-            raise InputError('detection_images names the images of detections. Give that too.')
+            raise InputError('detection_images is only used with detections. Give detections too.')
         if detections is not None and (normalized or box_key or box_order != 'xyxy'):
             raise InputError(
                 "box_order, normalized and box_key describe a sample's own boxes. Leave them out "
@@ -74,17 +87,17 @@ class MultiCropViews:
         self._bound = False
 
     def bind_to(self, pipeline: object, dataset: object) -> None:
-        """Check that the detections are of this dataset's images."""
+        """Check that the detections belong to this dataset's images."""
         if self.detections is not None and isinstance(dataset, BaseDataset) and not self._bound:
             self.detections.check_matches(map(dataset.get_data_info, range(len(dataset))))
-            self._bound = True
+        self._bound |= dataset is not None
 
     def __call__(self, results: Results) -> Results:
         image = results.get('img')
         if not isinstance(image, np.ndarray) or image.ndim not in (2, 3):
             raise InputError(
                 "MultiCropViews needs one image in 'img', as an (H, W[, C]) array. Put it straight "
-                'after the step that loads the image.'
+                'after the transform that loads the image.'
             )
         image = image.reshape(*image.shape[:2], -1)
         height, width = image.shape[:2]
@@ -101,19 +114,17 @@ class MultiCropViews:
     def _boxes(self, results: Results, width: int, height: int) -> np.ndarray:
         if self.detections is not None:
             if not self._bound:
-                self.bind_to(*calling_pipeline())
-            boxes, origin = (
-                self.detections.of(results) / results.get(REDUCTION, 1),
-                self.detections.path,
-            )
+                self.bind_to(*find_pipeline(self))
+            boxes = self.detections.of(results) / results.get(REDUCTION, 1)
+            origin = self.detections.path
         else:
-            boxes, origin = self._own_boxes(results, width, height), 'box_order and normalized'
+            boxes, origin = self._sample_boxes(results, width, height), 'box_order and normalized'
         boxes = boxes[: self.max_boxes]
         is_resized = tuple(results.get('ori_shape', (height, width))[:2]) != (height, width)
         if len(boxes) and (is_resized or results.get(MOVES) or results.get('flip')):
             raise InputError(
                 f'{_name(results)} was resized, cropped or flipped, so its boxes may no longer fit '
-                'it. Put MultiCropViews straight after the step that loads the image.'
+                'it. Put MultiCropViews straight after the transform that loads the image.'
             )
         corners, sides = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]
         touches = (corners <= (width, height)) & (boxes[:, 2:] >= 0)
@@ -126,7 +137,7 @@ class MultiCropViews:
             )
         return boxes
 
-    def _own_boxes(self, results: Results, width: int, height: int) -> np.ndarray:
+    def _sample_boxes(self, results: Results, width: int, height: int) -> np.ndarray:
         if self.box_key is not None and self.box_key not in results:
             raise InputError(f'box_key={self.box_key!r} is not among the keys {list(results)}.')
         key = self.box_key or next((key for key in _BOX_KEYS if key in results), '')
@@ -138,7 +149,7 @@ class MultiCropViews:
             raise InputError(f"{_name(results)}: '{key}' must be (N, 4) numbers: {given!s:.200}.")
         boxes = boxes[:, [0, 1, 2, 3] if self.box_order == 'xyxy' else [1, 0, 3, 2]].astype(float)
         reduction = results.get(REDUCTION, 1)
-        if key in FIELD_KINDS:  # LoadImage has reduced these, not knowing their units.
+        if key in FIELD_KINDS:  # Undo LoadImage's scaling, which assumed pixel units.
             boxes *= reduction
         if not self.normalized and boxes.max() <= 1 < min(width, height):
             raise InputError(

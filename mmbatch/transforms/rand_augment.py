@@ -16,7 +16,7 @@ from mmbatch.transforms.geometry import ImageTransform, apply_move
 
 _LEVELS = np.arange(256)
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
-_SAME = np.array([[0, 0, 0], [0, 1, 0], [0, 0, 0]], np.float32)
+_IDENTITY = np.array([[0, 0, 0], [0, 1, 0], [0, 0, 0]], np.float32)
 #: ImageNet's mean colour, in BGR.
 FILL = (104, 116, 124)
 
@@ -25,7 +25,7 @@ def _lookup(img: np.ndarray, table: np.ndarray) -> np.ndarray:
     return cv2.LUT(img, table.clip(0, 255).astype(np.uint8))
 
 
-def _stretch(plane: np.ndarray) -> np.ndarray:
+def _autocontrast(plane: np.ndarray) -> np.ndarray:
     low, high = cv2.minMaxLoc(plane)[:2]
     return _lookup(plane, (_LEVELS - low) * (255 / (high - low))) if high > low else plane
 
@@ -41,8 +41,8 @@ def _gain(strength: float) -> float:
 
 
 def _color(img: np.ndarray, strength: float) -> np.ndarray:
-    grey = cv2.cvtColor(cv2.cvtColor(img, cv2.COLOR_BGR2GRAY), cv2.COLOR_GRAY2BGR)
-    return cv2.addWeighted(img, _gain(strength), grey, 1 - _gain(strength), 0)
+    gray = cv2.cvtColor(cv2.cvtColor(img, cv2.COLOR_BGR2GRAY), cv2.COLOR_GRAY2BGR)
+    return cv2.addWeighted(img, _gain(strength), gray, 1 - _gain(strength), 0)
 
 
 def _contrast(img: np.ndarray, strength: float) -> np.ndarray:
@@ -62,8 +62,8 @@ def _rotation(strength: float, width: int, height: int) -> list[list[float]]:
 
 
 #: (image, strength from -1 to 1) -> image.
-COLOUR_OPS: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
-    'AutoContrast': lambda img, _: cv2.merge([_stretch(plane) for plane in cv2.split(img)]),
+COLOR_OPS: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
+    'AutoContrast': lambda img, _: cv2.merge([_autocontrast(plane) for plane in cv2.split(img)]),
     'Equalize': lambda img, _: cv2.merge([_equalize(plane) for plane in cv2.split(img)]),
     'Invert': lambda img, _: ~img,
     'Posterize': lambda img, s: img & np.uint8(0xFF00 >> max(1, 4 - int(4 * abs(s))) & 0xFF),
@@ -72,10 +72,10 @@ COLOUR_OPS: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
     'Color': _color,
     'Contrast': _contrast,
     'Brightness': lambda img, s: cv2.convertScaleAbs(img, alpha=_gain(s)),
-    'Sharpness': lambda img, s: cv2.filter2D(img, -1, _SMOOTH + (_SAME - _SMOOTH) * _gain(s)),
+    'Sharpness': lambda img, s: cv2.filter2D(img, -1, _SMOOTH + (_IDENTITY - _SMOOTH) * _gain(s)),
 }
 #: (strength, width, height) -> the top two rows of the matrix from the old image to the new.
-MOVING_OPS: dict[str, Callable[[float, int, int], list[list[float]]]] = {
+GEOMETRIC_OPS: dict[str, Callable[[float, int, int], list[list[float]]]] = {
     'Rotate': _rotation,
     'ShearX': lambda s, w, h: [[1, -0.3 * s, 0], [0, 1, 0]],
     'ShearY': lambda s, w, h: [[1, 0, 0], [-0.3 * s, 1, 0]],
@@ -86,16 +86,26 @@ MOVING_OPS: dict[str, Callable[[float, int, int], list[list[float]]]] = {
 
 @TRANSFORMS.register_module()
 class RandAugment(ImageTransform):
-    """The defaults are timm's ``rand-m9-mstd0.5-inc1``.
+    """Applies randomly chosen colour and geometric operations (Cubuk et al. 2020).
+
+    The defaults are timm's ``rand-m9-mstd0.5-inc1``. It takes a uint8 BGR ``img`` of shape
+    (H, W, 3), and keeps that shape. Label maps follow the geometric operations.
 
     Args:
-        num_ops: How many operations to draw for an image.
-        magnitude: Their strength, from 0 to 10.
-        magnitude_std: The spread of each operation's strength around it.
-        prob: The chance that a drawn operation is applied.
-        ops: The names to draw from. By default, all 15.
-        full_size: The side at which ``magnitude`` holds. At a smaller planned scale, it falls in
-            proportion.
+        num_ops: How many operations to draw for each image. Default: ``2``.
+        magnitude: The strength of the operations, from 0 to 10. Default: ``9``.
+        magnitude_std: The standard deviation of each operation's strength. Default: ``0.5``.
+        prob: The probability that a drawn operation is applied. Default: ``0.5``.
+        ops: The names of the operations to draw from. None means all 15. Default: ``None``.
+        full_size: The image side at which the whole ``magnitude`` is used. At a smaller planned
+            scale, the magnitude falls in proportion to the side. Default: ``None``.
+
+    Example:
+        >>> import numpy as np
+        >>> from mmbatch import RandAugment
+        >>> results = dict(img=np.zeros((60, 80, 3), np.uint8))
+        >>> RandAugment(ops=['Rotate', 'Color'])(results)['img'].shape
+        (60, 80, 3)
     """
 
     def __init__(
@@ -112,7 +122,7 @@ class RandAugment(ImageTransform):
         self.magnitude_std = check_number('magnitude_std', magnitude_std)
         self.prob = check_number('prob', prob, 0, 1)
         self.full_size = None if full_size is None else check_int('full_size', full_size)
-        known = [*COLOUR_OPS, *MOVING_OPS]
+        known = [*COLOR_OPS, *GEOMETRIC_OPS]
         names = known if ops is None else [ops] if isinstance(ops, str) else ops
         self.ops = [check_choice('Each of ops', name, known) for name in names]
         if not self.ops:
@@ -123,7 +133,7 @@ class RandAugment(ImageTransform):
         if img.dtype != np.uint8 or img.shape[2:] != (3,):
             raise InputError(
                 f'RandAugment takes uint8 images of 3 channels, but got {img.dtype} of shape '
-                f'{img.shape}. Put it before any step that normalises.'
+                f'{img.shape}. Put it before any transform that normalises.'
             )
         mean, sample = self.magnitude, current_sample.get()
         if self.full_size and sample and sample.scale:
@@ -131,13 +141,13 @@ class RandAugment(ImageTransform):
         for name in random.choices(self.ops, k=self.num_ops):
             if random.random() >= self.prob:
                 continue
-            # Unlike gauss(), normalvariate() keeps no value from one sample for the next.
+            # Unlike gauss(), normalvariate() caches no value that would leak into the next sample.
             magnitude = min(max(random.normalvariate(mean, self.magnitude_std), 0), 10)
             strength = random.choice((-1, 1)) * magnitude / 10
-            if name in COLOUR_OPS:
-                results['img'] = COLOUR_OPS[name](self.image(results), strength)
+            if name in COLOR_OPS:
+                results['img'] = COLOR_OPS[name](self.image(results), strength)
             else:
                 layer = self.layer(results)
-                matrix = np.array([*MOVING_OPS[name](strength, *layer.size), [0, 0, 1]], float)
+                matrix = np.array([*GEOMETRIC_OPS[name](strength, *layer.size), [0, 0, 1]], float)
                 apply_move(results, Warped(layer, layer.size, matrix, FILL))
         return results

@@ -1,4 +1,4 @@
-"""Keeps a keypoint that a source doesn't annotate from being taught as invisible."""
+"""Stops a pose model from learning that unannotated keypoints are invisible."""
 
 from mmbatch.errors import InputError
 from mmbatch.hosts.mmengine.structures import Results
@@ -7,10 +7,17 @@ from mmbatch.registry import TRANSFORMS
 
 @TRANSFORMS.register_module()
 class KeepVisibilityWeights:
-    """Hands ``KeypointConverter``'s weights to YOLOX-Pose's and RTMO's visibility loss.
+    """Passes ``KeypointConverter``'s weights on to the visibility loss of YOLOX-Pose and RTMO.
 
-    Those heads read ``keypoints_visible_weights``, but their codec leaves it out of the fields to
-    pack. Every face in CrowdPose would then count as hidden. It goes after ``GenerateTarget``.
+    Those heads read ``keypoints_visible_weights``, but their codec doesn't list it among the fields
+    to pack. A keypoint that a source doesn't annotate, such as the nose in CrowdPose, would then be
+    learnt as hidden. Put this transform between ``GenerateTarget`` and ``PackPoseInputs``.
+
+    Example:
+        >>> from mmbatch import KeepVisibilityWeights
+        >>> results = KeepVisibilityWeights()(dict(label_mapping_table=dict(bbox='bboxes')))
+        >>> list(results['label_mapping_table'])
+        ['bbox', 'keypoints_visible_weights']
     """
 
     def __call__(self, results: Results) -> Results:

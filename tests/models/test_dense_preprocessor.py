@@ -11,7 +11,11 @@ from mmengine.structures import BaseDataElement, InstanceData, PixelData
 
 from mmbatch import BatchSyncRandomResize, compat
 from mmbatch.errors import InputError
-from mmbatch.models.dense_preprocessor import DetDataPreprocessor, PoseDataPreprocessor
+from mmbatch.models.dense_preprocessor import (
+    DetDataPreprocessor,
+    PoseDataPreprocessor,
+    move_samples,
+)
 from mmbatch.ops.resizing.batches import MODES
 from tests.harness.same import assert_same
 
@@ -160,8 +164,6 @@ def test_everything_reaches_the_device_and_nothing_is_read_back():
 
 
 def test_joined_transfers_keep_their_values_and_are_independent():
-    from mmbatch.models.move_samples import move_samples
-
     samples = pose_batch([(5, 7), (6, 3)])['data_samples']
     # To torch, cpu:0 is another device than cpu, so the tensors take the accelerator's path.
     moved = move_samples(samples, torch.device('cpu', 0), False)

@@ -34,7 +34,7 @@ def test_random_crops_are_distributed_as_torchvisions():
     random.seed(0)
     torch.manual_seed(0)
     img, crop = torch.empty(3, 300, 500), mmbatch.RandomResizedCrop()
-    ours = np.array([crop.choose(500, 300, 1) for _ in range(3000)])
+    ours = np.array([crop.draw_box(500, 300, 1) for _ in range(3000)])
     draw = transforms.RandomResizedCrop.get_params
     theirs = np.array([draw(img, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(3000)])[:, [1, 0, 3, 2]]
     for statistic in (np.mean, np.std):

@@ -16,7 +16,7 @@ from mmbatch import CenterCrop, LoadImage, RandAugment, RandomFlip, RandomResize
 from mmbatch.errors import InputError
 from mmbatch.transforms.geometry import Move
 from mmbatch.transforms.map_view import view_map
-from mmbatch.transforms.rand_augment import FILL, MOVING_OPS
+from mmbatch.transforms.rand_augment import FILL, GEOMETRIC_OPS
 from tests.harness.token_runs import (
     colour_model,
     colour_teacher,
@@ -37,8 +37,13 @@ def painted(tmp_path_factory):
     return folder
 
 
-def dataset_of(folder, *steps, **options):
-    pipeline = [LoadImage(), mmbatch.LoadLabelMap(folder / 'maps'), *steps, mmbatch.PackClsInputs()]
+def dataset_of(folder, *transforms, **options):
+    pipeline = [
+        LoadImage(),
+        mmbatch.LoadLabelMap(folder / 'maps'),
+        *transforms,
+        mmbatch.PackClsInputs(),
+    ]
     return mmbatch.ImageFolder(folder / 'images', pipeline, **options)
 
 
@@ -54,7 +59,7 @@ def plain_cells(images, test):
     return functional.max_pool2d(failing, STRIDE + 4, STRIDE, 2) == 0
 
 
-def assert_tokens_name_their_colour(rgb, targets):
+def assert_tokens_name_their_color(rgb, targets):
     """``rgb`` is (B, 3, H, W) from 0 to 255, and ``targets`` (B, 3, rows, cols)."""
     pure = plain_cells(rgb, lambda pixels: pixels > 240)
     assert pure.sum() > 0.1 * pure[:, 0].numel()
@@ -71,9 +76,9 @@ PIPELINES = {
     'centre': [CenterCrop((64, 96), 0.7)],
     'flips around a crop': [RandomFlip(), CROP, RandomFlip(direction='vertical'), RandomFlip()],
     'two crops': [RandomResizedCrop(128, (0.5, 1)), RandomFlip(), RandomResizedCrop(80, (0.6, 1))],
-    **{f'crop, {name}': [CROP, RandomFlip(), warp(name)] for name in MOVING_OPS},
-    **{f'{name}, crop': [warp(name), RandomFlip(), CROP] for name in MOVING_OPS},
-    'many warps': [CROP, RandAugment(3, 5, prob=1, ops=list(MOVING_OPS)), RandomFlip()],
+    **{f'crop, {name}': [CROP, RandomFlip(), warp(name)] for name in GEOMETRIC_OPS},
+    **{f'{name}, crop': [warp(name), RandomFlip(), CROP] for name in GEOMETRIC_OPS},
+    'many warps': [CROP, RandAugment(3, 5, prob=1, ops=list(GEOMETRIC_OPS)), RandomFlip()],
 }
 
 
@@ -84,7 +89,7 @@ def test_each_token_names_the_colour_that_it_shows(painted, name):
     batch = pseudo_collate([dataset[index % 9] for index in range(36)])
     images = torch.stack(batch['inputs']).float()
     targets = token_targets(batch, (images.shape[2] // STRIDE, images.shape[3] // STRIDE))
-    assert_tokens_name_their_colour(images.flip(1), targets)
+    assert_tokens_name_their_color(images.flip(1), targets)
     # Fill has no class, even where it lies over a part of the image that was cropped away.
     fill = torch.tensor(FILL).view(3, 1, 1)
     blank = plain_cells(images, lambda pixels: (pixels == fill).all(1, keepdim=True))[:, 0]
@@ -92,13 +97,13 @@ def test_each_token_names_the_colour_that_it_shows(painted, name):
 
 
 @pytest.mark.parametrize('resize', ['crop', 'stretch', 'pad'])
-def test_tokens_name_their_colour_at_planned_scales(painted, resize):
-    steps = {
+def test_tokens_name_their_color_at_planned_scales(painted, resize):
+    transforms = {
         'crop': [CROP],
         'stretch': [mmbatch.ResizeToPlan()],
         'pad': [RandomFlip(), mmbatch.ResizeToPlan(keep_ratio=True)],
     }[resize]
-    dataset = dataset_of(painted, *steps)
+    dataset = dataset_of(painted, *transforms)
     planned = mmbatch.PlannedDataset(dataset)
     sampler = mmbatch.MultiScaleSampler(
         mmbatch.MultiSourceSampler(planned, 5, seed=0), 5, [(128, 64), (80, 112)]
@@ -109,7 +114,7 @@ def test_tokens_name_their_colour_at_planned_scales(painted, resize):
         images = torch.stack(batch['inputs']).float()
         shapes.add(tuple(images.shape[2:]))
         grid = (images.shape[2] // STRIDE, images.shape[3] // STRIDE)
-        assert_tokens_name_their_colour(images.flip(1), token_targets(batch, grid))
+        assert_tokens_name_their_color(images.flip(1), token_targets(batch, grid))
     assert shapes == {(64, 128), (112, 80)}
 
 
@@ -121,7 +126,7 @@ RESIZE = {'type': 'mmbatch.BatchSyncRandomResize', 'random_sizes': [64, 128], 'i
     'augments',
     [[], [CUTMIX], [RESIZE, {**CUTMIX, 'mode': 'elem'}], [{**CUTMIX, 'mode': 'pair'}, RESIZE]],
 )
-def test_tokens_name_their_colour_after_cutmix_and_mix_token(painted, augments):
+def test_tokens_name_their_color_after_cutmix_and_mix_token(painted, augments):
     random.seed(0)
     torch.manual_seed(0)
     augments = [{**augment, 'seed': 0} for augment in augments]
@@ -131,14 +136,14 @@ def test_tokens_name_their_colour_after_cutmix_and_mix_token(painted, augments):
     seen = {}
     model.backbone.register_forward_pre_hook(lambda _, given: seen.update(mixed=given[0]))
     model.loss_module.parts = lambda outputs, targets: (outputs, targets)
-    dataset = dataset_of(painted, CROP, RandomFlip(), RandAugment(1, 4, ops=list(MOVING_OPS)))
+    dataset = dataset_of(painted, CROP, RandomFlip(), RandAugment(1, 4, ops=list(GEOMETRIC_OPS)))
     swapped = 0
     for _ in range(6):
         batch = model.data_preprocessor(pseudo_collate([dataset[i] for i in range(9)]), True)
         (_, logits, _), targets = model(**batch, mode='loss')
         swapped += not torch.equal(seen['mixed'], batch['inputs'])
         tokens = targets.dense()[:, :, 2:]
-        assert_tokens_name_their_colour(batch['inputs'] * 25.5, tokens.unflatten(2, targets.grid))
+        assert_tokens_name_their_color(batch['inputs'] * 25.5, tokens.unflatten(2, targets.grid))
         # The model's logits are the colours that it saw, so the outputs were swapped back.
         shown = functional.avg_pool2d(batch['inputs'], STRIDE).flatten(2).transpose(1, 2)
         torch.testing.assert_close(logits, shown)
@@ -153,10 +158,10 @@ def test_a_crop_and_a_mirror_of_a_two_class_map(tmp_path):
         def choose(self, width, height, aspect):
             return 0, 0, width // 4, height
 
-    def top_classes(step):
-        return token_targets(pseudo_collate([dataset_of(tmp_path, step)[0]]), (4, 4), 2)[0].argmax(
+    def top_classes(transform):
+        return token_targets(pseudo_collate([dataset_of(tmp_path, transform)[0]]), (4, 4), 2)[
             0
-        )
+        ].argmax(0)
 
     assert top_classes(LeftQuarter(32)).tolist() == [[0, 0, 0, 0]] * 4
     assert top_classes(RandomFlip(1)).tolist() == [[1, 1, 0, 0]] * 4
@@ -197,7 +202,7 @@ def forgetful(results):
 
 
 @pytest.mark.parametrize(
-    ('step', 'name'),
+    ('transform', 'name'),
     [
         (mirror, 'mirror'),
         (MirrorInPlace(), 'MirrorInPlace'),
@@ -205,18 +210,25 @@ def forgetful(results):
         (forgetful, 'forgetful'),
     ],
 )
-def test_a_step_that_moves_pixels_unrecorded_is_an_error_that_names_it(painted, step, name):
-    with pytest.raises(InputError, match=f'step {name} '):
-        dataset_of(painted, CROP, step, RandomFlip())[0]
+def test_a_transform_that_moves_pixels_unrecorded_is_an_error_that_names_it(
+    painted, transform, name
+):
+    with pytest.raises(InputError, match=f'transform {name} '):
+        dataset_of(painted, CROP, transform, RandomFlip())[0]
 
 
-def test_a_step_before_the_map_is_loaded_is_watched_too(painted):
-    steps = [LoadImage(), mirror, mmbatch.LoadLabelMap(painted / 'maps'), mmbatch.PackClsInputs()]
+def test_a_transform_before_the_map_is_loaded_is_watched_too(painted):
+    transforms = [
+        LoadImage(),
+        mirror,
+        mmbatch.LoadLabelMap(painted / 'maps'),
+        mmbatch.PackClsInputs(),
+    ]
     with pytest.raises(InputError, match='mirror'):
-        mmbatch.ImageFolder(painted / 'images', steps)[0]
+        mmbatch.ImageFolder(painted / 'images', transforms)[0]
 
 
-def test_steps_that_record_their_move_or_declare_none_are_followed(painted):
+def test_transforms_that_record_their_move_or_declare_none_are_followed(painted):
     def recorded(results):
         flip = np.array([[-1, 0, results['img'].shape[1]], [0, 1, 0], [0, 0, 1]])
         return {**mirror(results), 'homography_matrix': flip @ results['homography_matrix']}
@@ -229,14 +241,14 @@ def test_steps_that_record_their_move_or_declare_none_are_followed(painted):
     dataset = dataset_of(painted, CROP, recorded, dim, lambda results: {**results, 'note': 1})
     batch = pseudo_collate([dataset[index] for index in range(9)])
     images = torch.stack(batch['inputs']).float()
-    assert_tokens_name_their_colour(images.flip(1), token_targets(batch, (8, 12)))
+    assert_tokens_name_their_color(images.flip(1), token_targets(batch, (8, 12)))
 
 
 def test_mmcvs_flip_is_refused_even_inside_a_wrapper(painted):
     transforms = pytest.importorskip('mmcv.transforms')
-    step = transforms.RandomChoice([[transforms.RandomFlip(prob=1.0)]])
-    with pytest.raises(InputError, match='step RandomFlip '):
-        dataset_of(painted, step)[0]
+    transform = transforms.RandomChoice([[transforms.RandomFlip(prob=1.0)]])
+    with pytest.raises(InputError, match='transform RandomFlip '):
+        dataset_of(painted, transform)[0]
 
 
 def test_a_hosts_dataset_gets_the_same_checks(painted):
@@ -244,9 +256,9 @@ def test_a_hosts_dataset_gets_the_same_checks(painted):
         def load_data_list(self):
             return [{'img_path': str(painted / 'images/0red/0.png'), 'gt_label': 0}]
 
-    def first(classes, *steps):
-        steps = [LoadImage(), mmbatch.LoadLabelMap(painted / 'maps'), *steps]
-        return Host(metainfo={'classes': classes}, pipeline=steps)[0]
+    def first(classes, *transforms):
+        transforms = [LoadImage(), mmbatch.LoadLabelMap(painted / 'maps'), *transforms]
+        return Host(metainfo={'classes': classes}, pipeline=transforms)[0]
 
     assert first(['0red', '1green', '2blue'])['label_map'].shape == (2, 3, 32, 32)
     with pytest.raises(InputError, match="class 1 is '1green'"):
@@ -297,7 +309,7 @@ def test_a_list_whose_ids_are_not_the_teachers_is_refused(painted, tmp_path, lab
 
 @pytest.mark.parametrize('orientation', range(1, 9))
 @pytest.mark.parametrize('colour', ['color', 'color_ignore_orientation', 'unchanged'])
-def test_tokens_name_their_colour_whether_or_not_the_loader_reads_exif(
+def test_tokens_name_their_color_whether_or_not_the_loader_reads_exif(
     tmp_path, colour, orientation
 ):
     loader = pytest.importorskip('mmcv.transforms').LoadImageFromFile(color_type=colour)
@@ -314,4 +326,28 @@ def test_tokens_name_their_colour_whether_or_not_the_loader_reads_exif(
         load_map.bind_to(pipeline, None)
         batch = pseudo_collate([pipeline(dict(img_path=str(path), gt_label=0))])
         images = torch.stack(batch['inputs']).float()
-        assert_tokens_name_their_colour(images.flip(1), token_targets(batch, (8, 8)))
+        assert_tokens_name_their_color(images.flip(1), token_targets(batch, (8, 8)))
+
+
+def test_under_a_planned_loader_a_plain_datasets_pipeline_is_guarded_without_the_stack(
+    painted, monkeypatch
+):
+    class Plain(torch.utils.data.Dataset):
+        def __init__(self, *transforms):
+            load_map = Compose([mmbatch.LoadLabelMap(painted / 'maps')])
+            self.transform = Compose([LoadImage(), load_map, *transforms])
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return self.transform(dict(img_path=str(painted / 'images/0red/0.png')))
+
+    def first(dataset):
+        sampler = mmbatch.MultiSourceSampler(dataset, 1, seed=0)
+        return next(iter(mmbatch.PlannedLoader(dataset, sampler, collate_fn=list)))[0]
+
+    monkeypatch.delattr('mmbatch.hosts.call_stack.calling_pipeline')
+    assert 'label_map' in first(Plain(CROP))
+    with pytest.raises(InputError, match='transform mirror '):
+        first(Plain(mirror))

@@ -18,7 +18,9 @@ from mmbatch import (
     ImageFolder,
     LoadImage,
     MultiCropViews,
+    MultiSourceSampler,
     PackClsInputs,
+    PlannedLoader,
     RandomFlip,
     TokenLabelClassifier,
     compat,
@@ -193,8 +195,8 @@ def test_bad_input_is_named(sample, options, message):
 
 def ragged_batch(pack):
     boxes = [[], [[0, 0, 20, 20], [20, 10, 60, 40]], [[5, 5, 30, 30]]]
-    step = MultiCropViews(32)
-    return pseudo_collate([pack(step(dict(img=noise(), bboxes=b, gt_label=1))) for b in boxes])
+    transform = MultiCropViews(32)
+    return pseudo_collate([pack(transform(dict(img=noise(), bboxes=b, gt_label=1))) for b in boxes])
 
 
 def test_the_classifier_averages_each_images_own_views():
@@ -253,12 +255,14 @@ def test_the_shipped_config_scores_a_detectors_boxes_as_timm_does_on_plain_views
     reference = timm.create_model('resnet10t', num_classes=5).eval()
     reference.load_state_dict(model.backbone.net.state_dict())
     (folder / 'labels.txt').write_text(''.join(f'{name} 0\n' for name in NAMES), 'utf-8')
-    step = dict(size=32, detections=str(save(folder / 'found.json', [detection(NAMES[1])])))
+    transform = dict(size=32, detections=str(save(folder / 'found.json', [detection(NAMES[1])])))
     options = {
         'model': dict(backbone='resnet10t', num_classes=5, pretrained=False),
         'test_dataloader.num_workers': 1,
         'test_dataloader.dataset.data_root': str(folder),
-        **{f'test_dataloader.dataset.pipeline.1.{name}': value for name, value in step.items()},
+        **{
+            f'test_dataloader.dataset.pipeline.1.{name}': value for name, value in transform.items()
+        },
     }
     config = Path(__file__).parents[2] / 'configs/classification/resnet18_multi-crop.py'
     predictions = run_test_command(config, model, folder, options)
@@ -273,8 +277,8 @@ def test_the_shipped_config_scores_a_detectors_boxes_as_timm_does_on_plain_views
 def test_the_test_command_averages_an_mmpretrain_classifiers_views(folder):
     pytest.importorskip('mmpretrain')
     model = MODELS.build(mmpretrain_classifier()).eval()
-    step = dict(type='mmbatch.MultiCropViews', size=32, multi_crop=True)
-    pipeline = [dict(type='LoadImageFromFile'), step, dict(type='PackInputs')]
+    transform = dict(type='mmbatch.MultiCropViews', size=32, multi_crop=True)
+    pipeline = [dict(type='LoadImageFromFile'), transform, dict(type='PackInputs')]
     config = dict(
         default_scope='mmpretrain',
         model=mmpretrain_classifier(),
@@ -338,8 +342,23 @@ def test_boxes_follow_a_reduced_decode_and_other_targets_prevent_it(large_photo)
         assert load(dict(other, img_path=large_photo))['img'].shape == (3000, 4000, 3)
 
 
-@pytest.mark.parametrize('step', [CenterCrop(16), RandomFlip(1.0)])
-def test_boxes_on_an_image_that_was_moved_are_refused(folder, step):
+@pytest.mark.parametrize('transform', [CenterCrop(16), RandomFlip(1.0)])
+def test_boxes_on_an_image_that_was_moved_are_refused(folder, transform):
     loaded = LoadImage()(dict(img_path=str(folder / NAMES[0]), bboxes=[[2, 2, 9, 9]]))
     with pytest.raises(InputError, match='straight after'):
-        MultiCropViews(16)(step(loaded))
+        MultiCropViews(16)(transform(loaded))
+
+
+def test_under_a_planned_loader_a_plain_dataset_gets_its_detections_without_the_stack(
+    tmp_path, monkeypatch
+):
+    transform = MultiCropViews(8, detections=save(tmp_path / 'found.json', [detection(1)]))
+
+    class Plain(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            return transform(dict(img=noise(), img_id=1, img_path='1.png'))['img']
+
+    monkeypatch.delattr('mmbatch.hosts.call_stack.calling_pipeline')
+    dataset = Plain(torch.zeros(1))
+    [[views]] = PlannedLoader(dataset, MultiSourceSampler(dataset, 1, seed=0), collate_fn=list)
+    assert len(views) == 3

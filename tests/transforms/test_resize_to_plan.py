@@ -68,9 +68,9 @@ def pose_results():
 
 
 def test_it_builds_from_a_config_pickles_and_takes_the_scale():
-    step = pickle.loads(pickle.dumps(TRANSFORMS.build(dict(type='mmbatch.ResizeToPlan'))))
+    transform = pickle.loads(pickle.dumps(TRANSFORMS.build(dict(type='mmbatch.ResizeToPlan'))))
     with plan((50, 60)) as context:
-        results = step(dict(img=painted(), gt_label=3))
+        results = transform(dict(img=painted(), gt_label=3))
     assert context.scale_taken
     assert np.array_equal(results['img'], cv2.resize(painted(), (50, 60)))
     assert (results['img_shape'], results['valid_ratio'], results['gt_label']) == ((60, 50), 1, 3)
@@ -165,19 +165,19 @@ def test_mmpose_maps_a_prediction_back_onto_the_untouched_truth(keep_ratio, lett
 
 @pytest.mark.parametrize('later', ['RandomFlip', 'BottomupGetHeatmapMask', 'GenerateTarget'])
 @pytest.mark.parametrize('wrapper', ['Compose', 'RandomApply', 'KeyMapper'])
-def test_a_later_mmpose_step_that_would_misplace_targets_is_refused(later, wrapper):
+def test_a_later_mmpose_transform_that_would_misplace_targets_is_refused(later, wrapper):
     transforms = pytest.importorskip('mmpose.datasets.transforms')
     codec = dict(type='SPR', input_size=(64, 64), heatmap_size=(16, 16), sigma=2)
     later = getattr(transforms, later)(*[codec] * (later == 'GenerateTarget'))
-    step = ResizeToPlan(resize_targets=type(later).__name__ != 'RandomFlip')
+    transform = ResizeToPlan(resize_targets=type(later).__name__ != 'RandomFlip')
     source = torch.utils.data.TensorDataset(torch.zeros(1))
-    source.pipeline = Compose([step])
+    source.pipeline = Compose([transform])
     joined = torch.utils.data.ConcatDataset([source])
     joined.pipeline = Compose([getattr(pytest.importorskip('mmcv.transforms'), wrapper)([later])])
     with plan((96, 64), joined), pytest.raises(InputError, match=type(later).__name__):
-        step(pose_results())
-    with plan((96, 64), SimpleNamespace(pipeline=Compose([later, step]))):
-        assert step(pose_results())['img'].shape == (64, 96, 3)
+        transform(pose_results())
+    with plan((96, 64), SimpleNamespace(pipeline=Compose([later, transform]))):
+        assert transform(pose_results())['img'].shape == (64, 96, 3)
 
 
 @pytest.mark.parametrize('seen', [True, False], ids=['in a dataset', 'alone'])
@@ -187,13 +187,13 @@ def test_a_later_mmpose_step_that_would_misplace_targets_is_refused(later, wrapp
 def test_keypoints_stay_on_their_pixels_through_a_later_mmpose_flip(
     scale, direction, wrapper, seen
 ):
-    steps = pytest.importorskip('mmpose.datasets.transforms')
+    transforms = pytest.importorskip('mmpose.datasets.transforms')
     from mmcv.transforms import RandomApply, RandomChoice
 
-    flip = steps.RandomFlip(1.0, direction)
+    flip = transforms.RandomFlip(1.0, direction)
     flip = dict(bare=flip, RandomApply=RandomApply([flip], 1.0), RandomChoice=RandomChoice([flip]))
-    step = ResizeToPlan(resize_targets=True, default_scale=scale)
-    pipeline = Compose([step, flip[wrapper], steps.PackPoseInputs()])
+    transform = ResizeToPlan(resize_targets=True, default_scale=scale)
+    pipeline = Compose([transform, flip[wrapper], transforms.PackPoseInputs()])
     with plan(scale, SimpleNamespace(pipeline=pipeline)) if seen else contextlib.nullcontext():
         packed = pipeline(pose_results())
     truth, wanted = packed['data_samples'].gt_instances, extent(packed['inputs'][0] > 127)
@@ -202,7 +202,7 @@ def test_keypoints_stay_on_their_pixels_through_a_later_mmpose_flip(
 
 
 def test_every_map_that_mmseg_lists_follows_and_is_padded():
-    steps = pytest.importorskip('mmseg.datasets.transforms')
+    transforms = pytest.importorskip('mmseg.datasets.transforms')
     classes = painted()[..., 0] // 255 * 5
     maps = dict(gt_seg_map=classes, gt_edge_map=classes, parts=classes, gt_depth_map=classes * 1.0)
     results = dict(maps, img=painted(), seg_fields=list(maps))
@@ -210,17 +210,17 @@ def test_every_map_that_mmseg_lists_follows_and_is_padded():
     for name in maps:
         assert extent(results[name] == 5) == [30, 15, 90, 45]
         assert np.unique(results[name][60:]) == [0 if name == 'gt_depth_map' else 255]
-    assert steps.PackSegInputs()(results)['data_samples'].gt_depth_map.shape == (120, 150)
+    assert transforms.PackSegInputs()(results)['data_samples'].gt_depth_map.shape == (120, 150)
 
 
 @pytest.mark.parametrize('interpolation', ['bilinear', 'bicubic'])
 @pytest.mark.parametrize('scale', [(31, 17), (130, 90)])
-@pytest.mark.parametrize('kind', ['RGB', 'L', 'uint8', 'float32', 'video'])
-def test_a_lone_image_comes_back_as_torchvision_would_give_it(kind, scale, interpolation):
+@pytest.mark.parametrize('form', ['RGB', 'L', 'uint8', 'float32', 'video'])
+def test_a_lone_image_comes_back_as_torchvision_would_give_it(form, scale, interpolation):
     smooth = cv2.blur(noise(40, 100, 3), (3, 3))
     tensor = torch.from_numpy(smooth).permute(2, 0, 1)
-    image = dict(uint8=tensor, float32=tensor.float(), video=tensor.expand(2, 3, 40, 100)).get(kind)
-    image = Image.fromarray(smooth).convert(kind) if image is None else image
+    image = dict(uint8=tensor, float32=tensor.float(), video=tensor.expand(2, 3, 40, 100)).get(form)
+    image = Image.fromarray(smooth).convert(form) if image is None else image
     wanted = v2.Resize(scale[::-1], v2.InterpolationMode(interpolation), antialias=True)(image)
     got = resized(image, scale, interpolation=interpolation)
     assert type(got) is type(wanted) and np.asarray(got).dtype == np.asarray(wanted).dtype
@@ -253,7 +253,7 @@ def test_real_word_crops_keep_their_shape(real_data):
 @pytest.mark.parametrize('test_mode', [False, True])
 def test_real_keypoints_keep_their_pixels_through_a_planned_loader(real_data, test_mode):
     mmpose = pytest.importorskip('mmpose.datasets')
-    steps = mmpose.transforms
+    transforms = mmpose.transforms
     dataset = mmpose.CocoDataset(
         data_root=str(real_data / 'coco-pose-mini'),
         ann_file='annotations/person_keypoints_val2017.json',
@@ -261,7 +261,11 @@ def test_real_keypoints_keep_their_pixels_through_a_planned_loader(real_data, te
         data_mode='bottomup',
         test_mode=test_mode,
         indices=4,
-        pipeline=[steps.LoadImage(), ResizeToPlan(keep_ratio=True), steps.PackPoseInputs()],
+        pipeline=[
+            transforms.LoadImage(),
+            ResizeToPlan(keep_ratio=True),
+            transforms.PackPoseInputs(),
+        ],
     )
     truth = {info['img_id']: info for info in map(dataset.get_data_info, range(4))}
     planned = PlannedDataset(dataset)
@@ -279,12 +283,12 @@ def test_real_keypoints_keep_their_pixels_through_a_planned_loader(real_data, te
 
 
 def test_default_scale_serves_a_loader_without_a_plan():
-    step = ResizeToPlan(default_scale=(10, 20))
-    assert step(painted()).shape == (20, 10, 3)
+    transform = ResizeToPlan(default_scale=(10, 20))
+    assert transform(painted()).shape == (20, 10, 3)
     with plan((30, 40)):
-        assert step(painted()).shape == (40, 30, 3)
+        assert transform(painted()).shape == (40, 30, 3)
     with pytest.raises(InputError, match='resize_targets'):
-        step(pose_results())
+        transform(pose_results())
     with pytest.raises(InputError, match='MultiScaleSampler'):
         ResizeToPlan()(painted())
 

@@ -1,4 +1,4 @@
-"""The one mixing path, which the training step and the workers share."""
+"""The base class of Mixup and CutMix, in the training step and in the loader's workers."""
 
 import math
 from collections.abc import Sequence
@@ -17,30 +17,17 @@ from mmbatch.ops.tokens.label_maps import LabelMaps, as_tensor, boxes_in_cells, 
 from mmbatch.ops.tokens.pooling import crop_logits, full_maps, has_few_classes, token_probabilities
 from mmbatch.ops.tokens.targets import TokenTargets, blend, label_targets, smooth
 
-#: The most classes whose ids a float dtype holds exactly.
+#: The largest number of classes whose ids each float dtype represents exactly.
 _EXACT_IDS = {torch.bfloat16: 2**8 + 1, torch.float16: 2**11 + 1}
 
 
 class Mixer:
-    """Draws a mix, and builds the targets that go with it.
+    """Draws how a batch is mixed, and builds the matching targets.
 
-    Args:
-        mixup_alpha: Mixup draws λ from Beta(α, α). 0 turns Mixup off.
-        cutmix_alpha: The same for CutMix.
-        cutmix_minmax: (low, high) fractions of a side for CutMix's patch, in place of α.
-        prob: The chance of mixing a batch, a pair or a sample.
-        switch_prob: The chance of CutMix when both are on.
-        mode: One draw for the 'batch', for each 'pair', or for each sample ('elem').
-        correct_lam: Take λ from the patch that is left after clipping at the border.
-        label_smoothing: The probability that is spread over all classes. None means 0.1, or 0
-            beside a host's loss that smooths.
-        num_classes: C.
-        label_size: The token grid, an int or (rows, columns).
-        patch_size: Pixels to a token, an int or (height, width). The grid then follows the images.
-        seed: None means the run's seed.
+    ``TokenLabelMixup`` and ``FastCollateTokenLabelMixup`` describe the arguments.
     """
 
-    #: Takes the target out of each of a list of samples.
+    #: Returns a sample's target, if the targets are given as a list of samples.
     target_of = staticmethod(lambda sample: sample)
 
     def __init__(
@@ -81,7 +68,10 @@ class Mixer:
         """A subclass's own set-up, so that it needn't repeat the arguments."""
 
     def draw(self, key: int | None, count: int, images: Tensor) -> MixDraw:
-        """The mix of ``count`` images like these. Without a key, nothing is mixed."""
+        """Draw the mix of ``count`` images with the shape and the device of ``images``.
+
+        ``key`` seeds the draw. If it is None, nothing is mixed.
+        """
         shape = (images.shape[-2], images.shape[-1])
         if key is None or not self.mixup_enabled:
             return MixDraw((UNMIXED,) * count, shape, images.device)
@@ -91,9 +81,9 @@ class Mixer:
     def build_targets(
         self, targets: object, mix: MixDraw, label_size: Size | None = None, temperature: float = 1
     ) -> Tensor | TokenTargets:
-        """The float32 targets of images mixed by ``mix``, on their device.
+        """Return the float32 targets of the images that ``mix`` mixed, on the images' device.
 
-        The logits of a map's tokens are divided by ``temperature``.
+        The token logits of a label map are divided by ``temperature``.
         """
         if isinstance(targets, (list, tuple)) and not isinstance(targets, LabelMaps):
             _check_count(len(targets), mix)
@@ -125,7 +115,7 @@ class Mixer:
     def token_targets(
         self, maps: LabelMaps, mix: MixDraw, label_size: Size | None = None, temperature: float = 1
     ) -> TokenTargets:
-        """``build_targets`` for a batch of label maps."""
+        """Return the targets for a batch of label maps, as ``build_targets`` does."""
         scores, classes = self._read_maps(maps, mix)
         boxes = boxes_in_cells(as_tensor('boxes', maps.boxes), [scores.shape[2:]])
         _check_count(len(boxes), mix)
@@ -167,7 +157,7 @@ class Mixer:
         return move(scores, mix.device), self._class_ids('class id', classes, mix.device)
 
     def _class_ids(self, name: str, values: Tensor, device: torch.device) -> Tensor:
-        """Check ids while they are on the host. On a device, that would make it wait."""
+        """Return the ids as int64 on ``device``. Only ids on the CPU are checked, for speed."""
         if self.num_classes > _EXACT_IDS.get(values.dtype, self.num_classes):
             raise InputError(
                 f"{values.dtype} can't hold the ids of {self.num_classes:,} classes. "
@@ -175,7 +165,9 @@ class Mixer:
             )
         ids = values.long()
         if ids.is_cpu:
-            wrong = ids.numpy().view(np.uint64) >= self.num_classes  # So are negative ids.
+            wrong = (
+                ids.numpy().view(np.uint64) >= self.num_classes
+            )  # This catches negative ids too.
             if values.is_floating_point():
                 floats = at_least_float32(values.detach()).numpy()
                 wrong |= np.rint(floats) != floats

@@ -1,4 +1,4 @@
-"""From a list of images to a batch: stack, normalise, pad and resize."""
+"""Turns a list of images into a batch: stacks, normalises, pads and resizes them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,13 +18,14 @@ Images = Sequence[Tensor] | Tensor
 
 @dataclass(frozen=True)
 class Stacker:
-    """How images become a float32 batch.
+    """Makes a normalised float32 batch from images.
 
     Attributes:
-        mean, std: (C or 1, 1, 1) on ``device``, in the batch's channel order, or None.
-        pad_value: The padding's value after normalising.
+        mean, std: Tensors of shape (C or 1, 1, 1) on ``device``, in the batch's channel order. None
+            means no normalising.
+        pad_value: The value of the padding, after normalising.
         swap: Whether to reverse the order of the channels.
-        non_blocking: Whether copies to the device return at once.
+        non_blocking: Whether copies to the device are asynchronous.
     """
 
     device: torch.device
@@ -40,17 +41,18 @@ class Stacker:
         """Pad each image to ``padded``, then resize the batch to ``shape``."""
         on_cpu = self.device.type == 'cpu'
         if not (on_cpu and all(image.dtype == torch.uint8 and image.is_cpu for image in images)):
-            return resize_images(self._on_device(images, padded), shape, mode)
-        in_one_pass = shape if mode in OPENCV_MODES else padded
-        return resize_images(self._by_planes(images, padded, in_one_pass, mode), shape, mode)
+            return resize_images(self._stack_on_device(images, padded), shape, mode)
+        first_shape = shape if mode in OPENCV_MODES else padded
+        return resize_images(self._stack_by_planes(images, padded, first_shape, mode), shape, mode)
 
-    def _on_device(self, images: Images, padded: tuple[int, int]) -> Tensor:
-        """A stacked batch crosses in one copy, and so do pageable images, gathered on the host.
+    def _stack_on_device(self, images: Images, padded: tuple[int, int]) -> Tensor:
+        """Copy the images to the device, and normalise and pad them there.
 
-        Images that a loader has pinned cross one by one, which spares the host a pass over them.
+        Images in pageable memory are first gathered on the CPU, and sent in one copy. Images that
+        the loader has pinned are sent one by one, which saves the CPU a pass over them.
         """
         parts = [images] if isinstance(images, Tensor) else [image[None] for image in images]
-        # Bytes cross to the device, a quarter of what floats would take.
+        # Copy uint8 to the device, which is a quarter of the size of float32.
         dtype = torch.uint8 if all(part.dtype == torch.uint8 for part in parts) else torch.float32
         gathers = len(parts) > 1 and all(lies_pageable(part, self.device) for part in parts)
         shape = (len(images), parts[0].shape[1], *padded)
@@ -60,24 +62,24 @@ class Stacker:
             moved = part if gathers else move(part.to(dtype), self.device, self.non_blocking)
             batch[i : i + count, :, : part.shape[2], : part.shape[3]] = moved
         batch = move(batch, self.device, self.non_blocking)
-        batch = self._normalise((batch.flip(1) if self.swap else batch).float())
+        batch = self._normalize((batch.flip(1) if self.swap else batch).float())
         for i, part in enumerate(parts):
             if part.shape[2:] != padded:
                 fill_margins(batch[i : i + count], part.shape[2], part.shape[3], self.pad_value)
         return batch
 
-    def _by_planes(
+    def _stack_by_planes(
         self, images: Images, padded: tuple[int, int], shape: tuple[int, int], mode: str
     ) -> Tensor:
-        """One plane at a time, so that only the bytes and the result pass through main memory."""
+        """Process uint8 images one channel at a time, so that the work stays in the CPU cache."""
         channels = len(images[0])
-        tables = self._normalise(torch.arange(256.0).float().repeat(channels, 1, 1)).numpy()
+        tables = self._normalize(torch.arange(256.0).float().repeat(channels, 1, 1)).numpy()
         batch = empty((len(images), channels, *shape), torch.float32)
         planes = batch.numpy()
 
-        def work(chosen: range) -> None:
+        def work(indices: range) -> None:
             scratch = None if shape == padded else np.empty(padded, np.float32)
-            for i in chosen:
+            for i in indices:
                 image = images[i].numpy()[:: -1 if self.swap else 1]
                 height, width = image.shape[1:]
                 for source, table, plane in zip(image, tables, planes[i], strict=True):
@@ -90,7 +92,7 @@ class Stacker:
         for_each_image(work, len(images), batch.numel())
         return batch
 
-    def _normalise(self, floats: Tensor) -> Tensor:
+    def _normalize(self, floats: Tensor) -> Tensor:
         if self.mean is None or self.std is None:
             return floats
         return floats.sub_(self.mean).div_(self.std)
