@@ -38,7 +38,6 @@ class AverageViews(BaseTTAModel):
         torch.Size([5])
     """
 
-
     def test_step(self, data: dict[str, Any]) -> Samples:
         images, samples = data['inputs'], list(data['data_samples'])
         if not all(isinstance(views, Tensor) and views.dim() == 4 for views in images):

@@ -1,11 +1,14 @@
 """Stops a pose model from learning that unannotated keypoints are invisible."""
 
+from dataclasses import dataclass
+
 from mmbatch.errors import InputError
 from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.registry import TRANSFORMS
 
 
 @TRANSFORMS.register_module()
+@dataclass(eq=False)
 class KeepVisibilityWeights:
     """Passes ``KeypointConverter``'s weights on to the visibility loss of YOLOX-Pose and RTMO.
 
