@@ -73,7 +73,7 @@ def _resize_sample(sample: object, resizer: TargetResizer, new: Shape) -> object
 
 def _resize_element(element: BaseDataElement, resizer: TargetResizer) -> BaseDataElement:
     """Return a copy of a data element in which its data and the nested elements are resized."""
-    resized = copy_element(element)
+    resized = element if resizer.check_only else copy_element(element)
     fields = vars(resized)
     keys = fields.keys() & data_names(element)
     nested = {key for key in keys if isinstance(fields[key], BaseDataElement)}

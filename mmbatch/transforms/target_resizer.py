@@ -5,13 +5,15 @@ Any other value that may be geometry raises an error, so that no target keeps th
 """
 
 import copy
+import operator
 import re
 from collections import UserDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
+from enum import Enum
 from functools import lru_cache
-from numbers import Number
-from os import PathLike
+from itertools import chain, repeat
+from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
 
@@ -39,11 +41,10 @@ _NON_GEOMETRY_KEY = re.compile(
     r'^(img|label_map)$|^num_|'
     r'(^|_)(label|score|weight|visible|id|flag|logit|feat|feature|embedding|mat|matrix|shape)s?$'
 )
-#: The value of a key with one of these prefixes is never resized, whatever it holds.
-_KEPT_PREFIXES = ('raw_', 'ori_')
 _MAX_SOFT_LABEL = 1.01  # Mixing in half precision can round a little above 1.
 _ARRAYS = (Tensor, np.ndarray)
-_SCALARS = (int, float, str, type(None), np.generic, bytes, Number, PathLike)
+_PLAIN_TYPES = {bool, int, float, str, type(None)}
+_SCALARS = (*_PLAIN_TYPES, np.generic, bytes, PurePath, Enum)
 
 
 class TargetResizer:
@@ -71,41 +72,49 @@ class TargetResizer:
         for key in keys:
             value, kind = fields[key], FIELD_KINDS.get(key)
             if kind in RESIZED_KINDS:
-                fields[key] = self.resize(value, key)
+                resize = self.resize_value if isinstance(value, _ARRAYS) else self.resize
+                fields[key] = resize(value, key)
                 if key == 'heatmap_mask' and 'heatmaps' not in fields:
                     fields[key] = keep_square(value, fields[key])
-            elif isinstance(value, _SCALARS) or key == MOVES:
+            elif isinstance(value, (list, tuple)):
+                if kind or key == MOVES or not value:
+                    continue
+                if _is_container(value):
+                    fields[key] = self.resize(value, key)
+                elif _key_is_geometry(key):
+                    raise _unknown_target(self.caller, value, key)
+            elif type(value) in _PLAIN_TYPES:
                 continue
-            elif is_tv_tensor(value) or (not kind and _is_container(value)):
+            elif is_tv_tensor(value) or (not kind and isinstance(value, Mapping)):
                 fields[key] = self.resize(value, key)
             elif may_be_geometry(key, value, self.stretch.old):
                 raise _unknown_target(self.caller, value, key)
 
     def resize(self, target: Any, key: object = None) -> Any:
         """Return the resized ``target``. ``key`` is the key that it is stored under, if any."""
-        if str(key).startswith(_KEPT_PREFIXES):
+        if _is_kept(key):
             return target
         if not _is_container(target):
             return self.resize_value(target, key)
+        # The field names of a named tuple serve as keys. The items of a list share the list's key.
+        keys, values = getattr(target, '_fields', repeat(key)), target
         if isinstance(target, Mapping):
-            resized = {name: self.resize(value, name) for name, value in target.items()}
-            if all(resized[name] is value for name, value in target.items()):
-                return target
-            copied = copy.copy(target) if isinstance(target, (dict, UserDict)) else {}
-            copied.update(resized)
-            return copied
-        if hasattr(target, '_fields'):  # The field names of a named tuple serve as keys.
-            return type(target)(*map(self.resize, target, target._fields))
-        return type(target)([self.resize(item, key) for item in target])
+            keys, values = target.keys(), target.values()
+        resized = list(map(self.resize, values, keys))
+        if all(map(operator.is_, resized, values)):
+            return target
+        if not isinstance(target, Mapping):
+            return getattr(target, '_make', type(target))(resized)
+        copied = copy.copy(target) if isinstance(target, (dict, UserDict)) else {}
+        copied.update(zip(keys, resized, strict=True))
+        return copied
 
     def resize_value(self, value: Any, key: object) -> Any:
         """Resize a value that is not a container."""
         stretch, kind = self.stretch, FIELD_KINDS.get(str(key))
         if is_tv_tensor(value):
-            fill = self.seg_pad_value if kind == 'classes' else 0
-            return (
-                value if self.check_only else resize_tv_tensor(value, self.stretch_of(value), fill)
-            )
+            stretch, fill = self.stretch_of(value), self.seg_pad_value if kind == 'classes' else 0
+            return value if self.check_only else resize_tv_tensor(value, stretch, fill)
         if value is None or isinstance(value, str):
             return value
         if kind in RESIZED_KINDS and (kind == 'areas' or not isinstance(value, _SCALARS)):
@@ -177,7 +186,7 @@ def may_be_geometry(key: object, value: Any, shape: Shape | tuple[()]) -> bool:
     The signs are its key, its class, rows of 2 or 4 floats, or a value for each pixel of an image
     of ``shape``.
     """
-    if str(key).startswith(_KEPT_PREFIXES):
+    if _is_kept(key):
         return False
     if is_tv_tensor(value):
         return True
@@ -210,9 +219,15 @@ def may_be_geometry(key: object, value: Any, shape: Shape | tuple[()]) -> bool:
 
 
 @lru_cache(maxsize=1024)
+def _is_kept(key: object) -> bool:
+    """Return whether the key asks that its value is never resized, whatever it holds."""
+    return str(key).startswith(('raw_', 'ori_'))
+
+
+@lru_cache(maxsize=1024)
 def _key_is_geometry(key: object) -> bool | None:
     """Return whether the key names geometry, or None if it gives no hint."""
-    if _NON_GEOMETRY_KEY.search(str(key)):
+    if _is_kept(key) or _NON_GEOMETRY_KEY.search(str(key)):
         return False
     return True if _GEOMETRY_KEY.search(str(key)) else None
 
@@ -224,10 +239,10 @@ def _is_container(value: object) -> bool:
     return isinstance(value, Mapping)
 
 
-def _holds_only_scalars(items: Iterable[object]) -> bool:
-    for item in items:
-        if not isinstance(item, _SCALARS) and not (
-            isinstance(item, (list, tuple)) and _holds_only_scalars(item)
-        ):
-            return False
-    return True
+def _holds_only_scalars(items: Sequence[Any]) -> bool:
+    types = set(map(type, items))
+    if types <= _PLAIN_TYPES:
+        return True
+    if types <= {list, tuple}:
+        return _holds_only_scalars(list(chain.from_iterable(items)))
+    return all(issubclass(cls, _SCALARS) for cls in types)
