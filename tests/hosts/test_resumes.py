@@ -170,5 +170,5 @@ def test_a_hosts_classes_have_the_attributes_that_its_record_lists(record):
     host(record.package)
     registries = import_module(f'{record.package}.registry')
     for name, attributes in record.stateful_attributes.items():
-        kind = (registries.HOOKS if name.endswith('Hook') else registries.MODELS).get(name)
-        assert set(attributes.split()) <= set(kind.__init__.__code__.co_names), name
+        cls = (registries.HOOKS if name.endswith('Hook') else registries.MODELS).get(name)
+        assert set(attributes.split()) <= set(cls.__init__.__code__.co_names), name

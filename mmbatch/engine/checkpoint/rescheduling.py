@@ -141,15 +141,12 @@ class Schedule:
             if not isinstance(config, Mapping) or (progress is None and _is_converted(config)):
                 continue  # An iteration-based run's length doesn't depend on the epoch's.
             end, option = _end(runner, config), scheduler.param_name
+            is_out_of_step = _is_converted(config) and getattr(scheduler, _STEP_COUNTER) != progress
             if _is_plateau(scheduler):
                 scheduler.end = end
             elif int(scheduler.end) != end and not _is_converted(config) and option in cut_options:
                 stale.setdefault(option, '\n  max_epochs or max_iters')
-            elif int(scheduler.end) != end or (
-                is_stepped
-                and _is_converted(config)
-                and getattr(scheduler, _STEP_COUNTER) != progress
-            ):
+            elif int(scheduler.end) != end or (is_stepped and is_out_of_step):
                 stale.setdefault(option, '')
         for option, changes in stale.items():
             self._recompute(option, changes, option in cut_options, progress, is_stepped)

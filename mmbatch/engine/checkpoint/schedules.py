@@ -29,7 +29,10 @@ _STATELESS_FLAGS = ('nesterov', 'foreach', 'maximize')
 
 
 class SavedSettings(TypedDict):
-    """A checkpoint's ``settings``. The last two are by optimiser name, which is '' if single."""
+    """A checkpoint's ``settings``.
+
+    The last two entries are dicts by the optimiser's name. A single optimiser has the name ''.
+    """
 
     optim_wrapper: Settings
     param_scheduler: dict[str, list[Settings]]
@@ -58,9 +61,8 @@ class Schedules:
             for name, wrapper in optim_wrappers(runner).items()
         }
         if self._schedules and self._settings.get('auto_scale_lr.enable'):
-            self._settings[_SCALED_LR] = float(
-                _initial_value(next(iter(self._schedules.values())).built[0], 'lr')
-            )
+            first_group = next(iter(self._schedules.values())).built[0]
+            self._settings[_SCALED_LR] = float(_initial_value(first_group, 'lr'))
 
     def settings(self) -> SavedSettings:
         """Return the settings to store in a checkpoint."""
@@ -136,11 +138,9 @@ class Schedules:
                 "saved values and ignores the config's."
             )
             return {**self.settings(), 'backward_passes': {}}
-        schedulers = config.get('param_scheduler')
+        schedulers, scaling = config.get('param_scheduler'), config.get('auto_scale_lr')
         return {
-            'optim_wrapper': _optimizer_settings(
-                config['optim_wrapper'], config.get('auto_scale_lr')
-            ),
+            'optim_wrapper': _optimizer_settings(config['optim_wrapper'], scaling),
             'param_scheduler': {
                 name: [flatten_settings(one) for one in schedulers_of(schedulers, name)]
                 for name in self._schedules

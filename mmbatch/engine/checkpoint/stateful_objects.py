@@ -21,10 +21,9 @@ from mmbatch.hosts.mmengine.runner import unwrapped_model
 
 #: An attribute of these types refers to another part of the run, and is not the object's state.
 _SHARED_TYPES = (Runner, Hook, MessageHub, logging.Logger, Visualizer, BaseOptimWrapper, nn.Module)
-_BASE_MODULE_ATTRIBUTES = frozenset([*vars(nn.Module()), '_is_init', '_params_init_info'])
-_TEMPORARY_ATTRIBUTES = frozenset(
-    name for host in HOSTS for name in host.temporary_attributes.split()
-)
+#: The attributes that every module has, and those that a host's modules set anew at each step.
+_NOT_MODULE_STATE = {*vars(nn.Module()), '_is_init', '_params_init_info'}
+_NOT_MODULE_STATE |= {name for host in HOSTS for name in host.temporary_attributes.split()}
 _LIBRARIES = frozenset([*sys.stdlib_module_names, 'torch', 'numpy', 'mmengine']) - {'__main__'}
 
 
@@ -59,10 +58,7 @@ def state_attributes(obj: object) -> dict[str, object]:
     found = dict(getattr(obj, '__dict__', {}))
     if isinstance(obj, nn.Module):
         unsaved = {name: getattr(obj, name) for name in obj._non_persistent_buffers_set}
-        found = {
-            name: found[name]
-            for name in found.keys() - _BASE_MODULE_ATTRIBUTES - _TEMPORARY_ATTRIBUTES
-        } | unsaved
+        found = {name: found[name] for name in found.keys() - _NOT_MODULE_STATE} | unsaved
     if _package(obj) == 'mmbatch':  # Our private attributes are only caches.
         return {name: value for name, value in _flatten(found, 0).items() if name[0] != '_'}
     return _flatten(found, 2 if isinstance(obj, (Hook, nn.Module)) else 0)
@@ -124,10 +120,8 @@ def _package(obj: object) -> str:
 def _flatten(found: dict[str, object], depth: int) -> dict[str, object]:
     flat: dict[str, object] = {}
     for name, value in found.items():
-        # A tensor in the graph is the last step's activation.
-        if isinstance(value, _SHARED_TYPES) or (
-            isinstance(value, Tensor) and value.grad_fn is not None
-        ):
+        is_activation = isinstance(value, Tensor) and value.grad_fn is not None
+        if is_activation or isinstance(value, _SHARED_TYPES):
             continue
         is_object = hasattr(value, '__dict__') and not isinstance(value, (Sized, type, *GENERATORS))
         if depth and is_object and _package(value) not in _LIBRARIES:

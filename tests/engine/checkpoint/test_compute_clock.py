@@ -39,7 +39,7 @@ def config(folder, by_epoch=True, schedulers='by step', **options):
 
 
 def rates(runner):
-    """That of each step."""
+    """Return the learning rate of each step."""
     return [call[-1] for call in calls_of(runner).calls if call[0] == 'after_train_iter']
 
 

@@ -222,6 +222,21 @@ def test_a_hook_may_resume_the_run_in_before_train(tmp_path, by_epoch):
     assert resumed.model.seen == unbroken.model.seen[7:]
 
 
+@HOOKS.register_module()
+class SaveDirectly(Hook):
+    def after_train_iter(self, runner, **_):
+        if runner.iter + 1 == 7:
+            runner.save_checkpoint(runner.work_dir, 'direct.pth', by_epoch=False)
+
+
+@both_loops
+def test_a_checkpoint_from_the_runners_own_save_method_resumes_exactly(tmp_path, by_epoch):
+    config = toy_config(tmp_path, by_epoch, **SETUPS['no seed'])
+    config.custom_hooks.append(dict(type='SaveDirectly', priority='LOWEST'))
+    unbroken = train(config)
+    assert_goes_on_as(train(config, tmp_path / 'direct.pth'), unbroken, 7)
+
+
 def test_loading_only_the_weights_starts_a_new_plan(tmp_path, saved_at_7):
     runner = train(
         toy_config(

@@ -25,7 +25,7 @@ def registered(root):
     compat.apply()
     for host in filter(find_spec, ('mmdet', 'mmpose', 'mmpretrain', 'mmseg')):
         import_module(f'{host}.engine')
-    return [kind for each in (root, *root.children.values()) for kind in each.module_dict.values()]
+    return [cls for each in (root, *root.children.values()) for cls in each.module_dict.values()]
 
 
 def reloaded(state, folder):
@@ -34,17 +34,17 @@ def reloaded(state, folder):
 
 
 def test_every_scheduler_goes_on_from_its_saved_state(tmp_path):
-    def build(kind):
+    def build(cls):
         takes = {
             name
-            for base in kind.__mro__
+            for base in cls.__mro__
             for name in inspect.signature(base.__init__).parameters
-            if name != 'param_name' or name in inspect.signature(kind).parameters
+            if name != 'param_name' or name in inspect.signature(cls).parameters
         }
         weight = torch.nn.Parameter(torch.ones(1))
         wrapper = OptimWrapper(torch.optim.SGD([weight], 0.1, momentum=0.9, weight_decay=0.1))
         arguments = ConfigDict({name: NEEDED[name] for name in takes & NEEDED.keys()})
-        return wrapper, kind(optimizer=wrapper, **arguments)
+        return wrapper, cls(optimizer=wrapper, **arguments)
 
     def advance(wrapper, scheduler):
         for _ in range(3):
@@ -52,18 +52,18 @@ def test_every_scheduler_goes_on_from_its_saved_state(tmp_path):
             scheduler.step(*[{'loss': 1.0}] * hasattr(scheduler, 'monitor'))
         return wrapper.state_dict()['param_groups']
 
-    kinds = registered(PARAM_SCHEDULERS)
-    assert len(kinds) >= 29
-    for kind in kinds:
-        first, second = build(kind), build(kind)
+    classes = registered(PARAM_SCHEDULERS)
+    assert len(classes) >= 29
+    for cls in classes:
+        first, second = build(cls), build(cls)
         advance(*first)
         states = reloaded([part.state_dict() for part in first], tmp_path)
         for part, state in zip(second, states, strict=True):
             part.load_state_dict(state)
-        assert advance(*second) == advance(*first), kind
+        assert advance(*second) == advance(*first), cls
 
 
-def test_every_optimiser_goes_on_from_its_saved_state(tmp_path):
+def test_every_optimizer_goes_on_from_its_saved_state(tmp_path):
     def advance(optimiser, weight):
         def closure():
             loss = (weight - torch.arange(4.0).view(2, 2)).pow(4).sum()
@@ -79,15 +79,15 @@ def test_every_optimiser_goes_on_from_its_saved_state(tmp_path):
 
     # The first is abstract. The second needs ranks, and has a test on them.
     apart = ('Optimizer', 'ZeroRedundancyOptimizer')
-    kinds = [kind for kind in registered(OPTIMIZERS) if kind.__name__ not in apart]
-    assert len(kinds) >= 13
-    for kind in kinds:
+    classes = [cls for cls in registered(OPTIMIZERS) if cls.__name__ not in apart]
+    assert len(classes) >= 13
+    for cls in classes:
         weight = torch.nn.Parameter(torch.full((2, 2), 0.5))
-        first = kind([weight], lr=0.01)
+        first = cls([weight], lr=0.01)
         copy = torch.nn.Parameter(torch.tensor(advance(first, weight)))
-        second = kind([copy], lr=0.01)
+        second = cls([copy], lr=0.01)
         second.load_state_dict(reloaded(first.state_dict(), tmp_path))
-        assert advance(second, copy) == advance(first, weight), kind
+        assert advance(second, copy) == advance(first, weight), cls
 
 
 @pytest.mark.parametrize(

@@ -101,11 +101,11 @@ def test_a_changed_setting_gives_the_new_configs_values(tmp_path, change, releas
     assert_applied(tmp_path, old, change, released=released)
 
 
-def test_a_run_by_iteration_follows_its_new_length(tmp_path):
+def test_an_iteration_based_run_follows_its_new_length(tmp_path):
     assert_applied(tmp_path, {}, {'train_cfg.max_iters': 20}, by_epoch=False)
 
 
-KINDS = {
+SCHEDULER_ARGUMENTS = {
     'Constant': (dict(factor=0.5), dict(factor=0.2)),
     'CosineAnnealing': ({}, dict(eta_min_ratio=0.1)),
     'CosineRestart': (dict(periods=[3], eta_min=0), dict(periods=[2], eta_min=0)),
@@ -117,16 +117,16 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize('kind', KINDS)
-def test_each_of_mmengines_schedulers_takes_new_arguments(tmp_path, kind):
+@pytest.mark.parametrize('name', SCHEDULER_ARGUMENTS)
+def test_each_of_mmengines_schedulers_takes_new_arguments(tmp_path, name):
     old, new = (
         schedulers(
             WARM_UP,
-            dict(type=f'{kind}LR', convert_to_iter_based=True, **arguments),
-            dict(type=f'{kind}Momentum', **arguments),
-            dict(type=f'{kind}ParamScheduler', param_name='eps', by_epoch=False, **arguments),
+            dict(type=f'{name}LR', convert_to_iter_based=True, **arguments),
+            dict(type=f'{name}Momentum', **arguments),
+            dict(type=f'{name}ParamScheduler', param_name='eps', by_epoch=False, **arguments),
         )
-        for arguments in KINDS[kind]
+        for arguments in SCHEDULER_ARGUMENTS[name]
     )
     assert_applied(tmp_path, old, new)
 
@@ -183,7 +183,7 @@ def test_a_setting_that_the_saved_moments_dont_fit_is_refused_by_name(tmp_path, 
         run(tmp_path, {name: value}, 7, source=saved[0])
 
 
-def test_with_nothing_changed_no_past_step_is_gone_through(tmp_path, saved, monkeypatch):
+def test_with_nothing_changed_no_past_step_is_replayed(tmp_path, saved, monkeypatch):
     steps, step = [], CosineAnnealingLR.step
     monkeypatch.setattr(CosineAnnealingLR, 'step', lambda self: steps.append(step(self)))
     resumed = run(tmp_path, {OPTIMIZER + 'amsgrad': False}, 13, source=saved[0])
@@ -191,7 +191,7 @@ def test_with_nothing_changed_no_past_step_is_gone_through(tmp_path, saved, monk
     assert_goes_on_as(resumed, saved[1], 13)
 
 
-def test_a_checkpoint_with_no_optimiser_resumes_at_the_schedules_rate(tmp_path):
+def test_a_checkpoint_with_no_optimizer_resumes_at_the_schedules_rate(tmp_path):
     saves = {'default_hooks.checkpoint.save_optimizer': False}
     whole, resumed = run(tmp_path, saves), run(tmp_path, saves, 7)
     assert rates(resumed) == rates(whole)[7:]
@@ -212,7 +212,7 @@ def test_a_rate_that_a_hook_set_stays_when_another_option_changes(tmp_path):
     assert rates(resumed) == rates(whole)[7:] and resumed.options[0][0]['weight_decay'] == 0.5
 
 
-def test_a_half_accumulated_gradient_is_weighed_for_the_new_count(tmp_path):
+def test_a_half_accumulated_gradient_is_rescaled_for_the_new_count(tmp_path):
     def step_8(counts):
         options = {'optim_wrapper.accumulative_counts': counts, OPTIMIZER + 'type': 'SGD'}
         return run(tmp_path, options | {'train_cfg.max_iters': 8}, 7, False).model.state_dict()
@@ -256,7 +256,7 @@ class TwoPartNet(TinyNet):
         return losses
 
 
-def test_several_optimisers_resume_in_mid_accumulation_and_take_new_rates(tmp_path):
+def test_several_optimizers_resume_in_mid_accumulation_and_take_new_rates(tmp_path):
     wrappers = {name: dict(optimizer=dict(lr=0.1)) for name in ('body', 'head')}
     old = {'optim_wrapper': dict(_delete_=True, constructor='TwoOptimisers', **wrappers)}
     old |= {'model.type': 'TwoPartNet', 'custom_hooks': [dict(type='EMAHook')]}
