@@ -1,4 +1,4 @@
-"""Class balance inside one source: which item each of its draws is."""
+"""Balances the classes within one source, by deciding which item each draw returns."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -14,17 +14,18 @@ from mmbatch.plan.rounding import Rounding
 from mmbatch.plan.shares import Shares
 
 # Up to this many classes, sorting a round's keys is faster than the Feistel network.
-_FEW = 128
+_MAX_SORTED_CLASSES = 128
 
 
 class BalancedSource:
-    """Shares the source's draws of each epoch out among its classes, which are its pools.
+    """Divides a source's draws in each epoch among its classes.
 
-    Epochs with the same balance and number of draws are rounded on one sequence, so what each
-    class has given before an epoch is a sum over the few kinds of epoch that there have been.
+    Epochs with the same balance and the same number of draws share one ``Rounding``. The number of
+    items that a class gave before any epoch is therefore a sum over a few such types of epoch, and
+    a resume need not replay the earlier epochs.
 
     Args:
-        drawn_before: The source's draws before each of the given epochs.
+        drawn_before: Returns how many draws the source made before each of the given epochs.
     """
 
     def __init__(
@@ -44,37 +45,37 @@ class BalancedSource:
         self._rewind()
 
     def items(self, epoch: int, numbers: np.ndarray) -> np.ndarray:
-        """The item at each of the source's draw ``numbers``, which all lie in ``epoch``."""
-        if self._order is None or epoch != self._ready_epoch:
-            self._order = self._open(epoch)
-        pools, turns = self._order.locate(numbers - self._first)
+        """Return the item for each of the source's draw ``numbers``, which lie in ``epoch``."""
+        if self._order is None or epoch != self._epoch:
+            self._order = self._start_epoch(epoch)
+        pools, pool_draws = self._order.locate(numbers - self._first)
         if self._shares.balance.at(epoch) == REPEAT_FACTOR:
             return pools
-        turns += self._given.take(pools)
-        places = self._pools.draw(pools, turns, self._key if self._shares.shuffle else None)
+        pool_draws += self._drawn_by_class.take(pools)
+        places = self._pools.draw(pools, pool_draws, self._key if self._shares.shuffle else None)
         places += self._classes.starts.take(pools)
         return self._classes.members.take(places)
 
     def _rewind(self) -> None:
-        self._ready_epoch = self._first = 0
-        self._kinds: Counter[tuple[int, int]] = Counter()
-        self._given = np.zeros_like(self._classes.sizes)
+        self._epoch = self._first = 0
+        self._epoch_counts: Counter[tuple[int, int]] = Counter()
+        self._drawn_by_class = np.zeros_like(self._classes.sizes)
         self._order = None
 
-    def _open(self, epoch: int) -> '_Rounds | _Slots':
-        if epoch < self._ready_epoch:
+    def _start_epoch(self, epoch: int) -> '_Rounds | _Slots':
+        if epoch < self._epoch:
             self._rewind()
-        epochs = np.arange(self._ready_epoch, epoch + 2)
+        epochs = np.arange(self._epoch, epoch + 2)
         drawn = self._drawn_before(epochs)
         stages = self._shares.balance.stages(epochs[:-1])
-        *past, kind = zip(stages.tolist(), np.diff(drawn).tolist(), strict=True)
-        for past_kind, count in Counter(past).items():
-            turns = self._kinds[past_kind] + np.array([0, count])
-            if self._shares.balance.values[past_kind[0]] != REPEAT_FACTOR:
-                self._given += np.diff(self._rounding(*past_kind).totals(turns), axis=0)[0]
-            self._kinds[past_kind] += count
-        self._ready_epoch, self._first = epoch, int(drawn[-2])
-        quotas = self._rounding(*kind).counts(np.array([self._kinds[kind]]))[0]
+        *past, epoch_type = zip(stages.tolist(), np.diff(drawn).tolist(), strict=True)
+        for past_type, count in Counter(past).items():
+            rounds = self._epoch_counts[past_type] + np.array([0, count])
+            if self._shares.balance.values[past_type[0]] != REPEAT_FACTOR:
+                self._drawn_by_class += np.diff(self._rounding(*past_type).totals(rounds), axis=0)[0]
+            self._epoch_counts[past_type] += count
+        self._epoch, self._first = epoch, int(drawn[-2])
+        quotas = self._rounding(*epoch_type).counts(np.array([self._epoch_counts[epoch_type]]))[0]
         key = make_key(self._key, 'order', epoch) if self._shares.shuffle else None
         return (_Rounds if self._shares.balance.at(epoch) == 1 else _Slots)(quotas, key)
 
@@ -84,7 +85,10 @@ class BalancedSource:
 
 
 class _Rounds:
-    """Rounds of all pools. The last holds those whose equal share was rounded up."""
+    """An epoch's order at full balance: each round visits every pool once.
+
+    The last round has only the pools whose quota was rounded up.
+    """
 
     def __init__(self, quotas: np.ndarray, key: int | None) -> None:
         self._count, self._whole, self._key = len(quotas), quotas.min(), key
@@ -95,12 +99,12 @@ class _Rounds:
             self._last = self._last[Permutations([len(order)]).apply(order, key)]
 
     def locate(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each of the epoch's draws as a pool, and its turn in that pool."""
+        """Return each draw's pool, and how often the epoch has drawn from that pool before."""
         rounds = draws // self._count
         places = draws - rounds * self._count
         if self._key is None:
             pools = places
-        elif self._count <= _FEW:
+        elif self._count <= _MAX_SORTED_CLASSES:
             first = rounds.min()
             keys = extend_keys(self._key, np.arange(first, rounds.max() + 1))
             pools = shuffled_rows(keys, self._count).take(draws - first * self._count)
@@ -112,7 +116,10 @@ class _Rounds:
 
 
 class _Slots:
-    """All the epoch's draws, shuffled. Without a key, each pool's are in order, evenly spaced."""
+    """An epoch's order at any other balance: all of its draws are shuffled together.
+
+    Without a key, each pool's draws are in order and evenly spaced.
+    """
 
     def __init__(self, quotas: np.ndarray, key: int | None) -> None:
         self._edges = np.cumsum(np.append(0, quotas))
@@ -120,17 +127,17 @@ class _Slots:
         self._slots_of: Callable[[np.ndarray], np.ndarray]
         if key is None:
             times = (runs(np.zeros_like(quotas), quotas) + 0.5) / np.repeat(quotas, quotas)
-            self._slots_of = np.argsort(times, kind='stable').take
+            self._slots_of = np.argsort(times, epoch_type='stable').take
         else:
             self._slots_of = partial(Permutations([total]).apply, keys=key)
         # With about 16 buckets for each pool, this table finds most pools without a binary search.
         self._shift = (total // (16 * len(quotas))).bit_length()
-        self._guide = np.repeat(np.arange(len(quotas)), np.diff(-(-self._edges >> self._shift)))
+        self._bucket_pools = np.repeat(np.arange(len(quotas)), np.diff(-(-self._edges >> self._shift)))
 
     def locate(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """As ``_Rounds.locate``."""
+        """Return each draw's pool, and its number among the epoch's draws from that pool."""
         slots = self._slots_of(draws)
-        pools = self._guide.take(slots >> self._shift)
+        pools = self._bucket_pools.take(slots >> self._shift)
         late = np.flatnonzero(slots >= self._edges[1:].take(pools))
         pools[late] = np.searchsorted(self._edges, slots[late], side='right') - 1
         return pools, slots - self._edges.take(pools)

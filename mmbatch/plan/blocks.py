@@ -1,4 +1,4 @@
-"""Blocks: one rank's part of a run of steps, the unit in which plans are computed."""
+"""Plans are computed in blocks. A block is one rank's batches for several consecutive steps."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from mmbatch.plan.grouping import window_span
 from mmbatch.plan.hashing import extend_keys, make_key
 
 # Large enough to hide the cost of NumPy's calls, small enough to stay in the cache.
-_BLOCK = 2**15
+_BLOCK_SAMPLES = 2**15
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Block:
         first: The first step's number in its epoch.
         sizes: (steps,), each batch's size.
         scales: (steps,), each batch's position in the list of scales.
-        indices: The batches' dataset indices, end to end.
+        indices: The batches' dataset indices, concatenated.
         places: For each of ``indices``, its place in the global batch.
         widest: (steps,), each global batch's largest aspect ratio, if grouped.
     """
@@ -33,7 +33,7 @@ class Block:
     widest: np.ndarray | None = None
 
     def since(self, step: int) -> 'Block':
-        """Without the steps before ``step``."""
+        """Return the block without the steps before ``step``."""
         if (skip := step - self.first) <= 0:
             return self
         cut = self.sizes[:skip].sum()
@@ -53,12 +53,12 @@ def step_keys(seed: int, epoch: int, steps: np.ndarray) -> np.ndarray:
 
 
 def spans(start: int, steps: int, step_cost: int, grouped: bool) -> Iterator[tuple[int, int]]:
-    """Cut the steps from ``start`` on into blocks.
+    """Split the steps from ``start`` on into blocks, and yield each block's (first, stop).
 
-    Blocks of a grouped plan are whole windows, so the first may begin before ``start``.
+    With aspect grouping, blocks consist of whole windows, so the first may begin before ``start``.
     """
     while start < steps:
-        stop = min(start + max(_BLOCK // step_cost, 1), steps)
+        stop = min(start + max(_BLOCK_SAMPLES // step_cost, 1), steps)
         if grouped:
             start, stop = window_span(start, stop, steps)
         yield start, stop

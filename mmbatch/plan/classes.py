@@ -1,4 +1,4 @@
-"""A source's samples sorted into classes, and the weights that balance them."""
+"""Sorts a source's samples into classes, and computes the weights that balance them."""
 
 import math
 
@@ -24,18 +24,21 @@ def parse_balance(value: object) -> Balance:
 
 
 class Classes:
-    """A sample is a member of each of its classes. Samples with no label form the last class.
+    """The members of each class in one source.
+
+    A sample belongs to every class that it has a label of. Samples with no label form the last
+    class.
 
     Attributes:
-        names: The labels that occur, in order.
+        names: The labels that occur, sorted.
         sizes: The number of members of each class.
-        members: The members of all classes end to end, as items of the source.
-        overlap: Whether an item is in several classes.
+        members: The items of all classes, concatenated.
+        overlap: Whether any item is in several classes.
     """
 
     def __init__(self, labels: Ragged) -> None:
         self.num_items = len(labels)
-        self.names, classes = _number(labels.values)
+        self.names, classes = _unique_with_inverse(labels.values)
         if labels.lengths is None:
             self.members = _stable_order(classes, len(self.names))
         else:
@@ -57,13 +60,13 @@ class Classes:
         self.starts = starts_of(self.sizes)
 
     def weights(self, balance: float) -> np.ndarray:
-        """count ** (1 - balance) for each class."""
+        """Return ``count ** (1 - balance)`` for each class."""
         counts, inverse = np.unique(self.sizes, return_inverse=True)
         # NumPy's power differs in the last bit between its versions and instruction sets.
         return np.array([math.pow(count, 1 - balance) for count in counts.tolist()])[inverse]
 
     def repeat_factors(self, threshold: float) -> np.ndarray:
-        """Each item's weight in LVIS sampling (Gupta, Dollár and Girshick 2019)."""
+        """Return each item's weight in LVIS sampling (Gupta, Dollár and Girshick 2019)."""
         named = len(self.names)
         by_class = np.sqrt(threshold / (self.sizes[:named] / self.num_items))
         factors = np.ones(self.num_items)
@@ -73,8 +76,8 @@ class Classes:
         return factors
 
 
-def _number(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct labels, and each label's position among them."""
+def _unique_with_inverse(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct labels, and each label's position among them."""
     if labels.dtype.kind == 'i' and len(labels) and 0 <= labels.min() <= labels.max() < 2**20:
         present = np.bincount(labels) > 0
         return np.flatnonzero(present), (np.cumsum(present) - 1).take(labels)

@@ -1,11 +1,11 @@
-"""Aspect grouping: each source's draws change places within a window of steps."""
+"""Groups batches by aspect ratio, by reordering each source's draws within a window of steps."""
 
 import numpy as np
 
 from mmbatch.plan.hashing import extend_keys, make_key
 from mmbatch.plan.ragged import runs, starts_of
 
-#: Steps in a window. The last of an epoch takes the rest as well.
+#: The number of steps in a window. An epoch's last window also takes the steps that are left over.
 WINDOW = 64
 # Ratios this close count as alike, so that a sample's neighbours change from epoch to epoch.
 _TOLERANCE = 0.05
@@ -14,7 +14,7 @@ _BANDS = np.array([0.25, 0.354, 0.5, 0.707, 1, 1.414, 2, 2.828, 4])
 
 
 def banded(ratios: np.ndarray) -> np.ndarray:
-    """One ratio for all that lie in a band, so that a band's samples meet at random.
+    """Replace each aspect ratio by one value for its band, so that a band is batched at random.
 
     Sorting by exact ratios would fill a batch with the copies of an image that is drawn often.
     """
@@ -22,7 +22,7 @@ def banded(ratios: np.ndarray) -> np.ndarray:
 
 
 def window_span(first: int, stop: int, steps: int) -> tuple[int, int]:
-    """The whole windows that hold the steps from ``first`` up to ``stop`` of an epoch."""
+    """Widen the range of steps from ``first`` up to ``stop`` to whole windows."""
     last = max(steps // WINDOW - 1, 0) * WINDOW
     stop = -(-stop // WINDOW) * WINDOW
     return min(first // WINDOW * WINDOW, last), steps if stop > last else stop
@@ -33,7 +33,7 @@ def group_by_aspect(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Regroup the draws of whole windows.
 
-    In a window, every source's draws are sorted by ratio and dealt to the steps in one shuffled
+    In a window, every source's draws are sorted by ratio and given to the steps in one shuffled
     order. A step therefore gets the same quantile of every source, and keeps its quotas.
 
     Args:

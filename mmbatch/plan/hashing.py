@@ -1,4 +1,4 @@
-"""Keys: random numbers that are a function of a seed and a position.
+"""Hashes a seed and a position into a 64-bit *key*, which serves as a random number.
 
 Only integer arithmetic is used, so keys are the same under every version of NumPy.
 """
@@ -26,7 +26,7 @@ def make_key(*parts: int | str) -> int:
 
 
 def extend_keys(keys: int | np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """Hash one more part on arrays: ``make_key(*parts, n)`` from ``make_key(*parts)`` and ``n``."""
+    """Compute ``make_key(*parts, n)`` from ``make_key(*parts)``, for an array of numbers ``n``."""
     result = numbers.astype(np.uint64)
     result += np.uint64(1)
     result *= np.uint64(_INCREMENT)

@@ -1,4 +1,4 @@
-"""Where each source's samples lie among a dataset's indices."""
+"""Converts between a dataset's indices and (source, item) pairs."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from mmbatch.plan.ragged import starts_of
 
 
 class Layout:
-    """Sources of the given sizes, end to end."""
+    """The layout of a concatenated dataset, whose sources have the given sizes."""
 
     def __init__(self, sizes: np.ndarray | list[int]) -> None:
         self.sizes = np.asarray(sizes, np.int64)
@@ -14,7 +14,7 @@ class Layout:
         self._starts = starts_of(self.sizes)
 
     def index(self, sources: np.ndarray, items: np.ndarray) -> np.ndarray:
-        """The dataset index of each source's item."""
+        """Return the dataset index of each (source, item) pair."""
         return self._starts.take(sources) + items
 
     def source_of(self, indices: np.ndarray) -> np.ndarray:
@@ -26,7 +26,7 @@ class Layout:
 
 
 class RepeatedLayout(Layout):
-    """The whole of another layout, several times over."""
+    """The layout of a dataset that repeats another one, as ``RepeatDataset`` does."""
 
     def __init__(self, inner: Layout, times: int) -> None:
         super().__init__(inner.sizes * times)
@@ -41,7 +41,7 @@ class RepeatedLayout(Layout):
 
 
 class ListedLayout(Layout):
-    """A list of another layout's indices."""
+    """The layout of a dataset that lists indices of another one, as ``Subset`` does."""
 
     def __init__(self, inner: Layout, listed: np.ndarray) -> None:
         self._sources = inner.source_of(listed)

@@ -1,4 +1,4 @@
-"""Batches cut from a given order: that of another package's sampler, or of an evaluation."""
+"""Cuts a given order into batches: the order of another package's sampler, or of an evaluation."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,13 +8,13 @@ from mmbatch.plan.blocks import Block, spans
 from mmbatch.plan.grouping import group_by_aspect
 from mmbatch.plan.hashing import make_key
 from mmbatch.plan.ragged import starts_of
-from mmbatch.plan.ranks import dealt_places
+from mmbatch.plan.ranks import interleaved_places
 from mmbatch.plan.scale_schedule import ScaleSchedule
 
 
 def following_blocks(
     order: np.ndarray,
-    turns: ScaleSchedule,
+    schedule: ScaleSchedule,
     batch_sizes: Sequence[int],
     ratios: np.ndarray | None,
     epoch: int,
@@ -22,35 +22,38 @@ def following_blocks(
     rank: int,
     world_size: int,
 ) -> Iterator[Block]:
-    """Follow one rank's ``order``, wrapping round if it is short. Grouping sees this rank only."""
+    """Yield batches that follow one rank's ``order``, which is repeated if it is too short.
+
+    Aspect grouping sees only this rank's samples.
+    """
     all_sizes = np.array(batch_sizes)
-    earlier = turns.before_step(epoch, 0)
-    for first, stop in spans(start, turns.steps, int(all_sizes.mean()), ratios is not None):
-        scales = turns.scales(epoch, first, stop)
+    earlier = schedule.before_step(epoch, 0)
+    for first, stop in spans(start, schedule.steps, int(all_sizes.mean()), ratios is not None):
+        scales = schedule.scales(epoch, first, stop)
         sizes = all_sizes[scales]
-        used = (turns.before_step(epoch, first) - earlier) @ all_sizes
+        used = (schedule.before_step(epoch, first) - earlier) @ all_sizes
         indices, widest = order.take(np.arange(used, used + sizes.sum()) % len(order)), None
         if ratios is not None:
-            key = make_key(turns.seed, epoch)
+            key = make_key(schedule.seed, epoch)
             indices, widest = group_by_aspect(indices, sizes[:, None], ratios, first, key)
-        places = dealt_places(sizes, np.full_like(sizes, rank), world_size)
+        places = interleaved_places(sizes, np.full_like(sizes, rank), world_size)
         yield Block(first, sizes, scales, indices, places, widest).since(start)
 
 
 def evaluation_blocks(
     size: int, batch_size: int, ratios: np.ndarray | None, start: int, rank: int, world_size: int
 ) -> Iterator[Block]:
-    """Every sample once, in order of index or of aspect ratio.
+    """Yield batches that have every sample once, in order of index or of aspect ratio.
 
-    MMEngine interleaves the ranks' results and cuts them to the dataset's length. Ranks that come
-    up one short repeat the last sample, which that cut removes.
+    MMEngine interleaves the ranks' results and cuts them to the dataset's length. A rank that is
+    one sample short repeats the last sample, and that cut removes the repeat.
     """
     per_rank = -(-size // world_size)
     order = None if ratios is None else np.argsort(ratios, kind='stable')
     for first, stop in spans(start, -(-per_rank // batch_size), batch_size, grouped=False):
         steps = np.arange(first, stop)
         sizes = np.minimum(per_rank - steps * batch_size, batch_size)
-        places = dealt_places(sizes, np.full_like(sizes, rank), world_size)
+        places = interleaved_places(sizes, np.full_like(sizes, rank), world_size)
         indices = np.minimum(places + np.repeat(steps * batch_size * world_size, sizes), size - 1)
         widest = None
         if order is not None and ratios is not None:

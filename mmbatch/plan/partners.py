@@ -1,4 +1,4 @@
-"""Extra samples outside the plan's batches, drawn by its shares: partners and replacements."""
+"""Draws samples outside the planned batches: mosaic partners, and replacements for bad files."""
 
 from collections.abc import Callable
 
@@ -9,14 +9,14 @@ from mmbatch.plan.shares import Shares
 
 
 class Partners:
-    """Independent draws by the sources' shares and the classes' balance."""
+    """Draws independent samples that follow the sampler's source ratio and class balance."""
 
     def __init__(self, shares: Shares) -> None:
         self.shares = shares
         self._edges: dict[tuple[int, Balance], np.ndarray] = {}
 
     def draw(self, epoch: int, uniform: Callable[[], float], source: int | None = None) -> int:
-        """One dataset index, from ``source`` if given. ``uniform`` gives numbers in [0, 1)."""
+        """Return a dataset index, from ``source`` if given. ``uniform`` gives numbers in [0, 1)."""
         shares = self.shares
         if source is None:
             source = _pick(np.cumsum(shares.weights.at(epoch)), uniform())

@@ -1,4 +1,4 @@
-"""Shuffles that are never built: a keyed bijection on [0, n), evaluated at any positions.
+"""Random permutations of [0, n) that are evaluated at any position without being stored.
 
 A position is split into a row and a column of a grid just large enough for n. The rounds of a
 Feistel network mix the two, and a result past n is mixed again until it falls inside (cycle
@@ -9,7 +9,7 @@ import numpy as np
 
 from mmbatch.plan.hashing import extend_keys
 
-#: The largest n. Its row and column both fit the 32 bits in which the rounds work.
+#: The largest n for which the row and the column both fit the 32 bits that the rounds work in.
 MAX_SIZE = 2**48
 
 _U32 = np.uint32
@@ -19,7 +19,7 @@ _SMALL, _MORE_ROUNDS = 64, 5
 
 
 class Permutations:
-    """Bijections for pools of the given ``sizes``."""
+    """Keyed permutations for pools of the given ``sizes``."""
 
     def __init__(self, sizes: np.ndarray | list[int]) -> None:
         self.sizes = np.asarray(sizes, np.int64)
@@ -32,7 +32,7 @@ class Permutations:
     def apply(
         self, positions: np.ndarray, keys: int | np.ndarray, pools: np.ndarray | None = None
     ) -> np.ndarray:
-        """Where each position goes under its key, in its pool (the first, if none is given)."""
+        """Permute each position by its key, within its pool. The default pool is the first."""
         if pools is None or len(self.sizes) == 1:
             pools = np.zeros(1, np.int64)
         grid = [table.take(pools) for table in (self.sizes, self._column_bits, self._rows)]
@@ -47,9 +47,10 @@ class Permutations:
         return result
 
     def draw(self, pools: np.ndarray, numbers: np.ndarray, key: int | None) -> np.ndarray:
-        """The item that a pool gives at each draw number: pass after pass, each in a new order.
+        """Return the item that each pool gives at each draw number.
 
-        With ``key=None``, every pass is in order.
+        A pool is read in passes, and each pass is shuffled anew. With ``key=None``, none is
+        shuffled.
         """
         passes, positions = np.divmod(numbers, self.sizes.take(pools))
         if key is None:
@@ -83,7 +84,7 @@ class Permutations:
 
 
 def shuffled_rows(keys: np.ndarray, size: int) -> np.ndarray:
-    """A whole shuffle of [0, size) for each key: (len(keys), size). For short lists."""
+    """Return a permutation of [0, size) for each key, as (len(keys), size). For small sizes."""
     numbers = np.arange(size, dtype=np.uint64)
     tag = np.uint64((1 << (size - 1).bit_length()) - 1)
     if size == 2:
@@ -134,5 +135,5 @@ def _scramble(half: np.ndarray, key: np.ndarray, stride: np.ndarray) -> np.ndarr
 
 
 def _select(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """``values[chosen]``, where one value stands for all."""
+    """Return ``values[chosen]``. An array of length 1 is left as it is, to be broadcast."""
     return values if len(values) == 1 else values[chosen]

@@ -1,4 +1,4 @@
-"""Which scales are in use at an epoch: by a schedule of heights, or by shares of the compute."""
+"""Decides which scales each epoch uses, for the options ``progressive`` and ``grow``."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,11 +33,13 @@ def heights_in_use(progressive: object, heights: Sequence[int]) -> Schedule[tupl
 
 @dataclass(frozen=True)
 class Growth:
-    """One scale after another, each for whole epochs, after EfficientTrain++ (Wang et al. 2024).
+    """A schedule that trains at one scale after another, each for whole epochs.
+
+    It follows EfficientTrain++ (Wang et al. 2024).
 
     Attributes:
-        in_use: Each stage's one position in the list of scales.
-        costs: The pixels in a batch, at each scale.
+        in_use: The position in the list of scales that each stage uses, as a 1-tuple.
+        costs: The number of pixels in a batch, at each scale.
     """
 
     in_use: Schedule[tuple[int, ...]]
@@ -59,7 +61,7 @@ class Growth:
         return cls(Schedule(tuple(begins)[::-1], tuple(begins.values())[::-1]), costs)
 
     def pixels(self, steps: int, epoch_length: int) -> int:
-        """In one rank's first ``steps`` batches of the run."""
+        """Return the number of pixels in one rank's first ``steps`` batches of the run."""
         edges = [min(epoch * epoch_length, steps) for epoch in self.in_use.epochs]
         stages = zip(pairwise([*edges, steps]), self.in_use.values, strict=True)
         return sum((stop - first) * self.costs[scale] for (first, stop), (scale,) in stages)

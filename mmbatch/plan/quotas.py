@@ -1,4 +1,4 @@
-"""How many samples each source gives to each global batch."""
+"""Computes how many samples each source gives to each global batch."""
 
 from collections.abc import Sequence
 
@@ -11,15 +11,16 @@ from mmbatch.plan.schedule import Schedule
 
 
 class Quotas:
-    """Shares each step's draws out among the sources.
+    """Divides each step's draws among the sources.
 
-    Each batch size is rounded on a sequence of its own. What a source has given so far then
-    depends only on how often each size has come up, not on the order in which they did.
+    Each batch size has its own ``Rounding``. A source's total so far then depends only on how often
+    each size has been used, and not on their order. In the methods, ``scale_counts`` is the number
+    of steps that each scale has had so far.
 
     Args:
         weights: The sources' weights, by epoch.
-        draws: The distinct draws in a global batch, for each scale.
-        single_source: Share out whole steps, not samples.
+        draws: The number of distinct draws in a global batch, for each scale.
+        single_source: Give each step to one source, instead of dividing its samples.
     """
 
     def __init__(
@@ -27,54 +28,54 @@ class Quotas:
         weights: Schedule[tuple[float, ...]],
         draws: Sequence[int],
         single_source: bool,
-        turns: ScaleSchedule,
+        schedule: ScaleSchedule,
         seed: int,
     ) -> None:
         self._weights = weights
         self._single_source = single_source
-        self._turns = turns
+        self._schedule = schedule
         self._seed = seed
         self._sizes = sorted(set(draws))
         self._has_size = np.equal.outer(draws, self._sizes)
         self._roundings: dict[tuple[int, int], Rounding] = {}
         self._carried = [np.zeros(len(weights.values[0]), np.int64)]
 
-    def counts(self, epoch: int, scales: np.ndarray, taken: np.ndarray) -> np.ndarray:
-        """(steps, sources): the draws at ``scales``, after ``taken`` steps of each scale."""
+    def counts(self, epoch: int, scales: np.ndarray, scale_counts: np.ndarray) -> np.ndarray:
+        """Return the quotas, (steps, sources), of consecutive steps that have these ``scales``."""
         stage = self._weights.stage(epoch)
         counts = np.empty((len(scales), len(self._carried[0])), np.int64)
         for size, has_size in zip(self._sizes, self._has_size.T, strict=True):
             steps = np.flatnonzero(has_size[scales])
-            turns = np.arange(len(steps)) + taken[has_size].sum()
-            counts[steps] = self._rounding(stage, size).counts(turns) * self._unit(size)
+            rounds = np.arange(len(steps)) + scale_counts[has_size].sum()
+            counts[steps] = self._rounding(stage, size).counts(rounds) * self._unit(size)
         return counts
 
-    def drawn(self, epoch: int, taken: np.ndarray) -> np.ndarray:
-        """Each source's draws before a step of ``epoch``, after ``taken`` steps of each scale."""
-        return self._drawn(self._weights.stage(epoch), taken[None])[0]
+    def drawn(self, epoch: int, scale_counts: np.ndarray) -> np.ndarray:
+        """Return each source's number of draws before a step of ``epoch``."""
+        return self._drawn(self._weights.stage(epoch), scale_counts[None])[0]
 
     def drawn_before_epochs(self, epochs: np.ndarray) -> np.ndarray:
-        """Each source's draws before each of ``epochs``: (len(epochs), sources)."""
+        """Return the number of draws before each of ``epochs``, as (len(epochs), sources)."""
         stages = self._weights.stages(epochs)
-        taken = self._turns.before_epochs(epochs)
+        scale_counts = self._schedule.before_epochs(epochs)
         drawn = np.empty((len(epochs), len(self._carried[0])), np.int64)
         for stage in np.unique(stages).tolist():
-            drawn[stages == stage] = self._drawn(stage, taken[stages == stage])
+            drawn[stages == stage] = self._drawn(stage, scale_counts[stages == stage])
         return drawn
 
-    def _drawn(self, stage: int, taken: np.ndarray) -> np.ndarray:
-        # A stage's totals count from step 0, as if its weights had always held. What is carried
-        # into it makes up the difference to what the earlier stages really drew.
+    def _drawn(self, stage: int, scale_counts: np.ndarray) -> np.ndarray:
+        # A stage's totals count from step 0, as if its weights had always applied. ``_carried``
+        # corrects them by the difference from what the earlier stages really drew.
         while (new := len(self._carried)) <= stage:
-            start = self._turns.before_epochs(np.array([self._weights.epochs[new]]))
+            start = self._schedule.before_epochs(np.array([self._weights.epochs[new]]))
             change = self._totals(new - 1, start) - self._totals(new, start)
             self._carried.append(self._carried[-1] + change[0])
-        return self._carried[stage] + self._totals(stage, taken)
+        return self._carried[stage] + self._totals(stage, scale_counts)
 
-    def _totals(self, stage: int, taken: np.ndarray) -> np.ndarray:
+    def _totals(self, stage: int, scale_counts: np.ndarray) -> np.ndarray:
         totals = [
-            self._rounding(stage, size).totals(turns) * self._unit(size)
-            for size, turns in zip(self._sizes, (taken @ self._has_size).T, strict=True)
+            self._rounding(stage, size).totals(rounds) * self._unit(size)
+            for size, rounds in zip(self._sizes, (scale_counts @ self._has_size).T, strict=True)
         ]
         return np.sum(totals, axis=0)
 

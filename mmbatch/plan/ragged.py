@@ -6,12 +6,12 @@ import numpy as np
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
-    """Where each row begins, when rows of these lengths lie end to end."""
+    """Return the offset of each row, when rows of these lengths are concatenated."""
     return np.cumsum(lengths) - lengths
 
 
 def runs(firsts: np.ndarray, lengths: np.ndarray, stride: int = 1) -> np.ndarray:
-    """For each row, ``length`` numbers that count up from its ``first``; all rows end to end."""
+    """Concatenate ranges: row i counts ``lengths[i]`` numbers up from ``firsts[i]``."""
     result = np.repeat(firsts - starts_of(lengths) * stride, lengths)
     result += np.arange(0, len(result) * stride, stride)
     return result
@@ -19,7 +19,7 @@ def runs(firsts: np.ndarray, lengths: np.ndarray, stride: int = 1) -> np.ndarray
 
 @dataclass(frozen=True)
 class Ragged:
-    """Row i holds ``lengths[i]`` of ``values``. Without ``lengths``, each row holds one."""
+    """Rows of values. Row i has ``lengths[i]`` values, or one value if ``lengths`` is None."""
 
     values: np.ndarray
     lengths: np.ndarray | None = None

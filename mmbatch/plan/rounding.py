@@ -1,8 +1,8 @@
-"""Unbiased rounding of shares to whole numbers, with the totals at any turn in closed form.
+"""Rounds shares to whole numbers again and again without bias, and sums them in closed form.
 
-The shares lie end to end on a line, and at each turn their edges are rounded down after a common
-shift (systematic sampling). The shift advances by the golden ratio, so errors cancel within a few
-turns and don't add up as random ones would.
+The shares lie next to each other on a line. In each round, their edges are shifted by a common
+amount and rounded down (systematic sampling). The shift advances by the golden ratio, so errors
+cancel within a few rounds and don't add up as random errors would.
 """
 
 import math
@@ -31,23 +31,23 @@ class Rounding:
         self._fraction = np.rint((spare - carried) * _ONE).astype(np.int64)
         self._phase = key % _ONE
 
-    def counts(self, turns: np.ndarray) -> np.ndarray:
-        """The parts at each of ``turns``: (len(turns), len(weights))."""
-        shift = (turns % _ONE * _STEP + self._phase) % _ONE
+    def counts(self, rounds: np.ndarray) -> np.ndarray:
+        """Return the parts in each of the numbered ``rounds``, as (len(rounds), len(weights))."""
+        shift = (rounds % _ONE * _STEP + self._phase) % _ONE
         return np.diff(self._whole + (self._fraction >= _ONE - shift[:, None]))
 
-    def totals(self, turns: np.ndarray) -> np.ndarray:
-        """The parts summed over all turns before each of ``turns``, shaped as ``counts``."""
-        turns = turns[:, None]
-        edges = turns * self._whole
+    def totals(self, rounds: np.ndarray) -> np.ndarray:
+        """Return the parts summed over all rounds before each of ``rounds``, in the same shape."""
+        rounds = rounds[:, None]
+        edges = rounds * self._whole
         if self._fraction.any():
-            periods, rest = np.divmod(turns, _ONE)
+            periods, rest = np.divmod(rounds, _ONE)
             edges += periods * self._fraction + _floor_sum(rest, self._fraction + self._phase)
         return np.diff(edges)
 
 
 def _floor_sum(terms: np.ndarray, offset: np.ndarray) -> np.ndarray:
-    """The sum of (offset + t * _STEP) // _ONE over t < terms, in O(log terms).
+    """Return the sum of (offset + t * _STEP) // _ONE over t < terms, in O(log terms).
 
     It counts the lattice points under a line, swapping the axes as in Euclid's algorithm.
     """

@@ -1,4 +1,4 @@
-"""Which scale each step uses, and how often each has been used before any step."""
+"""Decides each step's scale, and counts how often each scale was used before any step."""
 
 import numpy as np
 
@@ -8,10 +8,14 @@ from mmbatch.plan.schedule import Schedule
 
 
 class ScaleSchedule:
-    """An epoch of ``steps`` steps is shuffled rounds of the scales in use.
+    """Orders the scales in an epoch of ``steps`` steps, as shuffled rounds of the scales in use.
 
-    Steps left over after the last whole round go to the scales by rotation from epoch to epoch,
-    so that the turns are even both in an epoch and over the run.
+    The steps after the last whole round go to different scales in each epoch, by rotation. All
+    scales are therefore used equally often, both within an epoch and over the run.
+
+    Args:
+        count: The number of scales.
+        in_use: The positions of the scales that each epoch uses. None means all of them.
     """
 
     def __init__(
@@ -32,7 +36,7 @@ class ScaleSchedule:
         self._rotations = Schedule(in_use.epochs, tuple(rotations))
 
     def scales(self, epoch: int, first: int, stop: int) -> np.ndarray:
-        """The scale of each step from ``first`` up to ``stop``."""
+        """Return the scale of each step from ``first`` up to ``stop``."""
         rotation = self._rotations.at(epoch)
         size = len(rotation)
         if size == 1:
@@ -47,19 +51,19 @@ class ScaleSchedule:
         return rotation[order.ravel()[first % size :][: stop - first]]
 
     def before_epochs(self, epochs: np.ndarray) -> np.ndarray:
-        """Each scale's steps before each of ``epochs``: (len(epochs), count)."""
-        taken = np.zeros((len(epochs), self.count), np.int64)
+        """Count each scale's steps before each of ``epochs``, as (len(epochs), count)."""
+        counts = np.zeros((len(epochs), self.count), np.int64)
         begins, rotations = self._rotations.epochs, self._rotations.values
         for begin, end, rotation in zip(begins, (*begins[1:], None), rotations, strict=True):
             steps = (np.clip(epochs, begin, end) - begin)[:, None] * self.steps
             size = len(rotation)
-            taken[:, rotation] += (steps + np.arange(size - 1, -1, -1)) // size
-        return taken
+            counts[:, rotation] += (steps + np.arange(size - 1, -1, -1)) // size
+        return counts
 
     def before_step(self, epoch: int, step: int) -> np.ndarray:
-        """Each scale's steps before a step, earlier epochs included: (count,)."""
-        taken = self.before_epochs(np.array([epoch]))[0]
+        """Count each scale's steps before a step, earlier epochs included, as (count,)."""
+        counts = self.before_epochs(np.array([epoch]))[0]
         rotation = self._rotations.at(epoch)
         rounds, rest = divmod(step, len(rotation))
-        taken[rotation] += rounds
-        return taken + np.bincount(self.scales(epoch, step - rest, step), minlength=self.count)
+        counts[rotation] += rounds
+        return counts + np.bincount(self.scales(epoch, step - rest, step), minlength=self.count)

@@ -44,7 +44,7 @@ class Scales:
         ]
 
     def steps(self, samples: int) -> int:
-        """The steps of an epoch in which a rank is to see ``samples``."""
+        """Return the number of steps in an epoch in which each rank should see ``samples``."""
         if self.fix_bs:
             return -(-samples // self.batch_sizes[0])
         return -(-samples // sum(self.batch_sizes)) * len(self.sizes)
@@ -52,9 +52,9 @@ class Scales:
     def shapes(
         self, scales: np.ndarray, widest: np.ndarray | None, keep_height: bool
     ) -> list[Scale]:
-        """The (width, height) of batches at ``scales`` whose largest aspect ratios are ``widest``.
+        """Return each batch's (width, height), from its scale and its largest aspect ratio.
 
-        With ``keep_height``, a batch over the pixel budget loses width only.
+        With ``keep_height``, a batch that exceeds the pixel budget is made narrower, not lower.
         """
         if widest is None:
             return [self.sizes[scale] for scale in scales.tolist()]
@@ -70,7 +70,10 @@ class Scales:
     def _fit(
         self, w: np.ndarray, h: np.ndarray, area: np.ndarray, keep_height: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Shrink shapes to ``area``, at the rounded height that shows the widest sample larger."""
+        """Shrink shapes to ``area``.
+
+        The height is rounded up or down, whichever lets the widest sample be shown larger.
+        """
         step_w, step_h = self.divisors
 
         def width_at(height: np.ndarray) -> np.ndarray:

@@ -14,21 +14,21 @@ T = TypeVar('T')
 
 @dataclass(frozen=True)
 class Schedule(Generic[T]):
-    """``values[i]`` holds from epoch ``epochs[i]`` until the next key. ``epochs[0]`` is 0."""
+    """A value for each epoch. ``values[i]`` applies from ``epochs[i]`` on. ``epochs[0]`` is 0."""
 
     epochs: tuple[int, ...]
     values: tuple[T, ...]
 
     def stage(self, epoch: int) -> int:
-        """The position of the value in force at ``epoch``."""
+        """Return the position of the value that applies at ``epoch``."""
         return bisect_right(self.epochs, epoch) - 1
 
     def stages(self, epochs: np.ndarray) -> np.ndarray:
-        """``stage`` for each of ``epochs``."""
+        """Return ``stage`` for each of ``epochs``."""
         return np.searchsorted(self.epochs, epochs, side='right') - 1
 
     def at(self, epoch: int) -> T:
-        """The value in force at ``epoch``."""
+        """Return the value that applies at ``epoch``."""
         return self.values[self.stage(epoch)]
 
 

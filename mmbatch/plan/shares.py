@@ -1,4 +1,4 @@
-"""What a sampler asks for, whatever the seed and the batch size."""
+"""The distribution that a sampler draws from, which depends on neither seed nor batch size."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from mmbatch.plan.schedule import Schedule
 
 @dataclass(frozen=True, eq=False)
 class Shares:
-    """Sources, their weights and the balance inside them.
+    """The sources, their weights, and the class balance within them.
 
     Attributes:
         classes: The classes of each source that is drawn from. Empty if balance is always 0.
@@ -29,31 +29,32 @@ class Shares:
     num_repeats: int = 1
 
     def at(self, epoch: int) -> np.ndarray:
+        """Return each source's share of the draws at ``epoch``. The shares sum to 1."""
         weights = np.array(self.weights.at(epoch))
         return weights / weights.sum()
 
     @property
     def is_natural(self) -> bool:
-        """Whether draws that are uniform over the dataset follow these shares."""
+        """Whether drawing uniformly from the dataset would follow these shares."""
         by_size = self.layout.sizes / self.layout.total
         alike = all(np.allclose(self.at(epoch), by_size) for epoch in self.weights.epochs)
         return alike and not (self.classes or self.single_source)
 
     @property
     def is_constant(self) -> bool:
-        """Whether all batches of a run draw alike."""
+        """Whether every batch of a run has the same shares and balance."""
         return len(self.weights.epochs) == len(self.balance.epochs) == 1 and not self.single_source
 
     def pool_weights(self, source: int, balance: Balance) -> np.ndarray:
-        """The weights of a source's classes or, for repeat factors, of its items."""
+        """Return the weights of a source's classes or, for repeat factors, of its items."""
         if isinstance(balance, str):
             return self.classes[source].repeat_factors(self.repeat_threshold)
         return self.classes[source].weights(balance)
 
     @cached_property
     def fingerprint(self) -> dict[str, object]:
-        """Plain values, one of which changes whenever the draws would."""
-        tables = [table for of in self.classes.values() for table in (of.sizes, of.members)]
+        """Plain values for a checkpoint. If the draws would change, one of them changes."""
+        tables = [table for one in self.classes.values() for table in (one.sizes, one.members)]
         repeats = REPEAT_FACTOR in self.balance.values
         return {
             'source sizes': self.layout.sizes.tolist(),
@@ -71,7 +72,7 @@ class Shares:
 
 
 def digest(*arrays: np.ndarray) -> str:
-    """A short name for the arrays' contents."""
+    """Return a short hash of the arrays' contents."""
     hashed = hashlib.sha256()
     for array in arrays:
         hashed.update(np.ascontiguousarray(array).data)

@@ -1,4 +1,4 @@
-"""The sources' weights, from a ratio, a temperature or their sizes."""
+"""Computes the sources' weights from a ratio, a temperature or their sizes."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,12 @@ def source_weights(
     name_of: Callable[[int], str],
     given_names: Sequence[str | None],
 ) -> Schedule[tuple[float, ...]]:
-    """Weights by epoch, the largest of each being 1. ``name_of`` names a source for a message."""
+    """Return the sources' weights by epoch, scaled so that the largest is 1.
+
+    Args:
+        name_of: Describes a source in an error message.
+        given_names: Each source's ``source_name``, or None if it has none.
+    """
 
     def from_temperature(value: Any) -> tuple[float, ...]:
         if check_number('temperature', value) == 0:
@@ -30,7 +35,7 @@ def source_weights(
 
     def from_ratio(value: object) -> tuple[float, ...]:
         if isinstance(value, Mapping):
-            value = _in_order(value, given_names, name_of)
+            value = _ratio_by_name(value, given_names, name_of)
         if not isinstance(value, (list, tuple, np.ndarray)):
             raise InputTypeError(
                 'source_ratio must be a list of numbers, such as [3, 1], or a number for each '
@@ -77,7 +82,7 @@ def _is_name(key: object) -> bool:
     return isinstance(key, str) and not key.strip().lstrip('-').replace('.', '', 1).isdecimal()
 
 
-def _in_order(
+def _ratio_by_name(
     ratio: Mapping[object, object], names: Sequence[str | None], name_of: Callable[[int], str]
 ) -> list[object]:
     if None in names:
@@ -91,7 +96,7 @@ def _in_order(
             f'{", ".join(map(repr, names[:20]))}. Correct the name or, if a base config gives it, '
             'add _delete_=True to your ratio.'
         )
-    if forgotten := [name for name in names if name not in ratio]:
+    if missing := [name for name in names if name not in ratio]:
         raise InputError(
             f'source_ratio {dict(ratio)} has no share for {forgotten[0]!r}. To leave that source '
             'out, give it 0.'
