@@ -15,8 +15,8 @@ from mmengine.registry import METRICS
 from PIL import Image
 
 from mmbatch import compat
-from mmbatch.cli._spreadsheet import as_text
 from mmbatch.cli.main import main
+from mmbatch.cli.predict import as_text
 from mmbatch.demo.shapes import draw_shapes
 from mmbatch.engine.launcher import evaluate, load_config, train
 from tests.harness import ROOT
@@ -26,6 +26,8 @@ timm = pytest.importorskip('timm')
 pytestmark = pytest.mark.filterwarnings('ignore:.*instance named of')
 
 CLASSES = ['007', '=1+1', 'a,"b";c', 'disc', 'plain', 'ř']
+#: ``CenterCrop`` resizes an image to ``RESIZED_SIDE``, and then cuts out ``SIDE``.
+SIDE, RESIZED_SIDE = 48, 54
 MODELS = {
     'cnn': {'model.backbone': 'test_resnet'},
     'vit': {
@@ -48,7 +50,7 @@ class Scores(BaseMetric):
 
 
 class Run:
-    """The recipe for a folder, trained for an epoch on drawn shapes of 64 pixels."""
+    """The recipe for a folder, trained for an epoch on drawn shapes."""
 
     def __init__(self, folder, options):
         self.images, self.options = folder / 'val', {'work_dir': str(folder / 'work'), **options}
@@ -60,18 +62,23 @@ class Run:
                 old.rename(folder / f'{split} {name}')
             for name in CLASSES:
                 (folder / f'{split} {name}').rename(folder / split / name)
+        # torch and Pillow round the weights of a resize differently, which moves a few pixels by
+        # one level. For a halving the weights are exact, so the test and timm see equal pixels.
+        for path in self.images.rglob('*.png'):
+            Image.open(path).resize((2 * RESIZED_SIDE,) * 2).save(path)
         train(self.config())
         (self.checkpoint,) = (folder / 'work').glob('best_*.pth')
 
     def config(self, **options):
         small = {'model.pretrained': False, 'train_cfg.max_epochs': 1, 'param_scheduler': None}
         small |= {'train_dataloader.batch_size': 4, 'optim_wrapper.optimizer.lr': 0.01}
+        small['randomness'] = {'seed': 0}
         for split in ('train', 'val', 'test'):
             small[f'{split}_dataloader.num_workers'] = 0
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv('DATA_ROOT', str(self.images.parent))
             patch.setenv('NUM_CLASSES', '6')
-            patch.setenv('IMAGE_SIZE', '48')
+            patch.setenv('IMAGE_SIZE', str(SIDE))
             return load_config('mmbatch::token_labels/teacher.py', small | self.options | options)
 
     def tested(self, checkpoint=None, **options):
@@ -169,8 +176,8 @@ def test_the_recipe_reports_each_class_by_its_name(runs, tmp_path):
     by_class = json.loads((tmp_path / 'a.json').read_text())['accuracy/by_class']
     expected = dict.fromkeys(CLASSES, 0)
     for path, scores in run.tested().items():
-        own = path.split(os.sep)[-2]
-        expected[own] += 50 * (CLASSES[scores.index(max(scores))] == own)
+        true_class = path.split(os.sep)[-2]
+        expected[true_class] += 50 * (CLASSES[scores.index(max(scores))] == true_class)
     assert by_class == expected
 
 
@@ -192,8 +199,8 @@ def test_another_config_gives_its_views_and_the_export_says_that_timm_has_none(
     runs, tmp_path, capsys
 ):
     run, views = runs['cnn'], dict(type='mmbatch.MultiCropViews', size=32, multi_crop=True)
-    steps = [dict(type='mmbatch.LoadImage'), views, dict(type='mmbatch.PackClsInputs')]
-    options = {'test_dataloader.dataset.pipeline': steps}
+    pipeline = [dict(type='mmbatch.LoadImage'), views, dict(type='mmbatch.PackClsInputs')]
+    options = {'test_dataloader.dataset.pipeline': pipeline}
     run.config(**options).dump(config := tmp_path / 'views.py')
     scored = run.tested(**options)
     assert_rows_are(predicted(capsys, run.checkpoint, run.images, '--config', config)[0], scored)
@@ -251,13 +258,13 @@ def test_a_checkpoints_config_is_never_run(runs, name, tmp_path, capsys):
 
 
 def test_nothing_is_overwritten_and_a_failure_leaves_nothing(runs, tmp_path, capsys):
-    run, own, new = runs['cnn'], tmp_path / 'own' / 'notes.csv', tmp_path / 'new'
-    own.parent.mkdir()
-    own.write_text('mine')
-    assert 'exists' in refusal(capsys, 'predict', run.checkpoint, run.images, '--out', own)
-    assert 'exists' in refusal(capsys, 'export', run.checkpoint, own.parent)
-    assert own.read_text() == 'mine' and os.listdir(own.parent) == ['notes.csv']
-    assert 'holds no image' in refusal(capsys, 'predict', run.checkpoint, own.parent)
+    run, existing, new = runs['cnn'], tmp_path / 'own' / 'notes.csv', tmp_path / 'new'
+    existing.parent.mkdir()
+    existing.write_text('mine')
+    assert 'exists' in refusal(capsys, 'predict', run.checkpoint, run.images, '--out', existing)
+    assert 'exists' in refusal(capsys, 'export', run.checkpoint, existing.parent)
+    assert existing.read_text() == 'mine' and os.listdir(existing.parent) == ['notes.csv']
+    assert 'holds no image' in refusal(capsys, 'predict', run.checkpoint, existing.parent)
     assert 'no image file or folder' in refusal(capsys, 'predict', run.checkpoint, new)
     assert 'is a folder' in refusal(capsys, 'export', run.images, new)
     diverged = run.edited(
@@ -270,7 +277,7 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(runs, tmp_path, cap
 
 def test_a_backbone_that_timm_lacks_predicts_but_is_not_exported(tmp_path, capsys):
     run = Run(tmp_path, {'model.backbone': dict(_delete_=True, type='mmbatch.SmallCNN')})
-    told = refusal(capsys, 'export', run.checkpoint, tmp_path / 'model')
-    assert "timm can't load the backbone SmallCNN" in told and not (tmp_path / 'model').exists()
+    message = refusal(capsys, 'export', run.checkpoint, tmp_path / 'model')
+    assert "timm can't load the backbone SmallCNN" in message and not (tmp_path / 'model').exists()
     scored = run.tested()
     assert_rows_are(predicted(capsys, run.checkpoint, run.images)[0], scored)
