@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from mmbatch import compat
 
 if TYPE_CHECKING:
-    from mmbatch.engine.classifier.trained import Trained
+    from mmbatch.engine.classifier.trained import Classifier
 
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +18,8 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--config', help='a config to use in place of the one in the checkpoint')
 
 
-def read_classifier(args: argparse.Namespace) -> 'Trained':
-    from mmbatch.engine.classifier.trained import Trained
+def read_classifier(args: argparse.Namespace) -> 'Classifier':
+    from mmbatch.engine.classifier.trained import Classifier
     from mmbatch.engine.launch.config import load_config
     from mmbatch.engine.launch.errors import explaining_mistakes
 
@@ -27,7 +27,7 @@ def read_classifier(args: argparse.Namespace) -> 'Trained':
     # Standard output is for the command's result, and MMEngine logs there.
     with redirect_stdout(sys.stderr), explaining_mistakes():
         config = load_config(args.config) if args.config else None
-        trained = Trained.read(os.path.expanduser(args.checkpoint), config)
-    for note in trained.notes:
+        classifier = Classifier.read(os.path.expanduser(args.checkpoint), config)
+    for note in classifier.notes:
         print(f'Note: {note}', file=sys.stderr)
-    return trained
+    return classifier

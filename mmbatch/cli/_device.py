@@ -13,20 +13,20 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_device(args: argparse.Namespace) -> tuple[str, int]:
-    """A device that works, and the number of workers."""
+    """Check ``--device`` and ``--workers``, and return them with their defaults filled in."""
     from mmengine.device import get_device
 
     from mmbatch.loading.workers import usable_cores
 
     device = args.device or get_device()
-    if told := why_unusable(device):
-        raise InputError(f"--device {device} can't be used here: {told}. Try --device cpu.")
-    usual = 0 if device == 'cpu' else min(8, usable_cores())
-    return device, usual if args.workers is None else check_int('--workers', args.workers, 0)
+    if reason := why_unusable(device):
+        raise InputError(f"--device {device} can't be used here: {reason}. Try --device cpu.")
+    default = 0 if device == 'cpu' else min(8, usable_cores())
+    return device, default if args.workers is None else check_int('--workers', args.workers, 0)
 
 
 def why_unusable(device: str) -> str | None:
-    """The reason why torch can't compute on a device, or None."""
+    """Return the reason why torch can't compute on a device, or None if it can."""
     import torch
 
     try:

@@ -14,9 +14,8 @@ from mmbatch.cli._device import add_device_arguments, read_device
 from mmbatch.errors import InputError, check_int
 
 if TYPE_CHECKING:
-    from mmbatch.engine.labelling import Outcome
+    from mmbatch.engine.labelling import LabellingResult, PredictionStats
     from mmbatch.engine.teacher import Teacher
-    from mmbatch.label_maps.opinions import Opinions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,11 +55,11 @@ def run(args: argparse.Namespace) -> int:
     with explaining_mistakes():
         teacher = _load_teacher(args)
     if args.weights and not args.classes:
-        _refuse_an_unknown_order(teacher, images)
+        _check_class_order(teacher, images)
     teacher.model.to(device)
     print(f'Labelling {len(images):,} images with {teacher.name} on {device}.', flush=True)
     _note_other_classes(teacher, images)
-    scale = _settle_scale(teacher, folder, images, output, scale, batch_size)
+    scale = _resolve_scale(teacher, folder, images, output, scale, batch_size)
     console = Console(stderr=True)
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as bar:
         task = bar.add_task('Labelling', total=len(images))
@@ -77,17 +76,17 @@ def run(args: argparse.Namespace) -> int:
             bar.update(task, completed=done, total=total)
 
         try:
-            outcome = label_images(
+            result = label_images(
                 teacher, folder, images, output, scale=scale, top_k=top_k,
                 batch_size=batch_size, workers=workers, shard=shard, progress=show,
             )  # fmt: skip
         except OSError as error:
             raise InputError(f"Can't write to {output}: {error.strerror}.") from error
-    _report(outcome, output)
-    return 1 if outcome.unreadable else 0
+    _report(result, output)
+    return 1 if result.unreadable else 0
 
 
-def _settle_scale(
+def _resolve_scale(
     teacher: 'Teacher',
     folder: str,
     images: list[str],
@@ -95,9 +94,8 @@ def _settle_scale(
     given: tuple[int, int] | None,
     batch_size: int,
 ) -> tuple[int, int]:
-    """The (width, height) to label at. A new folder's is tried before the hours are spent."""
-    from mmbatch.engine.label_size import choose_scale, trial_images
-    from mmbatch.engine.labelling import try_teacher
+    """Return the (width, height) to label at. For a new folder, try it on a few images first."""
+    from mmbatch.engine.labelling import choose_scale, trial_images, try_teacher
     from mmbatch.label_maps.manifest import FORMAT_VERSION, Manifest
 
     present = Manifest.read(output)
@@ -106,10 +104,10 @@ def _settle_scale(
     if present:
         print(f'{output} has format 1, so every image is labelled again. Its .pt files are left.')
 
-    def trial(scale: tuple[int, int]) -> 'Opinions':
-        opinions = try_teacher(teacher, folder, trial_images(images), scale, batch_size)
-        _judge(f'On {len(opinions.top)} images at {scale[0]}x{scale[1]} pixels', opinions)
-        return opinions
+    def trial(scale: tuple[int, int]) -> 'PredictionStats':
+        stats = try_teacher(teacher, folder, trial_images(images), scale, batch_size)
+        _print_stats(f'On {len(stats.top)} images at {scale[0]}x{scale[1]} pixels', stats)
+        return stats
 
     if given:
         trial(given)
@@ -119,22 +117,22 @@ def _settle_scale(
     return scale
 
 
-def _judge(subject: str, opinions: 'Opinions') -> None:
-    from mmbatch.engine.label_size import WEAK
+def _print_stats(subject: str, stats: 'PredictionStats') -> None:
+    from mmbatch.engine.labelling import MIN_STRENGTH
 
-    if opinions.top:
-        advice = ' That is too weak to teach much.' * (opinions.strength() < WEAK)
-        print(f'{subject}, {opinions}.{advice}', flush=True)
+    if stats.top:
+        advice = ' That is too weak to teach much.' * (stats.strength() < MIN_STRENGTH)
+        print(f'{subject}, {stats}.{advice}', flush=True)
 
 
-def _report(outcome: 'Outcome', output: Path) -> None:
-    for path in outcome.removed:
+def _report(result: 'LabellingResult', output: Path) -> None:
+    for path in result.removed:
         print(f'Removed the damaged {path}.')
-    print(f'Wrote {outcome.written:,} label maps to {output}; {outcome.skipped:,} were there.')
-    _judge('In the new maps', outcome.opinions)
-    if outcome.unreadable:
-        print(f'{len(outcome.unreadable):,} images have no map:', file=sys.stderr)
-        print(*outcome.unreadable, sep='\n', file=sys.stderr)
+    print(f'Wrote {result.written:,} label maps to {output}; {result.skipped:,} were there.')
+    _print_stats('In the new maps', result.stats)
+    if result.unreadable:
+        print(f'{len(result.unreadable):,} images have no map:', file=sys.stderr)
+        print(*result.unreadable, sep='\n', file=sys.stderr)
 
 
 def _read_shard(text: str) -> tuple[int, int]:
@@ -148,9 +146,9 @@ def _load_teacher(args: argparse.Namespace) -> 'Teacher':
     from mmbatch import compat
     from mmbatch.datasets.class_names import read_classes
     from mmbatch.engine.launch.config import load_config
-    from mmbatch.engine.teacher import names_a_file, timm_teacher, trained_teacher
+    from mmbatch.engine.teacher import is_checkpoint_path, timm_teacher, trained_teacher
 
-    from_file = names_a_file(args.teacher)
+    from_file = is_checkpoint_path(args.teacher)
     if args.weights if from_file else args.config:
         raise InputError(
             "--weights goes with a timm model's name as --teacher, and --config with a checkpoint."
@@ -167,7 +165,7 @@ def _load_teacher(args: argparse.Namespace) -> 'Teacher':
             f'The teacher has {teacher.model.num_classes} classes, but {len(teacher.classes)} '
             'names. Give a name for each with --classes.'
         )
-    return teacher.narrowed(read_classes(args.subset)) if args.subset else teacher
+    return teacher.subset(read_classes(args.subset)) if args.subset else teacher
 
 
 def _folders(images: list[str]) -> list[str]:
@@ -176,26 +174,29 @@ def _folders(images: list[str]) -> list[str]:
     return sorted({normal_name(name.partition('/')[0]) for name in images if '/' in name})
 
 
-def _refuse_an_unknown_order(teacher: 'Teacher', images: list[str]) -> None:
-    """Bare weights name no class, so training couldn't tell that their ids are not its own."""
+def _check_class_order(teacher: 'Teacher', images: list[str]) -> None:
+    """Require ``--classes`` if timm would sort the class folders differently from mmbatch.
+
+    A bare weights file has no class names, so training could not notice that the ids differ.
+    """
     from timm.utils import natural_key
 
-    ours = _folders(images)
-    theirs = sorted(ours, key=natural_key)
-    if len(ours) == teacher.model.num_classes and ours != theirs:
-        place = next(place for place, name in enumerate(ours) if name != theirs[place])
+    sorted_order = _folders(images)
+    timm_order = sorted(sorted_order, key=natural_key)
+    if len(sorted_order) == teacher.model.num_classes and sorted_order != timm_order:
+        place = next(place for place, name in enumerate(sorted_order) if name != timm_order[place])
         raise InputError(
-            f'Class {place} is {theirs[place]!r} if the weights were trained by timm, but '
-            f"{ours[place]!r} in sorted order. Give the teacher's order with --classes."
+            f'Class {place} is {timm_order[place]!r} if the weights were trained by timm, but '
+            f"{sorted_order[place]!r} in sorted order. Give the teacher's order with --classes."
         )
 
 
 def _note_other_classes(teacher: 'Teacher', images: list[str]) -> None:
-    """Training will refuse maps of other classes. Say so before the hours are spent."""
+    """Warn early if the folders differ from the teacher's classes, which training would refuse."""
     known, folders = set(teacher.classes or ()), _folders(images)
-    if teacher.classes and (strange := [name for name in folders if name not in known]):
+    if teacher.classes and (unknown := [name for name in folders if name not in known]):
         print(
-            f"Note: the folder {strange[0]!r} is not named after one of the teacher's classes "
+            f"Note: the folder {unknown[0]!r} is not named after one of the teacher's classes "
             f'({", ".join(teacher.classes[:3])}, ...). Training needs the two to have the same '
             'classes; for classes of your own, train a teacher on them first.',
             file=sys.stderr,

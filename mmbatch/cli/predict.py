@@ -3,6 +3,7 @@
 import argparse
 import csv
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +11,20 @@ from typing import TextIO
 
 from mmbatch.cli._checkpoint import add_checkpoint_arguments, read_classifier
 from mmbatch.cli._device import add_device_arguments, read_device
-from mmbatch.cli._spreadsheet import as_text
 from mmbatch.errors import InputError, check_int
+
+_MONTH = (
+    'jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?'
+    '|nov(ember)?|dec(ember)?'
+)
+#: Cells that a spreadsheet would not show as they are written.
+_NOT_TEXT = re.compile(
+    r"\s*[-=+@'#].*|[\t\r\n].*"  # Formulas, errors, and a leading apostrophe.
+    r'|\s*(true|false)\s*'
+    rf'|(?=.*\d)([-+\d\s.,:/%$€£()e]|[ap]m|{_MONTH})+',  # Numbers and dates.
+    re.IGNORECASE | re.DOTALL,
+)
+_PLAIN_INTEGER = re.compile(r'0|[1-9]\d{0,10}')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,14 +46,14 @@ def run(args: argparse.Namespace) -> int:
     paths = list_images([os.path.expanduser(path) for path in args.images])
     unreadable: list[str] = []
     with _output(args.out) as file:
-        trained = read_classifier(args)
-        trained.model.to(device)
-        names = [as_text(name) for name in trained.classes]
+        classifier = read_classifier(args)
+        classifier.model.to(device)
+        names = [as_text(name) for name in classifier.classes]
         top_k = min(top_k, len(names))
         table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator='\n')
         others = (f'{head}_{k}' for k in range(2, top_k + 1) for head in ('class', 'score'))
         table.writerow(['file', 'class', 'score', *others])
-        for path, scores in predict(trained, paths, batch_size, workers, unreadable.append):
+        for path, scores in predict(classifier, paths, batch_size, workers, unreadable.append):
             row: list[str | float] = [as_text(path)]
             for label in scores.argsort(descending=True, stable=True)[:top_k].tolist():
                 row += [names[label], round(float(scores[label]), 6)]
@@ -53,8 +66,8 @@ def run(args: argparse.Namespace) -> int:
 
 @contextmanager
 def _output(path: str | None) -> Iterator[TextIO]:
-    """A run that fails leaves no file."""
-    is_ours = False
+    """Open a new file for the table, or use standard output. Delete the file if the run fails."""
+    is_unfinished = False
     try:
         if path is None:
             yield sys.stdout
@@ -62,11 +75,18 @@ def _output(path: str | None) -> Iterator[TextIO]:
         path = os.path.expanduser(path)
         # Without the byte-order mark, Excel doesn't read UTF-8.
         with open(path, 'x', encoding='utf-8-sig', newline='') as file:
-            is_ours = True
+            is_unfinished = True
             yield file
-        is_ours = False
+        is_unfinished = False
     except OSError as error:
         raise InputError(f"Can't write to {path or 'the output'}: {error.strerror}.") from error
     finally:
-        if path and is_ours:
+        if path and is_unfinished:
             os.remove(path)
+
+
+def as_text(name: str) -> str:
+    """Prefix ``name`` with an apostrophe if a spreadsheet would run it or convert it."""
+    # A file's name may hold bytes that are not UTF-8.
+    name = name.encode('utf-8', 'backslashreplace').decode('utf-8')
+    return f"'{name}" if _NOT_TEXT.fullmatch(name) and not _PLAIN_INTEGER.fullmatch(name) else name

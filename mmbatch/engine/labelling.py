@@ -1,57 +1,129 @@
-"""Making a folder of label maps."""
+"""Runs a teacher over a folder of images, and stores its label maps.
+
+``choose_scale`` picks the image size on a small sample, and ``label_images`` makes the maps.
+"""
 
 import os
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from mmbatch.context import Scale
 from mmbatch.engine.teacher import Teacher, require_finite
 from mmbatch.errors import InputError
 from mmbatch.label_maps.encoding import kept_classes, reduce_logits
 from mmbatch.label_maps.image_keys import ImageKeys, stamp_key
 from mmbatch.label_maps.manifest import Manifest
-from mmbatch.label_maps.opinions import Opinions
-from mmbatch.label_maps.parts import PartWriter, remove_damaged_parts
-from mmbatch.label_maps.store import MapStore
+from mmbatch.label_maps.store import MapStore, PartWriter, remove_damaged_parts
 from mmbatch.ops.resizing.image import resize_image
 from mmbatch.storage.image_files import walk_images
 from mmbatch.storage.images import channels_first, read_image
 
+_TRIAL_IMAGES = 64
+#: A teacher whose ``PredictionStats.strength`` is below this teaches little.
+MIN_STRENGTH = 0.3
+#: The multiples of the teacher's training size to try.
+_SIZE_FACTORS = (1.25, 1.5, 2)
+#: At a larger size, a teacher must keep this fraction of its strength at its training size.
+_MIN_RELATIVE_STRENGTH = 0.85
+#: A map with this many cells a side has one for each token of a usual ViT.
+_ENOUGH_CELLS = 14
 
-@dataclass
-class Outcome:
-    """What a run did.
+
+class PredictionStats:
+    """Records how confident and how accurate a teacher's predictions for whole images are.
 
     Attributes:
-        written, skipped: How many maps it made, and how many it found done.
-        unreadable: Why each image that has no map has none.
-        removed: The damaged files of maps that it deleted.
-        opinions: Those of the new maps, as they are stored.
+        top: For each image, the probability of the top class.
+        true_class: For each image whose class is known, the probability of that class.
+        correct: For each image whose class is known, whether that class is the top one.
+    """
+
+    def __init__(self) -> None:
+        self.top: list[float] = []
+        self.true_class: list[float] = []
+        self.correct: list[bool] = []
+        self._chance = 0.0
+
+    def add(self, probabilities: np.ndarray, label: int | None) -> None:
+        self._chance = 1 / len(probabilities)
+        self.top.append(float(probabilities.max()))
+        if label is not None:
+            self.true_class.append(float(probabilities[label]))
+            self.correct.append(int(probabilities.argmax()) == label)
+
+    def strength(self) -> float:
+        """Return the mean probability of the true class, rescaled so that chance gives 0.
+
+        If no image's class is known, the top class is used.
+        """
+        if not self.top or self._chance == 1:
+            return 0.0
+        return (statistics.fmean(self.true_class or self.top) - self._chance) / (1 - self._chance)
+
+    def __str__(self) -> str:
+        text = f"the top class's median probability is {statistics.median(self.top):.2f}"
+        if not self.true_class:
+            return text
+        return (
+            f"{text}; the folder's class has {statistics.median(self.true_class):.2f}, and is the "
+            f'top one in {statistics.fmean(self.correct):.0%}'
+        )
+
+
+@dataclass
+class LabellingResult:
+    """The result of ``label_images``.
+
+    Attributes:
+        written: The number of maps that were made.
+        skipped: The number of images that already had a map.
+        unreadable: An error message for each image that could not be read.
+        removed: The damaged files of maps that were deleted.
+        stats: Statistics of the new maps, as they are stored.
     """
 
     written: int = 0
     skipped: int = 0
     unreadable: list[str] = field(default_factory=list)
     removed: list[Path] = field(default_factory=list)
-    opinions: Opinions = field(default_factory=Opinions)
+    stats: PredictionStats = field(default_factory=PredictionStats)
 
 
-def find_images(folder: str) -> list[str]:
-    """The images to label, as paths relative to ``folder``."""
+def find_images(folder: str | os.PathLike[str]) -> list[str]:
+    """List the images at any depth of a folder, without hidden and system files.
+
+    Args:
+        folder: The folder to search. It must hold at least one image.
+
+    Returns:
+        The sorted paths, relative to ``folder`` and with forward slashes.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> from mmbatch.engine.labelling import find_images
+        >>> Path('photos/cat').mkdir(parents=True)
+        >>> Image.new('RGB', (8, 8)).save('photos/cat/1.png')
+        >>> find_images('photos')
+        ['cat/1.png']
+    """
     if not os.path.isdir(folder):
         raise InputError(f'The image folder {folder} does not exist.')
-    if not (images := list(walk_images(folder))):
+    if not (images := list(walk_images(os.fspath(folder)))):
         raise InputError(f'{folder} holds no image (JPEG, PNG, BMP, WebP, TIFF or PPM).')
     return images
 
 
 class _Batch(NamedTuple):
-    """``loaded`` has the name and the keys of each place in ``pixels`` that holds an image."""
+    """Resized images. ``loaded`` maps each filled row of ``pixels`` to its name and keys."""
 
     pixels: Tensor | None
     loaded: dict[int, tuple[str, ImageKeys]]
@@ -60,11 +132,11 @@ class _Batch(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Batches(Dataset):
-    """Batches of stretched images, in which one that is done or unreadable is left black.
+class _ImageBatches(Dataset):
+    """Batches of resized images. An image that is already labelled or unreadable stays black.
 
-    An image keeps its batch and its place in it from run to run, as a kernel's rounding may
-    depend on them.
+    Each image thus keeps its batch and its row from run to run. A kernel's rounding may depend on
+    them, and a resumed run must give the same maps as an unbroken one.
     """
 
     folder: str
@@ -105,35 +177,72 @@ def _in_batches(images: list[str], size: int) -> list[list[str]]:
 
 def try_teacher(
     teacher: Teacher, folder: str, images: list[str], scale: tuple[int, int], batch_size: int
-) -> Opinions:
-    """The teacher's opinions of the readable ``images`` at ``scale``. Nothing is stored."""
-    opinions = Opinions()
-    for batch in _Batches(folder, _in_batches(images, batch_size), scale).load(0):
+) -> PredictionStats:
+    """Run the teacher on the readable ``images`` at ``scale``, without storing maps."""
+    stats = PredictionStats()
+    for batch in _ImageBatches(folder, _in_batches(images, batch_size), scale).load(0):
         if batch.pixels is not None:
-            chances = teacher.logits(batch.pixels).mean((2, 3)).softmax(1).cpu().numpy()
+            probabilities = teacher.logits(batch.pixels).mean((2, 3)).softmax(1).cpu().numpy()
             for place, (name, _) in batch.loaded.items():
-                opinions.add(chances[place], teacher.class_of(name))
-    return opinions
+                stats.add(probabilities[place], teacher.class_of(name))
+    return stats
 
 
 def label_images(
     teacher: Teacher,
-    folder: str,
+    folder: str | os.PathLike[str],
     images: list[str],
-    output: Path,
+    output: str | os.PathLike[str],
     *,
     scale: tuple[int, int] | None = None,
     top_k: int = 5,
     batch_size: int = 16,
     workers: int = 0,
     shard: tuple[int, int] = (0, 1),
-    progress: Callable[[int, int], None] = lambda done, total: None,
-) -> Outcome:
-    """Make the maps that ``output`` lacks for the present content of ``images``.
+    progress: Callable[[int, int], None] | None = None,
+) -> LabellingResult:
+    """Make a label map for each image that has none in ``output``, as ``mmbatch label`` does.
 
-    ``shard`` is (this process's number, the number of processes that share the work).
+    A label map holds the teacher's scores for each cell of a grid over the image ("Re-labeling
+    ImageNet", Yun et al. 2021). ``LoadLabelMap`` reads the maps in training. Call this function
+    again to continue after a stop, to label new or changed images, or to replace damaged maps.
+
+    Args:
+        teacher: The model to run.
+        folder: The folder of images.
+        images: The images to label, as paths relative to ``folder``. See ``find_images``.
+        output: The folder for the maps. It must be new, or come from the same teacher and options.
+        scale: The (width, height) to resize images to. None means ``teacher.scale``. Default:
+            ``None``.
+        top_k: How many classes each cell keeps, beside the 12 that are kept for the whole image.
+            Default: ``5``.
+        batch_size: The number of images in each forward pass. Default: ``16``.
+        workers: The number of processes that decode images. Default: ``0``.
+        shard: (this process's number, the number of processes that share the work). All of them
+            need the same ``images`` and ``batch_size``. Default: ``(0, 1)``.
+        progress: Called with (images done, images in this shard) at the start and after each batch.
+            Default: ``None``.
+
+    Returns:
+        The numbers of maps that were ``written`` and ``skipped``, and a message for each
+        ``unreadable`` image.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import mmbatch
+        >>> from mmbatch.demo.shapes import draw_shapes
+        >>> from mmbatch.engine.labelling import find_images, label_images
+        >>> from mmbatch.engine.teacher import Teacher
+        >>> draw_shapes(Path('shapes'), 'day', count=6)
+        >>> model = mmbatch.TokenLabelClassifier(mmbatch.SmallCNN(), num_classes=6).eval()
+        >>> teacher = Teacher('example', model, classes=None, scale=(32, 32))
+        >>> label_images(teacher, 'shapes', find_images('shapes'), 'maps').written
+        6
+        >>> label_images(teacher, 'shapes', find_images('shapes'), 'maps').skipped
+        6
     """
-    scale = scale or teacher.scale
+    folder, output, scale = os.fspath(folder), Path(output), scale or teacher.scale
+    progress = progress or (lambda done, total: None)
     kept = kept_classes(teacher.num_classes, top_k)
     manifest = Manifest(
         teacher=teacher.name,
@@ -145,37 +254,78 @@ def label_images(
         image_classes=kept[0],
     )
     manifest.claim(output, shard[0])
-    outcome = Outcome(removed=remove_damaged_parts(output, manifest))
-    mine = _in_batches(images, batch_size)[shard[0] :: shard[1]]
-    total, writer = sum(map(len, mine)), PartWriter(output, manifest, shard[0])
+    result = LabellingResult(removed=remove_damaged_parts(output, manifest))
+    batches = _in_batches(images, batch_size)[shard[0] :: shard[1]]
+    total, writer = sum(map(len, batches)), PartWriter(output, manifest, shard[0])
     progress(0, total)
     try:
-        for batch in _Batches(folder, mine, scale, MapStore(output, manifest)).load(workers):
+        for batch in _ImageBatches(folder, batches, scale, MapStore(output, manifest)).load(
+            workers
+        ):
             if batch.pixels is not None:
                 maps = reduce_logits(teacher.logits(batch.pixels), *kept)
-                _store(teacher, batch, *maps, writer, outcome.opinions)
-            outcome.written += len(batch.loaded)
-            outcome.skipped += batch.done
-            outcome.unreadable += batch.unreadable
-            progress(outcome.skipped + outcome.written + len(outcome.unreadable), total)
+                _write_maps(teacher, batch, *maps, writer, result.stats)
+            result.written += len(batch.loaded)
+            result.skipped += batch.done
+            result.unreadable += batch.unreadable
+            progress(result.skipped + result.written + len(result.unreadable), total)
     finally:
         writer.save()
-    return outcome
+    return result
 
 
-def _store(
+def _write_maps(
     teacher: Teacher,
     batch: _Batch,
     scores: Tensor,
     ids: Tensor,
     writer: PartWriter,
-    opinions: Opinions,
+    stats: PredictionStats,
 ) -> None:
     scores, ids = scores.half().cpu(), ids.cpu()
     whole = torch.zeros(len(ids), teacher.num_classes)
     whole.scatter_add_(1, ids.flatten(1), scores.float().flatten(1) / ids[0, 0].numel())
-    chances = whole.softmax(1).numpy()
+    probabilities = whole.softmax(1).numpy()
     for place, (name, keys) in batch.loaded.items():
         require_finite(scores[place], name)
         writer.add(keys, scores[place].numpy(), ids[place].numpy())
-        opinions.add(chances[place], teacher.class_of(name))
+        stats.add(probabilities[place], teacher.class_of(name))
+
+
+def trial_images(images: list[str]) -> list[str]:
+    """Return evenly spaced images of the sorted list, so that many classes are among them."""
+    count = min(_TRIAL_IMAGES, len(images))
+    return [images[place * len(images) // count] for place in range(count)]
+
+
+def choose_scale(teacher: Teacher, trial: Callable[[Scale], PredictionStats]) -> Scale:
+    """Return the largest (width, height) at which the teacher keeps its strength.
+
+    A larger size gives a finer map, but the teacher's probabilities may go flat. ``trial`` runs the
+    teacher at one size. A weak teacher keeps its training size.
+    """
+    chosen, strength = teacher.scale, trial(teacher.scale).strength()
+    if strength >= MIN_STRENGTH:
+        for scale in _larger_scales(teacher):
+            if trial(scale).strength() < _MIN_RELATIVE_STRENGTH * strength:
+                break
+            chosen = scale
+    return chosen
+
+
+def _larger_scales(teacher: Teacher) -> Iterator[Scale]:
+    """Yield larger sizes that the teacher accepts, in whole cells, until the map is fine enough."""
+    rows, cols = grid = teacher.grid(teacher.scale)
+    width, height = teacher.scale
+    across, down = round(width / cols), round(height / rows)
+    for factor in _SIZE_FACTORS:
+        if min(grid) >= _ENOUGH_CELLS:
+            return
+        scale = round(cols * factor) * across, round(rows * factor) * down
+        try:
+            finer = teacher.grid(scale)
+        except InputError:  # The model takes only one input size.
+            return
+        if finer != grid:
+            yield scale
+        grid = finer

@@ -1,10 +1,10 @@
-"""Loading the model that makes label maps."""
+"""Loads the teacher: the model whose predictions become label maps."""
 
 import hashlib
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -26,54 +26,73 @@ _SAFE_TYPE = re.compile(r'(mm(batch|pretrain|det|pose)\.)?\w+')
 
 @dataclass
 class Teacher:
-    """A model in eval mode, with the names of its classes and the (width, height) that it knows.
+    """A trained classifier that ``label_images`` runs to make label maps.
 
-    ``kept`` has the model's id of each of ``classes``, if these are only some of its classes.
+    Args:
+        name: The name for messages and for the manifest of the label maps.
+        model: The classifier, in eval mode and on the device that should run it.
+        classes: The names of the classes that the maps will have, or None if they have no names.
+        scale: The (width, height) that the model was trained at.
+        class_ids: To keep only some of the model's classes, the model's id of each of ``classes``.
+            None keeps them all. Default: ``None``.
+        config: The config of the training run, if the model comes from a checkpoint. Default:
+            ``None``.
+
+    Example:
+        >>> import torch
+        >>> import mmbatch
+        >>> from mmbatch.engine.teacher import Teacher
+        >>> model = mmbatch.TokenLabelClassifier(mmbatch.SmallCNN(), num_classes=3).eval()
+        >>> teacher = Teacher('example', model, ['cat', 'dog', 'fox'], scale=(32, 32))
+        >>> logits = teacher.logits(torch.zeros(1, 3, 32, 32, dtype=torch.uint8))
+        >>> logits.shape == (1, 3, *teacher.grid(teacher.scale))
+        True
+        >>> teacher.subset(['fox', 'cat']).class_ids
+        [2, 0]
     """
 
     name: str
     model: TokenLabelClassifier
     classes: list[str] | None
     scale: tuple[int, int]
-    kept: list[int] | None = None
-    #: That of its run, if it comes from a checkpoint.
-    config: Mapping[str, Any] = field(default_factory=dict)
+    class_ids: list[int] | None = None
+    config: Mapping[str, Any] | None = None
 
     @property
     def num_classes(self) -> int:
-        return self.model.num_classes if self.kept is None else len(self.kept)
+        return self.model.num_classes if self.class_ids is None else len(self.class_ids)
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        return {name: place for place, name in enumerate(self.classes or ())}
+        return {name: index for index, name in enumerate(self.classes or ())}
 
     def class_of(self, image: str) -> int | None:
-        """The id of the class after which an image's top folder is named, if it is."""
+        """Return the id of the class that an image's top folder is named after, or None."""
         return self._ids.get(normal_name(image.partition('/')[0]))
 
-    def narrowed(self, classes: list[str]) -> 'Teacher':
-        """The teacher of only these of its classes, in this order."""
-        if strange := [name for name in classes if name not in self._ids]:
+    def subset(self, classes: list[str]) -> 'Teacher':
+        """Return a teacher that has only these classes, in this order."""
+        if unknown := [name for name in classes if name not in self._ids]:
             known = f'are {", ".join(self.classes[:3])}, ...' if self.classes else 'have no names'
             raise InputError(
-                f'The subset holds {strange[0]!r}, which is no class of {self.name}. Its classes '
+                f'The subset holds {unknown[0]!r}, which is no class of {self.name}. Its classes '
                 f'{known}; --classes gives them others.'
             )
         if len(classes) < 2:
             raise InputError(f'A subset needs two classes or more, but got {classes}.')
-        ids = self.kept or range(self.num_classes)
-        return replace(self, classes=classes, kept=[ids[self._ids[name]] for name in classes])
+        ids = self.class_ids or range(self.num_classes)
+        return replace(self, classes=classes, class_ids=[ids[self._ids[name]] for name in classes])
 
     @torch.no_grad()
     def logits(self, pixels: torch.Tensor) -> torch.Tensor:
-        """The (B, C, rows, cols) logits of (B, 3, H, W) uint8 BGR images."""
+        """Return the (B, C, rows, cols) logits of (B, 3, H, W) uint8 BGR images."""
         inputs = self.model.data_preprocessor({'inputs': pixels})['inputs']
         inputs = inputs.contiguous(memory_format=torch.channels_last)  # Quicker for CNNs.
         logits = self.model.dense_logits(inputs)
-        return logits if self.kept is None else logits[:, self.kept]
+        return logits if self.class_ids is None else logits[:, self.class_ids]
 
     def fingerprint(self) -> str:
-        """The SHA-256 of the weights."""
+        """Return the SHA-256 of the weights."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self.model.state_dict().items()):
             if name != RECORD:
@@ -81,13 +100,16 @@ class Teacher:
         return digest.hexdigest()
 
     def grid(self, scale: tuple[int, int]) -> tuple[int, int]:
-        """The (rows, cols) of its map of an image of (width, height) ``scale``."""
+        """Return the (rows, cols) of the map of an image whose (width, height) is ``scale``."""
         device = self.model.data_preprocessor.device
         return self.model.layout(torch.empty(1, 3, scale[1], scale[0], device=device)).grid
 
 
-def names_a_file(teacher: str) -> bool:
-    """A folder in the current one may share its name with a timm model."""
+def is_checkpoint_path(teacher: str) -> bool:
+    """Whether ``--teacher`` is a path, and not the name of a timm model.
+
+    A bare folder name counts as a model name, because a local folder may share a model's name.
+    """
     is_path = os.path.isfile(teacher) or (os.path.isdir(teacher) and os.sep in teacher)
     return is_path or teacher.endswith(_WEIGHT_FILES)
 
@@ -101,7 +123,7 @@ def require_finite(scores: torch.Tensor, image: str) -> None:
 
 
 def timm_teacher(name: str, weights: str | None = None) -> Teacher:
-    """A timm model with its published weights, or with those in the file ``weights``."""
+    """Load a timm model with its published weights, or with those in the file ``weights``."""
     if weights is None:
         model = TokenLabelClassifier(name, pretrained=True, token_head=False)
         published = model.backbone.net.pretrained_cfg
@@ -122,7 +144,7 @@ def timm_teacher(name: str, weights: str | None = None) -> Teacher:
 
 
 def trained_teacher(path: str, config: Mapping[str, Any] | None = None) -> Teacher:
-    """A ``TokenLabelClassifier`` from ``mmbatch train``, built by its own config or ``config``."""
+    """Load a ``TokenLabelClassifier`` checkpoint. ``config`` replaces the one stored in it."""
     if os.path.isdir(path):
         raise InputError(f'{path} is a folder. Give a .pth file that `mmbatch train` saved.')
     stored = read_checkpoint(path)
@@ -139,8 +161,8 @@ def trained_teacher(path: str, config: Mapping[str, Any] | None = None) -> Teach
         model = MODELS.build({**settings, 'pretrained': False})
     _load_weights(model, stored.get('state_dict', stored), path)
     classes = meta.get('dataset_meta', {}).get('classes')
-    steps = nested_dicts([config.get('val_dataloader'), config.get('train_dataloader')], '')
-    scale = next((step['scale'] for _, step in steps if step.get('scale')), model.backbone.side)
+    parts = nested_dicts([config.get('val_dataloader'), config.get('train_dataloader')], '')
+    scale = next((part['scale'] for _, part in parts if part.get('scale')), model.backbone.side)
     names = list(map(str, classes)) if classes else None
     return Teacher(
         os.path.basename(path), model.eval(), names, check_scale('scale', scale), config=config
@@ -154,7 +176,7 @@ def is_safe_to_build(part: object) -> bool:
 
 
 def host_scope(config: Mapping[str, object]) -> str:
-    """The host in which a bare type, such as a backbone's, is looked up."""
+    """Return the registry scope in which to look up a type that has no prefix."""
     scope = str(config.get('default_scope'))
     return scope if scope in MODULE2PACKAGE else 'mmengine'
 

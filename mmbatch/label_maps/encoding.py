@@ -1,7 +1,8 @@
-"""What a map of format 2 keeps of a teacher's logits, and its bytes.
+"""Chooses which of a teacher's logits a map of format 2 keeps, and encodes them as bytes.
 
-A crop's opinion is the softmax of its cells' mean logits. So the classes that matter to the image
-are kept in every cell, also where they are low, and each cell adds its own likeliest few.
+A crop's target is the softmax of its cells' mean logits. The classes that matter to the whole image
+are therefore kept in every cell, even where they are low. Each cell then adds a few of its own most
+likely classes.
 """
 
 import math
@@ -14,19 +15,19 @@ from torch.nn import functional
 from mmbatch.label_maps.manifest import Manifest
 
 IMAGE_CLASSES = 12
-#: How far the logit of the classes that are left out follows a cell's own. At 1 it would be right
-#: for single cells but not for crops, and at 0 the reverse.
+#: All classes that a cell leaves out share one logit. This weight says how closely that logit
+#: follows the cell. 1 would be right for single cells but not for crops, and 0 the reverse.
 _CELL_WEIGHT = 0.2
 
 
 def kept_classes(num_classes: int, top_k: int) -> tuple[int, int]:
-    """How many classes a map keeps for the image, and how many more for each cell."""
-    # A cell's own class takes an id as well as a score.
+    """Return how many classes a map keeps for the image, and how many more for each cell."""
+    # A class that is kept for one cell takes twice the room, as it needs an id beside its score.
     return (num_classes, 0) if num_classes <= IMAGE_CLASSES + 2 * top_k else (IMAGE_CLASSES, top_k)
 
 
 def reduce_logits(logits: Tensor, image_classes: int, cell_classes: int) -> tuple[Tensor, Tensor]:
-    """The scores and class ids, both (B, k, H, W), to keep of (B, C, H, W) logits.
+    """Reduce (B, C, H, W) logits to the scores and class ids to store, both (B, k, H, W).
 
     The scores are shifted so that 0 stands for each class that a cell leaves out.
     """
@@ -37,23 +38,23 @@ def reduce_logits(logits: Tensor, image_classes: int, cell_classes: int) -> tupl
         return logits - logits.mean(1, keepdim=True), ids
     whole = logits.mean((2, 3), keepdim=True)
     crops = functional.avg_pool2d(logits, (rows // 2 + 1, cols // 2 + 1), stride=1)
-    chances = whole.softmax(1) + crops.softmax(1).mean((2, 3), keepdim=True)
-    chosen = chances.topk(image_classes, dim=1).indices
+    probabilities = whole.softmax(1) + crops.softmax(1).mean((2, 3), keepdim=True)
+    chosen = probabilities.topk(image_classes, dim=1).indices
     shared = chosen.expand(-1, -1, rows, cols)
     others = logits.scatter(1, shared, -torch.inf)
-    own = others.topk(cell_classes, dim=1).indices
-    # On average it is the logit that gives the other classes their share of the whole image.
+    cell_ids = others.topk(cell_classes, dim=1).indices
+    # The mean of ``rest`` is the logit that gives the other classes their share of the whole image.
     level = whole.scatter(1, chosen, -torch.inf).logsumexp(1, keepdim=True)
     level = level - math.log(count - image_classes)
     typical = logits.scatter(1, shared, 0).sum(1, keepdim=True) / (count - image_classes)
-    relief = typical.lerp(others.scatter(1, own, -torch.inf).logsumexp(1, True), _CELL_WEIGHT)
-    rest = level + relief - relief.mean((2, 3), keepdim=True)
-    ids = torch.cat([shared, own], 1)
+    offset = typical.lerp(others.scatter(1, cell_ids, -torch.inf).logsumexp(1, True), _CELL_WEIGHT)
+    rest = level + offset - offset.mean((2, 3), keepdim=True)
+    ids = torch.cat([shared, cell_ids], 1)
     return logits.gather(1, ids) - rest, ids
 
 
-class MapBytes:
-    """Turns a folder's maps into records of one length, and back."""
+class MapCodec:
+    """Converts a folder's maps to records of a fixed length, and back."""
 
     def __init__(self, manifest: Manifest) -> None:
         _, depth, rows, cols = self.shape = manifest.map_shape
@@ -68,12 +69,12 @@ class MapBytes:
         )
 
     def pack(self, scores: np.ndarray, ids: np.ndarray) -> bytes:
-        """Both are (k, H, W)."""
+        """Return the record of one map. ``scores`` and ``ids`` are (k, H, W)."""
         fields = scores, ids[: self.shared, :1, :1], ids[self.shared :]
         return np.array(fields, self.record).tobytes()
 
     def unpack(self, data: np.ndarray) -> np.ndarray:
-        """The (2, k, H, W) float32 scores and class ids in a record's bytes."""
+        """Return the scores and class ids in a record, as (2, k, H, W) float32."""
         record = np.frombuffer(data, self.record)
         label_map = np.empty(self.shape, np.float32)
         label_map[0] = record['scores']

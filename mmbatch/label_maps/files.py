@@ -1,4 +1,4 @@
-"""Reading label maps of format 1 and the published ones: a ``torch.save`` file for each image."""
+"""Reads format 1 and the published label maps, which have one ``torch.save`` file per image."""
 
 import io
 import os
@@ -17,28 +17,28 @@ _REMAKE = 'Restore it, or make new maps with `mmbatch label`.'
 
 
 def map_name(image: str) -> str:
-    """A map's path in its folder, from the image's path in the image folder."""
+    """Return a map's path in its folder, from the image's path in the image folder."""
     return f'{image.rpartition(".")[0]}.pt'
 
 
 def map_names(images: Iterable[str]) -> dict[str, str]:
-    """Each map's image. Two images can't share a map."""
-    owners: dict[str, str] = {}
+    """Return ``{map name: image}``. Raise an error if two images would share a map."""
+    image_of: dict[str, str] = {}
     for image in images:
-        if (other := owners.setdefault(map_name(image), image)) != image:
+        if (other := image_of.setdefault(map_name(image), image)) != image:
             raise InputError(
                 f'{other} and {image} differ only in their suffix, so they would share the label '
                 f'map {map_name(image)}. Rename or remove one.'
             )
-    return owners
+    return image_of
 
 
 def present_maps(folder: str | os.PathLike[str], names: Iterable[str]) -> set[str]:
-    """The files in those sub-folders of ``folder`` in which ``names`` lie."""
+    """List the files in the sub-folders of ``folder`` that ``names`` refer to."""
     present: set[str] = set()
-    for inside in {name[: name.rfind('/') + 1] for name in names}:
-        if os.path.isdir(path := os.path.join(folder, inside)):
-            present.update(inside + name for name in os.listdir(path))
+    for subfolder in {name[: name.rfind('/') + 1] for name in names}:
+        if os.path.isdir(path := os.path.join(folder, subfolder)):
+            present.update(subfolder + name for name in os.listdir(path))
     return present
 
 
@@ -81,13 +81,13 @@ def _load(path: str) -> torch.Tensor:
     except MemoryError:
         raise
     except Exception as error:  # A damaged archive fails in many ways.
-        if isinstance(error, pickle.UnpicklingError) and _is_sound_archive(data):
+        if isinstance(error, pickle.UnpicklingError) and _is_intact_archive(data):
             raise InputError(f'The label map {path} holds more than a tensor. {_REMAKE}') from error
         advice = f'cut short, or not a tensor saved by torch ({type(error).__name__}). {_REMAKE}'
         raise DamagedFileError.of('label map', path, advice) from error
 
 
-def _is_sound_archive(data: io.BytesIO) -> bool:
+def _is_intact_archive(data: io.BytesIO) -> bool:
     try:
         return zipfile.ZipFile(data).testzip() is None
     except zipfile.BadZipFile:
@@ -95,7 +95,7 @@ def _is_sound_archive(data: io.BytesIO) -> bool:
 
 
 def missing_map(path: str, others: int = 0, command: str = 'mmbatch label') -> InputError:
-    """The error for a map that isn't there."""
+    """Return the error for a missing map. ``others`` counts the other missing maps."""
     more = f', and {others:,} more' if others else ''
     return InputError(
         f'The label map {path} is missing{more}. Restore it, or make new maps with `{command}`.'

@@ -1,4 +1,4 @@
-"""The 64-bit numbers by which a stored map knows its image."""
+"""The 64-bit hashes that link a stored map to its image."""
 
 import hashlib
 import os
@@ -10,7 +10,13 @@ from mmbatch.errors import InputError
 
 
 class ImageKeys(NamedTuple):
-    """``content`` decides whose map it is. The other two spare a read of the image."""
+    """The three hashes of an image file.
+
+    Attributes:
+        content: The hash of the file's bytes. This alone decides which image a map belongs to.
+        stamp: The hash of its name and ``os.stat``, which finds the map without reading the file.
+        name: The hash of its name, for a quick check of a whole dataset.
+    """
 
     content: int
     stamp: int
@@ -18,8 +24,8 @@ class ImageKeys(NamedTuple):
 
     @classmethod
     def of(cls, path: str, name: str) -> 'ImageKeys':
-        """The keys of the file ``path``, which is ``name`` in its image folder."""
-        stamp = stamp_key(path, name)  # First, so that a change during the read voids it.
+        """Hash the file at ``path``, whose path within its image folder is ``name``."""
+        stamp = stamp_key(path, name)  # First, so that a change during the read is noticed.
         return cls(content_key(path), stamp, name_key(name))
 
 
@@ -29,7 +35,7 @@ def content_key(path: str) -> int:
 
 
 def stamp_key(path: str, name: str) -> int:
-    """A number that changes when the file is written, replaced, renamed or copied.
+    """Return a hash that changes when the file is written, replaced, renamed or copied.
 
     Programs can set a file's time of modification, but not its time of change or its inode.
     """

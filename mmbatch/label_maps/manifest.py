@@ -1,4 +1,4 @@
-"""The file that says what made a folder's label maps."""
+"""Reads and writes ``manifest.json``, which records how a folder's label maps were made."""
 
 import dataclasses
 import hashlib
@@ -8,21 +8,28 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mmbatch.errors import InputError
+from mmbatch.storage.atomic import atomic_write
 
 FORMAT_VERSION = 2
 MANIFEST = 'manifest.json'
-#: Where a folder's manifest of format 1 is kept when the folder is labelled again.
+#: When a folder of format 1 is labelled again, its old manifest is kept under this name.
 OLD_MANIFEST = 'manifest-v1.json'
-#: The teacher is known by its weights, as its file may have moved.
+#: A writer's temporary file. The name is fixed, so the next run reuses what a killed run left.
+DRAFT = 'draft-{}.tmp'
+#: The fields that identify a teacher. Its name is not among them, as its file may be renamed.
 _TEACHER = ('weights_sha256', 'classes')
 _OPTIONS = ('scale', 'map_shape', 'image_classes')
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """``classes`` is None if the teacher doesn't name its classes.
+    """The teacher and the options that made a folder's maps.
 
-    ``map_shape`` is [2, k, H, W]. The first ``image_classes`` of the k are the same in every cell.
+    Attributes:
+        scale: The [width, height] that images were resized to.
+        map_shape: [2, k, H, W], for k scores and k class ids in each cell.
+        classes: The teacher's class names, or None if it has none.
+        image_classes: How many of the k classes, from the first, are the same in every cell.
     """
 
     teacher: str
@@ -36,7 +43,7 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> 'Manifest | None':
-        """The folder's manifest. The published maps have none."""
+        """Return the folder's manifest, or None if it has none, as with the published maps."""
         path = Path(folder, MANIFEST)
         if not path.exists():
             return None
@@ -57,19 +64,20 @@ class Manifest:
         )
 
     def claim(self, folder: Path, writer: int = 0) -> None:
-        """Start ``folder`` with this manifest, or check that it was started with an equal one.
+        """Write this manifest to a new ``folder``, or check that the folder's manifest matches.
 
-        A folder of format 1 from the same teacher is started again. Its files are left in place.
+        A folder of format 1 from the same teacher gets the new manifest, and keeps its old files.
+        ``writer`` is this process's number among those that write to the folder.
         """
         present = Manifest.read(folder)
         if present is not None:
             is_current = present.format_version == FORMAT_VERSION
-            self._refuse_another(present, _TEACHER + _OPTIONS * is_current, folder)
+            self._check_matches(present, _TEACHER + _OPTIONS * is_current, folder)
             if is_current:
                 return
             present._write(folder / OLD_MANIFEST, writer)
         elif any(folder.glob('*.safetensors')) or any(folder.rglob('*.pt')):
-            if (folder / MANIFEST).exists():  # Another shard has begun since the look above.
+            if (folder / MANIFEST).exists():  # Another shard wrote it after the read above.
                 return self.claim(folder, writer)
             raise InputError(
                 f'{folder} holds .pt or .safetensors files but no {MANIFEST}, so their teacher is '
@@ -78,12 +86,12 @@ class Manifest:
         self._write(folder / MANIFEST, writer)
 
     def identity(self) -> str:
-        """A hash of all that decides an image's map."""
+        """Return a hash of all the settings that an image's map depends on."""
         values = json.dumps([getattr(self, name) for name in _TEACHER + _OPTIONS])
         return hashlib.sha256(values.encode()).hexdigest()
 
     def class_difference(self, classes: Sequence[str]) -> str | None:
-        """In words, how a dataset's classes differ from the teacher's, if they do."""
+        """Describe how a dataset's classes differ from the teacher's, or return None."""
         if len(classes) != self.num_classes:
             return f'the teacher has {self.num_classes} classes and the dataset {len(classes)}'
         for place, (taught, name) in enumerate(zip(self.classes or (), classes, strict=False)):
@@ -91,7 +99,7 @@ class Manifest:
                 return f'class {place} is {taught!r} to the teacher and {name!r} in the dataset'
         return None
 
-    def _refuse_another(self, present: 'Manifest', names: Sequence[str], folder: Path) -> None:
+    def _check_matches(self, present: 'Manifest', names: Sequence[str], folder: Path) -> None:
         for name in names:
             was, now = getattr(present, name), getattr(self, name)
             if was != now:
@@ -103,13 +111,5 @@ class Manifest:
 
     def _write(self, path: Path, writer: int) -> None:
         text = json.dumps(dataclasses.asdict(self), indent=1, ensure_ascii=False) + '\n'
-        write_atomically(path, text.encode(), writer)
-
-
-def write_atomically(path: Path, data: bytes, writer: int) -> None:
-    """``writer`` numbers the processes that write to one folder."""
-    # A fixed name, so that the next run takes over what a killed one left.
-    draft = path.with_name(f'draft-{writer}.tmp')
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft.write_bytes(data)
-    draft.replace(path)
+        with atomic_write(path, DRAFT.format(writer)) as draft:
+            draft.write_bytes(text.encode())

@@ -1,46 +1,62 @@
-"""Finding an image's map in a folder of format 2."""
+"""Reads and writes label maps of format 2.
+
+A folder has a manifest and several *parts*. A part is a safetensors file with two tensors, which
+have one row for each map. ``maps`` is (n, bytes) uint8. ``keys`` is (n, 4) int64: the three
+``ImageKeys`` of the image, and a checksum of the map.
+"""
 
 import bisect
 import itertools
+import time
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
 
-from mmbatch.label_maps.encoding import MapBytes
-from mmbatch.label_maps.image_keys import content_key, name_key, stamp_key
-from mmbatch.label_maps.manifest import Manifest
-from mmbatch.label_maps.parts import Part, find_parts
+from mmbatch.errors import DamagedFileError, InputError
+from mmbatch.label_maps.encoding import MapCodec
+from mmbatch.label_maps.image_keys import ImageKeys, content_key, name_key, stamp_key
+from mmbatch.label_maps.manifest import DRAFT, Manifest
+from mmbatch.storage.atomic import atomic_write
+
+PART_BYTES = 2**27
+_ADVICE = 'Run `mmbatch label` again, which makes the maps of that file anew.'
+#: The loader limits the number of damaged files, so one file must not cost thousands of samples.
+_MAX_DAMAGED = 10
 
 
 class MapStore:
-    """The maps that ``folder`` holds now. A map belongs to an image's bytes, under any name.
+    """Finds and reads the maps that ``folder`` holds when the store is opened.
 
-    Maps are numbered through all parts. The index is arrays, which forked workers share.
+    A map belongs to an image's bytes, whatever the file's name. Maps are numbered across all parts.
+    The index consists of arrays, so forked workers share its memory.
     """
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self._opened, self._bytes = (folder, manifest), MapBytes(manifest)
-        self._parts = [Part(path, manifest) for path in find_parts(folder)]
+        self._opened, self._codec = (folder, manifest), MapCodec(manifest)
+        self._parts = [Part(path, manifest) for path in _find_parts(folder)]
         self._starts = [0, *itertools.accumulate(len(part.keys) for part in self._parts)]
         self._contents, self._stamps = _Index(self._column(0)), _Index(self._column(1))
 
     def __reduce__(self) -> tuple[type, tuple[Path, Manifest]]:
-        """A spawned worker opens the files for itself."""
+        """Make a spawned worker open the files itself."""
         return MapStore, self._opened
 
     def find(self, path: str, name: str) -> int | None:
-        """The number of the map of the file ``path``, which is ``name`` in its image folder."""
+        """Return the number of an image's map, or None. ``name`` is its path in its folder."""
         number = self._stamps.find(stamp_key(path, name))
         return self._contents.find(content_key(path)) if number is None else number
 
     def read(self, number: int) -> np.ndarray:
-        """The (2, k, H, W) float32 scores and class ids."""
+        """Return a map's scores and class ids, as (2, k, H, W) float32."""
         place = bisect.bisect_right(self._starts, number) - 1
-        return self._bytes.unpack(self._parts[place].read(number - self._starts[place]))
+        return self._codec.unpack(self._parts[place].read(number - self._starts[place]))
 
     def strangers(self, names: Sequence[str]) -> list[str]:
-        """The names under which no image was labelled. No image is touched."""
+        """Return the names that no labelled image had. This reads no image."""
         keys = np.fromiter(map(name_key, names), np.int64, len(names))
         return list(itertools.compress(names, ~np.isin(keys, self._column(2))))
 
@@ -58,3 +74,110 @@ class _Index:
         place = self.keys.searchsorted(key)
         found = place < len(self.keys) and self.keys[place] == key
         return int(self.order[place]) if found else None
+
+
+def _find_parts(folder: Path) -> list[Path]:
+    return sorted(folder.glob('maps-*.safetensors'))
+
+
+class Part:
+    """One memory-mapped file of maps. Only its keys are loaded."""
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path = path
+        self._damaged: set[int] = set()
+        try:
+            path.open('rb').close()  # safetensors reports any refusal as a missing file.
+            file = safe_open(path, 'np')
+            self.keys, self._maps = file.get_tensor('keys'), file.get_slice('maps')
+        except OSError as error:
+            raise InputError(f"Can't read the label maps {path}: {error.strerror}.") from error
+        except SafetensorError as error:
+            raise self._damaged_error('cut short or not a safetensors file') from error
+        if (file.metadata() or {}).get('manifest') != manifest.identity():
+            raise InputError(
+                f"{path} was made with another teacher or other options than its folder's "
+                'manifest gives. Remove it, and run `mmbatch label` again.'
+            )
+        self._file = file
+
+    def read(self, row: int) -> np.ndarray:
+        """Return one map's bytes, after verifying its checksum."""
+        data = self._maps[row : row + 1]
+        content, _, _, checksum = self.keys[row].tolist()
+        if _checksum(data.data, content) == checksum:
+            return data
+        self._damaged.add(row)
+        if len(self._damaged) > _MAX_DAMAGED:
+            raise InputError(f'Over {_MAX_DAMAGED} maps in {self.path} are damaged. {_ADVICE}')
+        raise self._damaged_error(f'as its map {row} fails its checksum')
+
+    def _damaged_error(self, reason: str) -> DamagedFileError:
+        return DamagedFileError.of('label map', str(self.path), f'{reason}. {_ADVICE}')
+
+
+def remove_damaged_parts(folder: Path, manifest: Manifest) -> list[Path]:
+    """Read every map, and delete the files in which one is damaged. Returns their paths."""
+    removed = []
+    for path in _find_parts(folder):
+        if not _is_intact(path, manifest):
+            path.unlink(missing_ok=True)
+            removed.append(path)
+    return removed
+
+
+def _is_intact(path: Path, manifest: Manifest) -> bool:
+    try:
+        part = Part(path, manifest)
+        for row in range(len(part.keys)):
+            part.read(row)
+    except DamagedFileError:
+        return False
+    return True
+
+
+class PartWriter:
+    """Adds maps to a folder, in new parts.
+
+    The current part is rewritten from time to time as it grows, so a kill loses little work.
+    Processes that write to the same folder need different ``writer`` numbers.
+    """
+
+    def __init__(
+        self, folder: Path, manifest: Manifest, writer: int = 0, part_bytes: int = PART_BYTES
+    ) -> None:
+        self.folder, self.writer, self.part_bytes = folder, writer, part_bytes
+        self._codec, self._identity = MapCodec(manifest), manifest.identity()
+        self._keys: list[tuple[int, ...]] = []
+        self._maps = bytearray()
+        self._due = time.monotonic() + 1
+
+    def add(self, keys: ImageKeys, scores: np.ndarray, ids: np.ndarray) -> None:
+        """Add an image's map. ``scores`` and ``ids`` are (k, H, W)."""
+        data = self._codec.pack(scores, ids)
+        self._maps += data
+        self._keys.append((*keys, _checksum(data, keys.content)))
+        if len(self._maps) >= self.part_bytes:
+            self.save()
+            self._keys, self._maps = [], bytearray()
+        elif time.monotonic() >= self._due:
+            self.save()
+
+    def save(self) -> None:
+        if not self._keys:
+            return
+        start, count = time.monotonic(), len(self._keys)
+        # An interrupt may have come between a map and its keys.
+        maps = np.frombuffer(self._maps, np.uint8).reshape(-1, self._codec.record.itemsize)[:count]
+        tensors: dict[str, np.ndarray] = {'keys': np.array(self._keys, np.int64), 'maps': maps}
+        # No other part begins with this image: it would not have been labelled again.
+        content, _, name, _ = self._keys[0]
+        path = self.folder / f'maps-{(content ^ name) % 2**64:016x}.safetensors'
+        with atomic_write(path, DRAFT.format(self.writer)) as draft:
+            draft.write_bytes(save(tensors, {'manifest': self._identity}))
+        # Wait long enough that saving takes at most a thirtieth of the run's time.
+        self._due = time.monotonic() + max(1, 30 * (time.monotonic() - start))
+
+
+def _checksum(data: bytes | memoryview, content: int) -> int:
+    return zlib.crc32(data, zlib.crc32(content.to_bytes(8, 'little', signed=True)))

@@ -1,7 +1,7 @@
-"""``pseudo_collate``, with the batch carried from the worker in one block of shared memory.
+"""A ``pseudo_collate`` that sends each batch from its worker in one block of shared memory.
 
-Sent as it is, each of a batch's hundreds of tensors gets a block of its own, and the training
-process fetches each block's handle from the worker over a socket.
+Normally each of a batch's hundreds of tensors gets its own block, and the training process fetches
+each block's handle from the worker over a socket.
 """
 
 import copyreg
@@ -16,42 +16,59 @@ from mmengine.dataset import pseudo_collate
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from mmbatch.loading.shared_blocks import open_block, take_block
+from mmbatch.ops.buffer_pool import ALIGNMENT, open_shared_block, take_shared_block
 from mmbatch.registry import FUNCTIONS
 
-# An image of this many bytes arrives as a view of the block. All else is copied out, because a
-# label that a metric keeps would otherwise keep the whole block, and its open file, alive.
-_VIEWED_BYTES = 2**14
-_ALIGNMENT = 64
+# An image of at least this many bytes arrives as a view of the block. Everything else is copied
+# out. Otherwise a label that a metric keeps would keep the whole block and its open file alive.
+_MIN_VIEW_BYTES = 2**14
 
 
 @FUNCTIONS.register_module()
 def fast_collate(data_batch: Sequence[object]) -> Any:
-    """Collate as MMEngine's ``pseudo_collate`` does, and hand the batch over faster.
+    """Collate as MMEngine's ``pseudo_collate`` does, and send the batch from the worker faster.
 
-    In a worker the result is a parcel, which becomes the batch as it leaves the loader's queue.
+    A worker packs the whole batch into one block of shared memory, which it reuses once the
+    training process has dropped the batch. The loader's queue unpacks the block, so nothing in the
+    worker may use the result: pass this function itself as ``collate_fn``.
+
+    Args:
+        data_batch: The samples of one batch: dicts, tuples or any other picklable values.
+
+    Returns:
+        The batch, with the structure of one sample and a list of B values in place of each value.
+        Tensors are not stacked, so they may differ in shape.
+
+    Example:
+        >>> import torch
+        >>> from torch.utils.data import DataLoader
+        >>> import mmbatch
+        >>> samples = [dict(inputs=torch.zeros(3, 8, side), label=side) for side in (8, 12)]
+        >>> batch = next(iter(DataLoader(samples, 2, collate_fn=mmbatch.fast_collate)))
+        >>> [tuple(image.shape) for image in batch['inputs']], batch['label']
+        ([(3, 8, 8), (3, 8, 12)], [8, 12])
     """
     batch = pseudo_collate(list(data_batch))
-    return batch if get_worker_info() is None else _Parcel(batch)
+    return batch if get_worker_info() is None else _PackedBatch(batch)
 
 
-class _Parcel:
-    """A packed batch, which unpickles as the batch itself.
+class _PackedBatch:
+    """A batch in a block of shared memory. Unpickling this object gives the batch itself.
 
-    It is packed at once, as the loader reports an error raised in ``collate_fn``, but waits for
-    ever after one raised while its queue pickles.
+    The batch is packed at once and not in ``__reduce__``. A ``DataLoader`` reports an error that is
+    raised in ``collate_fn``, but hangs after one that is raised while its queue pickles.
     """
 
     def __init__(self, batch: object) -> None:
-        stream, images = _serialise(batch)
+        stream, images = _serialize(batch)
         self.length = sum(len(chunk) for chunk in stream)
         self.spans: list[tuple[int, int]] = []
         end = self.length
         for image in images:
-            start = end + -end % _ALIGNMENT
+            start = end + -end % ALIGNMENT
             end = start + len(image)
             self.spans.append((start, end))
-        self.block = take_block(end)
+        self.block = take_shared_block(end)
         memory = self.block.numpy()
         np.concatenate([np.frombuffer(c, np.uint8) for c in stream], out=memory[: self.length])
         for (start, end), image in zip(self.spans, images, strict=True):
@@ -61,10 +78,10 @@ class _Parcel:
         return _unpack, (self.block, self.length, self.spans)
 
 
-def _serialise(batch: object) -> tuple[list[memoryview], list[memoryview]]:
-    """The pickle of ``batch`` in chunks, and the bytes of the images that were left out of it."""
+def _serialize(batch: object) -> tuple[list[memoryview], list[memoryview]]:
+    """Return the pickle of ``batch`` in chunks, and the images' bytes, which it leaves out."""
     image_ids = {id(image) for image in _large_tensors(batch)}
-    left_out: dict[int, pickle.PickleBuffer] = {}
+    out_of_band: dict[int, pickle.PickleBuffer] = {}
     stream: list[memoryview] = []
     images: list[memoryview] = []
 
@@ -75,13 +92,13 @@ def _serialise(batch: object) -> tuple[list[memoryview], list[memoryview]]:
         flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
         buffer = pickle.PickleBuffer(flat.view(torch.uint8).numpy().data)
         if id(tensor) in image_ids:
-            left_out[id(buffer)] = buffer
+            out_of_band[id(buffer)] = buffer
         return _rebuild_tensor, (buffer, tensor.dtype, tuple(tensor.shape))
 
     def stays_in_stream(buffer: pickle.PickleBuffer) -> bool:
-        if id(buffer) in left_out:
+        if id(buffer) in out_of_band:
             images.append(buffer.raw())
-        return id(buffer) not in left_out
+        return id(buffer) not in out_of_band
 
     file = SimpleNamespace(write=lambda chunk: stream.append(pickle.PickleBuffer(chunk).raw()))
     pickler = pickle.Pickler(file, 5, buffer_callback=stays_in_stream)
@@ -95,9 +112,9 @@ def _serialise(batch: object) -> tuple[list[memoryview], list[memoryview]]:
 
 
 def _large_tensors(batch: object) -> Iterator[Tensor]:
-    """The large tensors that lie outside the data samples."""
+    """Yield the large tensors that lie outside the data samples."""
     if isinstance(batch, Tensor):
-        if batch.numel() * batch.element_size() >= _VIEWED_BYTES:
+        if batch.numel() * batch.element_size() >= _MIN_VIEW_BYTES:
             yield batch
     elif isinstance(batch, (Mapping, list, tuple)):
         for item in batch.values() if isinstance(batch, Mapping) else batch:
@@ -105,7 +122,7 @@ def _large_tensors(batch: object) -> Iterator[Tensor]:
 
 
 def _reduce_array(array: np.ndarray) -> Any:
-    # Through a loader's queue every array arrives writable. Protocol 5 would keep the flag.
+    # A loader's queue makes every array writable, but protocol 5 would keep a read-only flag.
     return (array if array.flags.writeable else array.copy()).__reduce_ex__(5)
 
 
@@ -114,6 +131,6 @@ def _rebuild_tensor(buffer: memoryview, dtype: torch.dtype, shape: tuple[int, ..
 
 
 def _unpack(block: Tensor, length: int, spans: list[tuple[int, int]]) -> object:
-    """Only ever reads what a worker of this same run wrote."""
-    memory = open_block(block)
+    """Unpickle a batch. The block always comes from a worker of this run, so it is trusted."""
+    memory = open_shared_block(block)
     return pickle.loads(memory[:length].data, buffers=[memory[a:b] for a, b in spans])

@@ -25,7 +25,7 @@ def check_span(name: str, given: object, least: float, most: float) -> tuple[flo
 
 
 def describe(value: object) -> str:
-    """A value's dtype and shape, or its type, for an error message."""
+    """Describe a value for an error message, by its dtype and shape or else by its type."""
     if hasattr(value, 'shape') and hasattr(value, 'dtype'):
         return f'{value.dtype} of shape {tuple(value.shape)}'
     return f'a {type(value).__name__}'

@@ -1,4 +1,4 @@
-"""Moving and splitting tensors in the way that suits their device."""
+"""Moves tensors to a device, and splits work into blocks that suit the device."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mmbatch.ops.buffer_pool import CPU, empty
 
-#: The devices that read pinned memory by themselves, while the host goes on.
+#: The devices that copy from pinned memory asynchronously.
 _PINNING = ('cuda', 'npu')
 _CACHE_ELEMENTS = 2**18
 _ACCELERATOR_ELEMENTS = 2**25
@@ -15,9 +15,9 @@ _VECTOR_LENGTH = 16
 
 
 def move(tensor: Tensor, device: torch.device, non_blocking: bool = True) -> Tensor:
-    """Copy to ``device``: on CUDA and an NPU, without waiting for the work that is queued there.
+    """Copy a tensor to ``device``. On CUDA and an NPU, don't wait for the work queued there.
 
-    Unless ``tensor`` is pinned, it may be written to as soon as this returns.
+    Unless ``tensor`` is pinned, the caller may write to it as soon as this function returns.
     """
     if tensor.device == device:
         return tensor
@@ -25,16 +25,16 @@ def move(tensor: Tensor, device: torch.device, non_blocking: bool = True) -> Ten
         return tensor.to(device)
     if tensor.is_cpu:
         if device.type == 'npu':
-            tensor = tensor.contiguous()  # torch_npu would, into pageable memory.
-        # From pageable memory, CUDA may wait for the stream. torch_npu may instead read it later,
-        # when a loader's worker has filled it with another batch.
+            tensor = tensor.contiguous()  # Else torch_npu copies it to pageable memory.
+        # A copy from pageable memory may make CUDA wait for the stream. torch_npu may instead read
+        # the memory later, when a loader's worker has filled it with another batch.
         if not tensor.is_pinned():
             tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     return tensor.to(device, non_blocking=True)
 
 
 def empty_to_move(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An empty tensor on the host, which ``move`` takes to ``device`` with no other copy."""
+    """Return an empty host tensor that ``move`` can send to ``device`` without a staging copy."""
     if device.type in _PINNING:
         return torch.empty(shape, dtype=dtype, device=CPU, pin_memory=True)
     return empty(shape, dtype)
@@ -58,7 +58,7 @@ def at_least_float32(tensor: Tensor) -> Tensor:
 
 
 def softmax(logits: Tensor, log: bool = False, out: Tensor | None = None) -> Tensor:
-    """Over the last axis, in float32 or better. The result may be written into ``out``."""
+    """Compute a softmax over the last axis in float32 or float64, into ``out`` if possible."""
     function, logits = torch.log_softmax if log else torch.softmax, at_least_float32(logits)
     if has_short_rows(logits):
         return function(logits.movedim(-1, 0), 0).movedim(0, -1)
@@ -66,5 +66,5 @@ def softmax(logits: Tensor, log: bool = False, out: Tensor | None = None) -> Ten
 
 
 def has_short_rows(values: Tensor) -> bool:
-    """Whether rows don't fill a CPU's vector register, which makes its kernels ten times slower."""
+    """Whether the rows don't fill a CPU's vector register, which is ten times slower."""
     return values.is_cpu and values.shape[-1] < _VECTOR_LENGTH

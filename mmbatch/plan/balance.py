@@ -51,7 +51,7 @@ class BalancedSource:
         pools, pool_draws = self._order.locate(numbers - self._first)
         if self._shares.balance.at(epoch) == REPEAT_FACTOR:
             return pools
-        pool_draws += self._drawn_by_class.take(pools)
+        pool_draws += self._drawn.take(pools)
         places = self._pools.draw(pools, pool_draws, self._key if self._shares.shuffle else None)
         places += self._classes.starts.take(pools)
         return self._classes.members.take(places)
@@ -59,7 +59,7 @@ class BalancedSource:
     def _rewind(self) -> None:
         self._epoch = self._first = 0
         self._epoch_counts: Counter[tuple[int, int]] = Counter()
-        self._drawn_by_class = np.zeros_like(self._classes.sizes)
+        self._drawn = np.zeros_like(self._classes.sizes)
         self._order = None
 
     def _start_epoch(self, epoch: int) -> '_Rounds | _Slots':
@@ -72,7 +72,7 @@ class BalancedSource:
         for past_type, count in Counter(past).items():
             rounds = self._epoch_counts[past_type] + np.array([0, count])
             if self._shares.balance.values[past_type[0]] != REPEAT_FACTOR:
-                self._drawn_by_class += np.diff(self._rounding(*past_type).totals(rounds), axis=0)[0]
+                self._drawn += np.diff(self._rounding(*past_type).totals(rounds), axis=0)[0]
             self._epoch_counts[past_type] += count
         self._epoch, self._first = epoch, int(drawn[-2])
         quotas = self._rounding(*epoch_type).counts(np.array([self._epoch_counts[epoch_type]]))[0]
@@ -127,17 +127,17 @@ class _Slots:
         self._slots_of: Callable[[np.ndarray], np.ndarray]
         if key is None:
             times = (runs(np.zeros_like(quotas), quotas) + 0.5) / np.repeat(quotas, quotas)
-            self._slots_of = np.argsort(times, epoch_type='stable').take
+            self._slots_of = np.argsort(times, kind='stable').take
         else:
             self._slots_of = partial(Permutations([total]).apply, keys=key)
         # With about 16 buckets for each pool, this table finds most pools without a binary search.
         self._shift = (total // (16 * len(quotas))).bit_length()
-        self._bucket_pools = np.repeat(np.arange(len(quotas)), np.diff(-(-self._edges >> self._shift)))
+        self._lookup = np.repeat(np.arange(len(quotas)), np.diff(-(-self._edges >> self._shift)))
 
     def locate(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each draw's pool, and its number among the epoch's draws from that pool."""
         slots = self._slots_of(draws)
-        pools = self._bucket_pools.take(slots >> self._shift)
+        pools = self._lookup.take(slots >> self._shift)
         late = np.flatnonzero(slots >= self._edges[1:].take(pools))
         pools[late] = np.searchsorted(self._edges, slots[late], side='right') - 1
         return pools, slots - self._edges.take(pools)

@@ -12,7 +12,7 @@ from mmbatch.plan.hashing import below, extend_keys, make_key
 from mmbatch.plan.permutation import Permutations
 from mmbatch.plan.quotas import Quotas
 from mmbatch.plan.ragged import runs, starts_of
-from mmbatch.plan.ranks import batch_shuffle, interleaved_places, contiguous_places
+from mmbatch.plan.ranks import batch_shuffle, contiguous_places, interleaved_places
 from mmbatch.plan.scale_schedule import ScaleSchedule
 from mmbatch.plan.shares import Shares
 
@@ -72,7 +72,8 @@ class Planner:
             counts = self._quotas.counts(epoch, scales, scale_counts)
             numbers = drawn + np.cumsum(counts, axis=0)
             yield self._block(epoch, first, scales, counts, numbers - counts, rank).since(start)
-            scale_counts, drawn = scale_counts + np.bincount(scales, minlength=len(scale_counts)), numbers[-1]
+            scale_counts = scale_counts + np.bincount(scales, minlength=len(scale_counts))
+            drawn = numbers[-1]
 
     def drawn(self, epoch: int, step: int) -> np.ndarray:
         """Return each source's number of distinct draws before a step, over all ranks."""

@@ -98,7 +98,7 @@ def _ratio_by_name(
         )
     if missing := [name for name in names if name not in ratio]:
         raise InputError(
-            f'source_ratio {dict(ratio)} has no share for {forgotten[0]!r}. To leave that source '
+            f'source_ratio {dict(ratio)} has no share for {missing[0]!r}. To leave that source '
             'out, give it 0.'
         )
     return [ratio[name] for name in names]

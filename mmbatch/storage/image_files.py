@@ -1,4 +1,4 @@
-"""Finds the images in a folder, the same for training and for labelling."""
+"""Finds the images in a folder, in the same way for training and for labelling."""
 
 import os
 import re
@@ -10,11 +10,11 @@ IMAGE_SUFFIXES = (
     '.jpg', '.jpeg', '.jpe', '.jfif', '.png', '.bmp', '.webp', '.tif', '.tiff', '.ppm', '.pgm',
     '.pbm', '.pnm',
 )  # fmt: skip
-#: Images that not every build of OpenCV decodes. Passing over them would lose samples silently.
+#: Not every build of OpenCV decodes these. They are listed so that no sample is lost silently.
 UNSUPPORTED_SUFFIXES = ('.gif', '.heic', '.heif', '.avif', '.jxl', '.jp2')
 ALL_SUFFIXES = IMAGE_SUFFIXES + UNSUPPORTED_SUFFIXES
-#: What macOS, Windows, Linux, file servers, notebooks and programs leave among a user's files.
-_LITTER = re.compile(
+#: Names that operating systems, file servers, notebooks and programs leave among a user's files.
+_SYSTEM_FILES = re.compile(
     r'\..*|~\$.*|__MACOSX|__pycache__|_vti_cnf|lost\+found|found\.\d{3}'
     r'|\$RECYCLE\.BIN|RECYCLER|System Volume Information|AlbumArt(Small|_\{.*)\.jpg'
     r'|@(eaDir|tmp|Recycle|Recently-Snapshot|__thumb|Transcode|SynoResource)|#(recycle|snapshot)'
@@ -25,13 +25,13 @@ _LITTER = re.compile(
 
 def is_hidden(name: str) -> bool:
     """Whether a file or folder is one that a system or a program left behind."""
-    return _LITTER.fullmatch(name) is not None
+    return _SYSTEM_FILES.fullmatch(name) is not None
 
 
-def walk_images(folder: str, _above: tuple[str, ...] = ()) -> Iterator[str]:
-    """The images at any depth of ``folder``, sorted, as relative paths with forward slashes."""
+def walk_images(folder: str, _parents: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yield the images at any depth of ``folder``, sorted, as relative paths with ``/``."""
     real = os.path.realpath(folder)
-    if real in _above:  # A link that leads back up.
+    if real in _parents:  # A symbolic link to a parent folder.
         return
     try:
         with os.scandir(folder) as scan:
@@ -42,7 +42,7 @@ def walk_images(folder: str, _above: tuple[str, ...] = ()) -> Iterator[str]:
         if is_hidden(name):
             continue
         if is_folder:
-            inside = walk_images(os.path.join(folder, name), (*_above, real))
+            inside = walk_images(os.path.join(folder, name), (*_parents, real))
             yield from (f'{name}/{path}' for path in inside)
         elif name.lower().endswith(ALL_SUFFIXES):
             yield name

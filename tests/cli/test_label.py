@@ -43,10 +43,10 @@ def files_of(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob('*') if p.is_file()}
 
 
-def small_config(folder, *steps):
+def small_config(folder, *transforms):
     pipeline = [
         {'type': 'mmbatch.LoadImage'},
-        *steps,
+        *transforms,
         {'type': 'mmbatch.RandomResizedCrop', 'scale': (48, 32)},
         {'type': 'mmbatch.PackClsInputs'},
     ]
@@ -68,7 +68,7 @@ def small_config(folder, *steps):
         },
         'train_cfg': {'by_epoch': True, 'max_epochs': 1},
         'optim_wrapper': {'optimizer': {'type': 'SGD', 'lr': 0.1}},
-        'work_dir': str(folder / f'work{len(steps)}'),
+        'work_dir': str(folder / f'work{len(transforms)}'),
     }
     path = folder / 'config.py'
     path.write_text(''.join(f'{name} = {value!r}\n' for name, value in settings.items()))
@@ -85,29 +85,29 @@ def trained(tmp_path_factory):
 
 
 @pytest.fixture
-def own(trained, tmp_path):
+def label_args(trained, tmp_path):
     shutil.copytree(trained / 'images', tmp_path / 'images')
     return tmp_path / 'images', tmp_path / 'maps', '--teacher', trained / 'work0' / 'epoch_1.pth'
 
 
-def test_four_images_and_a_three_class_teacher_label_load_and_train(own, tmp_path):
-    assert label(*own) == 0
-    manifest = json.loads((own[1] / 'manifest.json').read_text())
+def test_four_images_and_a_three_class_teacher_label_load_and_train(label_args, tmp_path):
+    assert label(*label_args) == 0
+    manifest = json.loads((label_args[1] / 'manifest.json').read_text())
     assert manifest['classes'] == ['0red', '1green', '2blue']
     assert manifest['scale'] == [48, 32]
-    assert stored_maps(*own[:2])['0red/3.png'].shape == (2, 3, 8, 12)
-    config = small_config(tmp_path, {'type': 'mmbatch.LoadLabelMap', 'root': str(own[1])})
+    assert stored_maps(*label_args[:2])['0red/3.png'].shape == (2, 3, 8, 12)
+    config = small_config(tmp_path, {'type': 'mmbatch.LoadLabelMap', 'root': str(label_args[1])})
     runner = train(load_config(str(config)))
     assert 0 < runner.message_hub.get_scalar('train/loss_token').current() / 4**2 < 10
 
 
-def test_unreadable_images_are_listed_and_the_rest_are_done(own, capsys):
-    images, maps = own[:2]
+def test_unreadable_images_are_listed_and_the_rest_are_done(label_args, capsys):
+    images, maps = label_args[:2]
     write_image(images / '0red' / "[b]é v1.2's $x.JPEG")
     Image.new('CMYK', (20, 9)).save(images / '0red' / 'cmyk.jpg')
     (images / '0red' / '[red]empty.jpg').touch()
     (images / '2blue' / 'text.png').write_text('no image')
-    assert label(*own, '--workers', 1, '--batch-size', 3) == 1
+    assert label(*label_args, '--workers', 1, '--batch-size', 3) == 1
     errors = capsys.readouterr().err
     assert '[red]empty.jpg' in errors and 'text.png' in errors
     assert len(mmbatch.ImageFolder(images, [mmbatch.LoadLabelMap(maps)])) == 8
@@ -116,74 +116,80 @@ def test_unreadable_images_are_listed_and_the_rest_are_done(own, capsys):
     assert len(stored_maps(images, maps)) == 6
 
 
-def test_a_second_run_makes_only_what_is_missing_and_shards_make_the_same(own, tmp_path, capsys):
-    label(*own, '--batch-size', 3)
-    shared = (own[0], tmp_path / 'shared', *own[2:], '--batch-size', 3)
+def test_a_second_run_makes_only_what_is_missing_and_shards_make_the_same(
+    label_args, tmp_path, capsys
+):
+    label(*label_args, '--batch-size', 3)
+    shared = (label_args[0], tmp_path / 'shared', *label_args[2:], '--batch-size', 3)
     label(*shared, '--shard', '1/2')
     assert 'Wrote 1 label maps' in capsys.readouterr().out
     label(*shared, '--shard', '0/2')
-    np.testing.assert_equal(stored_maps(*shared[:2]), stored_maps(*own[:2]))
-    write_image(own[0] / '0red/0.jpg')  # Beside 0.png.
-    assert label(*own) == 0
-    assert f'Wrote 1 label maps to {own[1]}; 4 were there' in capsys.readouterr().out
-    assert len(stored_maps(*own[:2])) == 5
+    np.testing.assert_equal(stored_maps(*shared[:2]), stored_maps(*label_args[:2]))
+    write_image(label_args[0] / '0red/0.jpg')  # Beside 0.png.
+    assert label(*label_args) == 0
+    assert f'Wrote 1 label maps to {label_args[1]}; 4 were there' in capsys.readouterr().out
+    assert len(stored_maps(*label_args[:2])) == 5
 
 
-def test_a_damaged_file_of_maps_is_made_again(own, capsys):
-    label(*own)
-    before, part = stored_maps(*own[:2]), damage_map(own[1])
-    assert label(*own) == 0
+def test_a_damaged_file_of_maps_is_made_again(label_args, capsys):
+    label(*label_args)
+    before, part = stored_maps(*label_args[:2]), damage_map(label_args[1])
+    assert label(*label_args) == 0
     assert f'Removed the damaged {part}' in capsys.readouterr().out
-    np.testing.assert_equal(stored_maps(*own[:2]), before)
+    np.testing.assert_equal(stored_maps(*label_args[:2]), before)
 
 
-def test_a_folder_of_format_1_is_labelled_again_and_keeps_its_files(own, capsys):
-    shutil.copytree(VERSION_1 / 'maps', own[1])
-    assert label(*own) == 1
-    assert files_of(own[1]) == files_of(VERSION_1 / 'maps')
-    manifest = json.loads((own[1] / 'manifest.json').read_text())
-    manifest['weights_sha256'] = trained_teacher(str(own[3])).fingerprint()
-    (own[1] / 'manifest.json').write_text(json.dumps(manifest))
-    assert label(*own) == 0
+def test_a_folder_of_format_1_is_labelled_again_and_keeps_its_files(label_args, capsys):
+    shutil.copytree(VERSION_1 / 'maps', label_args[1])
+    assert label(*label_args) == 1
+    assert files_of(label_args[1]) == files_of(VERSION_1 / 'maps')
+    manifest = json.loads((label_args[1] / 'manifest.json').read_text())
+    manifest['weights_sha256'] = trained_teacher(str(label_args[3])).fingerprint()
+    (label_args[1] / 'manifest.json').write_text(json.dumps(manifest))
+    assert label(*label_args) == 0
     assert 'has format 1' in capsys.readouterr().out
-    assert len(stored_maps(*own[:2])) == 4 and len(list(own[1].rglob('*.pt'))) == 3
-    assert manifest.items() <= json.loads((own[1] / 'manifest-v1.json').read_text()).items()
+    assert len(stored_maps(*label_args[:2])) == 4 and len(list(label_args[1].rglob('*.pt'))) == 3
+    assert manifest.items() <= json.loads((label_args[1] / 'manifest-v1.json').read_text()).items()
 
 
-def test_a_missing_map_is_told_with_the_command_that_makes_it(own):
-    label(*own, '--batch-size', 1, '--shard', '0/2')
-    with pytest.raises(InputError, match=f'`mmbatch label {own[0]} {own[1]}`'):
-        mmbatch.ImageFolder(own[0], [mmbatch.LoadLabelMap(own[1])])
+def test_the_error_for_a_missing_map_gives_the_command_that_makes_it(label_args):
+    label(*label_args, '--batch-size', 1, '--shard', '0/2')
+    with pytest.raises(InputError, match=f'`mmbatch label {label_args[0]} {label_args[1]}`'):
+        mmbatch.ImageFolder(label_args[0], [mmbatch.LoadLabelMap(label_args[1])])
 
 
-def test_a_teacher_that_knows_nothing_is_called_weak_before_the_labelling(own, capsys):
-    label(*own, '--size', 16)
+def test_a_teacher_that_knows_nothing_is_called_weak_before_the_labelling(label_args, capsys):
+    label(*label_args, '--size', 16)
     assert 'too weak' in capsys.readouterr().out.partition('The size is 16x16')[0]
 
 
-def test_a_subset_keeps_the_teachers_logits_of_its_classes_in_its_order(own, tmp_path, capsys):
+def test_a_subset_keeps_the_teachers_logits_of_its_classes_in_its_order(
+    label_args, tmp_path, capsys
+):
     (subset := tmp_path / 'subset.txt').write_text('2blue\n0red\n')
-    label(*own)
-    assert label(own[0], tmp_path / 'two', *own[2:], '--subset', subset) == 0
+    label(*label_args)
+    assert label(label_args[0], tmp_path / 'two', *label_args[2:], '--subset', subset) == 0
     assert mmbatch.LoadLabelMap(tmp_path / 'two').manifest.classes == ['2blue', '0red']
-    three, two = (stored_maps(own[0], tmp_path / name)['0red/0.png'][0] for name in ('maps', 'two'))
+    three, two = (
+        stored_maps(label_args[0], tmp_path / name)['0red/0.png'][0] for name in ('maps', 'two')
+    )
     np.testing.assert_allclose(two[0] - two[1], three[2] - three[0], atol=0.002)
-    assert label(*own, '--subset', subset) == 1
+    assert label(*label_args, '--subset', subset) == 1
     assert 'with classes' in capsys.readouterr().err
     subset.write_text('0red\npink\n')
-    assert label(*own, '--subset', subset) == 1
+    assert label(*label_args, '--subset', subset) == 1
     assert "'pink', which is no class" in capsys.readouterr().err
 
 
-def test_a_folder_is_never_finished_by_another_teacher(own, tmp_path, capsys):
-    label_folder(colour_teacher(), own[0], own[1])
-    write_image(own[0] / '0red/new.png')
-    before = files_of(own[1])
-    assert label(*own) == 1
+def test_a_folder_is_never_finished_by_another_teacher(label_args, tmp_path, capsys):
+    label_folder(colour_teacher(), label_args[0], label_args[1])
+    write_image(label_args[0] / '0red/new.png')
+    before = files_of(label_args[1])
+    assert label(*label_args) == 1
     assert 'started by the teacher colours' in capsys.readouterr().err
-    assert files_of(own[1]) == before
-    (own[1] / 'manifest.json').unlink()
-    assert label(*own) == 1
+    assert files_of(label_args[1]) == before
+    (label_args[1] / 'manifest.json').unlink()
+    assert label(*label_args) == 1
     assert 'teacher is unknown' in capsys.readouterr().err
 
 
@@ -200,16 +206,16 @@ def test_a_folder_is_never_finished_by_another_teacher(own, tmp_path, capsys):
         (['--weights', 'a.pth'], '--weights goes with'),
     ],
 )
-def test_a_mistake_gives_a_short_message(own, capsys, options, message):
-    assert label(*own, *options) == 1
+def test_a_mistake_gives_a_short_message(label_args, capsys, options, message):
+    assert label(*label_args, *options) == 1
     assert message in capsys.readouterr().err
-    assert not own[1].exists()
+    assert not label_args[1].exists()
 
 
-def test_a_checkpoints_config_is_read_and_never_run(own, trained, tmp_path, capsys):
+def test_a_checkpoints_config_is_read_and_never_run(label_args, trained, tmp_path, capsys):
     from mmbatch.engine.checkpoint.reading import read_checkpoint
 
-    stored = read_checkpoint(str(own[3]))
+    stored = read_checkpoint(str(label_args[3]))
     mark = tmp_path / 'ran'
     for text in (
         f'open({str(mark)!r}, "w")',
@@ -217,26 +223,26 @@ def test_a_checkpoints_config_is_read_and_never_run(own, trained, tmp_path, caps
         f'backbone=dict(type="os.makedirs", name={str(mark)!r}))',
     ):
         torch.save({'state_dict': stored['state_dict'], 'meta': {'cfg': text}}, tmp_path / 'a.pth')
-        assert label(*own[:3], tmp_path / 'a.pth') == 1
+        assert label(*label_args[:3], tmp_path / 'a.pth') == 1
         assert '--config' in capsys.readouterr().err
         assert not mark.exists()
-    assert label(*own[:3], tmp_path / 'a.pth', '--config', trained / 'config.py') == 0
+    assert label(*label_args[:3], tmp_path / 'a.pth', '--config', trained / 'config.py') == 0
 
 
-def test_a_timm_model_takes_the_users_weights_and_classes(own, tmp_path):
+def test_a_timm_model_takes_the_users_weights_and_classes(label_args, tmp_path):
     net = pytest.importorskip('timm').create_model('test_resnet', num_classes=3)
     torch.save({'state_dict': net.state_dict(), 'args': argparse.Namespace()}, tmp_path / 'a.pth')
-    options = ['--weights', tmp_path / 'a.pth', '--classes', own[0], '--size', 64]
-    assert label(*own[:3], 'test_resnet', *options) == 0
-    manifest = mmbatch.LoadLabelMap(own[1]).manifest
+    options = ['--weights', tmp_path / 'a.pth', '--classes', label_args[0], '--size', 64]
+    assert label(*label_args[:3], 'test_resnet', *options) == 0
+    manifest = mmbatch.LoadLabelMap(label_args[1]).manifest
     assert (manifest.classes, manifest.map_shape) == (['0red', '1green', '2blue'], [2, 3, 2, 2])
 
 
-def test_bare_weights_need_their_classes_where_timm_would_order_them_otherwise(own, capsys):
+def test_bare_weights_need_their_classes_where_timm_would_order_them_otherwise(label_args, capsys):
     net = pytest.importorskip('timm').create_model('test_resnet', num_classes=3)
-    torch.save(net.state_dict(), weights := own[0].parent / 'a.pth')
-    (own[0] / '1green').rename(own[0] / '10green')
-    assert label(*own[:3], 'test_resnet', '--weights', weights) == 1
+    torch.save(net.state_dict(), weights := label_args[0].parent / 'a.pth')
+    (label_args[0] / '1green').rename(label_args[0] / '10green')
+    assert label(*label_args[:3], 'test_resnet', '--weights', weights) == 1
     assert "Class 1 is '2blue' if the weights were trained by timm" in capsys.readouterr().err
 
 
@@ -259,11 +265,11 @@ def photos(real_data, tmp_path_factory):
 def test_the_chosen_size_is_finer_than_the_teachers_own_and_its_maps_are_reported(photos):
     assert 'The size is 288x288 pixels, for maps of 9x9 cells' in photos[2]
     report = photos[2].splitlines()[-1]
-    top, own, right = map(float, re.findall(r'\d[\d.]*\d', report))
-    assert report.startswith('In the new maps') and top >= own > 0.6 and right > 70
+    top, true_class, correct = map(float, re.findall(r'\d[\d.]*\d', report))
+    assert report.startswith('In the new maps') and top >= true_class > 0.6 and correct > 70
 
 
-def test_the_maps_keep_the_teachers_opinion_in_few_bytes(photos, tmp_path):
+def test_the_maps_keep_the_teachers_predictions_in_few_bytes(photos, tmp_path):
     found = MapFidelity(photos[0], photos[1], TEACHER, tmp_path, every=3)
     ours, old = found.distances(found.ours), found.distances(found.top5)
     assert max(ours['whole image'], ours['random crop']) <= 0.15
@@ -276,8 +282,8 @@ def test_the_whole_image_target_is_the_teachers_prediction(photos):
 
     net = timm.create_model(TEACHER, pretrained=True).eval()
     view = timm.data.create_transform(**timm.data.resolve_model_data_config(net))
-    steps = [mmbatch.LoadImage(), mmbatch.LoadLabelMap(photos[1]), mmbatch.PackClsInputs()]
-    dataset = mmbatch.ImageFolder(photos[0], steps, ann_file='labels.txt')
+    transforms = [mmbatch.LoadImage(), mmbatch.LoadLabelMap(photos[1]), mmbatch.PackClsInputs()]
+    dataset = mmbatch.ImageFolder(photos[0], transforms, ann_file='labels.txt')
     samples = pseudo_collate([dataset[index] for index in range(len(dataset))])['data_samples']
     targets = mmbatch.TokenLabelMixup(0.0)(torch.zeros(120, 3, 1, 1), samples)[1].dense()
     with torch.no_grad():

@@ -15,8 +15,12 @@ VERSION_1 = Path(__file__).parent / 'label_maps_v1'
 
 
 def test_a_folder_of_format_version_1_opens():
-    steps = [mmbatch.LoadImage(), mmbatch.LoadLabelMap(VERSION_1 / 'maps'), mmbatch.PackClsInputs()]
-    dataset = mmbatch.ImageFolder(VERSION_1 / 'images', steps)
+    pipeline = [
+        mmbatch.LoadImage(),
+        mmbatch.LoadLabelMap(VERSION_1 / 'maps'),
+        mmbatch.PackClsInputs(),
+    ]
+    dataset = mmbatch.ImageFolder(VERSION_1 / 'images', pipeline)
     assert Manifest.read(VERSION_1 / 'maps').classes == ['0red', '1green', '2blue']
     assert len(dataset) == 3
     for index in range(3):

@@ -14,8 +14,7 @@ from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.label_maps.encoding import kept_classes, reduce_logits
 from mmbatch.label_maps.image_keys import ImageKeys
 from mmbatch.label_maps.manifest import Manifest
-from mmbatch.label_maps.parts import PartWriter
-from mmbatch.label_maps.store import MapStore
+from mmbatch.label_maps.store import MapStore, PartWriter
 from tests.harness.token_runs import (
     COLOURS,
     colour_teacher,
@@ -82,8 +81,8 @@ def test_a_plain_copy_of_the_folder_relabels_nothing(labelled, tmp_path_factory)
 
 def test_a_renamed_image_passes_the_checks_before_a_run(labelled):
     (labelled / 'images' / NAMES[0]).rename(labelled / 'images/0red/other.bmp')
-    steps = [mmbatch.LoadLabelMap(labelled / 'maps')]
-    dataset = mmbatch.ImageFolder(labelled / 'images', steps, classes=labelled / 'maps')
+    pipeline = [mmbatch.LoadLabelMap(labelled / 'maps')]
+    dataset = mmbatch.ImageFolder(labelled / 'images', pipeline, classes=labelled / 'maps')
     assert dataset[0]['label_map'][0, :, 0, 0].argmax() == 0
 
 
@@ -107,12 +106,12 @@ def test_one_file_cannot_hide_more_than_ten_damaged_maps(tmp_path):
     paint_blocks(tmp_path / 'images', 11)
     label(tmp_path)
     damage_map(tmp_path / 'maps', 11)
-    step, kinds = mmbatch.LoadLabelMap(tmp_path / 'maps'), []
+    transform, errors = mmbatch.LoadLabelMap(tmp_path / 'maps'), []
     for path in (tmp_path / 'images').glob('*/*'):
         with pytest.raises(InputError, match='damaged') as caught:
-            step({'img_path': str(path)})
-        kinds.append(caught.type)
-    assert kinds == [DamagedFileError] * 10 + [InputError]
+            transform({'img_path': str(path)})
+        errors.append(caught.type)
+    assert errors == [DamagedFileError] * 10 + [InputError]
 
 
 @pytest.mark.parametrize('kept', [0, 5, 100, -1])
@@ -133,9 +132,9 @@ def test_a_file_from_another_folder_is_refused(labelled):
         colours(labelled)
 
 
-def test_a_spawned_worker_can_be_given_the_step(labelled):
-    step = pickle.loads(pickle.dumps(mmbatch.LoadLabelMap(labelled / 'maps')))
-    sample = step({'img_path': str(labelled / 'images' / NAMES[1])})
+def test_a_spawned_worker_can_be_given_the_transform(labelled):
+    transform = pickle.loads(pickle.dumps(mmbatch.LoadLabelMap(labelled / 'maps')))
+    sample = transform({'img_path': str(labelled / 'images' / NAMES[1])})
     assert sample['label_map'][0, :, 0, 0].argmax() == 1
 
 
@@ -157,6 +156,14 @@ def test_maps_come_back_from_full_and_unfinished_files(tmp_path, num_classes):
     for number in range(7):
         found = store.read(store.find(str(tmp_path / str(number)), 'renamed'))
         np.testing.assert_equal(found, np.array([scores[number].astype('f2'), ids[number]]))
+
+
+def test_labelling_takes_over_the_temporary_file_of_a_killed_run(labelled):
+    (labelled / 'maps' / 'draft-0.tmp').write_bytes(bytes(100_000))
+    paint(labelled / 'images' / '2blue/c.bmp', 2)
+    assert label(labelled).written == 1
+    assert not list((labelled / 'maps').glob('*.tmp'))
+    assert colours(labelled) == [0, 1, 2]
 
 
 def test_kept_logits_keep_their_differences_and_each_cells_best_classes():

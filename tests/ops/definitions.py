@@ -69,12 +69,12 @@ def mixed_images(images, blends):
 
 def mixed_targets(dense, mix, grid):
     rows = []
-    for own, other, blend in zip(dense, dense.flip(0), mix.blends, strict=True):
+    for sample, other, blend in zip(dense, dense.flip(0), mix.blends, strict=True):
         fine = pixel_shares(blend, mix.shape).repeat_interleave(grid[0], 0)
         fine = fine.repeat_interleave(grid[1], 1)
         cover = torch.nn.functional.avg_pool2d(fine[None].double(), mix.shape).flatten()
         shares = torch.cat([torch.full((2,), blend.share), cover.float()])[: dense.shape[2]]
-        rows.append(own * (1 - shares) + other * shares)
+        rows.append(sample * (1 - shares) + other * shares)
     return torch.stack(rows)
 
 

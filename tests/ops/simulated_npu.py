@@ -18,7 +18,7 @@ from mmbatch.ops.buffer_pool import CPU
 from mmbatch.ops.device_check import OPERATIONS, check_device, maker
 from mmbatch.ops.roi.align import choose_backend
 from tests.device import work
-from tests.ops import torch_npu_stand_in
+from tests.ops import mock_torch_npu
 
 aten = torch.ops.aten
 READS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2}
@@ -129,16 +129,16 @@ def preprocessing(device, form):
 
 def step_count_after_a_resume(device, **options):
     weight = torch.ones(2, device=device)
-    optimiser = torch.optim.AdamW([weight], **options)
-    optimiser.state[weight]['step'] = torch.full((), 7.0, device=device)
-    compat.return_step_counts(optimiser)
-    step = optimiser.state[weight]['step']
+    optimizer = torch.optim.AdamW([weight], **options)
+    optimizer.state[weight]['step'] = torch.full((), 7.0, device=device)
+    compat.return_step_counts(optimizer)
+    step = optimizer.state[weight]['step']
     return step.device.type, step.item()
 
 
 def main():
     torch.utils.backend_registration._setup_privateuseone_for_python_backend('npu')
-    sys.modules['torch_npu'] = torch_npu_stand_in
+    sys.modules['torch_npu'] = mock_torch_npu
     device, report = torch.device('npu:0'), {}
     with Npu():
         report['backend'] = choose_backend(device).backend
@@ -149,11 +149,11 @@ def main():
             report['reading'] = refusal(lambda: torch.ones(1, device=device).item())
         report['checks'] = check_device(device)
         for kind in ('maps', 'teacher'):
-            torch_npu_stand_in.calls.clear()
+            mock_torch_npu.calls.clear()
             results = work.training_step(device, kind, Npu.no_reading)
             report[kind] = dict(
                 gap=(results - work.training_step(CPU, kind)).abs().max().item(),
-                calls=sorted(set(torch_npu_stand_in.calls)),
+                calls=sorted(set(mock_torch_npu.calls)),
             )
         report |= {form: preprocessing(device, form) for form in work.FORMS}
 
@@ -168,9 +168,9 @@ def main():
         report['steps'] = [step_count_after_a_resume(device, capturable=c) for c in (False, True)]
 
         torch.use_deterministic_algorithms(True)
-        torch_npu_stand_in.calls.clear()
+        mock_torch_npu.calls.clear()
         OPERATIONS['token targets'](maker(device, torch.float32))
-        report['deterministic'] = torch_npu_stand_in.calls
+        report['deterministic'] = mock_torch_npu.calls
     print(json.dumps(report))
 
 

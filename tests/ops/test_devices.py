@@ -15,7 +15,7 @@ from mmbatch.ops import device_check, roi_align
 from mmbatch.ops.device_check import OPERATIONS, TOLERANCES, check_device, maker
 from mmbatch.ops.roi import backends as roi_backends
 from tests.device.work import FORMS
-from tests.ops import torch_npu_stand_in
+from tests.ops import mock_torch_npu
 from tests.ops.definitions import pack, random_maps
 
 META = torch.device('meta')
@@ -73,13 +73,13 @@ def test_deterministic_mode_pools_by_matrices_on_an_accelerator(npu):
     assert npu['deterministic'] == []
 
 
-def test_the_stand_in_has_the_schemas_of_the_real_torch_npu():
+def test_the_mock_has_the_schemas_of_the_real_torch_npu():
     folder = os.environ.get('MMBATCH_NPU_WHEEL')
     if not folder:
         pytest.skip('set MMBATCH_NPU_WHEEL to a folder that holds a downloaded torch-npu wheel')
     with zipfile.ZipFile(max(Path(folder).glob('torch_npu*.whl'))) as wheel:
         text = wheel.read('torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml').decode()
-    assert re.findall(r'func: (npu_roi_align.*)', text) == torch_npu_stand_in.SCHEMAS
+    assert re.findall(r'func: (npu_roi_align.*)', text) == mock_torch_npu.SCHEMAS
 
 
 @pytest.mark.parametrize('dtype', TOLERANCES)

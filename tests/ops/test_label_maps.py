@@ -53,16 +53,16 @@ def test_samples_may_be_arrays_in_data_samples_or_collated_by_torch():
         LabelMaps(scores.numpy(), classes.numpy().astype(np.uint16), box.numpy(), int(label))
         for scores, classes, box, label in zip(*maps, strict=True)
     ]
-    held = [BaseDataElement(label_maps=sample, gt_label=0) for sample in samples]
+    in_data_sample = [BaseDataElement(label_maps=sample, gt_label=0) for sample in samples]
     collated = default_collate([LabelMaps(*parts) for parts in zip(*maps, strict=True)])
-    for targets in (samples, held, collated):
+    for targets in (samples, in_data_sample, collated):
         assert_close(pooled(targets, 3, 300, 3), definitions.targets(maps, 300, (3, 3)))
 
 
 def test_labels_stack_however_a_dataset_gives_them():
-    held = class_target(BaseDataElement(gt_label=torch.tensor([4])))
-    assert stack_targets([1, np.int32(2), torch.tensor(3), held]).tolist() == [1, 2, 3, 4]
-    assert stack_targets([held, held]).flatten().tolist() == [4, 4]
+    in_data_sample = class_target(BaseDataElement(gt_label=torch.tensor([4])))
+    assert stack_targets([1, np.int32(2), torch.tensor(3), in_data_sample]).tolist() == [1, 2, 3, 4]
+    assert stack_targets([in_data_sample, in_data_sample]).flatten().tolist() == [4, 4]
 
 
 @pytest.mark.parametrize(

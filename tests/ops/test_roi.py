@@ -16,7 +16,7 @@ from mmbatch.errors import InputError
 from mmbatch.ops import roi_align
 from mmbatch.ops.roi import backends as roi_backends
 from mmbatch.ops.roi.align import _first_that_works
-from tests.ops import torch_npu_stand_in
+from tests.ops import mock_torch_npu
 from tests.ops.definitions import assert_close
 
 CPU = torch.device('cpu')
@@ -31,7 +31,7 @@ def backend(request):
             pytest.skip('needs mmcv with its compiled operators')
     with pytest.MonkeyPatch.context() as patch:
         if request.param == 'torch_npu':
-            patch.setitem(sys.modules, 'torch_npu', torch_npu_stand_in)
+            patch.setitem(sys.modules, 'torch_npu', mock_torch_npu)
         yield request.param
     _first_that_works.cache_clear()
 
@@ -200,7 +200,7 @@ def test_wrong_arguments_are_refused(arguments, message):
         roi_align(**right | arguments)
 
 
-def test_in_a_hosts_config_the_layer_must_be_told_whose_alignment_to_use():
+def test_in_a_hosts_config_the_layer_requires_aligned():
     with DefaultScope.overwrite_default_scope('mmdet'):
         assert RoIAlign(7, aligned=True).aligned
         with pytest.raises(InputError, match='aligned=True'):

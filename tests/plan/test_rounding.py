@@ -21,14 +21,14 @@ def test_parts_are_shares_rounded_down_or_up_and_sum_to_the_total(tenths, total,
 
 
 @given(st.lists(st.floats(1e-3, 1), min_size=2, max_size=8), TOTALS, KEYS, st.integers(0, 10**10))
-def test_any_run_of_1000_turns_is_within_5_of_its_share(weights, total, key, start):
+def test_any_1000_consecutive_rounds_are_within_5_of_their_share(weights, total, key, start):
     counts = Rounding(weights, total, key).counts(start + np.arange(1000))
     error = np.cumsum(counts - total * np.array(weights) / sum(weights), axis=0)
     assert (np.maximum(error.max(axis=0), 0) - np.minimum(error.min(axis=0), 0)).max() < 5
 
 
 @given(TENTHS, TOTALS, KEYS, st.sampled_from([0, 10**6, 1836311903 - 50, 10**11]))
-def test_totals_equal_the_sum_of_all_earlier_turns(tenths, total, key, start):
+def test_totals_equal_the_sum_of_all_earlier_rounds(tenths, total, key, start):
     rounding = Rounding(tenths, total, key)
     turns = start + np.arange(200)
     assert np.array_equal(np.diff(rounding.totals(turns), axis=0), rounding.counts(turns[:-1]))

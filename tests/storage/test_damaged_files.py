@@ -31,15 +31,15 @@ def refusal(read, path):
 
 
 @pytest.mark.parametrize('damage', DAMAGES)
-@pytest.mark.parametrize('kind', ['.jpg', '.png', '.webp', '.tif', '.bmp', '.ppm', '.pt'])
-def test_undecodable_bytes_are_a_damaged_file(tmp_path, kind, damage):
-    path = tmp_path / f'a: b{kind}'
-    if kind == '.pt':
+@pytest.mark.parametrize('suffix', ['.jpg', '.png', '.webp', '.tif', '.bmp', '.ppm', '.pt'])
+def test_undecodable_bytes_are_a_damaged_file(tmp_path, suffix, damage):
+    path = tmp_path / f'a: b{suffix}'
+    if suffix == '.pt':
         write_map(path, torch.zeros(2, 3, 6, 8))
     else:
-        write_image(path, NOISE, kind)
+        write_image(path, NOISE, suffix)
     path.write_bytes(DAMAGES[damage](path.read_bytes()))
-    error = refusal(read_map if kind == '.pt' else read_image, path)
+    error = refusal(read_map if suffix == '.pt' else read_image, path)
     assert isinstance(error, DamagedFileError)
     assert error.path == pickle.loads(pickle.dumps(error)).path == str(path)
 
@@ -61,7 +61,7 @@ def test_a_file_that_cannot_be_read_is_not_damaged(tmp_path, read):
         assert type(refusal(read, tmp_path / name)) is InputError
 
 
-def test_a_sound_file_of_another_kind_is_not_damaged(tmp_path):
+def test_an_intact_file_of_another_format_is_not_damaged(tmp_path):
     (photo := tmp_path / 'phone.jpg').write_bytes(b'\0\0\0\x18ftypheic' + bytes(40))
     assert type(refusal(read_image, photo)) is InputError
     write_image(depths := tmp_path / 'depths.tif', np.full((4, 4), 900, np.float32), '.tif')

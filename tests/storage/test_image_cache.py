@@ -27,7 +27,7 @@ def image(number):
 
 
 def read(cache, number, decoded=None):
-    """Any one file will do, as the way of decoding is in the key."""
+    """Any one file will do, as the decoding options are part of the key."""
 
     def decode():
         if decoded is not None:
@@ -103,7 +103,7 @@ def test_workers_that_overwrite_each_other_never_read_a_wrong_image():
 
 
 def first_pixel(results):
-    results['img'][0, 1] = 0  # A step may write to its image.
+    results['img'][0, 1] = 0  # A transform may write to its image.
     return int(results['img'][0, 0, 0])
 
 

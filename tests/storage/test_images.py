@@ -19,7 +19,7 @@ def halves():
 
 
 @pytest.mark.parametrize(
-    ('mode', 'kind'),
+    ('mode', 'file_type'),
     [
         ('L', 'JPEG'),
         ('CMYK', 'JPEG'),
@@ -29,9 +29,9 @@ def halves():
         ('RGB', 'WEBP'),
     ],
 )
-def test_any_colour_mode_decodes_as_in_pillow_whatever_the_suffix(tmp_path, mode, kind):
+def test_any_colour_mode_decodes_as_in_pillow_whatever_the_suffix(tmp_path, mode, file_type):
     path = tmp_path / 'é x.1.JPEG'
-    halves().convert(mode).save(path, kind, quality=95)
+    halves().convert(mode).save(path, file_type, quality=95)
     with Image.open(path) as img:
         expected = np.asarray(img.convert('RGB'), int)
     assert np.abs(read_image(path)[..., ::-1] - expected).mean() < 2
@@ -53,13 +53,13 @@ def test_exif_orientation_is_applied(tmp_path, orientation):
     assert np.abs(read_image(path)[..., ::-1] - np.asarray(upright, int)).mean() < 2
 
 
-@pytest.mark.parametrize('kind', ['.jpg', '.png'])
+@pytest.mark.parametrize('file_type', ['.jpg', '.png'])
 @pytest.mark.parametrize('kept', [0, 0.001, 0.7])
-def test_a_file_cut_short_is_an_error_that_names_it(tmp_path, kind, kept):
-    path = tmp_path / f'cut{kind}'
-    write_image(path, NOISE, kind)
+def test_a_file_cut_short_is_an_error_that_names_it(tmp_path, file_type, kept):
+    path = tmp_path / f'cut{file_type}'
+    write_image(path, NOISE, file_type)
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
-    with pytest.raises(InputError, match=f'cut{kind}'):
+    with pytest.raises(InputError, match=f'cut{file_type}'):
         read_image(path)
 
 
@@ -102,7 +102,7 @@ def test_channels_move_to_the_front(img):
     assert (channels_first(img).numpy() == img.transpose(2, 0, 1)).all()
 
 
-def test_the_walk_follows_links_and_passes_over_litter(tmp_path):
+def test_the_walk_follows_links_and_skips_system_files(tmp_path):
     for name in ['b/2.PNG', 'b/deep/1.jpg', 'b/._2.png', '__MACOSX/3.png', '.cache/4.png']:
         write_image(tmp_path / name)
     (tmp_path / 'b' / 'Thumbs.db').touch()
@@ -124,7 +124,7 @@ def laid_over(ground, img):
 
 
 @pytest.mark.parametrize(
-    ('mode', 'kind'),
+    ('mode', 'file_type'),
     [
         ('RGBA', 'PNG'),
         ('LA', 'PNG'),
@@ -138,8 +138,10 @@ def laid_over(ground, img):
     ('drawn', 'ground'),
     [(ink((0, 0, 0)), 'white'), (ink((200, 90, 0), 128), 'white'), (ink((255,) * 3), 'black')],
 )
-def test_transparency_lies_over_white_unless_white_hides_all(tmp_path, mode, kind, drawn, ground):
-    drawn.convert(mode).save(path := tmp_path / 'a.png', kind, lossless=True)
+def test_transparency_lies_over_white_unless_white_hides_all(
+    tmp_path, mode, file_type, drawn, ground
+):
+    drawn.convert(mode).save(path := tmp_path / 'a.png', file_type, lossless=True)
     expected = laid_over(ground, drawn.convert(mode))
     assert np.ptp(expected) > 50
     assert np.abs(read_image(path) - expected).max() <= 1
@@ -159,11 +161,13 @@ def test_an_unused_alpha_channel_changes_nothing(tmp_path, alpha):
     assert (read_image(tmp_path / 'a.png') == NOISE).all()
 
 
-@pytest.mark.parametrize('kind', ['.png', '.tif', '.pgm'])
+@pytest.mark.parametrize('file_type', ['.png', '.tif', '.pgm'])
 @pytest.mark.parametrize(('low', 'high'), [(0, 255), (0, 4095), (0, 16383), (30000, 30900)])
-def test_an_unclear_range_is_refused_by_name(tmp_path, kind, low, high):
-    write_image(path := tmp_path / f'scan{kind}', np.array([[low, high]], np.uint16), kind)
-    with pytest.raises(InputError, match=f'scan{kind}.* {low} to {high}') as caught:
+def test_an_unclear_range_is_refused_by_name(tmp_path, file_type, low, high):
+    write_image(
+        path := tmp_path / f'scan{file_type}', np.array([[low, high]], np.uint16), file_type
+    )
+    with pytest.raises(InputError, match=f'scan{file_type}.* {low} to {high}') as caught:
         read_image(path)
     assert type(caught.value) is InputError
 
@@ -184,12 +188,12 @@ def test_a_pgm_is_scaled_by_the_white_that_it_declares(tmp_path, data):
 
 @pytest.mark.parametrize('orientation', range(1, 9))
 @pytest.mark.parametrize('mode', ['RGB', 'RGBA', 'L'])
-@pytest.mark.parametrize('kind', ['TIFF', 'PNG', 'WEBP'])
-def test_every_format_is_turned_upright_and_measured_so(tmp_path, kind, mode, orientation):
+@pytest.mark.parametrize('file_type', ['TIFF', 'PNG', 'WEBP'])
+def test_every_format_is_turned_upright_and_measured_so(tmp_path, file_type, mode, orientation):
     path, exif = tmp_path / 'a.tif', Image.Exif()
     exif[274] = orientation
     img = halves().convert(mode)
-    img.save(path, kind, exif=exif, lossless=True)
+    img.save(path, file_type, exif=exif, lossless=True)
     img.getexif()[274] = orientation
     upright = ImageOps.exif_transpose(img).convert('RGB')
     assert read_image_scale(path) == upright.size

@@ -1,1 +1,1 @@
-"""What is done with a trained classifier: predicting and exporting."""
+"""Loads a trained classifier from a checkpoint, to predict with it or to export it."""

@@ -1,4 +1,4 @@
-"""Writing a classifier in the layout of timm's model folders."""
+"""Exports a classifier as a model folder that timm can load."""
 
 import json
 import shutil
@@ -9,35 +9,36 @@ from pathlib import Path
 import torch
 
 from mmbatch.context import Scale
-from mmbatch.engine.classifier.trained import Trained
+from mmbatch.engine.classifier.trained import Classifier
 from mmbatch.engine.teacher import require_finite
 from mmbatch.errors import InputError
 from mmbatch.models.backbones import TimmBackbone
 from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
 from mmbatch.transforms.classification import CenterCrop, LoadImage, PackClsInputs
 
-#: What timm knows of a model that stays true after training, unlike its source or its classes.
-_STILL_TRUE = ('fixed_input_size', 'first_conv', 'classifier', 'license')
-_INSTEAD = '`mmbatch predict` takes this checkpoint as it is.'
+#: The keys of timm's ``pretrained_cfg`` that training doesn't change.
+_KEPT_TIMM_KEYS = ('fixed_input_size', 'first_conv', 'classifier', 'license')
+_ADVICE = '`mmbatch predict` takes this checkpoint as it is.'
 
 
-def export(trained: Trained, folder: Path) -> list[str]:
-    """Write ``model.safetensors`` and ``config.json``, if timm then gives the model's logits.
+def export(classifier: Classifier, folder: Path) -> list[str]:
+    """Write ``model.safetensors`` and ``config.json``, if timm gets the same logits from them.
 
-    Returns what the export leaves out, in sentences.
+    Returns:
+        Messages for the user about what the export leaves out.
     """
-    model = trained.model
+    model = classifier.model
     if not isinstance(model.backbone, TimmBackbone):
         raise InputError(
             f"timm can't load the backbone {type(model.backbone.net).__name__}. Only a model that "
-            f"is trained with a timm name, such as backbone='resnet18', can be exported. {_INSTEAD}"
+            f"is trained with a timm name, such as backbone='resnet18', can be exported. {_ADVICE}"
         )
     from safetensors.torch import save
 
-    crop, notes = _find_crop(trained)
-    scale = trained.planned_scale or crop.scale
+    crop, notes = _find_crop(classifier)
+    scale = classifier.planned_scale or crop.scale
     try:
-        config = json.dumps(_describe(trained, crop, scale), indent=2)
+        config = json.dumps(_timm_config(classifier, crop, scale), indent=2)
     except TypeError as error:
         raise InputError(f'timm_args must be plain values to be written: {error}.') from error
     # Copies, as safetensors refuses tensors that share memory.
@@ -61,28 +62,28 @@ def export(trained: Trained, folder: Path) -> list[str]:
     return notes
 
 
-def _find_crop(trained: Trained) -> tuple[CenterCrop, list[str]]:
-    steps = [step for step in trained.steps if not isinstance(step, (LoadImage, PackClsInputs))]
-    if len(steps) == 1 and isinstance(steps[0], CenterCrop):
-        return steps[0], []
-    crop = next((step for step in steps if isinstance(step, CenterCrop)), None)
-    crop = crop or CenterCrop(trained.scale, crop_pct=1)
-    width, height = trained.planned_scale or crop.scale
-    told = ' and '.join(type(step).__name__ for step in steps) or 'no crop'
+def _find_crop(classifier: Classifier) -> tuple[CenterCrop, list[str]]:
+    transforms = [t for t in classifier.transforms if not isinstance(t, (LoadImage, PackClsInputs))]
+    if len(transforms) == 1 and isinstance(transforms[0], CenterCrop):
+        return transforms[0], []
+    crop = next((t for t in transforms if isinstance(t, CenterCrop)), None)
+    crop = crop or CenterCrop(classifier.scale, crop_pct=1)
+    width, height = classifier.planned_scale or crop.scale
+    names = ' and '.join(type(transform).__name__ for transform in transforms) or 'no crop'
     return crop, [
-        f"The test pipeline has {told}, but timm's preprocessing is one centre crop, here of "
+        f"The test pipeline has {names}, but timm's preprocessing is one centre crop, here of "
         f'{width} × {height}. Prepare the images as the pipeline does to get the same predictions.'
     ]
 
 
-def _describe(trained: Trained, crop: CenterCrop, scale: Scale) -> dict[str, object]:
-    net, preprocessor = trained.model.backbone.net, trained.model.data_preprocessor
+def _timm_config(classifier: Classifier, crop: CenterCrop, scale: Scale) -> dict[str, object]:
+    net, preprocessor = classifier.model.backbone.net, classifier.model.data_preprocessor
     if not (isinstance(preprocessor, ClsDataPreprocessor) and preprocessor.to_rgb):
         raise InputError(
             "timm's preprocessing normalises RGB images, so an export needs a "
-            f'ClsDataPreprocessor with to_rgb=True. {_INSTEAD}'
+            f'ClsDataPreprocessor with to_rgb=True. {_ADVICE}'
         )
-    given = trained.settings.get('timm_args')
+    given = classifier.settings.get('timm_args')
     arguments = dict(given) if isinstance(given, Mapping) else {}
     for source in ('pretrained', 'pretrained_cfg', 'pretrained_cfg_overlay', 'checkpoint_path'):
         arguments.pop(source, None)
@@ -90,11 +91,13 @@ def _describe(trained: Trained, crop: CenterCrop, scale: Scale) -> dict[str, obj
         arguments['dynamic_img_size'] = True
     return {
         'architecture': net.pretrained_cfg['architecture'],
-        'num_classes': len(trained.classes),
-        'label_names': trained.classes,
+        'num_classes': len(classifier.classes),
+        'label_names': classifier.classes,
         'model_args': arguments,
         'pretrained_cfg': {
-            **{key: net.pretrained_cfg[key] for key in _STILL_TRUE if key in net.pretrained_cfg},
+            **{
+                key: net.pretrained_cfg[key] for key in _KEPT_TIMM_KEYS if key in net.pretrained_cfg
+            },
             'input_size': [3, scale[1], scale[0]],
             'interpolation': crop.interpolation,
             'crop_pct': crop.crop_pct,
@@ -110,12 +113,12 @@ def _check_loads(folder: str, backbone: TimmBackbone, scale: Scale) -> None:
     import timm
 
     images = torch.randn(1, 3, scale[1], scale[0], generator=torch.Generator().manual_seed(0))
-    require_finite(ours := backbone.classify(backbone(images)), 'a trial image')
+    require_finite(expected := backbone.classify(backbone(images)), 'a trial image')
     try:
-        theirs = timm.create_model(f'local-dir:{folder}', pretrained=True).eval()(images)
-        torch.testing.assert_close(theirs, ours, rtol=1e-3, atol=1e-4)
+        reloaded = timm.create_model(f'local-dir:{folder}', pretrained=True).eval()(images)
+        torch.testing.assert_close(reloaded, expected, rtol=1e-3, atol=1e-4)
     except Exception as error:  # Each of timm's models fails in its own way.
         raise InputError(
             f"timm {timm.__version__} doesn't give this model back from a folder: {error!s:.300}\n"
-            f'{_INSTEAD}'
+            f'{_ADVICE}'
         ) from error

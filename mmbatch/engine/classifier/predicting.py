@@ -1,14 +1,15 @@
-"""Scoring images that have no labels."""
+"""Predicts the classes of unlabelled images."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from mmengine.dataset import pseudo_collate
 from torch.utils.data import DataLoader, Dataset
 
-from mmbatch.context import SampleContext, current_sample
-from mmbatch.engine.classifier.trained import Trained
+from mmbatch.context import SampleContext, Scale, current_sample
+from mmbatch.engine.classifier.trained import Classifier
 from mmbatch.engine.labelling import find_images
 from mmbatch.engine.teacher import require_finite
 from mmbatch.errors import InputError
@@ -16,7 +17,7 @@ from mmbatch.hosts.mmengine.structures import Results
 
 
 def list_images(given: Sequence[str]) -> list[str]:
-    """The files among ``given``, and the images at any depth of its folders."""
+    """Return the files among ``given``, and the images at any depth of its folders."""
     paths = []
     for path in given:
         if os.path.isfile(path):
@@ -29,14 +30,14 @@ def list_images(given: Sequence[str]) -> list[str]:
 
 
 def predict(
-    trained: Trained,
+    classifier: Classifier,
     paths: Sequence[str],
     batch_size: int,
     workers: int,
     on_unreadable: Callable[[str], None],
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each readable image's path and its (classes,) scores, as a test would give them."""
-    images = _Images(trained, paths)
+    """Yield each readable image's path and (classes,) scores, as ``mmbatch test`` computes them."""
+    images = _Images(paths, classifier.transforms, classifier.planned_scale)
     for batch in DataLoader(images, batch_size, num_workers=workers, collate_fn=list):
         loaded = []
         for path, sample in batch:
@@ -47,18 +48,20 @@ def predict(
         if not loaded:
             continue
         with torch.no_grad():
-            outputs = trained.model.test_step(pseudo_collate([sample for _, sample in loaded]))
+            outputs = classifier.model.test_step(pseudo_collate([sample for _, sample in loaded]))
         scores = torch.stack([output.pred_score for output in outputs]).cpu()
-        for (path, _), own in zip(loaded, scores, strict=True):
-            require_finite(own, path)
-            yield path, own
+        for (path, _), image_scores in zip(loaded, scores, strict=True):
+            require_finite(image_scores, path)
+            yield path, image_scores
 
 
+@dataclass(eq=False)
 class _Images(Dataset[tuple[str, Results | str]]):
-    """Each path with its sample, or with the reason why there is none."""
+    """Gives each path with its sample, or with an error message if the file is unreadable."""
 
-    def __init__(self, trained: Trained, paths: Sequence[str]) -> None:
-        self.steps, self.scale, self.paths = trained.steps, trained.planned_scale, paths
+    paths: Sequence[str]
+    transforms: Sequence[Callable[[Results], Results]]
+    scale: Scale | None
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -68,8 +71,8 @@ class _Images(Dataset[tuple[str, Results | str]]):
         sample: Results = {'img_path': path, 'sample_idx': index}
         token = current_sample.set(SampleContext(self.scale))
         try:
-            for step in self.steps:
-                sample = step(sample)
+            for transform in self.transforms:
+                sample = transform(sample)
         except InputError as error:
             if path not in str(error):  # The pipeline is at fault, and not the file.
                 raise

@@ -1,4 +1,4 @@
-"""The random part of Mixup (Zhang et al. 2018) and CutMix (Yun et al. 2019)."""
+"""Draws the random values of Mixup (Zhang et al. 2018) and CutMix (Yun et al. 2019)."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ Patch = tuple[int, int, int, int]
 
 
 class Blend(NamedTuple):
-    """What one sample takes from its partner.
+    """How one sample is mixed with its partner.
 
     Attributes:
         share: The partner's share of the label, 1 − λ.
@@ -32,24 +32,24 @@ UNMIXED = Blend()
 
 @dataclass(frozen=True)
 class MixDraw:
-    """One batch's draw. Of B samples, sample i takes ``blends[i]`` from sample B − 1 − i."""
+    """The mixing of one batch of B samples. Sample i takes ``blends[i]`` from B − 1 − i."""
 
     blends: tuple[Blend, ...]
     shape: tuple[int, int]
     device: torch.device
 
     def shares(self) -> np.ndarray:
-        """Each sample's ``share``, (B,) float32."""
+        """Return each sample's ``share``, as (B,) float32."""
         return np.array([one.share for one in self.blends], np.float32)
 
 
 def common(blends: Sequence[Blend]) -> Blend | None:
-    """The blend of all, if they have one."""
+    """Return the blend that all samples have, or None if their blends differ."""
     return blends[0] if blends.count(blends[0]) == len(blends) else None
 
 
 class MixRule:
-    """timm's options for mixing, which ``Mixer`` documents, and the draws they give."""
+    """Checks timm's mixing options, which ``TokenLabelMixup`` documents, and draws by them."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class MixRule:
         self.correct_lam = check_flag('correct_lam', correct_lam)
 
     def draw(self, key: int, count: int, shape: tuple[int, int]) -> tuple[Blend, ...]:
-        """The blends of ``count`` images of (height, width) ``shape``."""
+        """Draw the blends of ``count`` images whose (height, width) is ``shape``."""
         random, pairs = Random(key), count // 2
 
         def draw_half() -> list[Blend]:
@@ -103,15 +103,15 @@ class MixRule:
 
 
 def draw_patches(key: int, shape: tuple[int, int], alpha: float = 1.0) -> Patch:
-    """The x1, y1, x2, y2 that partners swap on a (rows, columns) grid, drawn as CutMix does."""
+    """Draw the x1, y1, x2, y2 that partners swap on a (rows, columns) grid, as CutMix does."""
     random = Random(key)
     return _clipped_patch(random, shape, random.betavariate(alpha, alpha))
 
 
 def _clipped_patch(random: Random, shape: tuple[int, int], area: float) -> Patch:
     def span(size: int) -> tuple[int, int]:
-        centre, reach = int(random.random() * size), int(size * math.sqrt(area)) // 2
-        return max(centre - reach, 0), min(centre + reach, size)
+        center, reach = int(random.random() * size), int(size * math.sqrt(area)) // 2
+        return max(center - reach, 0), min(center + reach, size)
 
     (y1, y2), (x1, x2) = map(span, shape)
     return x1, y1, x2, y2

@@ -1,4 +1,4 @@
-"""Applies a draw to images."""
+"""Applies drawn Mixup and CutMix blends to images."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from mmbatch.ops.devices import at_least_float32, blocks, move
 from mmbatch.ops.mixing.draw import UNMIXED, Blend, common
 
-# Up to this share, recovering an image from its blend costs float32 about one digit.
+# Up to this share, recovering an image from its blend loses about one digit of float32.
 _RECOVERABLE_SHARE = 0.9
 
 
@@ -26,14 +26,14 @@ def mix_batch(images: Tensor, blends: Sequence[Blend]) -> None:
 
 
 def mix_into(result: np.ndarray, images: Sequence[np.ndarray], blends: Sequence[Blend]) -> None:
-    """Write the first ``len(result)`` mixed images, from uint8 (C, H, W) ones, in one pass."""
-    for out, own, other, (share, patch) in zip(result, images, images[::-1], blends, strict=False):
+    """Mix uint8 (C, H, W) images into ``result`` in one pass, until ``result`` is full."""
+    for out, img, other, (share, patch) in zip(result, images, images[::-1], blends, strict=False):
         if share and patch is None:
             row = (1, -1)  # OpenCV would read the last of three axes as channels.
-            own, other = own.reshape(row), other.reshape(row)
-            cv2.addWeighted(own, 1 - share, other, share, 0, dst=out.reshape(row))
+            img, other = img.reshape(row), other.reshape(row)
+            cv2.addWeighted(img, 1 - share, other, share, 0, dst=out.reshape(row))
             continue
-        out[...] = own
+        out[...] = img
         if patch is not None:
             x1, y1, x2, y2 = patch
             out[:, y1:y2, x1:x2] = other[:, y1:y2, x1:x2]
@@ -42,7 +42,7 @@ def mix_into(result: np.ndarray, images: Sequence[np.ndarray], blends: Sequence[
 def partner_shares(
     blends: Sequence[Blend], shape: tuple[int, int], grid: tuple[int, int], device: torch.device
 ) -> Tensor:
-    """The partner's share of each cell, (B, rows, columns), of a grid laid over the images."""
+    """Lay a grid over the images, and return the partner's share of each cell: (B, *grid)."""
     height, width = shape
     rows = [(*patch, 1) if patch else (0, 0, width, height, share) for share, patch in blends]
     x1, y1, x2, y2, share = np.array(rows, np.float32).T[:, :, None]
@@ -66,9 +66,9 @@ def _mix_partners(
         # The second image takes its share from the first one's blend, so nothing is copied.
         second.lerp_(first.lerp_(second, share), second_share / (1 - share))
         return
-    for_second = _offer(first, second_blends)
-    _take(first, _offer(second, first_blends), first_blends)
-    _take(second, for_second, second_blends)
+    for_second = _copy_for_partners(first, second_blends)
+    _blend_in(first, _copy_for_partners(second, first_blends), first_blends)
+    _blend_in(second, for_second, second_blends)
 
 
 def _region(images: Tensor, blend: Blend | None) -> Tensor:
@@ -78,26 +78,26 @@ def _region(images: Tensor, blend: Blend | None) -> Tensor:
     return images[..., y1:y2, x1:x2]
 
 
-def _offer(images: Tensor, blends: Sequence[Blend]) -> Tensor | None:
-    """A copy of the pixels that partners need, in their order."""
+def _copy_for_partners(images: Tensor, blends: Sequence[Blend]) -> Tensor | None:
+    """Copy the pixels that the partners need from ``images``, in the partners' order."""
     blend = common(blends)
     return None if blend == UNMIXED else _region(images, blend).flip(0)
 
 
-def _take(images: Tensor, offered: Tensor | None, blends: Sequence[Blend]) -> None:
-    if offered is None:
+def _blend_in(images: Tensor, partner_pixels: Tensor | None, blends: Sequence[Blend]) -> None:
+    if partner_pixels is None:
         return
     blend = common(blends)
     if blend is not None and blend.patch is not None:
-        _region(images, blend).copy_(offered)
+        _region(images, blend).copy_(partner_pixels)
         return
     wide = at_least_float32(images)
     if blend is not None:
-        wide.lerp_(offered.to(wide.dtype), blend.share)
+        wide.lerp_(partner_pixels.to(wide.dtype), blend.share)
     else:
         shape = (images.shape[2], images.shape[3])
         grid = shape if any(blend.patch for blend in blends) else (1, 1)
         shares = partner_shares(blends, shape, grid, images.device)[:, None]
-        wide.lerp_(offered.to(wide.dtype), shares.to(wide.dtype))
+        wide.lerp_(partner_pixels.to(wide.dtype), shares.to(wide.dtype))
     if wide is not images:
         images.copy_(wide if images.is_floating_point() else wide.round_())

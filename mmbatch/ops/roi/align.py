@@ -21,7 +21,7 @@ from mmbatch.ops.checks import Size, check_grid, describe
 from mmbatch.ops.devices import at_least_float32, move
 from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.roi.backends import BACKENDS, candidates, why_unusable
-from mmbatch.ops.roi.sparse import Pooling, is_worthwhile
+from mmbatch.ops.roi.sparse import RoIOptions, is_worthwhile
 
 
 @uncompiled
@@ -35,22 +35,36 @@ def roi_align(
     *,
     backend: str | None = None,
 ) -> Tensor:
-    """``torchvision.ops.roi_align``'s results, and its gradient for ``input``, on any device.
+    """Pool a fixed-size grid of features from each box, by bilinear sampling.
+
+    This is RoIAlign from "Mask R-CNN" (He et al. 2017). It gives the results of
+    ``torchvision.ops.roi_align`` and its gradient for ``input``, on any device.
 
     Args:
-        input: Maps, (B, C, H, W).
-        rois: (R, 5) rows of image index, x1, y1, x2, y2, or a (R_i, 4) tensor for each image.
-            They may be on the host, where their values are checked.
-        output_size: An int or (height, width).
-        spatial_scale: Turns the boxes' coordinates into cells of the map.
-        sampling_ratio: Samples along each side of a bin; 0 or less adapts to the bin's size.
-        aligned: Shift boxes by half a cell, so that they are measured from the map's corner.
-        backend: 'mmcv', 'torch_npu', 'torchvision', 'sparse' or 'matrix'. None chooses one.
+        input: Feature maps, (B, C, H, W), in any float dtype.
+        rois: (R, 5) rows of image index, x1, y1, x2, y2, or a (R_i, 4) tensor for each image. They
+            may be on the CPU, where their values are checked.
+        output_size: The size of the grid, as an int or (height, width).
+        spatial_scale: The factor from the boxes' coordinates to cells of the map. Default: ``1.0``.
+        sampling_ratio: The number of samples along each side of a bin. With -1 or 0, the number
+            adapts to the bin's size. Default: ``-1``.
+        aligned: Shift boxes by half a cell, so that they are measured from the map's corner and not
+            from its first cell's centre. Default: ``False``.
+        backend: ``'mmcv'``, ``'torch_npu'``, ``'torchvision'``, ``'sparse'`` or ``'matrix'``. None
+            chooses one that works on the device. Default: ``None``.
 
     Returns:
-        (R, C, height, width), in the dtype of ``input``.
+        A tensor of shape (R, C, height, width), in the dtype of ``input``.
+
+    Example:
+        >>> import torch
+        >>> from mmbatch.ops import roi_align
+        >>> maps = torch.arange(16.0).view(1, 1, 4, 4)
+        >>> rois = torch.tensor([[0.0, 0, 0, 4, 4]])
+        >>> roi_align(maps, rois, 2, aligned=True).tolist()
+        [[[[2.5, 4.5], [10.5, 12.5]]]]
     """
-    how = check_pooling(output_size, spatial_scale, sampling_ratio, aligned, backend)
+    opts = check_pooling(output_size, spatial_scale, sampling_ratio, aligned, backend)
     if not isinstance(input, Tensor) or input.ndim != 4 or not input.is_floating_point():
         raise InputTypeError(f'roi_align needs float maps (B, C, H, W), but got {describe(input)}.')
     if 0 in input.shape[2:]:
@@ -58,24 +72,24 @@ def roi_align(
     maps = at_least_float32(input)
     table = _roi_table(rois, maps.dtype)
     if table.is_cpu:
-        _check_rois(table.numpy(), len(input), how)
+        _check_rois(table.numpy(), len(input), opts)
     table = move(table, input.device)
     if not len(table) or not input.shape[1]:
-        # Kernels differ on empty work. The slice keeps the result in the graph, as DDP needs.
-        return input[:0].sum().expand(len(table), input.shape[1], *how.grid).clone()
+        # Kernels disagree on empty input. The slice keeps the result in the graph, as DDP needs.
+        return input[:0].sum().expand(len(table), input.shape[1], *opts.grid).clone()
     name = choose_backend(input.device, backend).backend
-    if backend is None and input.is_cpu and is_worthwhile(maps, table, how):
+    if backend is None and input.is_cpu and is_worthwhile(maps, table, opts):
         name = 'sparse'
-    return BACKENDS[name](maps, table, how).to(input.dtype)
+    return BACKENDS[name](maps, table, opts).to(input.dtype)
 
 
-class Choice(NamedTuple):
+class BackendChoice(NamedTuple):
     backend: str
     explanation: str
 
 
-def choose_backend(device: torch.device, wanted: str | None = None) -> Choice:
-    """The first back end that works on ``device``. The choice is logged, once."""
+def choose_backend(device: torch.device, wanted: str | None = None) -> BackendChoice:
+    """Return the first back end that works on ``device``, and log the choice once."""
     if wanted is None and device.type != 'cpu' and torch.are_deterministic_algorithms_enabled():
         # The kernels' gradients vary from run to run, and torchvision would compile a substitute.
         wanted = 'matrix'
@@ -83,14 +97,14 @@ def choose_backend(device: torch.device, wanted: str | None = None) -> Choice:
 
 
 @cache
-def _first_that_works(device: torch.device, wanted: str | None) -> Choice:
+def _first_that_works(device: torch.device, wanted: str | None) -> BackendChoice:
     reasons: list[str] = []
     for backend in [wanted] if wanted else candidates(device):
         if (reason := why_unusable(backend, device)) is None:
             large = ', and sparse for large jobs' * (device.type == 'cpu' and not wanted)
             text = ' Not '.join([f'RoIAlign on {device} uses {backend}{large}.', *reasons])
             logging.getLogger('mmbatch').info(text)
-            return Choice(backend, text)
+            return BackendChoice(backend, text)
         reasons.append(f'{backend} ({reason}).')
     fix = 'Leave out backend= to have one chosen.' if wanted else 'Run `mmbatch doctor`.'
     raise InputError(f"RoIAlign on {device} can't use {' Nor '.join(reasons)} {fix}")
@@ -98,10 +112,10 @@ def _first_that_works(device: torch.device, wanted: str | None) -> Choice:
 
 def check_pooling(
     output_size: Size, spatial_scale: float, sampling_ratio: int, aligned: bool, backend: str | None
-) -> Pooling:
+) -> RoIOptions:
     if backend is not None:
         check_choice('backend', backend, BACKENDS)
-    return Pooling(
+    return RoIOptions(
         check_grid('output_size', output_size),
         check_number('spatial_scale', spatial_scale),
         max(check_int('sampling_ratio', sampling_ratio, -1), 0),
@@ -125,10 +139,10 @@ def _roi_table(rois: Tensor | Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     return parts[0]
 
 
-def _check_rois(table: np.ndarray, images: int, how: Pooling) -> None:
+def _check_rois(table: np.ndarray, images: int, opts: RoIOptions) -> None:
     """Refuse the rows on which kernels read outside the maps' memory, or crash."""
     wrong = (table[:, 0] < 0) | (table[:, 0] >= images) | ~np.isfinite(table).all(1)
-    if how.aligned and not how.samples:
+    if opts.aligned and not opts.samples:
         wrong |= (table[:, 3:] < table[:, 1:3]).any(1)
     if wrong.any():
         raise InputError(

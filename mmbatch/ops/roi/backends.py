@@ -10,43 +10,43 @@ from torch.autograd.function import once_differentiable
 from mmbatch.ops.devices import move
 from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.roi.matrix import box_weights, pool
-from mmbatch.ops.roi.sparse import Pooling, SparsePool
+from mmbatch.ops.roi.sparse import RoIOptions, SparsePool
 
 
-def _with_mmcv(maps: Tensor, rois: Tensor, how: Pooling) -> Tensor:
+def _with_mmcv(maps: Tensor, rois: Tensor, opts: RoIOptions) -> Tensor:
     from mmcv.ops import roi_align
 
     # mmcv's CPU kernel reads its arguments as if they were contiguous.
     maps, rois = maps.contiguous(), rois.contiguous()
-    return roi_align(maps, rois, how.grid, how.scale, how.samples, 'avg', how.aligned)
+    return roi_align(maps, rois, opts.grid, opts.scale, opts.samples, 'avg', opts.aligned)
 
 
-def _with_torchvision(maps: Tensor, rois: Tensor, how: Pooling) -> Tensor:
+def _with_torchvision(maps: Tensor, rois: Tensor, opts: RoIOptions) -> Tensor:
     from torchvision.ops import roi_align
 
-    return roi_align(maps, rois, how.grid, how.scale, how.samples, how.aligned)
+    return roi_align(maps, rois, opts.grid, opts.scale, opts.samples, opts.aligned)
 
 
-def _with_matrices(maps: Tensor, rois: Tensor, how: Pooling) -> Tensor:
-    boxes = rois[:, 1:] * how.scale
+def _with_matrices(maps: Tensor, rois: Tensor, opts: RoIOptions) -> Tensor:
+    boxes = rois[:, 1:] * opts.scale
     weights = box_weights(
-        boxes, maps.shape, how.grid, sampling_ratio=how.samples, aligned=how.aligned
+        boxes, maps.shape, opts.grid, sampling_ratio=opts.samples, aligned=opts.aligned
     )
     return pool(maps, *weights, rois[:, 0].long()).contiguous()
 
 
 class _Ascend(torch.autograd.Function):
-    """torch_npu's two operators, which have no autograd of their own."""
+    """Adds autograd to torch_npu's forward and backward operators."""
 
     @staticmethod
-    def forward(ctx: Any, maps: Tensor, rois: Tensor, how: Pooling) -> Tensor:
+    def forward(ctx: Any, maps: Tensor, rois: Tensor, opts: RoIOptions) -> Tensor:
         import torch_npu
 
         ctx.save_for_backward(rois)
-        ctx.shape, ctx.how, ctx.end_mode = list(maps.shape), how, 2 if how.aligned else 0
-        height, width = how.grid
+        ctx.shape, ctx.opts, ctx.end_mode = list(maps.shape), opts, 2 if opts.aligned else 0
+        height, width = opts.grid
         return torch_npu.npu_roi_align(
-            maps, rois, how.scale, height, width, how.samples, ctx.end_mode
+            maps, rois, opts.scale, height, width, opts.samples, ctx.end_mode
         )
 
     @staticmethod
@@ -55,20 +55,20 @@ class _Ascend(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         import torch_npu
 
-        (rois,), (height, width), how = ctx.saved_tensors, ctx.how.grid, ctx.how
+        (rois,), (height, width), opts = ctx.saved_tensors, ctx.opts.grid, ctx.opts
         # Unlike the forward operator, this one takes the width first.
         result = torch_npu.npu_roi_alignbk(
-            gradient.contiguous(), rois, ctx.shape, width, height, how.scale, how.samples,
+            gradient.contiguous(), rois, ctx.shape, width, height, opts.scale, opts.samples,
             ctx.end_mode,
         )  # fmt: skip
         return result, None, None
 
 
-def _with_torch_npu(maps: Tensor, rois: Tensor, how: Pooling) -> Tensor:
-    return _Ascend.apply(maps.float().contiguous(), rois.float().contiguous(), how)
+def _with_torch_npu(maps: Tensor, rois: Tensor, opts: RoIOptions) -> Tensor:
+    return _Ascend.apply(maps.float().contiguous(), rois.float().contiguous(), opts)
 
 
-BACKENDS: dict[str, Callable[[Tensor, Tensor, Pooling], Tensor]] = {
+BACKENDS: dict[str, Callable[[Tensor, Tensor, RoIOptions], Tensor]] = {
     'mmcv': _with_mmcv,
     'torch_npu': _with_torch_npu,
     'torchvision': _with_torchvision,
@@ -78,7 +78,7 @@ BACKENDS: dict[str, Callable[[Tensor, Tensor, Pooling], Tensor]] = {
 
 
 def candidates(device: torch.device) -> tuple[str, ...]:
-    """The back ends to try on ``device``, best first."""
+    """Return the back ends to try on ``device``, best first."""
     if device.type == 'npu':
         # torch_npu would run torchvision's kernel by copying everything to the host and back.
         return 'mmcv', 'torch_npu', 'matrix'
@@ -94,7 +94,7 @@ def why_unusable(backend: str, device: torch.device) -> str | None:
         with torch.inference_mode(False), torch.enable_grad():
             maps = torch.ones(1, 1, 2, 2, dtype=torch.float32, device=device, requires_grad=True)
             rois = move(torch.tensor([[0, 0, 0, 1, 1]], dtype=torch.float32), device)
-            result = BACKENDS[backend](maps, rois, Pooling((1, 1), 1.0, 0, True))
+            result = BACKENDS[backend](maps, rois, RoIOptions((1, 1), 1.0, 0, True))
             torch.autograd.grad(result.sum(), maps)
     except Exception as error:  # A package that is missing or built wrongly can raise anything.
         return f'{type(error).__name__}: {error}'.splitlines()[0]

@@ -1,4 +1,4 @@
-"""RoIAlign as one small matrix for each axis. It runs on any device, and reads nothing back."""
+"""RoIAlign as one small matrix for each axis. It runs on any device, and never synchronises."""
 
 import math
 from functools import partial
@@ -12,8 +12,8 @@ from mmbatch.ops.buffer_pool import empty
 from mmbatch.ops.devices import blocks
 from mmbatch.ops.eager import uncompiled
 
-# Adaptive samples are over half a cell apart, and a cell feels those within one cell of it.
-# Four can be that near; two more cover the rounding at either end.
+# Adaptive samples are over half a cell apart, and only those within one cell of it affect a cell.
+# At most four are that near. Two more cover the rounding at either end.
 _NEAR_SAMPLES = 6
 # Up to this many, visiting all of a bin's samples is quicker than finding the near ones.
 _ALL_SAMPLES = 32
@@ -28,11 +28,11 @@ def axis_weights(
     aligned: bool = True,
     inside: bool = False,
 ) -> Tensor:
-    """Each of ``size`` cells' weight in each bin of R boxes along one axis: (R, bins, size).
+    """Return the weight of each cell in each bin of R boxes along one axis: (R, bins, size).
 
     Args:
         start, end: (R,), in cells.
-        inside: No box leaves the map, which bounds the number of samples.
+        inside: Promises that no box leaves the map, which limits the number of samples.
     """
     count_to = partial(torch.arange, dtype=start.dtype, device=start.device)
     offset = 0.5 if aligned else 0
@@ -65,33 +65,33 @@ def axis_weights(
 def box_weights(
     boxes: Tensor, shape: tuple[int, ...], grid: tuple[int, int], **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """``axis_weights`` down and across, for (R, 4) boxes on maps whose shape ends in H, W."""
+    """Return ``axis_weights`` for y and x, for (R, 4) boxes on maps of shape (..., H, W)."""
     x1, y1, x2, y2 = boxes.unbind(1)
     down = axis_weights(y1, y2, shape[-2], grid[0], **options)
     return down, axis_weights(x1, x2, shape[-1], grid[1], **options)
 
 
-def pool(maps: Tensor, down: Tensor, across: Tensor, owners: Tensor | None = None) -> Tensor:
-    """Pool (B, C, H, W) maps to (R, C, rows, columns), which has the classes last in memory.
+def pool(maps: Tensor, down: Tensor, across: Tensor, image_ids: Tensor | None = None) -> Tensor:
+    """Pool (B, C, H, W) maps to (R, C, rows, columns), which has the channels last in memory.
 
-    ``owners`` (R,) is the image of each box. Without it there is one box for each image.
+    ``image_ids`` (R,) gives the image of each box. If it is None, there is one box for each image.
     """
-    return _Pool.apply(maps, down, across, owners).permute(0, 3, 1, 2)
+    return _Pool.apply(maps, down, across, image_ids).permute(0, 3, 1, 2)
 
 
 class _Pool(torch.autograd.Function):
-    """Works in blocks and saves no maps, so memory doesn't grow as boxes times maps."""
+    """Pools in blocks and saves no maps, so that memory doesn't grow as boxes times maps."""
 
     @staticmethod
     def forward(
-        ctx: Any, maps: Tensor, down: Tensor, across: Tensor, owners: Tensor | None
+        ctx: Any, maps: Tensor, down: Tensor, across: Tensor, image_ids: Tensor | None
     ) -> Tensor:
-        ctx.save_for_backward(down, across, owners)
+        ctx.save_for_backward(down, across, image_ids)
         ctx.shape = maps.shape
         shape = (len(down), down.shape[1], across.shape[1], maps.shape[1])
         result = empty(shape, down.dtype, maps.device)
         for block in blocks(len(down), math.prod(maps.shape[1:]), maps.device):
-            part = maps[block] if owners is None else maps.index_select(0, owners[block])
+            part = maps[block] if image_ids is None else maps.index_select(0, image_ids[block])
             _apply(down[block], across[block], part.to(down.dtype), result[block])
         return result
 
@@ -99,17 +99,17 @@ class _Pool(torch.autograd.Function):
     @uncompiled
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        down, across, owners = ctx.saved_tensors
+        down, across, image_ids = ctx.saved_tensors
         count, channels, height, width = ctx.shape
         gradient = gradient.permute(0, 3, 1, 2)
         result = gradient.new_zeros(count, height, width, channels)
         for block in blocks(len(down), channels * height * width, gradient.device):
             part = gradient.new_empty(block.stop - block.start, height, width, channels)
             _apply(down[block].mT, across[block].mT, gradient[block], part)
-            if owners is None:
+            if image_ids is None:
                 result[block] = part
             else:
-                result.index_add_(0, owners[block], part)
+                result.index_add_(0, image_ids[block], part)
         return result.permute(0, 3, 1, 2), None, None, None
 
 

@@ -16,26 +16,38 @@ _BOX_SLACK = 2e-3
 
 
 class LabelMaps(NamedTuple):
-    """A teacher's opinion of each part of B images, and the part that each input shows.
+    """A batch of label maps: a teacher's class scores for each region of B images.
 
-    One sample is the same without the B axis. Fields are tensors or NumPy arrays.
+    Label maps come from "Re-labeling ImageNet" (Yun et al. 2021). Each map is a grid over the whole
+    original image, and its box says which part of the image the model's input shows.
+    ``TokenLabelMixup`` pools the maps into targets. For a single sample, leave out the B axis.
 
-    Attributes:
-        scores: (B, k, H, W) logits on a grid over the whole image. A class that a cell doesn't
-            list has the logit 0, and a class that it lists twice has the sum.
+    Args:
+        scores: (B, k, H, W) logits of the k classes that each cell lists. A class that a cell
+            doesn't list has the logit 0, and a class that it lists twice has the sum.
         classes: (B, k, H, W) class ids, or None if ``scores`` is (B, C, H, W) with every class.
-        boxes: (B, 4), the crop's x1, y1, x2, y2 as fractions of the map's width and height.
+        boxes: (B, 4), each crop's x1, y1, x2, y2 as fractions of the map's width and height.
         labels: (B,) true class ids.
+
+    Example:
+        >>> import torch
+        >>> import mmbatch
+        >>> scores, classes = torch.ones(2, 4, 4), torch.zeros(2, 4, 4, dtype=torch.int64)
+        >>> left_half = torch.tensor([0, 0, 0.5, 1])
+        >>> samples = [mmbatch.LabelMaps(scores, classes, left_half, label) for label in (3, 7)]
+        >>> batch = mmbatch.LabelMaps.stack(samples)
+        >>> tuple(batch.scores.shape), batch.labels.tolist()
+        ((2, 2, 4, 4), [3, 7])
     """
 
-    scores: Any
-    classes: Any
-    boxes: Any
-    labels: Any
+    scores: Tensor | np.ndarray
+    classes: Tensor | np.ndarray | None
+    boxes: Tensor | np.ndarray | Sequence[float]
+    labels: Tensor | np.ndarray | int
 
     @classmethod
     def stack(cls, samples: Sequence['LabelMaps']) -> 'LabelMaps':
-        """Make a batch of samples, which may differ in k, H and W."""
+        """Stack single samples into a batch. They may differ in k, H and W."""
         scores, classes, boxes, labels = zip(*samples, strict=True)
         dense = classes[0] is None
         for score, ids in zip(scores, classes, strict=True):
@@ -69,7 +81,7 @@ class LabelMaps(NamedTuple):
 
 
 def stack_targets(targets: Sequence[Any]) -> Tensor | LabelMaps:
-    """Stack labels, soft labels, packed maps, or ``LabelMaps`` or what holds them."""
+    """Stack labels, soft labels, packed maps, ``LabelMaps``, or data samples that have maps."""
     if set(map(type, targets)) == {int}:
         return _stack_labels(targets)
     targets = [getattr(target, 'label_maps', target) for target in targets]
@@ -85,18 +97,21 @@ def stack_targets(targets: Sequence[Any]) -> Tensor | LabelMaps:
 
 
 def boxes_in_cells(boxes: Tensor, shapes: Sequence[Sequence[int]]) -> Tensor:
-    """Scale (B, 4) fractions by each map's (H, W), or by one for all. Checks them on the host."""
+    """Convert (B, 4) boxes from fractions to cells. Boxes on the CPU are also checked.
+
+    ``shapes`` has each map's (H, W), or one (H, W) for all maps.
+    """
     if boxes.shape[1:] != (4,):
         raise InputError(f'Crop boxes must be (B, 4), but got {describe(boxes)}.')
     boxes = at_least_float32(boxes.detach())
     if boxes.is_cpu:
         values = boxes.numpy()
-        right = (abs(values - 0.5) <= 0.5 + _BOX_SLACK).all(1)
-        right &= (values[:, :2] < values[:, 2:]).all(1)
-        if not right.all():
+        valid = (abs(values - 0.5) <= 0.5 + _BOX_SLACK).all(1)
+        valid &= (values[:, :2] < values[:, 2:]).all(1)
+        if not valid.all():
             raise InputError(
                 'A crop box must be x1, y1, x2, y2 from 0 to 1, with x1 < x2 and y1 < y2, but got '
-                f'{values[~right][0].tolist()}. Divide pixels by the size of the whole image.'
+                f'{values[~valid][0].tolist()}. Divide pixels by the size of the whole image.'
             )
     sizes = torch.tensor([[width, height] * 2 for height, width in shapes], dtype=boxes.dtype)
     return (boxes.clamp(0, 1) * move(sizes, boxes.device)).float()
@@ -125,7 +140,7 @@ def stack_arrays(name: str, values: Sequence[Any]) -> Tensor:
 
 
 def _stack_labels(labels: Sequence[object]) -> Tensor:
-    if all(issubclass(kind, (int, np.signedinteger)) for kind in set(map(type, labels))):
+    if all(issubclass(klass, (int, np.signedinteger)) for klass in set(map(type, labels))):
         return torch.from_numpy(np.array(labels, np.int64))
     return stack_arrays('labels', [as_tensor('labels', label).squeeze() for label in labels])
 

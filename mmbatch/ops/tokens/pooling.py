@@ -1,8 +1,9 @@
-"""Pools label maps over each crop and each of its tokens, into probabilities.
+"""Pools label maps over each crop and each of its tokens, and turns them into probabilities.
 
-Boxes here are (B, 4) in cells, inside the map, on the host or the maps' device. ``shares`` is
-(B, rows, columns, 1), the partner's share of each token, or None if nothing is mixed. Nothing is
-read back from the device.
+In this module, ``boxes`` is (B, 4) in cells and lies inside the map. It may be on the CPU or on the
+maps' device. ``shares`` is (B, rows, columns, 1), the partner's share of each token, or None if
+nothing is mixed. An *entry* is one (score, class id) pair in a cell that a token touches. Nothing
+is read back from the device.
 """
 
 import math
@@ -22,19 +23,19 @@ _CELLS_PER_ENTRY = 5
 
 
 def has_few_classes(shape: tuple[int, ...], grid: tuple[int, int], num_classes: int) -> bool:
-    """Whether a map of all classes is hardly larger than the tokens' lists, and quicker to pool."""
+    """Whether a map of all classes is small enough to be pooled faster than listed entries."""
     cells = num_classes * shape[2] * shape[3]
     return cells <= _CELLS_PER_ENTRY * _entry_count(shape, grid) * math.prod(grid)
 
 
 def full_maps(scores: Tensor, classes: Tensor, num_classes: int) -> Tensor:
-    """The (B, C, H, W) maps of all classes."""
+    """Expand listed scores to (B, C, H, W) maps of all classes."""
     maps = empty((len(scores), num_classes, *scores.shape[2:]), scores.dtype, scores.device)
     return maps.zero_().scatter_add_(1, classes, scores)
 
 
 def crop_logits(scores: Tensor, classes: Tensor | None, boxes: Tensor, num_classes: int) -> Tensor:
-    """The mean logits over each crop, (B, C)."""
+    """Return the mean logits over each crop, as (B, C)."""
     if classes is None:
         return _pool_dense(scores, boxes, (1, 1)).flatten(1)
     down, across = _weights(boxes, scores, (1, 1))
@@ -52,12 +53,12 @@ def token_probabilities(
     smoothing: float,
     shares: Tensor | None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The ``values``, ``classes`` and ``floor`` of ``TokenTargets``."""
+    """Return the ``values``, ``classes`` and ``floor`` of ``TokenTargets``."""
     if classes is None:
         logits = _pool_dense(scores, boxes, grid).permute(0, 2, 3, 1)
         return _all_classes(logits, smoothing, shares), None, None
     if 3 * (entries := _entry_count(scores.shape, grid)) >= num_classes:
-        # With its partner's, a token's list would be no shorter than a row of all classes.
+        # A token's entries and its partner's would take as much room as a row of all classes.
         logits = empty((len(scores), *grid, num_classes), scores.dtype, scores.device)
         for block, terms, ids in _entries(scores, classes, boxes, grid, num_classes):
             logits[block].view(-1, num_classes).zero_().scatter_add_(1, ids, terms)
@@ -83,8 +84,8 @@ def token_probabilities(
     for block in blocks(len(values), 2 * values[0].numel(), device):
         opposite = slice(len(values) - block.stop, len(values) - block.start)
         ids[block, :, :, entries:] = ids[opposite, :, :, :entries].flip(0)
-        offered = values[opposite, :, :, :entries].flip(0)
-        torch.mul(offered, shares[block], out=values[block, :, :, entries:])
+        partner_values = values[opposite, :, :, :entries].flip(0)
+        torch.mul(partner_values, shares[block], out=values[block, :, :, entries:])
     values[..., :entries] *= 1 - shares
     return values, ids, blend(floor, shares)
 
@@ -98,8 +99,8 @@ def _pool_dense(maps: Tensor, boxes: Tensor, grid: tuple[int, int]) -> Tensor:
     if maps.is_cpu:
         # With one box to a map, two matrix products are far quicker than the CPU kernels.
         return pool(maps, *_weights(boxes, maps, grid))
-    owners = torch.arange(len(maps), dtype=boxes.dtype, device=boxes.device)
-    return roi_align(maps.float(), torch.cat([owners[:, None], boxes], 1), grid, aligned=True)
+    image_ids = torch.arange(len(maps), dtype=boxes.dtype, device=boxes.device)
+    return roi_align(maps.float(), torch.cat([image_ids[:, None], boxes], 1), grid, aligned=True)
 
 
 def _all_classes(logits: Tensor, smoothing: float, shares: Tensor | None) -> Tensor:
@@ -121,18 +122,18 @@ def _all_classes(logits: Tensor, smoothing: float, shares: Tensor | None) -> Ten
 
 
 def _entry_count(shape: tuple[int, ...], grid: tuple[int, int]) -> int:
-    """The most scores of (B, k, H, W) maps that one token can touch."""
+    """Return the largest number of entries of (B, k, H, W) maps that one token can touch."""
     return shape[1] * _reach(shape[2], grid[0]) * _reach(shape[3], grid[1])
 
 
 def _reach(size: int, bins: int) -> int:
-    """The most cells that one of ``bins`` tokens can touch along a side of ``size`` cells."""
+    """Return the most cells that one of ``bins`` tokens can touch on a side of ``size`` cells."""
     width = size / bins
     return min(size, math.ceil(width - width / math.ceil(width)) + 2)
 
 
 def _touched(weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The cells that each token touches and their weights, both (B, bins, reach)."""
+    """Return the cells that each token touches and their weights, both (B, bins, reach)."""
     _, bins, size = weights.shape
     reach = _reach(size, bins)
     # CUDA has no deterministic running sum of floats.
@@ -170,12 +171,16 @@ def _merge(terms: Tensor, ids: Tensor, places: Tensor) -> Tensor:
     has just been written, so it is never cleared and the cost doesn't grow with C.
     """
     order = torch.arange(ids.shape[1], dtype=places.dtype, device=ids.device).expand_as(ids)
-    owners = places.scatter_(1, ids, order).gather(1, ids)
-    return torch.zeros_like(terms).scatter_add_(1, owners.long(), terms)
+    winners = places.scatter_(1, ids, order).gather(1, ids)
+    return torch.zeros_like(terms).scatter_add_(1, winners.long(), terms)
 
 
 def _softmax(logits: Tensor, num_classes: int, smoothing: float) -> tuple[Tensor, Tensor]:
-    """A softmax over ``logits`` and enough zeros to make C: its excess over a zero's, and that."""
+    """Compute a softmax over ``logits``, padded with zeros to C classes.
+
+    Returns:
+        Each entry's probability above the floor, and the floor: the probability of a zero logit.
+    """
     top = logits.amax(1, keepdim=True).clamp(min=0)
     powers, zero = (logits - top).exp_(), (-top).exp()
     total = powers.sum(1, keepdim=True) + (num_classes - logits.shape[1]) * zero

@@ -1,4 +1,4 @@
-"""The token-label loss, straight from compact targets."""
+"""Computes the token-label loss directly from compact targets."""
 
 import math
 from collections.abc import Iterator
@@ -15,12 +15,15 @@ from mmbatch.ops.tokens.targets import TokenTargets
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """The mean soft cross-entropy over the last axis, in float32 or better."""
+    """Return the mean soft cross-entropy over the last axis, in float32 or float64."""
     return -(targets * softmax(logits, log=True)).sum(-1).mean()
 
 
 def token_cross_entropy(logits: Tensor, targets: TokenTargets, fallback: Tensor) -> Tensor:
-    """The mean over (B, N, C) logits. Without token targets, all tokens get ``fallback`` (B, C)."""
+    """Return the mean loss of (B, N, C) logits.
+
+    If ``targets`` has no token targets, every token is trained on ``fallback``, which is (B, C).
+    """
     values = fallback[:, None] if targets.values is None else targets.values.flatten(1, 2)
     if values.requires_grad:  # A teacher that is being trained as well.
         return cross_entropy(logits, values)
@@ -31,13 +34,16 @@ def token_cross_entropy(logits: Tensor, targets: TokenTargets, fallback: Tensor)
 
 
 def correct_by_label(crops: Tensor, labels: Tensor) -> Tensor:
-    """LV-ViT's ``ground_truth``: the label's share is 0.5 if the top classes agree, else 0.1."""
+    """Mix the true labels into the teacher's targets, as LV-ViT's ``ground_truth`` does.
+
+    The label's share is 0.5 if the two have the same top class, and 0.1 otherwise.
+    """
     agree = crops.argmax(1, keepdim=True) == labels.argmax(1, keepdim=True)
     return crops.lerp(labels, agree.to(crops.dtype) * 0.4 + 0.1)
 
 
 class _TokenLoss(torch.autograd.Function):
-    """Works in blocks and saves only its inputs: the gradient is the one large tensor it makes."""
+    """Computes the loss in blocks, so that the gradient is the only large tensor it makes."""
 
     @staticmethod
     def forward(
@@ -61,18 +67,18 @@ class _TokenLoss(torch.autograd.Function):
         scale = gradient / math.prod(logits.shape[:2])
         result = empty(logits.shape, logits.dtype, logits.device)
         for block, part in _softmax_blocks(logits, log=False):
-            own = values[block].to(part.dtype)
+            block_values = values[block].to(part.dtype)
             if classes is None:
-                part.mul_(own.sum(2, keepdim=True)).sub_(own)
-            else:  # These targets are our own, and sum to 1.
-                part.sub_(floor[block]).scatter_add_(2, classes[block].long(), -own)
+                part.mul_(block_values.sum(2, keepdim=True)).sub_(block_values)
+            else:  # Compact targets always sum to 1.
+                part.sub_(floor[block]).scatter_add_(2, classes[block].long(), -block_values)
             # Scaled before the cast, so that float16 keeps small gradients.
             torch.mul(part, scale, out=result[block])
         return result, None, None, None
 
 
 def _softmax_blocks(logits: Tensor, log: bool) -> Iterator[tuple[slice, Tensor]]:
-    """Each block overwrites the last one's result, which spares fresh memory's page faults."""
+    """Yield the softmax of each block. All use the same memory, which avoids page faults."""
     result = None
     for block in blocks(len(logits), logits[0].numel(), logits.device):
         part = logits[block]

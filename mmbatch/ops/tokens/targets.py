@@ -12,16 +12,32 @@ from mmbatch.ops.devices import blocks, move
 
 
 class TokenTargets(NamedTuple):
-    """The targets of B samples over C classes, without a number for each token and class.
+    """The soft targets of a batch for token labeling, in a compact form.
 
-    A token's probability of a class is its ``floor`` plus the ``values`` listed for that class.
+    Token labeling is from "All Tokens Matter" (Jiang et al. 2021). ``TokenLabelMixup`` makes these
+    targets for B samples and C classes, and ``TokenLabelCrossEntropy`` takes them. Each token lists
+    only E classes. Its probability of a class is its ``floor`` plus all of the ``values`` that it
+    lists for that class. ``dense()`` gives the full (B, C, 2 + N) tensor for N tokens.
 
-    Attributes:
-        labels: (B, C), the true label.
-        crops: (B, C), the teacher's opinion of the whole input.
-        values: (B, rows, columns, E), or None on a grid of one token.
-        classes: The ids of ``values``, or None if these are the probabilities of all C classes.
-        floor: (B, rows, columns, 1), or None along with ``classes``.
+    Args:
+        labels: (B, C), the probabilities from the true label.
+        crops: (B, C), the teacher's probabilities for the whole input.
+        values: (B, rows, columns, E), or None on a grid of one token. Default: ``None``.
+        classes: The class ids of ``values``, in the same shape. None means that ``values`` has the
+            probabilities of all C classes. Default: ``None``.
+        floor: (B, rows, columns, 1), or None if ``classes`` is None. Default: ``None``.
+
+    Example:
+        >>> import torch
+        >>> import mmbatch
+        >>> labels = torch.tensor([[0.0, 1, 0, 0]])
+        >>> values, floor = torch.full((1, 1, 2, 1), 0.5), torch.full((1, 1, 2, 1), 0.125)
+        >>> classes = torch.tensor([1, 3]).view(1, 1, 2, 1)
+        >>> targets = mmbatch.TokenTargets(labels, labels, values, classes, floor)
+        >>> targets.grid
+        (1, 2)
+        >>> targets.dense()[0, :, -1].tolist()  # The last token.
+        [0.125, 0.125, 0.125, 0.625]
     """
 
     labels: Tensor
@@ -45,11 +61,14 @@ class TokenTargets(NamedTuple):
         return self._map(lambda part: move(part, torch.device(device)))
 
     def head(self, count: int) -> 'TokenTargets':
-        """The targets of the first ``count`` samples."""
+        """Return a copy of the targets of the first ``count`` samples."""
         return self._map(lambda part: part[:count].clone())
 
     def dense(self) -> Tensor:
-        """(B, C, 2 + N): the label, the crop, then tokens by rows. Classes are last in memory."""
+        """Return (B, C, 2 + N) targets: the label, the crop, then the tokens row by row.
+
+        The class axis is last in memory.
+        """
         whole = torch.stack([self.labels, self.crops], 1)
         if self.values is None:
             return whole.mT
@@ -71,16 +90,16 @@ class TokenTargets(NamedTuple):
         return TokenTargets(change(self.labels), change(self.crops), *tokens)
 
 
-def blend(own: Tensor, share: Tensor | float) -> Tensor:
-    """Give each sample ``share`` of its partner's values."""
-    return own.lerp(own.flip(0), share)
+def blend(values: Tensor, share: Tensor | float) -> Tensor:
+    """Mix ``share`` of each sample's partner into it. Sample i's partner is sample B − 1 − i."""
+    return values.lerp(values.flip(0), share)
 
 
 def label_targets(labels: Tensor, shares: np.ndarray, num_classes: int, smoothing: float) -> Tensor:
-    """Smoothed and mixed one-hot rows, (B, C), from (B,) int64 ids and (B,) partners' shares."""
+    """Return smoothed and mixed one-hot rows, (B, C), from int64 ids and partners' shares."""
     result = empty((len(shares), num_classes), torch.float32, labels.device)
     least, moved = smoothing / num_classes, shares * (1 - smoothing)
-    if labels.is_cpu:  # At these sizes a call to NumPy takes a fraction of one to torch.
+    if labels.is_cpu:  # At these sizes, NumPy's calls are much cheaper than torch's.
         rows, ids, values = np.arange(len(shares)), labels.numpy(), result.numpy()
         values.fill(least)
         values[rows, ids] = (least + 1 - smoothing) - moved

@@ -1,6 +1,6 @@
-"""A stand-in for torch_npu: its two RoIAlign operators, computed by torchvision.
+"""A mock of torch_npu: its two RoIAlign operators, computed by torchvision.
 
-torch's dispatcher holds each call to the schema, and arguments get their meaning from the
+torch's dispatcher checks each call against the schema, and arguments get their meaning from the
 schema's names, so a call in the wrong order gives a wrong result.
 """
 
