@@ -1,4 +1,4 @@
-"""The arguments that commands which read a config have in common."""
+"""The arguments that are shared by the commands that read a config."""
 
 import argparse
 import os
@@ -27,7 +27,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--no-swap',
         action='store_true',
-        help="keep the config's stock pipeline steps, collate function and preprocessor",
+        help="keep the config's stock transforms, collate function and preprocessor",
     )
 
 
@@ -48,7 +48,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_config(args: argparse.Namespace) -> 'Config':
-    """The config that the command line names, with its ``--cfg-options``."""
+    """Load the config that the command line names, and apply its ``--cfg-options``."""
     from mmbatch.engine.launch.config import load_config
     from mmbatch.engine.launch.numbers import check_numbers
 
@@ -61,9 +61,10 @@ def read_config(args: argparse.Namespace) -> 'Config':
 
 @contextmanager
 def launching(args: argparse.Namespace) -> Iterator['Config']:
-    """Yield the config for a Runner. After a good run, close the process group that it opened."""
+    """Yield the config for a Runner. If the run succeeds, close its process group afterwards."""
     cfg = read_config(args)
-    from torch import distributed  # Only now, so that a mistake in the config is told at once.
+    # Imported late, so that a mistake in the config is reported without waiting for torch.
+    from torch import distributed
 
     cfg.launcher = args.launcher
     if args.work_dir is not None:

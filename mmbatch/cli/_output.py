@@ -1,4 +1,4 @@
-"""What the commands that report on a config have in common."""
+"""The output options and printing that ``inspect`` and ``check`` share."""
 
 import argparse
 import json
@@ -34,14 +34,15 @@ def figure_path(args: argparse.Namespace, cfg: 'Config', name: str) -> Path:
     return (args.output or work_dir_of(cfg) / f'{name}.png').expanduser()
 
 
-def missing_font(characters: set[str]) -> str:
+def font_note(characters: set[str]) -> str:
+    """Return the note that no installed font has these characters."""
     return (
         f"The figure can't show {''.join(sorted(characters))[:10]}, as no font here has it. "
         "Install one, such as Noto Sans CJK, and delete matplotlib's font cache."
     )
 
 
-def show(
+def print_report(
     args: argparse.Namespace,
     report: Mapping[str, object],
     figures: Sequence[Path],

@@ -7,8 +7,8 @@ import argparse
 import sys
 from contextlib import redirect_stdout
 
+from mmbatch.cli import _output
 from mmbatch.cli._config import add_config_arguments, read_config
-from mmbatch.cli._output import add_output_arguments, check_output, figure_path, missing_font, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,21 +22,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar='N',
         help='files to read at once (default: one for each core)',
     )
-    add_output_arguments(parser, 'check.png')
+    _output.add_output_arguments(parser, 'check.png')
 
 
 def run(args: argparse.Namespace) -> int:
-    check_output(args)
-    missing: set[str] = set()
-    # Configs and datasets print as they like.
+    _output.check_output(args)
+    missing_chars: set[str] = set()
+    # Configs and datasets may print, which would break the JSON on stdout.
     with redirect_stdout(sys.stderr):
         cfg = read_config(args)
+        from mmbatch.report.check.figures import draw_figures
         from mmbatch.report.check.result import check
-        from mmbatch.report.check.sheet import draw_sheets
         from mmbatch.report.check.table import print_check
 
         checked = check(cfg, args.checkpoint, args.workers)
-        figures = draw_sheets(checked, figure_path(args, cfg, 'check'), missing)
-    result = checked.describe([missing_font(missing)] if missing else [])
-    show(args, {'config': cfg.filename, **result}, figures, print_check)
+        figures = draw_figures(checked, _output.figure_path(args, cfg, 'check'), missing_chars)
+    result = checked.describe([_output.font_note(missing_chars)] if missing_chars else [])
+    _output.print_report(args, {'config': cfg.filename, **result}, figures, print_check)
     return 1 if result['faults'] else 0

@@ -22,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     steps = check_int('--steps', args.steps)
-    kept = Path(args.work_dir).expanduser() if args.work_dir else None
-    if kept and kept.exists() and (kept.is_file() or any(kept.iterdir())):
-        raise InputError(f'--work-dir {kept} is in use. Name a new or an empty folder.')
+    work_dir = Path(args.work_dir).expanduser() if args.work_dir else None
+    if work_dir and work_dir.exists() and (work_dir.is_file() or any(work_dir.iterdir())):
+        raise InputError(f'--work-dir {work_dir} is in use. Name a new or an empty folder.')
     import torch
 
     from mmbatch.demo.token_labels import run_demo
@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> int:
         # On a busy machine, threads spend far longer waiting for each other than these models work.
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-        folder = kept or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = work_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         run_demo(folder, steps, partial(print, flush=True))
-    if kept:
-        print(f'The images, label maps and checkpoints are in {kept}.')
+    if work_dir:
+        print(f'The images, label maps and checkpoints are in {work_dir}.')
     return 0

@@ -1,9 +1,9 @@
-"""Check the environment, and print the command that mends each problem."""
+"""Check the environment, and print the command that fixes each problem."""
 
 import argparse
 
 from mmbatch.cli._diagnosis import diagnose
-from mmbatch.cli._remedies import HOSTS
+from mmbatch.cli._pip import HOSTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,5 +26,5 @@ def run(args: argparse.Namespace) -> int:
         for command in finding.fix:
             print(f'{"":<8}   {command}')
         problems += finding.status == 'PROBLEM'
-    print(f'\n{problems} to mend, first to last.' if problems else '\nNo problems found.')
+    print(f'\n{problems} to fix, in this order.' if problems else '\nNo problems found.')
     return 1 if problems else 0

@@ -1,4 +1,4 @@
-"""Show what a config will train on, or the very batch of one step.
+"""Show what a config will train on, or the exact batch of one step.
 
 It builds the datasets but no model, and loads images only for --step and --source.
 """
@@ -8,8 +8,8 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from mmbatch.cli import _output
 from mmbatch.cli._config import add_config_arguments, read_config
-from mmbatch.cli._output import add_output_arguments, check_output, figure_path, missing_font, show
 from mmbatch.errors import InputError
 
 
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar='MS',
         help='time the pipeline, and count the workers that a step of MS ms needs (default: 100)',
     )
-    add_output_arguments(parser, 'inspect.png, step_N.png or source.png')
+    _output.add_output_arguments(parser, 'inspect.png, step_N.png or source.png')
 
 
 def run(args: argparse.Namespace) -> int:
@@ -54,15 +54,14 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(
             '--profile times the first batches of the run. Leave --step and --source out.'
         )
-    check_output(args)
-    # Configs, datasets and hooks print as they like.
+    _output.check_output(args)
+    # Configs, datasets and hooks may print, which would break the JSON on stdout.
     with redirect_stdout(sys.stderr):
         report, figures = _report(args)
-    from mmbatch.report.display.profile import print_profile
-    from mmbatch.report.display.tables import print_step, print_summary
+    from mmbatch.report.display.tables import print_profile, print_step, print_summary
 
     tables = print_summary if 'stages' in report else print_step
-    show(args, report, figures, tables if args.profile is None else print_profile)
+    _output.print_report(args, report, figures, tables if args.profile is None else print_profile)
     return 0
 
 
@@ -75,24 +74,23 @@ def _report(args: argparse.Namespace) -> tuple[dict[str, object], list[Path]]:
     from mmbatch.report.display.figure import draw_summary
     from mmbatch.report.display.picture import draw_step
     from mmbatch.report.display.tiles import describe_step
-    from mmbatch.report.one_source import batch_of_source
-    from mmbatch.report.step import each_batch_at
+    from mmbatch.report.step import batch_of_source, iter_batches_at
     from mmbatch.report.summary import summarise
 
-    is_whole = args.step is None and args.source is None
-    name = 'inspect' if is_whole else 'source' if args.step is None else f'step_{args.step}'
-    paths = [figure_path(args, cfg, name)]
-    missing: set[str] = set()
-    if is_whole:
+    is_summary = args.step is None and args.source is None
+    name = 'inspect' if is_summary else 'source' if args.step is None else f'step_{args.step}'
+    paths = [_output.figure_path(args, cfg, name)]
+    missing_chars: set[str] = set()
+    if is_summary:
         report = summarise(cfg, args.world_size, args.checkpoint)
-        draw_summary(report, paths[0], missing)
+        draw_summary(report, paths[0], missing_chars)
     else:
         if args.step is None:
             batches = batch_of_source(cfg, args.source)
         else:
-            batches = each_batch_at(cfg, args.step, args.world_size, args.checkpoint, args.rank)
-        report, tiles = describe_step(args.step, batches, args.source)
-        paths = draw_step(report, tiles, paths[0], missing)
-    if missing:
-        report['findings'].append({'level': 'note', 'text': missing_font(missing)})
+            batches = iter_batches_at(cfg, args.step, args.world_size, args.checkpoint, args.rank)
+        report, panels = describe_step(args.step, batches, args.source)
+        paths = draw_step(report, panels, paths[0], missing_chars)
+    if missing_chars:
+        report['findings'].append({'level': 'note', 'text': _output.font_note(missing_chars)})
     return report, paths

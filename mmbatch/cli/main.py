@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        message = _mistake(error)
+        message = _user_message(error)
         if message is None or os.environ.get('MMBATCH_TRACEBACK'):
             raise
         print(f'mmbatch {args.command}: error: {message}', file=sys.stderr)
@@ -57,8 +57,8 @@ def _commands() -> dict[str, str]:
     }
 
 
-def _mistake(error: BaseException) -> str | None:
-    """The message of the InputError or the full disk that ``error`` is or wraps, if any."""
+def _user_message(error: BaseException) -> str | None:
+    """Return the message for the user if ``error`` is or wraps an InputError or a full disk."""
     if isinstance(error, InputError):
         # torch raises a worker's error again, with the worker's traceback as its message.
         return re.split(r'^mmbatch\.[\w.]+Error: ', str(error), flags=re.MULTILINE)[-1].strip()
@@ -66,5 +66,5 @@ def _mistake(error: BaseException) -> str | None:
         return f"Can't write {error.filename or 'a file'}: {error.strerror}. Make room for it."
     inner = error.__cause__ or error.__context__
     if inner is not None and (error.__cause__ or str(inner) in str(error)):
-        return _mistake(inner)
+        return _user_message(inner)
     return None

@@ -1,1 +1,1 @@
-"""Folders and lists of images, and what they say of their samples."""
+"""Datasets, the readers of their label files, and functions that look inside any dataset."""

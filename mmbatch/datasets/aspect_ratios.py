@@ -12,7 +12,7 @@ from mmbatch.plan.ragged import Ragged
 
 
 def find_aspect_ratios(dataset: Sized | None, given: object) -> np.ndarray:
-    """Width / height for each index, from ``given`` if it isn't None."""
+    """Return each sample's width / height: ``given`` or, if that is None, the data list's."""
     if given is None and dataset is None:
         raise InputError(
             "group_by_aspect can't find the sampler's dataset, to read its fields 'width' and "

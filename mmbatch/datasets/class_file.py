@@ -1,4 +1,4 @@
-"""Text files with a class's name on each line."""
+"""Reads class files: text files with a class name on each line."""
 
 import csv
 import re
@@ -18,7 +18,7 @@ from mmbatch.storage.text import (
 _WORD = 'class(es)?|labels?|names?|category|categories'
 _HEADER = re.compile(rf'(\W*({_WORD}|id|idx|index|no|display)_?)+\W*|sep=.?')
 _MAY_BE_A_TITLE = re.compile(r'.*:|x|.*\b(classes|labels|names|categories|list of|exported)\b.*')
-# Each in the order of preference.
+# Patterns for a column's title, the best first.
 _NAME_COLUMNS = ('(class|label|category|display)?name', 'class|label|category')
 _ID_COLUMNS = ('(class|label|category)?(id|idx|index)', 'class|label|category')
 _NUMBER_FIRST = re.compile(r'"?(?P<id>\d+)(\.0?)?"?(\s*[,;:|]\s*|\s+)(?P<name>.+)')
@@ -28,12 +28,13 @@ Lines = list[tuple[int, str]]
 
 
 def read_class_file(path: str, labels: Collection[str]) -> list[str]:
-    """The names in the order of their ids. ``labels`` are the data's, where they are known.
+    """Return the class names in the order of their ids.
 
-    A line that is taken for a class by mistake, or passed over by mistake, shifts every later id.
+    ``labels`` are those that occur in the data, if known. They help to tell a title from a class:
+    one line that is misread either way would shift every later id.
     """
     lines = read_lines(path)
-    if all(len(line) == 1 for _, line in lines):  # An alphabet, in which # and , are classes.
+    if all(len(line) == 1 for _, line in lines):  # An alphabet: even # and , are classes.
         return [line for _, line in lines]
     if lines and re.match(r'\s*[\[{]\s*(["\']|\d+:|$)', lines[0][1]):
         raise InputError(f'{path} holds JSON or Python, but must have one class name on each line.')
@@ -41,9 +42,9 @@ def read_class_file(path: str, labels: Collection[str]) -> list[str]:
     lines = [(number, text) for number, line in lines if (text := trimmed(line))]
     lines = [(n, text) for n, text in lines if text[0] != '#' or loose_name(text) in used]
     ids = [as_class_id(label) for label in labels]
-    # How many classes the labels call for, if they are ids.
+    # The number of classes that the labels need, if they are ids.
     count = max(filter(None, ids), default=0) + 1 if ids and None not in ids else None
-    while not (column := _column(lines, path)) and len(lines) > 1:
+    while not (column := _name_column(lines, path)) and len(lines) > 1:
         if not _is_a_title(lines, used, count, path):
             break
         lines = lines[1:]
@@ -51,15 +52,15 @@ def read_class_file(path: str, labels: Collection[str]) -> list[str]:
     names = [_name(text) for _, text in lines]
     if used & {loose_name(name) for name in names}:
         return names
-    return _numbered(lines, bool(used) and count is None, path) or names
+    return _numbered_names(lines, bool(used) and count is None, path) or names
 
 
 def _name(text: str) -> str:
     return typed_name(unquoted(text) or text)
 
 
-def _column(lines: Lines, path: str) -> Lines | None:
-    """Of a table whose header has a column of names: each name, after its id if there are ids."""
+def _name_column(lines: Lines, path: str) -> Lines | None:
+    """Return the name column of a table, as 'id,name' if it has ids. None if it is no table."""
     separator = next((each for each in '\t;,|' if lines and each in lines[0][1]), None)
     if separator is None:
         return None
@@ -67,24 +68,24 @@ def _column(lines: Lines, path: str) -> Lines | None:
     titles = [column_title(cell) for cell in header]
     names, ids = (
         [
-            place
+            index
             for each in patterns
-            for place, title in enumerate(titles)
+            for index, title in enumerate(titles)
             if re.fullmatch(each, title)
         ]
         for patterns in (_NAME_COLUMNS, _ID_COLUMNS)
     )
     names = [
-        place
-        for place in names
-        if not all(''.join(row[place : place + 1]).strip().isdecimal() for row in rows)
+        index
+        for index in names
+        if not all(''.join(row[index : index + 1]).strip().isdecimal() for row in rows)
     ]
     if not names:
         return None
-    places = [*(place for place in ids if place != names[0]), names[0]]
+    indices = [*(index for index in ids if index != names[0]), names[0]]
     column = []
     for (number, text), row in zip(lines[1:], rows, strict=True):
-        cells = [row[place].strip() if place < len(row) else '' for place in places]
+        cells = [row[index].strip() if index < len(row) else '' for index in indices]
         if not cells[-1] or len(row) > len(header):
             raise InputError(
                 f"Line {number} of {path} must have the header's columns, with a name, but is "
@@ -100,9 +101,9 @@ def _is_a_title(lines: Lines, used: set[str], count: int | None, path: str) -> b
     rest = [text for _, text in lines[1:]]
     # pandas calls a column that has no name 0.
     header = _HEADER.fullmatch(name) or (name == '0' and not any(map(str.isdecimal, rest)))
-    set_off = lines[1][0] > number + 1 and len(rest) > 1 and lines[-1][0] - lines[1][0] < len(rest)
+    has_gap = lines[1][0] > number + 1 and len(rest) > 1 and lines[-1][0] - lines[1][0] < len(rest)
     above_a_header = _HEADER.fullmatch(loose_name(rest[0])) and loose_name(rest[0]) not in used
-    if not (header or set_off or above_a_header or _MAY_BE_A_TITLE.fullmatch(name)):
+    if not (header or has_gap or above_a_header or _MAY_BE_A_TITLE.fullmatch(name)):
         return False
     if (count is None and name in used) or (count == len(lines) and '0' in used):
         return False
@@ -115,8 +116,8 @@ def _is_a_title(lines: Lines, used: set[str], count: int | None, path: str) -> b
     )
 
 
-def _numbered(lines: Lines, labels_are_names: bool, path: str) -> list[str] | None:
-    """The names, if each line also gives its class's id."""
+def _numbered_names(lines: Lines, labels_are_names: bool, path: str) -> list[str] | None:
+    """Return the names in the order of their ids if each line also has an id, or else None."""
     for form in (_NUMBER_FIRST, _NUMBER_LAST):
         rows = [row for _, text in lines if (row := form.fullmatch(text))]
         names = {int(row['id']): _name(row['name']) for row in rows}

@@ -1,4 +1,4 @@
-"""Class names, and the ids that labels get from them."""
+"""Reads class names, and turns the labels in a dataset's files into class ids."""
 
 import os
 from collections import Counter
@@ -14,7 +14,7 @@ MAX_CLASS_ID = 2**24
 
 
 def class_folders(folder: str) -> list[str]:
-    """The sorted names of the sub-folders that hold an image."""
+    """Return the sorted names of the sub-folders that hold an image."""
     paths = {name: os.path.join(folder, name) for name in os.listdir(folder) if not is_hidden(name)}
     return sorted(
         normal_name(name)
@@ -26,9 +26,9 @@ def class_folders(folder: str) -> list[str]:
 def read_classes(
     given: Sequence[str] | str | os.PathLike[str], labels: Collection[str] = ()
 ) -> list[str]:
-    """Names from a list, a text file, a folder of class folders or a label-map folder.
+    """Return class names from a list, a text file, a folder of class folders or of label maps.
 
-    The data's ``labels`` help to tell a file's title from its first class.
+    ``labels`` are those that occur in the data. They help to tell a file's title from a class.
     """
     if isinstance(given, (set, frozenset, Mapping)):
         raise InputError(
@@ -54,9 +54,9 @@ def read_classes(
 def number_labels(
     labels: Mapping[str, str], classes: list[str] | None, *, may_be_ids: bool
 ) -> tuple[dict[str, int], list[str] | None]:
-    """The id of each distinct label, and the classes, which stay None if the labels are ids.
+    """Return the id of each label, and the class names, which stay None if the labels are ids.
 
-    ``labels`` says where each was found.
+    ``labels`` maps each distinct label to where it was found, for error messages.
     """
     numbers = {label: number for label in labels if (number := as_class_id(label)) is not None}
     all_named = classes is not None and set(labels) <= set(classes)
@@ -72,10 +72,10 @@ def number_labels(
         classes = sorted(labels)
         if may_be_ids:
             _check_typed_names(classes, numbers, labels)
-    places = {loose_name(name): place for place, name in enumerate(classes)}
-    exact = {name: place for place, name in enumerate(classes)}
-    ids = {label: exact.get(label, places.get(loose_name(label), -1)) for label in labels}
-    if unknown := sorted(label for label, place in ids.items() if place < 0):
+    loose = {loose_name(name): class_id for class_id, name in enumerate(classes)}
+    exact = {name: class_id for class_id, name in enumerate(classes)}
+    ids = {label: exact.get(label, loose.get(loose_name(label), -1)) for label in labels}
+    if unknown := sorted(label for label, class_id in ids.items() if class_id < 0):
         raise InputError(
             f'{labels[unknown[0]]} has the class {unknown[0]!r}, which is not among the '
             f'{len(classes)} given in classes ({", ".join(classes[:3])}, ...).'
@@ -84,20 +84,20 @@ def number_labels(
 
 
 def _check_typed_names(
-    names: list[str], numbers: Collection[str], places: Mapping[str, str]
+    names: list[str], numbers: Collection[str], origins: Mapping[str, str]
 ) -> None:
-    """A slip in a list would otherwise become a class, and shift the ids of the others."""
-    strays = [name for name in names if name not in numbers]
+    """Refuse likely typos in a list. Each would become a class, and shift the others' ids."""
+    words = [name for name in names if name not in numbers]
     if any(map(NUMBER.fullmatch, names)):
-        odd = strays[0] if len(strays) <= len(numbers) or not numbers else min(numbers)
+        suspect = words[0] if len(words) <= len(numbers) or not numbers else min(numbers)
         raise InputError(
-            f'{places[odd]} has the label {odd!r}, but labels must be all class ids from 0 or all '
-            'names. Mend it or, if these are names, list them in classes.'
+            f'{origins[suspect]} has the label {suspect!r}, but labels must be all class ids '
+            'from 0 or all names. Correct it or, if these are names, list them in classes.'
         )
     first: dict[str, str] = {}
     for name in names:
         if (other := first.setdefault(loose_name(name), name)) != name:
             raise InputError(
-                f'{places[name]} has one of the labels {other!r} and {name!r}. Spell them alike, '
+                f'{origins[name]} has one of the labels {other!r} and {name!r}. Spell them alike, '
                 'or list the names in classes.'
             )

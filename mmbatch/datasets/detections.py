@@ -1,4 +1,4 @@
-"""A detector's results in COCO's format, and which image each belongs to."""
+"""Reads a detector's results in COCO's format, and matches them to a dataset's images."""
 
 import json
 import math
@@ -17,7 +17,7 @@ _FORMAT = 'a list of {"image_id": ..., "bbox": [x, y, width, height], "score": .
 
 
 class Detections:
-    """Each image's boxes as x1, y1, x2, y2, the best first.
+    """Each image's detected boxes as x1, y1, x2, y2, sorted from the highest score down.
 
     Args:
         path: The results file.
@@ -33,11 +33,11 @@ class Detections:
         names = _read_names(images) if images is not None else {}
         # An image whose boxes all score too low is still one that the detector saw.
         found: dict[str, list[list[float]]] = defaultdict(list, {n: [] for n in names.values()})
-        for place, entry in enumerate(_read_list(self.path)):
-            image, score, (x, y, width, height) = _read_entry(entry, place, self.path, score_thr)
+        for index, entry in enumerate(_read_list(self.path)):
+            image, score, (x, y, width, height) = _read_entry(entry, index, self.path, score_thr)
             if self.by_name and image not in names:
                 raise InputError(
-                    f'{self.path} has the image_id {image} in entry {place}, which {images} does '
+                    f'{self.path} has the image_id {image} in entry {index}, which {images} does '
                     'not list. Give the annotation file on which the detector ran.'
                 )
             rows = found[names.get(image, image)]
@@ -46,7 +46,7 @@ class Detections:
         self.boxes = {key: np.reshape(sorted(rows), (-1, 5))[:, 1:] for key, rows in found.items()}
 
     def of(self, sample: Mapping[str, object]) -> np.ndarray:
-        """The (N, 4) boxes of a sample with an ``img_id`` or an ``img_path``."""
+        """Return the (N, 4) boxes of a sample that has an ``img_id`` or an ``img_path``."""
         key = self._match(sample)
         return np.empty((0, 4)) if key is None else self.boxes[key]
 
@@ -59,17 +59,20 @@ class Detections:
         return next((key for key in keys if key in self.boxes), None)
 
     def check_matches(self, samples: Iterable[Mapping[str, object]]) -> None:
-        """An image without boxes is usual, so only the whole dataset shows that names differ."""
-        owners: dict[str, object] = {}
+        """Refuse results that match none of the dataset's images, or that match two with one name.
+
+        An image without boxes is normal, so only the whole dataset shows that the names differ.
+        """
+        paths: dict[str, object] = {}
         path = None
         for sample in samples:
             path = sample.get('img_path')
-            if (key := self._match(sample)) is not None and owners.setdefault(key, path) != path:
+            if (key := self._match(sample)) is not None and paths.setdefault(key, path) != path:
                 raise InputError(
-                    f'The image {key!r} of {self.path} could be {owners[key]} or {path}. Name the '
+                    f'The image {key!r} of {self.path} could be {paths[key]} or {path}. Name the '
                     'images with their folders there.'
                 )
-        if not owners:
+        if not paths:
             raise InputError(
                 f'None of the images in {self.path}, such as {list(self.boxes)[:3]}, is one of the '
                 f"dataset's, such as {path}. An image_id must be the sample's img_id or its file "
@@ -78,7 +81,7 @@ class Detections:
 
 
 def _key(name: object) -> str:
-    """An id or a path, without what tools write differently: the suffix, case, 007 and 7.0."""
+    """Normalise an id or a path, as tools differ in suffix, letter case, and 7, 007 or 7.0."""
     text = loose_name(str(name)).replace('\\', '/').removeprefix('./')
     stem, suffix = os.path.splitext(text)
     text = stem if suffix in IMAGE_SUFFIXES or (suffix == '.0' and stem.isdecimal()) else text
@@ -86,29 +89,29 @@ def _key(name: object) -> str:
 
 
 def _read_entry(
-    entry: object, place: int, path: str, score_thr: float
+    entry: object, index: int, path: str, score_thr: float
 ) -> tuple[str, float, list[float]]:
-    """The image's key, the score and the box."""
+    """Return the entry's image key, score and box."""
     fields = entry if isinstance(entry, dict) else {}
     score = next((fields[name] for name in ('score', 'confidence', 'conf') if name in fields), 1)
     try:
         score, *box = numbers = [float(value) for value in (score, *fields['bbox'])]
-        sound = len(box) == 4 and isinstance(fields['bbox'], list)
-        sound = sound and type(fields['image_id']) in (int, float, str)
+        is_valid = len(box) == 4 and isinstance(fields['bbox'], list)
+        is_valid = is_valid and type(fields['image_id']) in (int, float, str)
     except (KeyError, TypeError, ValueError, OverflowError):
-        sound = False
-    if not sound:
-        fault = f'must hold {_FORMAT}'
+        is_valid = False
+    if not is_valid:
+        problem = f'must hold {_FORMAT}'
     elif not all(map(math.isfinite, numbers)):
-        fault = 'must hold finite numbers'
+        problem = 'must hold finite numbers'
     # A little slack, as detectors overshoot the image.
     elif score >= score_thr and 0 < max(box) < 1.5:
-        fault = 'must give boxes in pixels, not from 0 to 1'
+        problem = 'must give boxes in pixels, not from 0 to 1'
     elif 0 < score_thr < 1 and score > 1.5:
-        fault = f'must give scores from 0 to 1, to go with score_thr={score_thr}'
+        problem = f'must give scores from 0 to 1, to go with score_thr={score_thr}'
     else:
         return _key(fields['image_id']), score, box
-    raise InputError(f'{path} {fault}, but entry {place} is {entry!s:.200}.')
+    raise InputError(f'{path} {problem}, but entry {index} is {entry!s:.200}.')
 
 
 def _read_json(path: str | os.PathLike[str]) -> object:

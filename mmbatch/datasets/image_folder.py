@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from mmengine.dataset import BaseDataset
@@ -16,38 +17,60 @@ from mmbatch.storage.image_files import UNSUPPORTED_SUFFIXES, walk_images
 from mmbatch.storage.images import read_image_scale
 from mmbatch.storage.text import normal_name
 
-Indices = int | Sequence[int] | None
-# Serialising a longer list spares the workers' memory. It costs a full garbage collection.
+# Only a longer data list is serialised. That saves the workers' memory, but costs a full garbage
+# collection.
 _FEW_SAMPLES = 10_000
 
 
 @DATASETS.register_module()
 class ImageFolder(BaseDataset):
-    """Images labelled by their class folders, or by a list.
+    """Classification dataset that labels images by their class folders, or by a label list.
+
+    Without ``ann_file``, the images lie at ``data_root/data_prefix/<class>/<image>``. Unlike
+    torchvision's ``ImageFolder``, this is an MMEngine dataset: a sample is a dict that goes through
+    ``pipeline``, and no image is read unless a transform such as ``LoadImage`` reads it.
 
     Args:
         data_root: The folder that ``data_prefix`` and ``ann_file`` are relative to.
-        pipeline: Transforms. They get ``img_path``, ``img_name`` (relative) and ``gt_label``.
-        ann_file: A list with an image's path and its label, a class id or a name, on each line.
-        data_prefix: The sub-folder that holds the images.
-        classes: The names in the order of their ids: a list, a text file, a folder of class
-            folders or a label-map folder. By default, the sorted names that the images have.
-        with_sizes: Read each image's ``width`` and ``height``, for ``group_by_aspect``.
-        indices: Use only these samples, or the first so many.
-        **kwargs: ``metainfo``, ``test_mode``, ``lazy_init`` and ``max_refetch``, as in MMEngine.
+        pipeline: Transforms, or their configs. The first gets a dict with ``img_path``,
+            ``img_name`` (the path relative to the image folder) and ``gt_label`` (the class id).
+            Default: ``()``.
+        ann_file: A text or CSV file that has, on each line, an image's path and its label, which is
+            a class id or a class name. Default: ``''``.
+        data_prefix: The sub-folder of ``data_root`` that holds the images. Default: ``''``.
+        classes: The class names in the order of their ids, as a list, a text file, a folder of
+            class folders or a folder of label maps. If None, they are the sorted names that the
+            images have. Default: ``None``.
+        with_sizes: Whether to read each image's ``width`` and ``height`` from its header, as
+            ``group_by_aspect`` needs. Default: ``False``.
+        indices: Use only the samples with these indices or, for a number, only the first so many.
+            Default: ``None``.
+        **kwargs: Other arguments of MMEngine's ``BaseDataset``, such as ``metainfo``,
+            ``test_mode``, ``lazy_init`` and ``max_refetch``.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from mmbatch import ImageFolder
+        >>> from mmbatch.demo.shapes import draw_shapes
+        >>> draw_shapes(Path('shapes'), 'day', count=12)
+        >>> dataset = ImageFolder('shapes')
+        >>> len(dataset), dataset.metainfo['classes'][:2]
+        (12, ('bar', 'disc'))
+        >>> dataset[2]['img_name'], dataset[2]['gt_label']
+        ('disc/00001.png', 1)
     """
 
     def __init__(
         self,
         data_root: str | os.PathLike[str],
-        pipeline: Sequence[object] = (),
+        pipeline: Sequence[Mapping[str, Any] | Callable[..., Any]] = (),
         *,
         ann_file: str | os.PathLike[str] = '',
         data_prefix: str = '',
         classes: Sequence[str] | str | os.PathLike[str] | None = None,
         with_sizes: bool = False,
-        indices: Indices = None,
-        **kwargs: object,
+        indices: int | Sequence[int] | None = None,
+        **kwargs: Any,
     ) -> None:
         root, prefix, listed = map(os.path.expanduser, (data_root, data_prefix, ann_file or ''))
         self.folder = os.path.normpath(os.path.join(root, prefix))
@@ -67,18 +90,19 @@ class ImageFolder(BaseDataset):
         if classes is not None:
             self._metainfo['classes'] = tuple(classes)
         if self._chosen is not None:
-            entries = [entries[place] for place in _places(len(entries), self._chosen)]
+            entries = [entries[index] for index in _resolve_indices(len(entries), self._chosen)]
         names, labels = [name for name, _ in entries], [ids[label] for _, label in entries]
         self._labels = np.array(labels, np.int64)
-        if odd := [name for name in names if name.lower().endswith(UNSUPPORTED_SUFFIXES)]:
+        if unsupported := [name for name in names if name.lower().endswith(UNSUPPORTED_SUFFIXES)]:
             raise InputError(
-                f"{self.folder} holds {len(odd):,} images of a kind that mmbatch doesn't read, "
-                f'such as {odd[0]}. Convert them to JPEG or PNG, or remove them.'
+                f'{self.folder} holds {len(unsupported):,} images of a kind that mmbatch '
+                f"doesn't read, such as {unsupported[0]}. Convert them to JPEG or PNG, or "
+                'remove them.'
             )
-        for step in self.pipeline.transforms:
-            if hasattr(step, 'check_images'):
-                step.bind_to(self.pipeline, self)
-                step.check_images(self.folder, names, labels, named=classes is not None)
+        for transform in self.pipeline.transforms:
+            if hasattr(transform, 'check_images'):
+                transform.bind_to(self.pipeline, self)
+                transform.check_images(self.folder, names, labels, named=classes is not None)
         data_list: list[dict[str, object]] = [
             {'img_name': name, 'gt_label': label} for name, label in zip(names, labels, strict=True)
         ]
@@ -96,7 +120,7 @@ class ImageFolder(BaseDataset):
         return info
 
     def get_labels(self) -> np.ndarray:
-        """Every sample's class id. No image is read."""
+        """Return every sample's class id, without reading an image."""
         self.full_init()
         return self._labels.copy()
 
@@ -106,29 +130,29 @@ class ImageFolder(BaseDataset):
     def get_subset_(self, indices: Sequence[int] | int) -> None:
         labels = self.get_labels()
         super().get_subset_(indices)
-        self._labels = labels[_places(len(labels), indices)]
+        self._labels = labels[_resolve_indices(len(labels), indices)]
 
     def get_subset(self, indices: Sequence[int] | int) -> 'ImageFolder':
         subset: ImageFolder = super().get_subset(indices)
-        subset._labels = self._labels[_places(len(self), indices)]
+        subset._labels = self._labels[_resolve_indices(len(self), indices)]
         return subset
 
     def _read(self) -> tuple[list[tuple[str, str]], dict[str, int], list[str] | None]:
-        """Each (image, label), the id of each label, and the classes."""
+        """Return the (image, label) pairs, the id of each label, and the class names."""
         given = self._metainfo.get('classes') if self._classes is None else self._classes
         self.has_given_classes = given is not None
         listed = read_label_list(self.ann_file, self.folder) if self.ann_file else None
         if listed:
             entries = listed.entries
-            places = {label: f'Line {n} of {self.ann_file}' for label, n in listed.lines.items()}
+            origins = {label: f'Line {n} of {self.ann_file}' for label, n in listed.lines.items()}
         else:
             entries = self._scan(classes_given=given is not None)
-            places = {label: self.folder for _, label in entries}
-        classes = None if given is None else read_classes(given, places)
+            origins = {label: self.folder for _, label in entries}
+        classes = None if given is None else read_classes(given, origins)
         if listed:
-            listed.refuse_slips(classes or ())
+            listed.check_suspect_labels(classes or ())
         may_be_ids = listed is not None and not listed.are_texts
-        return entries, *number_labels(places, classes, may_be_ids=may_be_ids)
+        return entries, *number_labels(origins, classes, may_be_ids=may_be_ids)
 
     def _scan(self, *, classes_given: bool) -> list[tuple[str, str]]:
         names = list(walk_images(self.folder))
@@ -159,13 +183,13 @@ class ImageFolder(BaseDataset):
         return entries
 
 
-def _places(length: int, indices: Sequence[int] | int) -> list[int]:
-    """MMEngine's ``indices``: a list, the first n samples, or the last if n is negative."""
+def _resolve_indices(length: int, indices: Sequence[int] | int) -> list[int]:
+    """Resolve MMEngine's ``indices``: a list, the first n samples, or the last if n < 0."""
     every = range(length)
     if isinstance(indices, int):
-        places = list(every[:indices] if indices >= 0 else every[indices:])
+        chosen = list(every[:indices] if indices >= 0 else every[indices:])
     else:
-        places = list(indices)
-    if not places or not all(-length <= place < length for place in places):
+        chosen = list(indices)
+    if not chosen or not all(-length <= index < length for index in chosen):
         raise InputError(f'indices must choose among {length:,} samples, but is {indices!s:.80}.')
-    return places
+    return chosen

@@ -1,23 +1,16 @@
-"""Lists of labelled images, as people save them."""
+"""Reads label lists: text or CSV files with an image's path and its label on each line."""
 
 import csv
+import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from mmbatch.datasets.list_header import Header, names_a_label_column, read_header
-from mmbatch.datasets.listed_files import ListedFiles
 from mmbatch.errors import InputError
 from mmbatch.storage.image_files import ALL_SUFFIXES
-from mmbatch.storage.text import (
-    as_class_id,
-    loose_name,
-    read_lines,
-    trimmed,
-    typed_name,
-    unquoted,
-)
+from mmbatch.storage.text import as_class_id, loose_name, read_lines, trimmed, typed_name, unquoted
 
 SPLITS = {'train', 'training', 'val', 'valid', 'validation', 'dev', 'eval', 'test', 'testing'}
 _SUFFIX = '|'.join(map(re.escape, ALL_SUFFIXES))
@@ -32,22 +25,25 @@ _MISSING = re.compile(r'#(N/?[AV]|[A-Z/0]+[!?])|<NA>|N/?A|n/a|NaN|nan|NULL|null|
 
 @dataclass(frozen=True)
 class LabelList:
-    """``entries`` are (image, label), with the image's path spelled as on the disk.
+    """The contents of a label list.
 
-    ``lines`` has the first line of each label. Labels that ``are_texts`` are what the images say,
-    so '7' is no class id, and 'The' is no slip for 'the'.
+    Attributes:
+        entries: The (image, label) pairs. An image's path is spelled as it is on the disk.
+        lines: The number of the first line that has each label.
+        are_texts: Whether the labels are the text that the images show. Then '7' is no class id,
+            and 'The' is no typo for 'the'.
+        suspects: An error message for each label that looks like a mistake.
     """
 
     entries: list[tuple[str, str]]
     lines: dict[str, int]
     are_texts: bool
-    #: For each label that looks like a slip, the message that says so.
-    doubts: dict[str, str]
+    suspects: dict[str, str]
 
-    def refuse_slips(self, classes: Collection[str]) -> None:
-        """A label that is among the given ``classes`` is no slip, however it looks."""
+    def check_suspect_labels(self, classes: Collection[str]) -> None:
+        """Raise for a label that looks like a mistake, unless it is one of ``classes``."""
         known = {loose_name(name) for name in classes}
-        for label, message in self.doubts.items():
+        for label, message in self.suspects.items():
             if loose_name(label) not in known:
                 raise InputError(message)
 
@@ -56,8 +52,45 @@ class _Row(NamedTuple):
     number: int
     image: str
     label: str
-    #: Whether only spaces set the label off, so that its words may be columns.
+    #: Whether only spaces separate the label from the path. Its words may then be columns.
     spaced: bool
+
+
+class ListedFiles:
+    """Finds listed paths on the disk, ignoring letter case. It lists each folder only once."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.exact: dict[str, set[str]] = {}
+        self.loose: dict[str, dict[str, list[str]]] = {}
+
+    def find(self, listed: str) -> str | None:
+        folder, slash, name = listed.rpartition('/')
+        if name in self.exact.get(folder + slash, ()):
+            return listed
+        path = os.path.normpath(listed.replace('\\', '/'))
+        if os.path.isabs(path):
+            path = os.path.relpath(path, self.root)
+        found = ''
+        for part in path.split(os.sep):
+            spelled = part if part == '..' else self._spelling(found, part)
+            if spelled is None:
+                return None
+            found += f'{spelled}/'
+        return found[:-1]
+
+    def _spelling(self, folder: str, name: str) -> str | None:
+        if folder not in self.exact:
+            path = os.path.join(self.root, folder)
+            self.exact[folder] = set(os.listdir(path)) if os.path.isdir(path) else set()
+        if name in self.exact[folder]:
+            return name
+        if folder not in self.loose:
+            self.loose[folder] = {}
+            for present in self.exact[folder]:
+                self.loose[folder].setdefault(loose_name(present), []).append(present)
+        matches = self.loose[folder].get(loose_name(name), [])
+        return matches[0] if len(matches) == 1 else None
 
 
 def read_label_list(path: str, folder: str) -> LabelList:
@@ -71,21 +104,20 @@ def read_label_list(path: str, folder: str) -> LabelList:
             number, line = above[-1]
             if names_a_label_column(line) or not _names_an_image(line, files):
                 header = read_header(line, lines[first][1], f'Line {number} of {path}')
-        repeated = above.pop()[1] if header else None  # Joined lists have it several times.
-        rows = list(
-            _rows([each for each in lines[first:] if each[1] != repeated], header, files, path)
-        )
+        repeated = above.pop()[1] if header else None  # Concatenated lists repeat it.
+        body = [each for each in lines[first:] if each[1] != repeated]
+        rows = list(_rows(body, header, files, path))
     except csv.Error as error:
         raise InputError(f"Can't read {path} as a table: {error}.") from error
     first_lines = {row.label: row.number for row in reversed(rows)}
     for number, line in above:
         if not line.startswith('#') and _is_a_broken_row(line, first_lines, files):
-            raise _misshapen(number, line, path)
+            raise _malformed_line(number, line, path)
     if not rows:
         raise InputError(f"{path} lists no image. Each line must be like 'cats/001.jpg 3'.")
     are_texts = header is not None and header.names[header.label] == 'text'
-    doubts = {} if are_texts else dict(_doubts(rows, path))
-    return LabelList([(row.image, row.label) for row in rows], first_lines, are_texts, doubts)
+    suspects = {} if are_texts else dict(_suspect_labels(rows, path))
+    return LabelList([(row.image, row.label) for row in rows], first_lines, are_texts, suspects)
 
 
 def _is_a_row(line: str) -> bool:
@@ -99,12 +131,12 @@ def _rows(
 ) -> Iterator[_Row]:
     seen: dict[str, str] = {}
     for number, line in lines:
-        cells = _pair(line) if header is None or header.is_plain else _chosen(line, header)
+        cells = _split_row(line, header) if header and not header.is_plain else _split_line(line)
         image = files.find(cells[0]) if cells else None
         if image is None and line.lstrip().startswith('#') and not _MISSING.match(line):
             continue
         if cells is None:
-            raise _misshapen(number, line, path, header)
+            raise _malformed_line(number, line, path, header)
         if image is None:
             raise InputError(
                 f'Line {number} of {path} names {cells[0][:200]!r}, which is not in {files.root}. '
@@ -119,8 +151,8 @@ def _rows(
         yield _Row(number, image, label, cells[2] and header is None)
 
 
-def _pair(line: str) -> tuple[str, str, bool] | None:
-    """The path, the label, and whether only spaces set the label off."""
+def _split_line(line: str) -> tuple[str, str, bool] | None:
+    """Return a line's path and label, and whether only spaces separate them."""
     if (entry := _ENTRY.fullmatch(trimmed(line))) is None:
         return None
     _, image, gap, label = entry.groups()
@@ -136,7 +168,7 @@ def _pair(line: str) -> tuple[str, str, bool] | None:
     return image, label, not separator
 
 
-def _chosen(line: str, header: Header) -> tuple[str, str, bool] | None:
+def _split_row(line: str, header: Header) -> tuple[str, str, bool] | None:
     cells = header.cells(line)
     if len(cells) <= max(header.file, header.label) or any(cells[len(header.names) :]):
         return None
@@ -146,7 +178,7 @@ def _chosen(line: str, header: Header) -> tuple[str, str, bool] | None:
     return (image, label, False) if label and image.lower().endswith(ALL_SUFFIXES) else None
 
 
-def _misshapen(number: int, line: str, path: str, header: Header | None = None) -> InputError:
+def _malformed_line(number: int, line: str, path: str, header: Header | None = None) -> InputError:
     wanted = (
         "be an image's path, with its suffix, and then one label, as in 'cats/001.jpg 3'"
         if header is None or header.is_plain
@@ -160,14 +192,14 @@ def _misshapen(number: int, line: str, path: str, header: Header | None = None) 
 
 
 def _names_an_image(line: str, files: ListedFiles) -> bool:
-    """Whether a line begins with an image's path, less its suffix."""
+    """Return whether the line begins with an image's path that lacks its suffix."""
     line = trimmed(line).replace('"', '')
     stems = (line[: gap.start()] for gap in re.finditer(r'[\s,;|]+|$', line[:500]))
     return any(files.find(stem + suffix) for stem in stems for suffix in ALL_SUFFIXES)
 
 
 def _is_a_broken_row(line: str, labels: Collection[str], files: ListedFiles) -> bool:
-    """Whether a line above the first image's is a row all the same, and no title."""
+    """Return whether a line above the first valid row is a malformed row, and not a title."""
     cells = re.split(r'[\s,;|]+', trimmed(line).replace('"', ''))
     if _NAMES_A_FILE.search(line) or _names_an_image(line, files):
         return True
@@ -178,8 +210,11 @@ def _is_a_broken_row(line: str, labels: Collection[str], files: ListedFiles) -> 
     return cells[1] in labels or (number is not None and number < 1000)
 
 
-def _doubts(rows: list[_Row], path: str) -> Iterator[tuple[str, str]]:
-    """Labels that would become a class by mistake. A class folder vouches for its name."""
+def _suspect_labels(rows: list[_Row], path: str) -> Iterator[tuple[str, str]]:
+    """Yield each label that would become a class by mistake, with its error message.
+
+    A label that is also the name of one of the image's folders is trusted.
+    """
     firsts = {row.label: row for row in reversed(rows)}
     lengths = {len(row.label.split()) if row.spaced else 1 for row in firsts.values()}
     for row in sorted(firsts.values()):
@@ -188,15 +223,15 @@ def _doubts(rows: list[_Row], path: str) -> Iterator[tuple[str, str]]:
             continue
         words, parts = row.label.split(), re.split(r' ?[,;|] ?', row.label)
         if _MISSING.fullmatch(row.label):
-            fault = 'stands for a missing value. Label the image or remove the line'
+            problem = 'stands for a missing value. Label the image or remove the line'
         elif re.fullmatch(r'\[.*\]', row.label) or (len(parts) > 1 and set(parts) <= firsts.keys()):
-            fault = 'is several labels. Keep one'
+            problem = 'is several labels. Keep one'
         elif row.spaced and len(words) > 1 and (len(lengths) == 1 or words[-1].lower() in SPLITS):
-            fault = "may be several columns. Add a header that names 'file', 'label' and the others"
+            problem = "may be several columns. Add a header that names 'file', 'label' and the rest"
         else:
             continue
         message = (
-            f'Line {row.number} of {path} has the label {row.label[:200]!r}, which {fault}. If it '
-            "is a class's name, list the names in classes."
+            f'Line {row.number} of {path} has the label {row.label[:200]!r}, which {problem}. '
+            "If it is a class's name, list the names in classes."
         )
         yield row.label, message

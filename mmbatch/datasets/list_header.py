@@ -1,4 +1,4 @@
-"""The header of a label list, and the columns that its names choose."""
+"""Reads the header of a label list, to find the columns of paths and labels."""
 
 import csv
 import re
@@ -8,7 +8,7 @@ from mmbatch.errors import InputError
 from mmbatch.storage.image_files import ALL_SUFFIXES
 from mmbatch.storage.text import column_title, unquoted
 
-# Each in the order of preference, for a name's small letters and digits.
+# Patterns for a column's name in lower case and without punctuation, the best first.
 _FILE_NAMES = (
     'file',
     '(image|img|photo|picture)?(file|path|filename|filepath)s?|(image|img)name|fname|relpath',
@@ -24,7 +24,7 @@ _NO_LABEL = re.compile('split|fold|set|subset|width|height|id|index')
 
 @dataclass(frozen=True)
 class Header:
-    """``file`` and ``label`` are places in ``names``."""
+    """A label list's header. ``file`` and ``label`` are indices into the column ``names``."""
 
     separator: str
     names: list[str]
@@ -33,7 +33,7 @@ class Header:
 
     @property
     def is_plain(self) -> bool:
-        """Whether rows are a path and a label, which can be told apart without quotes."""
+        """Whether each row is just a path and a label, which can be split without quotes."""
         return len(self.names) == 2 and self.file == 0
 
     def cells(self, row: str) -> list[str]:
@@ -41,26 +41,26 @@ class Header:
 
 
 def read_header(line: str, row: str, where: str) -> Header | None:
-    """The header that ``line`` is for the first ``row``, or None if it is a title or a row."""
+    """Parse ``line`` as the header above the first ``row``. Return None for a title or a row."""
     comment, line = line.startswith('#'), line.removeprefix('# ')
     separator = next((each for each in '\t;,|' if each in line and each in row), ' ')
     names, cells = _names(line, separator), _cells(row, separator)
     while names and not names[-1]:
         names.pop()
-    files, labels = _places(names, _FILE_NAMES), _places(names, _LABEL_NAMES)
+    files, labels = _find_columns(names, _FILE_NAMES), _find_columns(names, _LABEL_NAMES)
     if len(names) < 2 or (separator == ' ' and not (files and len(names) <= len(cells))):
         return None
     if separator != ' ' and not files:
-        files = [place for place, cell in enumerate(cells) if cell.lower().endswith(ALL_SUFFIXES)]
+        files = [index for index, cell in enumerate(cells) if cell.lower().endswith(ALL_SUFFIXES)]
         if not labels and len(names) == 2 and files != [1] and not _NO_LABEL.fullmatch(names[1]):
             return None
-    others = [place for place, name in enumerate(names) if name and place not in files]
+    others = [index for index, name in enumerate(names) if name and index not in files]
     if comment and not (files and labels):
         return None
     if not labels and len(others) == 1 and not _NO_LABEL.fullmatch(names[others[0]]):
         labels = others
-    for places, name, role in ((files, 'file', 'paths'), (labels, 'label', 'labels')):
-        if len(places) != 1:
+    for columns, name, role in ((files, 'file', 'paths'), (labels, 'label', 'labels')):
+        if len(columns) != 1:
             raise InputError(
                 f"{where} has the columns {line.strip()[:200]!r}, which don't tell where the "
                 f'{role} are. Name that one column {name!r}.'
@@ -69,14 +69,14 @@ def read_header(line: str, row: str, where: str) -> Header | None:
 
 
 def names_a_label_column(line: str) -> bool:
-    return bool(_places(_names(re.sub('[\t;,|]', ' ', line), ' '), _LABEL_NAMES))
+    return bool(_find_columns(_names(re.sub('[\t;,|]', ' ', line), ' '), _LABEL_NAMES))
 
 
 def _names(line: str, separator: str) -> list[str]:
     return [column_title(cell) for cell in _cells(line, separator)]
 
 
-def _places(names: list[str], patterns: tuple[str, ...]) -> list[int]:
+def _find_columns(names: list[str], patterns: tuple[str, ...]) -> list[int]:
     found = ([i for i, name in enumerate(names) if re.fullmatch(each, name)] for each in patterns)
     return next(filter(None, found), [])
 

@@ -1,4 +1,4 @@
-"""Tells each sample its source."""
+"""Writes into each sample's metainfo which source it comes from."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -44,7 +44,7 @@ class SourceMarker:
 
 
 def elements_in(packed: object) -> Iterator[BaseDataElement]:
-    """A data sample, or those of its branches or views."""
+    """Yield the data sample, or the data samples of its branches or views."""
     if isinstance(packed, BaseDataElement):
         yield packed
     elif isinstance(packed, (Mapping, list, tuple)):
@@ -53,7 +53,10 @@ def elements_in(packed: object) -> Iterator[BaseDataElement]:
 
 
 class MarkedDataset(Dataset[object]):
-    """Marks the samples for a loader that has no plan. All other attributes are the dataset's."""
+    """Wrapper that marks each sample's source, for a loader that has no plan.
+
+    All other attributes are the wrapped dataset's.
+    """
 
     def __init__(self, dataset: Indexed) -> None:
         self.dataset, self._marker = dataset, SourceMarker(dataset)

@@ -1,6 +1,8 @@
 """Gives sources their names, and finds a source by its name."""
 
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 from mmengine.registry import DATASETS as ALL_DATASETS
 
@@ -10,10 +12,31 @@ from mmbatch.registry import DATASETS
 
 
 @DATASETS.register_module()
-def named_source(dataset_type: object, source_name: object, **options: object) -> object:
-    """Build a dataset of ``dataset_type`` from ``options``, and give it a ``source_name``."""
+def named_source(dataset_type: str | Callable[..., Any], source_name: str, **options: Any) -> Any:
+    """Build a dataset and give it a name, by which ratios, logs and metrics refer to it.
+
+    Under ``mmbatch train``, write ``source_name='lab'`` in the dataset's config instead. Use
+    ``type='mmbatch.named_source'`` where another script builds the config.
+
+    Args:
+        dataset_type: The dataset's class, or its name in MMEngine's ``DATASETS`` registry.
+        source_name: The name. It must not be a number, and must have no slash.
+        **options: The dataset's arguments.
+
+    Returns:
+        The dataset, with the attribute ``source_name``.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from mmbatch import ImageFolder, named_source
+        >>> from mmbatch.demo.shapes import draw_shapes
+        >>> draw_shapes(Path('night'), 'night', count=6)
+        >>> dataset = named_source(ImageFolder, 'night', data_root='night')
+        >>> dataset.source_name, len(dataset)
+        ('night', 6)
+    """
     is_text = isinstance(source_name, str) and source_name.strip() and source_name.isprintable()
-    if not is_text or str(source_name).strip().isdecimal() or '/' in str(source_name):
+    if not is_text or source_name.strip().isdecimal() or '/' in source_name:
         raise InputError(
             f"source_name must be a text such as 'lab', which is no number and has no slash, but "
             f'got {source_name!r}.'
@@ -24,7 +47,7 @@ def named_source(dataset_type: object, source_name: object, **options: object) -
 
 
 def given_names(dataset: object) -> list[str | None]:
-    """The name that the user gave each source, if any."""
+    """Return the name that the user gave each source, or None where there is none."""
     names = [given_name(source) for source in sources_of(dataset)]
     named = list(filter(None, names))
     if len(set(named)) < len(named):
@@ -34,14 +57,14 @@ def given_names(dataset: object) -> list[str | None]:
 
 
 def shown_names(dataset: object) -> list[str]:
-    """A name for each source that no other has."""
+    """Return a unique name for each source, to show in logs and reports."""
     names = [source_name(dataset, number) for number in range(len(given_names(dataset)))]
     counts = Counter(names)
     return [name + f' #{number}' * (counts[name] > 1) for number, name in enumerate(names)]
 
 
 def find_source(dataset: object, wanted: str) -> int:
-    """The number of the source that has this name, or this number."""
+    """Return the number of the source whose name or number is ``wanted``."""
     names = shown_names(dataset)
     if wanted in names:
         return names.index(wanted)

@@ -1,4 +1,8 @@
-"""Looks through dataset wrappers, to find the sources and the datasets that hold samples."""
+"""Looks inside dataset wrappers and concatenations.
+
+A source is one of the datasets that the outermost concatenation joins. A leaf is a dataset that
+holds samples itself.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,13 +19,13 @@ from mmbatch.plan.ragged import Ragged
 
 
 def concat_parts(dataset: Any) -> list[Any]:
-    """The datasets that ``dataset`` joins, if it joins any."""
+    """Return the datasets that ``dataset`` concatenates, or [] if it is no concatenation."""
     joins = has_role(dataset, 'concat_datasets') and hasattr(dataset, 'datasets')
     return list(dataset.datasets) if joins else []
 
 
 def wrapper_chain(dataset: Any) -> list[Any]:
-    """``dataset`` and those that it wraps, down to one that joins sources or holds samples."""
+    """Return ``dataset`` and the datasets that it wraps, down to a concatenation or a leaf."""
     found = [dataset]
     while has_role(dataset, 'dataset_wrappers') and hasattr(dataset, 'dataset'):
         found.append(dataset := dataset.dataset)
@@ -29,12 +33,12 @@ def wrapper_chain(dataset: Any) -> list[Any]:
 
 
 def is_same_dataset(dataset: object, other: object) -> bool:
-    """Whether the two are one dataset, or twins that share their attributes."""
+    """Return whether the two are one dataset, or proxies that share its attributes."""
     return getattr(dataset, '__dict__', dataset) is getattr(other, '__dict__', other)
 
 
 def iter_datasets(dataset: object) -> Iterator[Any]:
-    """``dataset`` and all the datasets inside it."""
+    """Yield ``dataset`` and all the datasets inside it."""
     found = wrapper_chain(dataset)
     yield from found
     for part in concat_parts(found[-1]):
@@ -42,7 +46,7 @@ def iter_datasets(dataset: object) -> Iterator[Any]:
 
 
 def leaf_datasets(dataset: object) -> list[Any]:
-    """The datasets inside ``dataset`` that hold samples themselves."""
+    """Return the datasets inside ``dataset`` that hold samples themselves."""
     return [
         one
         for one in iter_datasets(dataset)
@@ -51,45 +55,45 @@ def leaf_datasets(dataset: object) -> list[Any]:
 
 
 def inner_index(wrapper: object, index: int) -> int:
-    """The index in ``wrapper.dataset`` of the wrapper's sample."""
+    """Return the index in ``wrapper.dataset`` of the wrapper's sample ``index``."""
     if isinstance(wrapper, RepeatDataset):
         return index % len(wrapper.dataset)
-    listed = _listed(wrapper)
-    return index if listed is None else int(listed[index])
+    indices = _selected_indices(wrapper)
+    return index if indices is None else int(indices[index])
 
 
 def find_layout(dataset: Any) -> Layout:
-    """The sources are the parts of the outermost dataset that joins any. Else there is one."""
+    """Return which indices of ``dataset`` belong to which source."""
     if has_class_name(dataset, '_SlicedDataset'):
         raise InputError(
             'num_batch_per_epoch would train on the first samples of the dataset only. Remove it '
             'and give the sampler epoch_size=, the number of samples in an epoch.'
         )
-    *wrappers, core = wrapper_chain(dataset)
-    if not concat_parts(core):
+    *wrappers, inner = wrapper_chain(dataset)
+    if not concat_parts(inner):
         return Layout([len(dataset)])
-    layout = Layout(_part_sizes(core))
+    layout = Layout(_part_sizes(inner))
     for wrapper in reversed(wrappers):
         if isinstance(wrapper, RepeatDataset):
             layout = RepeatedLayout(layout, wrapper.times)
-        elif (listed := _listed(wrapper)) is not None:
-            layout = ListedLayout(layout, np.asarray(listed, np.int64))
+        elif (indices := _selected_indices(wrapper)) is not None:
+            layout = ListedLayout(layout, np.asarray(indices, np.int64))
     return layout
 
 
 def sources_of(dataset: object) -> list[Any]:
-    """The parts of the outermost dataset that joins any, or else ``dataset`` alone."""
+    """Return the parts of the outermost concatenation or, without one, ``[dataset]``."""
     return concat_parts(wrapper_chain(dataset)[-1]) or [dataset]
 
 
 def given_name(source: object) -> str | None:
-    """The ``source_name`` of a dataset, or of one that it wraps."""
+    """Return the ``source_name`` of a dataset, or of one that it wraps."""
     names = (getattr(layer, 'source_name', None) for layer in wrapper_chain(source))
     return next((name for name in names if isinstance(name, str)), None)
 
 
 def source_name(dataset: object, source: int) -> str:
-    """The source's given name, or else its class with its annotation file or folder."""
+    """Return the source's given name, or else its class with its annotation file or folder."""
     part = sources_of(dataset)[source]
     if name := given_name(part):
         return name
@@ -101,11 +105,14 @@ def source_name(dataset: object, source: int) -> str:
 
 
 def per_sample(dataset: object, read: Callable[[Any], Ragged], needed_by: str) -> Ragged:
-    """A row for each index of ``dataset``, from ``read`` on the datasets that hold the samples."""
-    *wrappers, core = wrapper_chain(dataset)
-    if not (joined := concat_parts(core)):
-        rows = read(core) if len(core) else Ragged(np.zeros(0, np.int64))
-    elif _part_sizes(core) != [len(part) for part in joined]:
+    """Call ``read`` on each leaf, and return its rows in the order of ``dataset``'s indices.
+
+    ``needed_by`` names the feature that needs the rows, for an error message.
+    """
+    *wrappers, inner = wrapper_chain(dataset)
+    if not (joined := concat_parts(inner)):
+        rows = read(inner) if len(inner) else Ragged(np.zeros(0, np.int64))
+    elif _part_sizes(inner) != [len(part) for part in joined]:
         raise InputError(
             f'{needed_by} must know which sample an index is, but with sample_ratio_factor, '
             'CombinedDataset picks that at random. Remove sample_ratio_factor and give the '
@@ -116,13 +123,13 @@ def per_sample(dataset: object, read: Callable[[Any], Ragged], needed_by: str) -
     for wrapper in reversed(wrappers):
         if isinstance(wrapper, RepeatDataset):
             rows = rows.take(np.tile(np.arange(len(rows)), wrapper.times))
-        elif (listed := _listed(wrapper)) is not None:
-            rows = rows.take(np.asarray(listed, np.int64))
+        elif (indices := _selected_indices(wrapper)) is not None:
+            rows = rows.take(np.asarray(indices, np.int64))
     return rows
 
 
 def data_info(dataset: Any, index: int) -> dict[str, Any]:
-    """A sample's entry in the data list, or nothing if the dataset has no such list."""
+    """Return a sample's entry in the data list, or {} if the dataset has no data list."""
     if not hasattr(dataset, 'get_data_info'):
         return {}
     # mmpose's method only adds deep copies of the skeleton, which take most of its time.
@@ -132,16 +139,16 @@ def data_info(dataset: Any, index: int) -> dict[str, Any]:
 
 
 def sampled_data_infos(dataset: Any, most: int = 64) -> Iterator[dict[str, Any]]:
-    """The ``data_info`` of up to ``most`` samples, evenly spread over the dataset."""
+    """Yield the ``data_info`` of up to ``most`` samples, evenly spread over the dataset."""
     return (data_info(dataset, i) for i in range(0, len(dataset), len(dataset) // most + 1))
 
 
-def _part_sizes(core: Any) -> list[int]:
+def _part_sizes(inner: Any) -> list[int]:
     # CombinedDataset's own lengths include sample_ratio_factor.
-    return list(getattr(core, '_lens', None) or map(len, core.datasets))
+    return list(getattr(inner, '_lens', None) or map(len, inner.datasets))
 
 
-def _listed(wrapper: object) -> Sequence[int] | None:
+def _selected_indices(wrapper: object) -> Sequence[int] | None:
     if isinstance(wrapper, ClassBalancedDataset):
         wrapper.full_init()
         return wrapper.repeat_indices
@@ -149,6 +156,6 @@ def _listed(wrapper: object) -> Sequence[int] | None:
 
 
 def metainfo_of(dataset: object) -> Mapping[str, object]:
-    """mmdet's ``ConcatDataset`` has a list where its sources differ."""
+    """Return the dataset's metainfo, or {}. If mmdet gives one for each source, the first."""
     metainfo = getattr(dataset, 'metainfo', None) or {}
     return metainfo[0] if isinstance(metainfo, list) else metainfo

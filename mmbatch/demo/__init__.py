@@ -1,1 +1,1 @@
-"""Drawn data and the demos that train on it."""
+"""Synthetic data, and the demos that train on it."""

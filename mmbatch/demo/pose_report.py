@@ -1,4 +1,4 @@
-"""The pose demo's last words: what the model received, its AP and a picture of its predictions."""
+"""Prints the pose demo's results: what the model received, its AP and its predictions."""
 
 import sys
 from collections import Counter
@@ -20,7 +20,7 @@ _COLUMNS, _ZOOM = 6, 2
 
 @HOOKS.register_module()
 class PoseDemoReport(Hook):
-    """Watches the model's own inputs, so that it reports what happened and not what was planned."""
+    """Hook that counts the model's real inputs, to report what happened and not the plan."""
 
     def __init__(self) -> None:
         self.sources: Counter[str] = Counter()
@@ -40,8 +40,8 @@ class PoseDemoReport(Hook):
         if runner.rank == 0:
             loss = runner.message_hub.get_scalar('train/loss').mean(50)
             # Not on stdout, which `make demo` sends to a file.
-            told = f'Epoch {runner.epoch + 1} of {runner.max_epochs}, loss {loss:.2f}'
-            print(told, file=sys.stderr)
+            message = f'Epoch {runner.epoch + 1} of {runner.max_epochs}, loss {loss:.2f}'
+            print(message, file=sys.stderr)
 
     def after_val_iter(
         self, runner: Runner, batch_idx: int, data_batch: object, outputs: Sequence[BaseDataElement]
@@ -65,23 +65,23 @@ class PoseDemoReport(Hook):
             for (height, width), count in sorted(self.sizes.items()):
                 print(f'  {count:6,} batches of {width} x {height}')
         if self.metrics:
-            picture = Path(runner.work_dir, 'predictions.png')
+            path = Path(runner.work_dir, 'predictions.png')
             columns = min(map(len, self.predictions.values()))
-            rows = [np.hstack(list(map(_tile, row[:columns]))) for row in self.predictions.values()]
-            cv2.imencode('.png', np.vstack(rows))[1].tofile(picture)
+            rows = [np.hstack(list(map(_draw, row[:columns]))) for row in self.predictions.values()]
+            cv2.imencode('.png', np.vstack(rows))[1].tofile(path)
             print(f'COCO AP on unseen images: {self.metrics["coco/AP"]:.3f}')
             for name in self.predictions:
-                if (own := self.metrics.get(f'{name}/coco/AP')) is not None:
-                    print(f'  on those of {name:<6} {own:.3f}')
-            print(f'Predictions, as thin lines over the figures: {picture}')
+                if (ap := self.metrics.get(f'{name}/coco/AP')) is not None:
+                    print(f'  on those of {name:<6} {ap:.3f}')
+            print(f'Predictions, as thin lines over the figures: {path}')
 
 
-def _tile(sample: BaseDataElement) -> np.ndarray:
+def _draw(sample: BaseDataElement) -> np.ndarray:
     import mmcv
 
     image = mmcv.imrescale(mmcv.imread(sample.img_path), _ZOOM)
     ink = (0, 0, 0) if image.mean() > 128 else (255, 255, 255)
-    found = sample.pred_instances
-    for keypoints in found.keypoints[found.bbox_scores > 0.3]:
-        draw_skeleton(image, (keypoints + 0.5) * _ZOOM - 0.5, thickness=1, colour=ink)
+    instances = sample.pred_instances
+    for keypoints in instances.keypoints[instances.bbox_scores > 0.3]:
+        draw_skeleton(image, (keypoints + 0.5) * _ZOOM - 0.5, thickness=1, color=ink)
     return image

@@ -56,7 +56,7 @@ def draw_sets(folder: Path, sets: dict[str, tuple[int, float]] = SETS) -> None:
 
 
 def _pose(rng: np.random.Generator) -> np.ndarray:
-    """(17, 2) keypoints of a figure about 1 high, which faces us and does star jumps."""
+    """Return (17, 2) keypoints of a figure about 1 high, which faces us and does star jumps."""
     points = np.zeros((17, 2))
     points[:5] = _FACE
     jump = rng.uniform(0.2, 2.1)
@@ -70,8 +70,8 @@ def _pose(rng: np.random.Generator) -> np.ndarray:
 
 
 def _place(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    turn = cv2.getRotationMatrix2D((0, 0), rng.uniform(-15, 15), SIDE * rng.uniform(0.55, 0.8))
-    points = points @ turn[:, :2].T
+    rotation = cv2.getRotationMatrix2D((0, 0), rng.uniform(-15, 15), SIDE * rng.uniform(0.55, 0.8))
+    points = points @ rotation[:, :2].T
     return points + rng.uniform(7 - points.min(0), SIDE - 7 - points.max(0))
 
 
@@ -86,16 +86,17 @@ def draw_skeleton(
     image: np.ndarray,
     keypoints: np.ndarray,
     thickness: int,
-    colour: tuple[int, int, int] | None = None,
+    color: tuple[int, int, int] | None = None,
 ) -> None:
-    """Draw (17, 2) keypoints into a BGR image, as a figure or an outline in ``colour``."""
+    """Draw (17, 2) keypoints into a BGR image, as a figure or an outline in ``color``."""
     # OpenCV takes ints, with `shift` bits of them after the point.
     points = [tuple(point) for point in np.round(keypoints * 16).astype(int).tolist()]
-    for (start, end), own in LIMBS.items():
-        cv2.line(image, points[start], points[end], colour or own, thickness, cv2.LINE_AA, shift=4)
+    for (start, end), limb_color in LIMBS.items():
+        ink = color or limb_color
+        cv2.line(image, points[start], points[end], ink, thickness, cv2.LINE_AA, shift=4)
     radius = round(8 * float(np.linalg.norm(keypoints[3] - keypoints[4])))
-    fill = thickness if colour else -1
-    cv2.circle(image, points[0], radius, colour or (90, 140, 200), fill, cv2.LINE_AA, shift=4)
+    fill = thickness if color else -1
+    cv2.circle(image, points[0], radius, color or (90, 140, 200), fill, cv2.LINE_AA, shift=4)
 
 
 def _annotate(keypoints: np.ndarray) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""The whole token-label job on drawn data: a teacher, label maps, and a smaller student."""
+"""Demo of token labelling on synthetic data: a teacher, its label maps, and a smaller student."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -21,8 +21,8 @@ SCALES = [40, 48, 64]
 BATCH_SIZE = 32
 
 
-class _Tally(Hook):
-    """Counts what really reaches the model, and reports progress."""
+class _RunStats(Hook):
+    """Hook that counts the sources and sizes that reach the model, and reports progress."""
 
     def __init__(self, report: Callable[[str], None]) -> None:
         self.report = report
@@ -51,7 +51,7 @@ def run_demo(folder: Path, steps: int, report: Callable[[str], None] = print) ->
         draw_shapes(folder / 'val' / source, source, 180, seed=1)
 
     report('Training the teacher on plain labels.')
-    taught = _train(_config(folder, steps, student=False), report)
+    teacher_run = _train(_config(folder, steps, student=False), report)
 
     report('Labelling every part of every image with it.')
     teacher = trained_teacher(str(folder / 'teacher' / f'iter_{steps}.pth'))
@@ -60,32 +60,32 @@ def run_demo(folder: Path, steps: int, report: Callable[[str], None] = print) ->
         label_images(teacher, images, find_images(images), folder / 'maps' / source, batch_size=64)
 
     report('Training a smaller student on token labels, mixed sources and changing sizes.')
-    learnt = _train(_config(folder, steps, student=True), report)
-    total = learnt.sources.total()
-    shares = ', '.join(f'{name} {learnt.sources[name] / total:.1%}' for name in COUNTS)
-    sizes = ', '.join(f'{count} of {size} px' for size, count in sorted(learnt.sizes.items()))
+    student_run = _train(_config(folder, steps, student=True), report)
+    total = student_run.sources.total()
+    shares = ', '.join(f'{name} {student_run.sources[name] / total:.1%}' for name in COUNTS)
+    sizes = ', '.join(f'{count} of {size} px' for size, count in sorted(student_run.sizes.items()))
     report(f'Sources that the student received: {shares}. Batches: {sizes}.')
-    accuracy = learnt.metrics['accuracy/top1']
-    report(f'Teacher accuracy on unseen images: {taught.metrics["accuracy/top1"]:.1f}%')
+    accuracy = student_run.metrics['accuracy/top1']
+    report(f'Teacher accuracy on unseen images: {teacher_run.metrics["accuracy/top1"]:.1f}%')
     report(f'Student accuracy on unseen images: {accuracy:.1f}%')
     return accuracy
 
 
-def _train(config: Config, report: Callable[[str], None]) -> _Tally:
-    runner, tally = build_runner(config), _Tally(report)
-    runner.register_hook(tally)
+def _train(config: Config, report: Callable[[str], None]) -> _RunStats:
+    runner, stats = build_runner(config), _RunStats(report)
+    runner.register_hook(stats)
     runner.train()
-    return tally
+    return stats
 
 
 def _config(folder: Path, steps: int, student: bool) -> Config:
-    def dataset(split: str, steps: Callable[[str], list[object]]) -> dict[str, object]:
+    def dataset(split: str, transforms: Callable[[str], list[object]]) -> dict[str, object]:
         load, pack = {'type': 'mmbatch.LoadImage'}, {'type': 'mmbatch.PackClsInputs'}
         parts = [
             {
                 'type': 'mmbatch.ImageFolder',
                 'data_root': str(folder / split / source),
-                'pipeline': [load, *steps(source), pack],
+                'pipeline': [load, *transforms(source), pack],
             }
             for source in COUNTS
         ]
@@ -108,7 +108,7 @@ def _config(folder: Path, steps: int, student: bool) -> Config:
             'scales': SCALES,
             'divided_factor': 8,
         }
-    view = {'type': 'mmbatch.CenterCrop', 'scale': SIDE, 'crop_pct': 1}
+    center_crop = {'type': 'mmbatch.CenterCrop', 'scale': SIDE, 'crop_pct': 1}
     widths = (12, 24, 48) if student else (16, 32, 64)
     settings = {
         'model': {
@@ -121,7 +121,7 @@ def _config(folder: Path, steps: int, student: bool) -> Config:
         'train_dataloader': train,
         'val_dataloader': {
             'batch_size': 60,
-            'dataset': dataset('val', lambda source: [view]),
+            'dataset': dataset('val', lambda source: [center_crop]),
             'sampler': {'type': 'DefaultSampler', 'shuffle': False},
         },
         'val_evaluator': {'type': 'mmbatch.Accuracy', 'topk': 1},

@@ -12,7 +12,7 @@ from mmbatch.storage.images import read_image_scale
 
 @DATASETS.register_module()
 class WordCrops(BaseDataset):
-    """``ann_file`` is tab-separated. Its header names the columns ``file`` and ``text``."""
+    """Dataset of word images. ``ann_file`` is tab-separated, with columns ``file`` and ``text``."""
 
     def load_data_list(self) -> list[dict[str, str | int]]:
         try:

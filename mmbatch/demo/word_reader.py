@@ -20,13 +20,13 @@ _STRIDES = [(2, 2), (2, 2), (2, 2), (1, 1)]
 _ROWS = 4
 
 
-def spell(text: str) -> str:
+def normalize_text(text: str) -> str:
     return ''.join(letter for letter in text.lower() if letter in ALPHABET[1:])
 
 
 @MODELS.register_module()
 class WordReader(BaseModel):
-    """Convolutions and CTC (Graves et al. 2006), on images of any height and width."""
+    """Convolutional word reader with a CTC loss (Graves et al. 2006), for images of any size."""
 
     def __init__(self, channels: int = 64, data_preprocessor: ConfigDict | None = None) -> None:
         super().__init__(data_preprocessor)
@@ -54,7 +54,7 @@ class WordReader(BaseModel):
         columns = F.adaptive_avg_pool2d(features, (_ROWS, features.shape[-1])).flatten(1, 2)
         scores = self.head(columns.permute(2, 0, 1)).float().log_softmax(2)
         if mode == 'loss':
-            texts = [spell(sample.text) for sample in data_samples]
+            texts = [normalize_text(sample.text) for sample in data_samples]
             targets = torch.tensor([ALPHABET.index(c) for c in ''.join(texts)], dtype=torch.long)
             sizes = torch.tensor([len(text) for text in texts])
             return {'loss': F.ctc_loss(scores, targets, lengths, sizes, zero_infinity=True)}
@@ -77,7 +77,8 @@ class WordAccuracy(BaseMetric):
         self, data_batch: object, data_samples: Sequence[Mapping[str, str | float]]
     ) -> None:
         self.results += [
-            (s['pred_text'] == spell(str(s['text'])), s['pred_score']) for s in data_samples
+            (s['pred_text'] == normalize_text(str(s['text'])), s['pred_score'])
+            for s in data_samples
         ]
 
     def compute_metrics(self, results: list[tuple[bool, float]]) -> dict[str, float]:

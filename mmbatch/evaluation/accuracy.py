@@ -14,13 +14,27 @@ Metrics = dict[str, float | dict[str, float]]
 
 @METRICS.register_module()
 class Accuracy(BaseMetric):
-    """The percentage of samples whose ``gt_label`` is among the k best of their ``pred_score``.
+    """Top-k accuracy, in percent.
+
+    A sample counts as correct if its ``gt_label`` is among the k classes with the highest
+    ``pred_score``, which has the shape (num_classes,). A sample with a NaN score counts as wrong.
 
     Args:
-        topk: Each k to report, as ``accuracy/top1`` and so on.
-        by_class: Also report ``accuracy/by_class``, the top-1 accuracy of each class that has
-            samples, and their mean, ``accuracy/class_mean``.
-        **kwargs: ``prefix`` and ``collect_device``, as in MMEngine.
+        topk: Each k to report, as ``accuracy/top1`` and so on. Default: ``(1, 5)``.
+        by_class: Whether to also report ``accuracy/by_class``, the top-1 accuracy of each class
+            that has samples, and their mean, ``accuracy/class_mean``. Default: ``False``.
+        **kwargs: ``prefix``, ``collect_device`` and ``collect_dir``, as in MMEngine's
+            ``BaseMetric``.
+
+    Example:
+        >>> import torch
+        >>> from mmbatch import Accuracy
+        >>> scores = torch.tensor([0.1, 0.7, 0.2])
+        >>> samples = [{'pred_score': scores, 'gt_label': torch.tensor(label)} for label in (1, 2)]
+        >>> metric = Accuracy(topk=(1, 2))
+        >>> metric.process(None, samples)
+        >>> metric.evaluate(size=2)
+        {'accuracy/top1': 50.0, 'accuracy/top2': 100.0}
     """
 
     default_prefix = 'accuracy'
@@ -38,29 +52,30 @@ class Accuracy(BaseMetric):
     ) -> None:
         scores = torch.stack([sample['pred_score'] for sample in data_samples]).cpu()
         labels = torch.tensor([int(sample['gt_label']) for sample in data_samples])
-        num_classes, worst = scores.shape[1], max(self.topk)
+        num_classes, max_k = scores.shape[1], max(self.topk)
         if labels.max() >= num_classes:
             raise InputError(
                 f'A sample has the label {int(labels.max())}, but the model has {num_classes} '
                 'classes, numbered from 0.'
             )
-        hits = scores.topk(min(worst, num_classes)).indices == labels[:, None]
+        hits = scores.topk(min(max_k, num_classes)).indices == labels[:, None]
         # A model that has diverged to NaN gets nothing right.
         found = hits.any(1) & ~scores.isnan().any(1)
-        places = torch.where(found, hits.byte().argmax(1), worst)
-        self.results.extend(zip(places.tolist(), labels.tolist(), strict=True))
+        ranks = torch.where(found, hits.byte().argmax(1), max_k)
+        self.results.extend(zip(ranks.tolist(), labels.tolist(), strict=True))
 
     def compute_metrics(self, results: list[tuple[int, int]]) -> Metrics:
-        places, labels = np.array(results).reshape(-1, 2).T
-        metrics: Metrics = {f'top{k}': float(100 * (places < k).mean()) for k in self.topk}
+        ranks, labels = np.array(results).reshape(-1, 2).T
+        metrics: Metrics = {f'top{k}': float(100 * (ranks < k).mean()) for k in self.topk}
         if self.by_class:
             present, rows = np.unique(labels, return_inverse=True)
-            each = 100 * np.bincount(rows, places == 0) / np.bincount(rows)
+            accuracies = 100 * np.bincount(rows, ranks == 0) / np.bincount(rows)
             names = dict(enumerate((self.dataset_meta or {}).get('classes') or ()))
-            metrics['class_mean'] = float(each.mean())
-            # One entry: the log would average over epochs a key such as 'blossom', as a loss.
+            metrics['class_mean'] = float(accuracies.mean())
+            # The classes share one entry. As a key of its own, a name such as 'blossom' would be
+            # averaged over epochs by the log, because it contains 'loss'.
             metrics['by_class'] = {
                 str(names.get(label, label)): round(value, 2)
-                for label, value in zip(present.tolist(), each.tolist(), strict=True)
+                for label, value in zip(present.tolist(), accuracies.tolist(), strict=True)
             }
         return metrics

@@ -1,4 +1,4 @@
-"""Builds an evaluator for each source, from the config of the one for all."""
+"""Builds an evaluator for each source, from the config of the overall evaluator."""
 
 import copy
 import os
@@ -20,12 +20,12 @@ from mmbatch.datasets.wrappers import (
     sources_of,
     wrapper_chain,
 )
-from mmbatch.evaluation.evaluator import Part, SourceEvaluator
+from mmbatch.evaluation.evaluator import SourceEvaluator, SourcePart
 from mmbatch.evaluation.ground_truth import Source, converters_of, write_joined
 from mmbatch.hosts import has_class_name
 
 Options = dict[str, object]
-#: Where metrics write their results, which a source's would overwrite.
+#: The options that say where a metric writes. A source's metric would overwrite the overall files.
 _OUTPUTS = ('outfile_prefix', 'output_dir')
 
 
@@ -41,39 +41,38 @@ def evaluate_by_source(loop: BaseLoop) -> None:
     if not all(hasattr(source, 'metainfo') for source in sources):
         return  # Only MMEngine's datasets give data samples, which can be marked.
     sizes = find_layout(dataset).sizes.tolist()
-    filled = {number: source for number, source in enumerate(sources) if sizes[number]}
+    non_empty = {number: source for number, source in enumerate(sources) if sizes[number]}
     overall: Evaluator | None = None
     files = None
-    if has_class_name(
-        stock, 'MultiDatasetEvaluator'
-    ):  # mmpose's, which tells sources apart by their format.
-        if not (own := _by_format(stock, filled)):
+    # mmpose's evaluator tells sources apart by their format.
+    if has_class_name(stock, 'MultiDatasetEvaluator'):
+        if not (evaluators := _by_format(stock, non_empty)):
             return
-    elif _is_plain(config, stock):
+    elif _can_rebuild(config, stock):
         builder = _Builder(runner, config, stock, dataset)
-        own = {number: builder.of_source(source) for number, source in filled.items()}
-        overall, files = builder.overall(filled)
+        evaluators = {number: builder.for_source(source) for number, source in non_empty.items()}
+        overall, files = builder.overall(non_empty)
     else:
         return
     names = given_names(dataset)
-    parts = {
-        number: Part(names[number] or f'source_{number}', sources[number], sizes[number], evaluator)
-        for number, evaluator in own.items()
-    }
+    parts = {}
+    for number, evaluator in evaluators.items():
+        prefix = names[number] or f'source_{number}'
+        parts[number] = SourcePart(prefix, sources[number], sizes[number], evaluator)
     loop.evaluator = SourceEvaluator(overall, parts, len(dataset), files)
     if isinstance(loader, DataLoader):
         vars(loader)['dataset'] = MarkedDataset(dataset)
 
 
 def _by_format(stock: Evaluator, sources: Mapping[int, object]) -> dict[int, Evaluator]:
-    """Each source takes the next metric of its format. Empty unless they pair up."""
-    left, paired = list(stock.metrics), {}
+    """Give each source the next metric of its format. Return {} unless they all pair up."""
+    unpaired, paired = list(stock.metrics), {}
     for number, source in sources.items():
         name = metainfo_of(source).get('dataset_name')
-        if alike := [metric for metric in left if metric.dataset_meta['dataset_name'] == name]:
-            left.remove(alike[0])
-            paired[number] = Evaluator(alike[:1])
-    return paired if not left and len(paired) == len(sources) else {}
+        if found := [metric for metric in unpaired if metric.dataset_meta['dataset_name'] == name]:
+            unpaired.remove(found[0])
+            paired[number] = Evaluator(found[:1])
+    return paired if not unpaired and len(paired) == len(sources) else {}
 
 
 def _metrics_in(config: object) -> list[Options]:
@@ -81,8 +80,8 @@ def _metrics_in(config: object) -> list[Options]:
     return list(listed) if isinstance(listed, (list, tuple)) else [cast(Options, listed)]
 
 
-def _is_plain(config: object, stock: Evaluator) -> bool:
-    """Whether the config describes the metrics, and any of them gives figures."""
+def _can_rebuild(config: object, stock: Evaluator) -> bool:
+    """Return whether the metrics can be rebuilt from the config, and any of them gives a score."""
     options = _metrics_in(config)
     described = len(options) == len(stock.metrics) and all(isinstance(o, dict) for o in options)
     return described and not all(map(_only_writes, stock.metrics))
@@ -93,46 +92,53 @@ def _only_writes(metric: object) -> bool:
 
 
 class _Builder:
+    """Builds evaluators from the config. With ``alone``, the evaluator scores one source."""
+
     def __init__(self, runner: Runner, config: object, stock: Evaluator, dataset: object) -> None:
         self._runner, self._config, self._stock = runner, config, stock
-        self._whole = wrapper_chain(dataset)[-1]
+        self._dataset = wrapper_chain(dataset)[-1]
         pairs = list(zip(_metrics_in(config), stock.metrics, strict=True))
         # Given no file, mmpose's metric takes that of the source which was built last.
         self._reads = [bool(o.get('ann_file')) or hasattr(m, 'ann_file') for o, m in pairs]
-        self._named = {os.path.abspath(str(o['ann_file'])) for o, _ in pairs if o.get('ann_file')}
+        self._files = {os.path.abspath(str(o['ann_file'])) for o, _ in pairs if o.get('ann_file')}
         self._converts = any(o.get('gt_converter') or o.get('pred_converter') for o, _ in pairs)
 
-    def of_source(self, source: object) -> Evaluator:
+    def for_source(self, source: object) -> Evaluator:
         # The sources of a CombinedDataset are all converted to its skeleton.
-        meta = metainfo_of(
-            self._whole if has_class_name(self._whole, 'CombinedDataset') else source
-        )
+        is_combined = has_class_name(self._dataset, 'CombinedDataset')
+        meta = metainfo_of(self._dataset if is_combined else source)
         files = list(_by_file([source]).values())
         evaluator = None
         if len(files) == 1 and converters_of(source) and not self._converts:
-            evaluator = self._on_joined(files, meta, alone=True)
+            evaluator = self._build_joined(files, meta, alone=True)
         if evaluator is None:
             file = files[0].ann_file if len(files) == 1 else None
             evaluator = self._build(file, meta, alone=True)
         return evaluator
 
     def overall(self, sources: Mapping[int, object]) -> tuple[Evaluator, dict[int, int] | None]:
-        """The stock evaluator, unless it would mix up the images of two files that share an id."""
+        """Return the evaluator of all sources and, if it joins ids, each source's file number.
+
+        It is the stock evaluator, unless that would mix up the images of two files that share an
+        id.
+        """
         by_file = _by_file(list(sources.values()))
-        own = {number: list(_by_file([source])) for number, source in sources.items()}
-        has_ids = any(self._reads) or any(
-            has_class_name(m, 'CocoMetric') for m in self._stock.metrics
-        )
-        is_joined_already = bool(self._named) and not self._named & by_file.keys()
-        if not has_ids or is_joined_already or len(by_file) < 2 or {*map(len, own.values())} != {1}:
+        source_files = {number: list(_by_file([source])) for number, source in sources.items()}
+        is_coco = any(has_class_name(metric, 'CocoMetric') for metric in self._stock.metrics)
+        has_ids = is_coco or any(self._reads)
+        is_joined_already = bool(self._files) and not self._files & by_file.keys()
+        has_one_file_each = all(len(files) == 1 for files in source_files.values())
+        if not has_ids or is_joined_already or len(by_file) < 2 or not has_one_file_each:
             return self._stock, None
-        files = {number: list(by_file).index(file) for number, (file,) in own.items()}
+        files = {number: list(by_file).index(file) for number, (file,) in source_files.items()}
         if not any(self._reads):
             return self._stock, files
-        joined = self._on_joined(list(by_file.values()), metainfo_of(self._whole), alone=False)
+        joined = self._build_joined(list(by_file.values()), metainfo_of(self._dataset), alone=False)
         return (self._stock, None) if joined is None else (joined, files)
 
-    def _on_joined(self, sources: Sequence[Source], meta: object, alone: bool) -> Evaluator | None:
+    def _build_joined(
+        self, sources: Sequence[Source], meta: object, alone: bool
+    ) -> Evaluator | None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, 'joined.json')
             is_written = any(self._reads) and write_joined(sources, path)
@@ -153,5 +159,5 @@ class _Builder:
 
 
 def _by_file(sources: Sequence[object]) -> dict[str, Source]:
-    inner = (holder for source in sources for holder in leaf_datasets(source))
+    inner = (leaf for source in sources for leaf in leaf_datasets(source))
     return {os.path.abspath(one.ann_file): one for one in inner if getattr(one, 'ann_file', None)}

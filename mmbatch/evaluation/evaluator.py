@@ -21,7 +21,7 @@ Metrics = dict[str, object]
 
 
 @dataclass(frozen=True)
-class Part:
+class SourcePart:
     """A source with its own evaluator. Its metrics' names begin with ``prefix``."""
 
     prefix: str
@@ -31,19 +31,19 @@ class Part:
 
 
 class SourceEvaluator(Evaluator):
-    """Gives the overall metrics first, under their usual names.
+    """Evaluator that reports the overall metrics under their usual names, then each source's.
 
     Args:
         overall: The evaluator of all samples. None if the host has one for each source only.
-        parts: By the source's number.
-        size: The samples in the whole dataset.
+        parts: Each source with its evaluator, by the source's number.
+        size: The number of samples in the whole dataset.
         files: If ``overall`` knows images by ``joined_id``, the number of each source's file.
     """
 
     def __init__(
         self,
         overall: Evaluator | None,
-        parts: Mapping[int, Part],
+        parts: Mapping[int, SourcePart],
         size: int,
         files: Mapping[int, int] | None = None,
     ) -> None:
@@ -54,19 +54,19 @@ class SourceEvaluator(Evaluator):
         self._size, self.files, self._seen = size, files, 0
         for part in parts.values():
             for metric in part.evaluator.metrics:
-                compute = partial(_or_nothing, metric.compute_metrics, part.prefix)
+                compute = partial(_try_compute, metric.compute_metrics, part.prefix)
                 vars(metric)['compute_metrics'] = compute
 
     def process(self, data_samples: Sequence[BaseDataElement], data_batch: object = None) -> None:
-        sources = _sources(data_samples, data_batch)
+        sources = _source_numbers(data_samples, data_batch)
         rank, ranks = get_dist_info()
-        # MMEngine's rule for the samples that are repeated to give all ranks as many.
-        is_own = (self._seen + np.arange(len(sources))) * ranks + rank < self._size
+        # MMEngine repeats samples at the end, so that all ranks have as many. Those are left out.
+        is_real = (self._seen + np.arange(len(sources))) * ranks + rank < self._size
         self._seen += len(sources)
         for source in sorted(self.parts.keys() & set(sources)):
-            if places := np.flatnonzero(is_own & (np.array(sources) == source)).tolist():
-                own = _taken(data_batch, places, len(sources))
-                self.parts[source].evaluator.process([data_samples[p] for p in places], own)
+            if indices := np.flatnonzero(is_real & (np.array(sources) == source)).tolist():
+                batch = _select(data_batch, indices, len(sources))
+                self.parts[source].evaluator.process([data_samples[p] for p in indices], batch)
         if self.overall is not None:
             pairs = zip(data_samples, sources, strict=True)
             self.overall.process([self._renumbered(*pair) for pair in pairs], data_batch)
@@ -96,8 +96,8 @@ class SourceEvaluator(Evaluator):
         return copied
 
 
-def _sources(outputs: Sequence[BaseDataElement], batch: object) -> list[int]:
-    """Each output's source, or -1. The batch is asked first, as a model may drop the marks."""
+def _source_numbers(outputs: Sequence[BaseDataElement], batch: object) -> list[int]:
+    """Return each output's source, or -1. The batch comes first: a model may drop the marks."""
     given = batch.get('data_samples') if isinstance(batch, Mapping) else None
     for samples in (list(elements_in(given)), outputs):
         found = [getattr(sample, SOURCE_INDEX, None) for sample in samples[: len(outputs)]]
@@ -106,19 +106,22 @@ def _sources(outputs: Sequence[BaseDataElement], batch: object) -> list[int]:
     return [-1] * len(outputs)
 
 
-def _taken(batch: object, places: list[int], size: int) -> object:
+def _select(batch: object, indices: list[int], size: int) -> object:
     if isinstance(batch, Mapping):
-        return {key: _taken(value, places, size) for key, value in batch.items()}
+        return {key: _select(value, indices, size) for key, value in batch.items()}
     if isinstance(batch, (list, tuple)) and len(batch) == size:
-        return [batch[place] for place in places]
-    return batch[places] if isinstance(batch, Tensor) and batch.shape[:1] == (size,) else batch
+        return [batch[index] for index in indices]
+    return batch[indices] if isinstance(batch, Tensor) and batch.shape[:1] == (size,) else batch
 
 
-def _or_nothing(compute: Callable[[list[object]], Metrics], source: str, results: list) -> Metrics:
-    """Hosts' metrics fail where nothing was detected. One small source must not end a run."""
+def _try_compute(compute: Callable[[list[object]], Metrics], source: str, results: list) -> Metrics:
+    """Compute a source's metrics, or warn and return {}.
+
+    The hosts' metrics fail if nothing was detected, and one small source must not end a run.
+    """
     try:
         return compute(results)
     except Exception as error:
-        told = f'The source {source} has no metrics this time: {type(error).__name__}: {error}'
-        print_log(told, 'current', logging.WARNING)
+        message = f'The source {source} has no metrics this time: {type(error).__name__}: {error}'
+        print_log(message, 'current', logging.WARNING)
         return {}

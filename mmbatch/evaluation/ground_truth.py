@@ -27,18 +27,23 @@ class Converter(Protocol):
 
 
 def joined_id(image: object, file: int, files: int) -> object:
-    """An image's id among those of all files, which each count from 0 or 1."""
+    """Return an image id that is unique across files, whose own ids each start at 0 or 1."""
     return int(image) * files + file if isinstance(image, (int, np.integer)) else f'{file}/{image}'
 
 
 def converters_of(source: object) -> list[Converter]:
     return [
-        step for step in pipeline_transforms(source) if has_class_name(step, 'KeypointConverter')
+        transform
+        for transform in pipeline_transforms(source)
+        if has_class_name(transform, 'KeypointConverter')
     ]
 
 
 def write_joined(sources: Sequence[Source], path: Path) -> bool:
-    """Write their annotations as the model predicts them. False if a file isn't in COCO's form."""
+    """Write all sources' annotations to ``path``, with the model's keypoints and classes.
+
+    Return False if a source's file is not in COCO's format.
+    """
     joined: dict[str, list[Entry]] = {'images': [], 'annotations': [], 'categories': []}
     for number, source in enumerate(sources):
         try:
@@ -47,9 +52,8 @@ def write_joined(sources: Sequence[Source], path: Path) -> bool:
         except (OSError, ValueError, KeyError, TypeError):
             return False
         ids, categories = _categories(source, categories, annotations)
-        joined['categories'] = list(
-            {c['id']: c for c in joined['categories'] + categories}.values()
-        )
+        by_id = {category['id']: category for category in joined['categories'] + categories}
+        joined['categories'] = list(by_id.values())
         for image in images:
             joined['images'].append({**image, 'id': joined_id(image['id'], number, len(sources))})
         converters = converters_of(source)
@@ -69,7 +73,10 @@ def write_joined(sources: Sequence[Source], path: Path) -> bool:
 def _categories(
     source: Source, listed: list[Entry], annotations: list[Entry]
 ) -> tuple[dict[object, object], list[Entry]]:
-    """Each category's new id. mmdet's sources may have other ids for the same labels."""
+    """Return each category's new id, and the categories with those ids.
+
+    In mmdet, two sources may use different category ids for the same label.
+    """
     if not hasattr(source, 'cat_ids'):
         return {each['category_id']: each['category_id'] for each in annotations}, listed
     ids: dict[object, object] = {id_: label + 1 for label, id_ in enumerate(source.cat_ids)}

@@ -24,17 +24,14 @@ class _Metric(Protocol):
     use_area: bool
 
 
-def check_pose_evaluation(whole: object, metrics: Iterable[object]) -> None:
-    dataset = wrapper_chain(whole)[-1]
+def check_pose_evaluation(wrapped: object, metrics: Iterable[object]) -> None:
+    dataset = wrapper_chain(wrapped)[-1]
     if not has_class_name(dataset, 'BaseCocoStyleDataset'):
         return
     for metric in cast(Iterable[_Metric], metrics):
-        # mmdet's metric of that name has no such attribute.
-        if (
-            not has_class_name(metric, 'CocoMetric')
-            or not getattr(metric, 'coco', 0)
-            or metric.format_only
-        ):
+        # mmdet's CocoMetric has no attribute `coco`.
+        is_mmposes = has_class_name(metric, 'CocoMetric') and getattr(metric, 'coco', None)
+        if not is_mmposes or metric.format_only:
             continue
         (file,), labels = metric.coco.anno_file, metric.coco.anns.values()
         if not os.path.exists(file):  # A copy with converted keypoints, which has been read.
@@ -48,9 +45,9 @@ def check_pose_evaluation(whole: object, metrics: Iterable[object]) -> None:
                     f"The evaluator reads {file}, which doesn't have {info['img_path']} of "
                     f'{dataset.ann_file} as image {info["img_id"]}. Give both the same ann_file.'
                 )
-        if metric.use_area and (bare := [label for label in labels if 'area' not in label]):
+        if metric.use_area and (without_area := [label for label in labels if 'area' not in label]):
             raise InputError(
-                f'Annotation {bare[0]["id"]} of {file} has no "area". Add it, or set '
+                f'Annotation {without_area[0]["id"]} of {file} has no "area". Add it, or set '
                 'use_area=False in the evaluator.'
             )
         found = {label['category_id'] for label in labels}

@@ -1,1 +1,1 @@
-"""What a plan will do."""
+"""``mmbatch inspect`` and ``mmbatch check``, with their tables and figures."""

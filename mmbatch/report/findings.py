@@ -1,7 +1,6 @@
-"""Points out what is probably a mistake, and what an inspection can't know."""
+"""Warns of likely mistakes in a config, and notes what ``inspect`` can't know."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from mmengine.config import Config
 
@@ -11,80 +10,79 @@ from mmbatch.errors import InputError
 from mmbatch.hosts import has_class_name, has_role
 from mmbatch.models.batch_resize import BatchSyncRandomResize
 from mmbatch.report.dry_run import DryRun
+from mmbatch.report.formatting import Values, format_scale, join_names, number, percent, pluralize
 from mmbatch.report.stages import Stage
-from mmbatch.report.wording import counted, listed, number, percent, scale_of
 from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.partners import mixes_by_plan
 
-Summary = Mapping[str, Any]
-
 
 def find_mistakes(
-    summary: Summary, stages: Sequence[Stage], run: DryRun, cfg: Config
+    summary: Values, stages: Sequence[Stage], run: DryRun, cfg: Config
 ) -> list[dict[str, str]]:
+    """Return the warnings and notes about a run, each as a dict with ``level`` and ``text``."""
     warnings = [
-        *_sources(summary),
-        *_classes(summary),
-        *_sizes(summary),
-        *_schedules(summary, stages, run),
-        *_learning_rate(summary, cfg),
-        *_missing_data(cfg),
+        *_source_warnings(summary),
+        *_class_warnings(summary),
+        *_size_warnings(summary),
+        *_schedule_warnings(summary, stages, run),
+        *_learning_rate_warnings(summary, cfg),
+        *_missing_data_warnings(cfg),
     ]
-    notes = list(limits(run, stages[0].plan))
-    if any(mixes_by_plan(step) for stage in stages for step in stage.transforms):
+    notes = list(dry_run_notes(run, stages[0].plan))
+    if any(mixes_by_plan(transform) for stage in stages for transform in stage.transforms):
         notes.append('Images that are mixed in have the same shares, and are not counted.')
     if summary['seed'] is None:
         notes.append('The config sets no seed, so the counts of a run may differ by a few.')
-    return findings('warning', warnings) + findings('note', notes)
+    return as_findings('warning', warnings) + as_findings('note', notes)
 
 
-def findings(level: str, texts: Sequence[str]) -> list[dict[str, str]]:
+def as_findings(level: str, texts: Sequence[str]) -> list[dict[str, str]]:
     return [{'level': level, 'text': text} for text in dict.fromkeys(texts)]
 
 
-def limits(run: DryRun, plan: BatchPlan) -> Iterator[str]:
-    """Where a real run may differ from its rehearsal."""
-    for name, told in run.unfollowed.items():
-        why = ', and '.join(told.values())
+def dry_run_notes(run: DryRun, plan: BatchPlan) -> Iterator[str]:
+    """Yield a note for each way in which the real run may differ from the dry run."""
+    for name, reasons in run.unfollowed.items():
+        why = ', and '.join(reasons.values())
         yield f'{name} {why}. If it changes the data there, the run will differ.'
     if not plan.is_pure:
-        kind = type(plan.picker)
-        package = kind.__module__.partition('.')[0]
+        cls = type(plan.picker)
+        package = cls.__module__.partition('.')[0]
         yield (
-            f"{kind.__name__} is {package}'s sampler, which may keep state between epochs. Only "
+            f"{cls.__name__} is {package}'s sampler, which may keep state between epochs. Only "
             "one rank's order is read, as if the seed and the epoch alone decided it."
             + " mmbatch's is type='mmbatch.MultiSourceSampler'."
-            * ('Source' in kind.__name__)
+            * ('Source' in cls.__name__)
         )
     for module in run.model.modules():
-        if has_class_name(module, 'BatchSyncRandomResize') and not isinstance(
-            module, BatchSyncRandomResize
-        ):
+        is_resizer = has_class_name(module, 'BatchSyncRandomResize')
+        if is_resizer and not isinstance(module, BatchSyncRandomResize):
             yield (
                 "The host's BatchSyncRandomResize draws sizes that can't be known beforehand. "
                 "mmbatch's is type='mmbatch.BatchSyncRandomResize'."
             )
 
 
-def _is_overdrawn(passes: float, usual: float, far: float) -> bool:
-    return passes >= far * max(usual, 1) or passes >= max(100, far / 2.5 * usual)
+def _is_oversampled(passes: float, usual: float, factor: float) -> bool:
+    """Return whether ``passes`` is far above the ``usual`` number for the whole data."""
+    return passes >= factor * max(usual, 1) or passes >= max(100, factor / 2.5 * usual)
 
 
-def _sources(summary: Summary) -> Iterator[str]:
+def _source_warnings(summary: Values) -> Iterator[str]:
     sources = summary['sources']
     usual = summary['samples'] / sum(source['distinct'] for source in sources if source['samples'])
-    if often := [s for s in sources if _is_overdrawn(s['passes'], usual, 10)]:
+    if often := [s for s in sources if _is_oversampled(s['passes'], usual, 10)]:
         often.sort(key=lambda source: -source['passes'])
-        told = listed(f'{s["name"]} {number(s["passes"])} times' for s in often)
+        names = join_names(f'{s["name"]} {number(s["passes"])} times' for s in often)
         yield (
-            f'The run repeats {told}, and the data as a whole {number(usual)} times. A model may '
+            f'The run repeats {names}, and the data as a whole {number(usual)} times. A model may '
             'learn a small source by heart: lower its share.'
         )
     if never := [source['name'] for source in sources if not source['samples']]:
-        yield f'The run never draws from {listed(never)}. Check the shares and the sizes.'
+        yield f'The run never draws from {join_names(never)}. Check the shares and the sizes.'
     if partly := [source for source in sources if 0 < source['passes'] < 0.995]:
-        told = listed(f'{percent(source["passes"])} of {source["name"]}' for source in partly)
-        yield f'The run draws only {told}. Train for longer, or change the shares.'
+        names = join_names(f'{percent(source["passes"])} of {source["name"]}' for source in partly)
+        yield f'The run draws only {names}. Train for longer, or change the shares.'
     for stage in summary['stages']:
         for row in stage['sources'] if not summary['exact']['sources'] else ():
             off = 0 if row['asked'] is None else abs(row['planned'] - row['asked'])
@@ -97,30 +95,30 @@ def _sources(summary: Summary) -> Iterator[str]:
                 return
 
 
-def _classes(summary: Summary) -> Iterator[str]:
+def _class_warnings(summary: Values) -> Iterator[str]:
     classes = summary['classes']
     if empty := [row['name'] for row in classes if not row['size']]:
-        yield f'No sample has the class {listed(empty)}. Check the labels and the filters.'
+        yield f'No sample has the class {join_names(empty)}. Check the labels and the filters.'
     if not any(stage['balance'] for stage in summary['stages']):
         return
     usual = summary['samples'] / sum(source['size'] for source in summary['sources'])
     passes = {row['name']: row['samples'] / row['size'] for row in classes[::-1] if row['size']}
-    if often := [name for name, times in passes.items() if _is_overdrawn(times, usual, 50)]:
-        told = listed(f'{name} {number(passes[name])} times' for name in often)
+    if often := [name for name, times in passes.items() if _is_oversampled(times, usual, 50)]:
+        names = join_names(f'{name} {number(passes[name])} times' for name in often)
         yield (
-            f'Balance repeats the samples of {told}, and the data as a whole {number(usual)} '
+            f'Balance repeats the samples of {names}, and the data as a whole {number(usual)} '
             'times. Lower balance, or keep it for the last epochs with a schedule.'
         )
 
 
-def _sizes(summary: Summary) -> Iterator[str]:
+def _size_warnings(summary: Values) -> Iterator[str]:
     scales = summary['scales']
-    if unused := [scale_of(row) for row in scales if row['width'] and not row['steps']]:
-        yield f'No step has the scale {listed(unused)}. Fit progressive or grow to the epochs.'
-    lone = [scale_of(row) for row in scales if row['batch_size'] == 1 and row['steps']]
+    if unused := [format_scale(row) for row in scales if row['width'] and not row['steps']]:
+        yield f'No step has the scale {join_names(unused)}. Fit progressive or grow to the epochs.'
+    lone = [format_scale(row) for row in scales if row['batch_size'] == 1 and row['steps']]
     if lone and any(row['batch_size'] > 1 for row in scales):
         yield (
-            f'At {listed(lone)} a rank gets one image, which is too few for BatchNorm and for '
+            f'At {join_names(lone)} a rank gets one image, which is too few for BatchNorm and for '
             'mixing. Raise batch_size, or put the largest scale first.'
         )
     if summary['padding'] and summary['padding']['share'] > 0.3:
@@ -130,12 +128,12 @@ def _sizes(summary: Summary) -> Iterator[str]:
         )
 
 
-def _schedules(summary: Summary, stages: Sequence[Stage], run: DryRun) -> Iterator[str]:
+def _schedule_warnings(summary: Values, stages: Sequence[Stage], run: DryRun) -> Iterator[str]:
     epochs = summary['epochs']
     for name, schedule in stages[-1].schedules.items():
         if late := [str(epoch) for epoch in schedule.epochs if epoch >= epochs]:
             yield (
-                f'The schedule of {name} has a value for epoch {listed(late)}, but the run has '
+                f'The schedule of {name} has a value for epoch {join_names(late)}, but the run has '
                 f'epochs 0 to {epochs - 1}. Keys count epochs, in a run by iteration too.'
             )
     for name in (type(hook).__name__ for hook in run.hooks if has_role(hook, 'switch_hooks')):
@@ -146,7 +144,7 @@ def _schedules(summary: Summary, stages: Sequence[Stage], run: DryRun) -> Iterat
             yield f'{name} never changes the data. Fit its epoch to the length of the run.'
 
 
-def _learning_rate(summary: Summary, cfg: Config) -> Iterator[str]:
+def _learning_rate_warnings(summary: Values, cfg: Config) -> Iterator[str]:
     rate, size = summary['learning_rate'], summary['effective_batch_size']
     unscaled = rate['auto_scaled'] not in (None, rate['effective'])
     if unscaled and abs(size / rate['base_batch_size'] - 1) > 0.1:
@@ -160,14 +158,14 @@ def _learning_rate(summary: Summary, cfg: Config) -> Iterator[str]:
     for scheduler in [given] if isinstance(given, Mapping) else given:
         unit = 'epoch' if scheduler.get('by_epoch', True) else 'step'
         if (end := scheduler.get('end', 0)) > (length := summary[f'{unit}s']):
-            kind = type_name(scheduler['type'])
+            name = type_name(scheduler['type'])
             yield (
-                f'The run stops after {counted(length, unit)}, but its {kind} goes on to {unit} '
+                f'The run stops after {pluralize(length, unit)}, but its {name} goes on to {unit} '
                 f'{end:,}. Fit param_scheduler to the length of the run.'
             )
 
 
-def _missing_data(cfg: Config) -> Iterator[str]:
+def _missing_data_warnings(cfg: Config) -> Iterator[str]:
     try:
         check_data(cfg, *TRAINING_DATA)
     except InputError as error:

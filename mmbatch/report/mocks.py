@@ -1,4 +1,4 @@
-"""Stand-ins for what an inspection does without: the model and the other ranks."""
+"""Mocks for the parts of a run that ``inspect`` doesn't have: the model and the other ranks."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from mmbatch.patching import replaced
 
 
 class Anything:
-    """Lets a hook read, set or call whatever it likes. It holds nothing."""
+    """Mock on which a hook may read, set or call anything, with no effect."""
 
     def __getattr__(self, name: str) -> 'Anything':
         if name == 'module' or name.startswith('__'):
@@ -33,29 +33,29 @@ class Anything:
 
 
 class NoModel(Anything):
-    """Has only the model's own data preprocessor."""
+    """Mock of a model. Only its data preprocessor is real."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.data_preprocessor: nn.Module = MODELS.build(_preprocessor_config(config))
-        self._holder = nn.ModuleDict({'data_preprocessor': self.data_preprocessor})
+        self._container = nn.ModuleDict({'data_preprocessor': self.data_preprocessor})
 
     def modules(self) -> Iterator[nn.Module]:
-        return self._holder.modules()
+        return self._container.modules()
 
 
 def _preprocessor_config(model: Mapping[str, Any]) -> dict[str, object]:
-    """With the defaults that the model's constructor would fill in."""
+    """Return the data preprocessor's config, with the defaults that the model would fill in."""
     config = dict(model.get('data_preprocessor') or {})
-    kind = model.get('type')
+    cls = model.get('type')
     with MODELS.switch_scope_and_registry(model.get('_scope_')) as registry:
-        kind = registry.get(kind) if isinstance(kind, str) else kind
-    for base in getattr(kind, '__mro__', ()):
+        cls = registry.get(cls) if isinstance(cls, str) else cls
+    for base in getattr(cls, '__mro__', ()):
         if (host := find_host(base.__module__)) and base.__name__ == host.classifier:
-            own = f'{host.package}.{host.preprocessor}'
-            config.setdefault('type', own)
+            default_type = f'{host.package}.{host.preprocessor}'
+            config.setdefault('type', default_type)
             if host.package != 'mmbatch':
                 config.setdefault('batch_augments', model.get('train_cfg'))
-            elif config['type'] == own:
+            elif config['type'] == default_type:
                 config = {**_timm_statistics(model.get('backbone')), **config}
     if '_scope_' in model:
         config.setdefault('_scope_', model['_scope_'])
@@ -72,7 +72,7 @@ def _timm_statistics(backbone: object) -> dict[str, list[float]]:
 
 
 class PretendedGroup(Anything):
-    """Takes the place of ``torch.distributed`` for MMEngine."""
+    """Mock of ``torch.distributed`` for MMEngine, with a chosen rank and world size."""
 
     def __init__(self, world_size: int, rank: int) -> None:
         self.world_size, self.rank = world_size, rank

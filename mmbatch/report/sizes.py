@@ -1,4 +1,4 @@
-"""The sizes of a run's batches, and how much of them is padding."""
+"""Counts the sizes of a run's batches, and measures how much of them is padding."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,19 +12,18 @@ from mmbatch.datasets.wrappers import per_sample
 from mmbatch.errors import InputError
 from mmbatch.hosts import has_class_name
 from mmbatch.plan.ragged import Ragged
-from mmbatch.report.stages import Stage
-from mmbatch.report.walking import Walk, walk
+from mmbatch.report.stages import Stage, StageSamples, collect_samples
 
 #: In a run of more steps, drawn heights are counted on the first steps of each stage.
 COUNTED_HEIGHTS = 4_000_000
-# In a run that isn't walked, padding is measured on about this many samples.
+# In a run that is too long to count, padding is measured on about this many samples.
 _PADDED_SAMPLES = 64_000
 _READ_SIZES = 1000
 _COLUMNS = 'width', 'height', 'batch_size', 'steps', 'pixel_share'
 
 
 def count_scales(stages: Sequence[Stage], seed: int) -> list[dict[str, float | None]]:
-    """A row for each size. A drawn height has no width, as that follows the images."""
+    """Return a row for each size. A random height has no width, which depends on the images."""
     steps: Counter[tuple[int | None, int, int]] = Counter()
     is_short = sum(stage.steps for stage in stages) <= COUNTED_HEIGHTS
     limit = COUNTED_HEIGHTS // (1 if is_short else len(stages))
@@ -36,9 +35,9 @@ def count_scales(stages: Sequence[Stage], seed: int) -> list[dict[str, float | N
                 steps[width, height, size] += count
         elif resizer is not None:
             iterations = stage.first + np.arange(min(stage.steps, limit))
-            own_seed = seed if resizer.seed is None else resizer.seed
+            resizer_seed = seed if resizer.seed is None else resizer.seed
             counts = np.bincount(
-                resizer.drawn_heights(own_seed, stage.epoch, iterations),
+                resizer.drawn_heights(resizer_seed, stage.epoch, iterations),
                 minlength=max(resizer.heights) + 1,
             )
             size = plan.batch_size
@@ -53,16 +52,17 @@ def count_scales(stages: Sequence[Stage], seed: int) -> list[dict[str, float | N
 
 
 def measure_padding(
-    stages: Sequence[Stage], walks: Sequence[Walk | None]
+    stages: Sequence[Stage], collected: Sequence[StageSamples | None]
 ) -> dict[str, float] | None:
-    """For plans with scales, where the images keep their aspect ratio and the dataset knows it.
+    """Return the share of all pixels that are padding, and the least and greatest batch width.
 
-    The result has the share of all pixels that are not image, and the least and greatest width.
+    The result is None unless the plan has scales, the images keep their aspect ratio and the
+    dataset knows it. ``collected`` has each stage's samples, or None where they must be sampled.
     """
     area = filled = 0.0
     widths: list[int] = []
     ratios_of: dict[int, np.ndarray | None] = {}
-    for stage, walked in zip(stages, walks, strict=True):
+    for stage, samples in zip(stages, collected, strict=True):
         plan = stage.plan
         if not plan.scales:
             continue
@@ -70,12 +70,12 @@ def measure_padding(
             ratios_of[id(plan)] = _ratios(stage)
         if (ratios := ratios_of[id(plan)]) is None:
             continue
-        if walked is None:
+        if samples is None:
             steps = _PADDED_SAMPLES // (plan.batch_size * plan.world_size * len(stages))
             steps = min(max(steps, 64), stage.steps, 3 * stage.length)
-            walked = walk(stage, steps, [0])
-        (w, h), weight = walked.shapes.T, stage.totals.samples / len(walked.indices)
-        misfit = ratios.take(walked.indices) * h / w
+            samples = collect_samples(stage, steps)
+        (w, h), weight = samples.shapes.T, stage.totals.samples / len(samples.indices)
+        misfit = ratios.take(samples.indices) * h / w
         area += weight * float(w @ h)
         filled += weight * float((w * h) @ np.minimum(misfit, 1 / misfit))
         widths += [int(w.min()), int(w.max())]
@@ -86,7 +86,8 @@ def measure_padding(
 
 def _ratios(stage: Stage) -> np.ndarray | None:
     pads = any(
-        has_class_name(step, 'ResizeToPlan') and step.keep_ratio for step in stage.transforms
+        has_class_name(transform, 'ResizeToPlan') and transform.keep_ratio
+        for transform in stage.transforms
     )
     if stage.plan.aspect_ratios is None and pads:
         with suppress(InputError):  # The dataset has no sizes.
@@ -95,7 +96,10 @@ def _ratios(stage: Stage) -> np.ndarray | None:
 
 
 def _typical_ratios(dataset: Any) -> Ragged:
-    """Without grouping a sample's shape is unrelated to its batch's, so a few stand for all."""
+    """Return a ratio for each sample, by repeating those of a few.
+
+    That is enough without grouping, where a sample's shape is unrelated to its batch's.
+    """
     size = len(dataset)
     if size > _READ_SIZES and hasattr(dataset, 'get_subset'):
         dataset = dataset.get_subset(list(range(0, size, size // _READ_SIZES)))

@@ -1,6 +1,7 @@
-"""The very batch of one step of a run."""
+"""Loads the exact batch of one step of a run, or a batch of one source."""
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,11 +12,15 @@ from torch import is_tensor
 
 from mmbatch.context import current_sample
 from mmbatch.datasets.pipelines import transforms_with_results_cache
-from mmbatch.datasets.wrappers import leaf_datasets
+from mmbatch.datasets.source_names import find_source
+from mmbatch.datasets.wrappers import leaf_datasets, sources_of
 from mmbatch.errors import InputError, check_int
 from mmbatch.patching import replaced
 from mmbatch.report.dry_run import DryRun, Span, configured_seed, dry_run
-from mmbatch.report.findings import limits
+from mmbatch.report.findings import dry_run_notes
+from mmbatch.samplers.multi_source import MultiSourceSampler
+
+_SOURCE_BATCH_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class RankBatch:
         files: For each sample, the files that it read: its own, then those mixed in.
         arguments: What the data preprocessor gives the model, mostly inputs and data_samples.
         place: The epoch and the step in it, both counted from 1.
-        notes: Where a real run may differ.
+        notes: The ways in which a real run may differ.
     """
 
     rank: int
@@ -47,14 +52,42 @@ def batches_at(
     checkpoint: str | None = None,
     rank: int | None = None,
 ) -> list[RankBatch]:
-    """Each rank's batch, or that of ``rank`` alone, at a step counted from 1 over the whole run."""
-    return list(each_batch_at(cfg, step, world_size, checkpoint, rank))
+    """Load the exact batches that a run gives its model at one step, without training up to it.
+
+    Args:
+        cfg: The training config. It must set ``randomness.seed``, unless ``checkpoint`` is given.
+        step: The step, counted from 1 over the whole run, as in ``iter_N.pth``.
+        world_size: The run's number of ranks. If None, it is the checkpoint's, or else 1.
+            Default: ``None``.
+        checkpoint: Any checkpoint of the run, from which to take the seed and the number of ranks.
+            Default: ``None``.
+        rank: Load only this rank's batch. If None, load that of every rank. Default: ``None``.
+
+    Returns:
+        One ``RankBatch`` for each rank. Its ``arguments`` are the data preprocessor's output, which
+        you can pass to the model. Its ``indices`` and ``files`` identify the samples.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from mmengine.config import Config
+        >>> from mmbatch.demo.shapes import draw_shapes
+        >>> from mmbatch.report.step import batches_at
+        >>> draw_shapes(Path('shapes'), 'day', count=12)
+        >>> pipeline = [dict(type='mmbatch.LoadImage'), dict(type='mmbatch.PackClsInputs')]
+        >>> dataset = dict(type='mmbatch.ImageFolder', data_root='shapes', pipeline=pipeline)
+        >>> loader = dict(dataset=dataset, batch_size=3, sampler=dict(type='DefaultSampler'))
+        >>> cfg = Config(dict(train_dataloader=loader, train_cfg=dict(by_epoch=True, max_epochs=5)))
+        >>> cfg.randomness = dict(seed=0)
+        >>> [(batch.rank, len(batch.indices)) for batch in batches_at(cfg, step=7, world_size=2)]
+        [(0, 3), (1, 3)]
+    """
+    return list(iter_batches_at(cfg, step, world_size, checkpoint, rank))
 
 
-def each_batch_at(
+def iter_batches_at(
     cfg: Config, step: int, world_size: int | None, checkpoint: str | None, rank: int | None
 ) -> Iterator[RankBatch]:
-    """As ``batches_at``, with one rank's images in memory at a time."""
+    """Yield what ``batches_at`` returns, with only one rank's images in memory at a time."""
     check_int('--step', step)
     if checkpoint is None:
         _check_seed(cfg)
@@ -63,7 +96,7 @@ def each_batch_at(
         span = _seek(spans, step)
         plan, dataset = run.loop.dataloader.sampler, run.loop.dataloader.dataset
         epochs, within = divmod(step - 1 - span.first, plan.steps)
-        notes = list(limits(run, plan))
+        notes = list(dry_run_notes(run, plan))
         if cached := transforms_with_results_cache(dataset):
             notes.append(
                 f'{" and ".join(cached)} mix in earlier samples, which are not loaded here. The '
@@ -75,12 +108,8 @@ def each_batch_at(
             with _files_read(dataset) as files:
                 arguments = run.model_arguments(*where)
             batch = run.loop.batch_info.indices
-            if (
-                one == ranks[0]
-                and plan.is_pure
-                and not cached
-                and _differ(arguments, run.model_arguments(*where))
-            ):
+            should_repeat = one == ranks[0] and plan.is_pure and not cached
+            if should_repeat and _inputs_differ(arguments, run.model_arguments(*where)):
                 notes.append(
                     "Loading this batch twice gave other pixels, so these are not the run's. A "
                     'transform or a batch augment draws from a generator of its own.'
@@ -98,11 +127,11 @@ def each_batch_at(
 
 
 def inputs_of(arguments: Any) -> Any:
-    """The images, of a batch that is a dict as in OpenMMLab or a tuple as in plain PyTorch."""
+    """Return a batch's images. The batch is a dict, as in OpenMMLab, or a tuple, as in PyTorch."""
     return arguments.get('inputs', ()) if isinstance(arguments, Mapping) else arguments[0]
 
 
-def _differ(arguments: object, again: object) -> bool:
+def _inputs_differ(arguments: object, again: object) -> bool:
     pairs = zip(inputs_of(arguments), inputs_of(again), strict=True)
     return any(is_tensor(a) and not a.nan_to_num().equal(b.nan_to_num()) for a, b in pairs)
 
@@ -135,10 +164,10 @@ def _check_seed(cfg: Config) -> None:
 
 @contextmanager
 def _files_read(dataset: object) -> Iterator[dict[int, tuple[object, list[str]]]]:
-    """Lists the files that each loaded sample reads, by the id of the sample's context."""
+    """Yield a dict that collects the files that each sample reads, by the id of its context."""
     files: dict[int, tuple[object, list[str]]] = {}
 
-    def noting(get_data_info: Callable[[int], Mapping[str, object]], index: int) -> object:
+    def recording(get_data_info: Callable[[int], Mapping[str, object]], index: int) -> object:
         info, context = get_data_info(index), current_sample.get()
         names = files.setdefault(id(context), (context, []))[1]
         if (name := str(info.get('img_path') or '')) and name not in names:
@@ -146,8 +175,26 @@ def _files_read(dataset: object) -> Iterator[dict[int, tuple[object, list[str]]]
         return info
 
     with ExitStack() as stack:
-        if all(hasattr(holder, 'get_data_info') for holder in leaf_datasets(dataset)):
-            for holder in leaf_datasets(dataset):
-                noted = partial(noting, holder.get_data_info)
-                stack.enter_context(replaced(holder, 'get_data_info', noted))
+        if all(hasattr(leaf, 'get_data_info') for leaf in leaf_datasets(dataset)):
+            for leaf in leaf_datasets(dataset):
+                recorder = partial(recording, leaf.get_data_info)
+                stack.enter_context(replaced(leaf, 'get_data_info', recorder))
         yield files
+
+
+def batch_of_source(cfg: Config, source: str) -> Iterator[RankBatch]:
+    """Yield the first batch of a run that draws from ``source`` alone, also for mixing."""
+
+    def build_sampler(dataset: Sized, seed: int | None) -> MultiSourceSampler:
+        wanted, sources = find_source(dataset, source), sources_of(dataset)
+        ratio = [int(number == wanted) for number in range(len(sources))]
+        return MultiSourceSampler(dataset, _SOURCE_BATCH_SIZE, ratio, seed=seed)
+
+    cfg = copy.deepcopy(cfg)
+    if loader := cfg.get('train_dataloader'):
+        loader.sampler, loader.batch_size = {'type': build_sampler}, _SOURCE_BATCH_SIZE
+        batches = loader.get('batch_sampler') or {}
+        if 'MultiScaleSampler' not in str(batches.get('type')):
+            loader.batch_sampler = None
+    cfg.randomness = {'seed': configured_seed(cfg) or 0}
+    return iter_batches_at(cfg, 1, 1, None, 0)

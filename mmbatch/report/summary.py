@@ -1,4 +1,4 @@
-"""What a config's run will do, as the plain values that ``mmbatch inspect --json`` prints."""
+"""Summarises a config's run, as the plain values that ``mmbatch inspect --json`` prints."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,36 +10,64 @@ from mmengine.config import Config
 from mmbatch.hosts.mmengine.runner import nominal_batch_size
 from mmbatch.report.dry_run import DryRun, configured_seed, dry_run
 from mmbatch.report.findings import find_mistakes
-from mmbatch.report.sample_counts import SampleCounts, Tally, class_names
+from mmbatch.report.sample_counts import SampleCounts, StageCounts, class_names
 from mmbatch.report.sizes import COUNTED_HEIGHTS, count_scales, measure_padding
-from mmbatch.report.stages import Stage, find_stages
-from mmbatch.report.walking import walk, walking_cost
+from mmbatch.report.stages import Stage, collect_samples, collection_cost, find_stages
 
-#: The version of the result's layout.
+#: The version of the JSON's layout.
 VERSION = 1
-#: A run that costs less than this is walked batch by batch.
-WALK_BUDGET = 8_000_000
+#: Up to this ``collection_cost``, a run's samples are counted one by one. Beyond it, the counts are
+#: expected values.
+COUNTING_BUDGET = 8_000_000
 
 #: Plain values by their names.
 Row = dict[str, Any]
-Counted = Sequence[tuple[Stage, SampleCounts, Tally]]
+Counted = Sequence[tuple[Stage, SampleCounts, StageCounts]]
 
 
 def summarise(cfg: Config, world_size: int | None = None, checkpoint: str | None = None) -> Row:
-    """Describe the run of ``cfg`` on ``world_size`` ranks. Epochs and steps count from 1."""
+    """Describe what a run will train on, as ``mmbatch inspect --json`` does.
+
+    This builds the config's datasets and sampler. It builds no model and loads no image.
+
+    Args:
+        cfg: The training config.
+        world_size: The run's number of ranks. If None, it is the checkpoint's, or else 1.
+            Default: ``None``.
+        checkpoint: Any checkpoint of the run, from which to take the seed and the number of ranks.
+            Default: ``None``.
+
+    Returns:
+        A dict of plain values: the totals ``epochs``, ``steps`` and ``samples``, the tables
+        ``sources``, ``stages``, ``classes`` and ``scales``, and likely mistakes under ``findings``.
+        Epochs and steps count from 1. The manual's page on ``inspect`` lists every key.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from mmengine.config import Config
+        >>> from mmbatch.demo.shapes import draw_shapes
+        >>> from mmbatch.report.summary import summarise
+        >>> draw_shapes(Path('shapes'), 'day', count=12)
+        >>> dataset = dict(type='mmbatch.ImageFolder', data_root='shapes')
+        >>> loader = dict(dataset=dataset, batch_size=2, sampler=dict(type='DefaultSampler'))
+        >>> cfg = Config(dict(train_dataloader=loader, train_cfg=dict(by_epoch=True, max_epochs=5)))
+        >>> summary = summarise(cfg, world_size=2)
+        >>> summary['steps'], summary['samples']
+        (15, 60)
+    """
     with dry_run(cfg, world_size, checkpoint) as run:
         stages = find_stages(run)
-        known = all(stage.plan.is_pure for stage in stages)
-        walked = known and sum(map(walking_cost, stages)) <= WALK_BUDGET
-        walks = [walk(s, s.steps, range(s.plan.world_size)) if walked else None for s in stages]
-        censuses: dict[int, SampleCounts] = {}
+        is_pure = all(stage.plan.is_pure for stage in stages)
+        exact = is_pure and sum(map(collection_cost, stages)) <= COUNTING_BUDGET
+        collected = [collect_samples(s, s.steps, all_ranks=True) if exact else None for s in stages]
+        counters: dict[int, SampleCounts] = {}
         counted = []
-        for stage, steps in zip(stages, walks, strict=True):
-            if id(stage.plan) not in censuses:
-                censuses[id(stage.plan)] = SampleCounts(stage.plan, stage.dataset)
-            census = censuses[id(stage.plan)]
-            tally = census.count(steps.indices) if steps else census.compute(stage)
-            counted.append((stage, census, tally))
+        for stage, listed in zip(stages, collected, strict=True):
+            if id(stage.plan) not in counters:
+                counters[id(stage.plan)] = SampleCounts(stage.plan, stage.dataset)
+            counter = counters[id(stage.plan)]
+            counts = counter.count(listed.indices) if listed else counter.estimate(stage)
+            counted.append((stage, counter, counts))
         sources, stage_rows = _sources_and_stages(counted)
         samples = sum(row['samples'] for row in stage_rows)
         total_steps = stages[-1].first + stages[-1].steps
@@ -52,39 +80,42 @@ def summarise(cfg: Config, world_size: int | None = None, checkpoint: str | None
             'steps': total_steps,
             'samples': samples,
             'exact': {
-                'sources': all(tally.exact for *_, tally in counted),
-                'classes': walked,
+                'sources': all(counts.exact for *_, counts in counted),
+                'classes': exact,
                 'scales': total_steps <= COUNTED_HEIGHTS or not any(s.resizer for s in stages),
             },
-            **_optimiser(cfg, run),
+            **_optimizer_settings(cfg, run),
             'sources': sources,
             'stages': stage_rows,
             'classes': _classes(counted, cfg.train_dataloader),
             'scales': count_scales(stages, run.seed),
-            'padding': measure_padding(stages, walks),
+            'padding': measure_padding(stages, collected),
         }
         return {**summary, 'findings': find_mistakes(summary, stages, run, cfg)}
 
 
 def _sources_and_stages(counted: Counted) -> tuple[list[Row], list[Row]]:
-    """Sources of two stages count as one if they have the same name and distinct samples."""
+    """Return the rows of the sources and of the stages.
+
+    Sources of two stages count as one if they have the same name and number of distinct samples.
+    """
     sources: dict[tuple[str, int, int], Row] = {}
     stage_rows = []
-    for stage, census, tally in counted:
-        asked, total = census.asked(stage.epoch), tally.sources.sum()
-        namesakes: Counter[tuple[str, int]] = Counter()
+    for stage, counter, counts in counted:
+        asked, total = counter.requested_shares(stage.epoch), counts.sources.sum()
+        occurrences: Counter[tuple[str, int]] = Counter()
         shares = []
-        for position, (name, size, distinct) in enumerate(census.sources):
-            namesakes[name, distinct] += 1
+        for position, (name, size, distinct) in enumerate(counter.sources):
+            occurrences[name, distinct] += 1
             new = {'source': len(sources), 'name': name, 'size': size, 'distinct': distinct}
-            source = sources.setdefault((name, distinct, namesakes[name, distinct]), new)
-            samples = round(float(tally.sources[position]))
+            source = sources.setdefault((name, distinct, occurrences[name, distinct]), new)
+            samples = round(float(counts.sources[position]))
             source['samples'] = source.get('samples', 0) + samples
             shares.append(
                 {
                     'source': source['source'],
                     'asked': None if asked is None else float(asked[position]),
-                    'planned': float(tally.sources[position] / total),
+                    'planned': float(counts.sources[position] / total),
                     'samples': samples,
                     'passes_per_epoch': samples / (distinct or 1) * stage.length / stage.steps,
                 }
@@ -116,23 +147,23 @@ def _stage_row(stage: Stage, samples: int) -> Row:
 
 def _classes(counted: Counted, loader: Mapping[str, Any]) -> list[Row]:
     totals: dict[SampleCounts, np.ndarray] = {}
-    for _, census, tally in counted:
-        totals[census] = totals.get(census, 0) + tally.classes
+    for _, counter, counts in counted:
+        totals[counter] = totals.get(counter, 0) + counts.classes
     # Labels that the sampler was given needn't be the dataset's class ids.
     named = (loader.get('sampler') or {}).get('labels') in (None, 'gt_label')
     names = class_names(counted[0][0].dataset) if named and any(c.labels for c in totals) else []
     rows: dict[object, Row] = {id_: _class_row(id_, name) for id_, name in enumerate(names)}
-    for census, samples in totals.items():
-        columns = census.class_sizes.astype(int).tolist(), samples.round().astype(int).tolist()
-        for label, size, count in zip(census.labels, *columns, strict=True):
+    for counter, samples in totals.items():
+        columns = counter.class_sizes.astype(int).tolist(), samples.round().astype(int).tolist()
+        for label, size, count in zip(counter.labels, *columns, strict=True):
             if size:
                 if label not in rows:
                     rows[label] = _class_row(label, '(no label)' if label is None else str(label))
                 row = rows[label]
                 row.update(size=max(row['size'], size), samples=row['samples'] + count)
-    _, census, tally = counted[-1]
-    shares = (tally.classes / tally.sources.sum()).tolist()
-    for label, share in zip(census.labels, shares, strict=True):
+    _, counter, counts = counted[-1]
+    shares = (counts.classes / counts.sources.sum()).tolist()
+    for label, share in zip(counter.labels, shares, strict=True):
         if label in rows:
             rows[label]['last_stage_share'] = share
     return sorted(rows.values(), key=lambda row: -row['size'])
@@ -142,11 +173,12 @@ def _class_row(label: object, name: str) -> Row:
     return {'label': label, 'name': name, 'size': 0, 'samples': 0, 'last_stage_share': 0.0}
 
 
-def _optimiser(cfg: Config, run: DryRun) -> Row:
+def _optimizer_settings(cfg: Config, run: DryRun) -> Row:
     wrapper = cfg.get('optim_wrapper') or {}
-    if 'optimizer' not in wrapper:  # A model of several parts may have an optimiser for each.
+    if 'optimizer' not in wrapper:  # A model of several parts may have an optimizer for each.
         wrapper = next((one for one in wrapper.values() if isinstance(one, Mapping)), {})
-    rate, counts = wrapper.get('optimizer', {}).get('lr'), wrapper.get('accumulative_counts', 1)
+    rate = wrapper.get('optimizer', {}).get('lr')
+    accumulation = wrapper.get('accumulative_counts', 1)
     scaling = cfg.get('auto_scale_lr') or {}
     base, scaled = scaling.get('base_batch_size'), None
     nominal = nominal_batch_size(run) * run.world_size
@@ -154,8 +186,8 @@ def _optimiser(cfg: Config, run: DryRun) -> Row:
         scaled = rate * nominal / base
     return {
         'global_batch_size': nominal,
-        'accumulation': counts,
-        'effective_batch_size': nominal * counts,
+        'accumulation': accumulation,
+        'effective_batch_size': nominal * accumulation,
         'learning_rate': {
             'configured': rate,
             'base_batch_size': base,

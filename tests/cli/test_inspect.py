@@ -125,7 +125,7 @@ def test_a_character_is_drawn_in_a_font_that_has_it_or_else_pointed_out(tmp_path
 
 
 @pytest.mark.parametrize(
-    ('arguments', 'told'),
+    ('arguments', 'message'),
     [
         (['--step', '0'], '--step must be at least 1, but got 0'),
         (['--step', '7'], 'the run has 6 steps'),
@@ -137,11 +137,11 @@ def test_a_character_is_drawn_in_a_font_that_has_it_or_else_pointed_out(tmp_path
     ],
 )
 def test_a_mistake_ends_with_a_short_message_and_nothing_on_standard_output(
-    capsys, arguments, told
+    capsys, arguments, message
 ):
     assert main(['inspect', 'run.py', '--json', *arguments]) == 1
     printed = capsys.readouterr()
-    assert told in printed.err
+    assert message in printed.err
     assert printed.out == ''
 
 

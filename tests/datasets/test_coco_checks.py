@@ -53,7 +53,7 @@ def test_an_id_that_two_entries_share_is_refused(tmp_path, part):
 
 
 @pytest.mark.parametrize('indent', [None, 1])
-def test_outlines_are_passed_over_and_all_else_is_read_as_json_reads_it(tmp_path, indent):
+def test_polygons_are_skipped_and_all_else_is_read_as_json_reads_it(tmp_path, indent):
     outlines = [[[1, 2.5, 3e1, 4]], [], {'counts': [1, 2], 'size': [3, 4]}, [{'counts': 'a]'}]]
     annotations = [{'id': 1, 'segmentation': each, 'bbox': [1, 2, 3, 4]} for each in outlines]
     annotations += [{'note': '"segmentation": [1]', 'segmentation': each} for each in outlines]

@@ -39,7 +39,7 @@ def test_a_ratio_by_name_plans_what_the_list_does_in_a_schedule_too():
 
 
 @pytest.mark.parametrize(
-    ('ratio', 'names', 'told'),
+    ('ratio', 'names', 'message'),
     [
         ({'a': 1, 'c': 1}, 'ab', "share for 'c', but the sources are 'a', 'b'"),
         ({'a': 1}, 'ab', "no share for 'b'"),
@@ -49,8 +49,8 @@ def test_a_ratio_by_name_plans_what_the_list_does_in_a_schedule_too():
         ([1, 1, 1], 'ab', '2 sources: a, b'),
     ],
 )
-def test_a_wrong_name_is_refused_with_the_right_ones(ratio, names, told):
-    with pytest.raises(InputError, match=told):
+def test_a_wrong_name_is_refused_with_the_right_ones(ratio, names, message):
+    with pytest.raises(InputError, match=message):
         drawn(ratio, names)
 
 

@@ -20,12 +20,12 @@ def texts(cfg, level):
     return [one['text'] for one in summarise(cfg)['findings'] if one['level'] == level]
 
 
-def test_a_sound_config_has_no_findings(tmp_path):
+def test_a_correct_config_has_no_findings(tmp_path):
     assert summarise(plain(tmp_path))['findings'] == []
 
 
 @pytest.mark.parametrize(
-    ('options', 'told'),
+    ('options', 'message'),
     [
         (
             {DATASET: sources(398, 2), 'train_cfg.max_epochs': 8},
@@ -55,9 +55,9 @@ def test_a_sound_config_has_no_findings(tmp_path):
         ({'val_dataloader.dataset.ann_file': 'absent.json'}, 'absent.json'),
     ],
 )
-def test_a_likely_mistake_gets_one_warning(tmp_path, options, told):
+def test_a_likely_mistake_gets_one_warning(tmp_path, options, message):
     (text,) = texts(plain(tmp_path, **options), 'warning')
-    assert told in text
+    assert message in text
 
 
 def test_a_hook_that_cannot_be_followed_is_named(tmp_path):

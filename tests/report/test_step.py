@@ -168,7 +168,9 @@ def test_a_timm_model_gets_its_own_normalisation(tmp_path):
 
 
 @pytest.mark.parametrize('in_workers', [False, True])
-def test_a_tile_shows_the_colours_of_the_files_and_the_token_labels_over_them(tmp_path, in_workers):
+def test_a_panel_shows_the_colours_of_the_files_and_the_token_labels_over_them(
+    tmp_path, in_workers
+):
     token_runs.paint_blocks(tmp_path / 'images', 6)
     token_runs.label_folder(token_runs.colour_teacher(), tmp_path / 'images', tmp_path / 'maps')
     pipeline = [
@@ -184,11 +186,11 @@ def test_a_tile_shows_the_colours_of_the_files_and_the_token_labels_over_them(tm
     if in_workers:
         mixing = dict(num_classes=3, mixup_alpha=0, cutmix_alpha=1.0, patch_size=16)
         cfg.train_dataloader.collate_fn = dict(type='mmbatch.token_label_collate', **mixing)
-    description, tiles = describe_step(1, batches_at(cfg, 1))
-    assert len(tiles) == 4
-    for tile, row in zip(tiles, description['samples'], strict=True):
-        cells = tile.image.reshape(8, 16, 8, 16, 3).mean((1, 3))
+    description, panels = describe_step(1, batches_at(cfg, 1))
+    assert len(panels) == 4
+    for panel, row in zip(panels, description['samples'], strict=True):
+        cells = panel.image.reshape(8, 16, 8, 16, 3).mean((1, 3))
         pure = cells.max(2) > 240
         assert pure.sum() > 8
-        np.testing.assert_array_equal(tile.targets.tokens[pure], cells.argmax(2)[pure])
+        np.testing.assert_array_equal(panel.targets.tokens[pure], cells.argmax(2)[pure])
         assert Path(row['file']).parent.name in row['labels']

@@ -62,7 +62,7 @@ def column(rows, name):
 
 def computed(monkeypatch, cfg, world_size=None):
     with monkeypatch.context() as patch:
-        patch.setattr(summary_module, 'WALK_BUDGET', 0)
+        patch.setattr(summary_module, 'COUNTING_BUDGET', 0)
         return summarise(cfg, world_size)
 
 
@@ -87,7 +87,7 @@ def test_counts_equal_what_the_model_of_a_real_run_receives(tmp_path, name, by_e
 
 
 @pytest.mark.parametrize('name', PLANS)
-def test_a_run_too_long_to_walk_gets_the_same_figures_or_says_that_they_are_expected(
+def test_a_run_too_long_to_count_gets_the_same_figures_or_says_that_they_are_expected(
     tmp_path, monkeypatch, name
 ):
     cfg = plain(tmp_path, False, **PLANS[name], **{'train_cfg.max_iters': 301})
@@ -182,7 +182,7 @@ def test_repeats_by_a_wrapper_count_as_passes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ('options', 'world_size', 'told'),
+    ('options', 'world_size', 'message'),
     [
         ({}, 0, '--world-size must be from 1'),
         ({'train_cfg': None}, 1, 'sets no train_cfg'),
@@ -191,6 +191,6 @@ def test_repeats_by_a_wrapper_count_as_passes(tmp_path):
         ({'custom_hooks': [dict(type='Swap', epoch=2, dataset=dict(type='Itms'))]}, 1, 'Items'),
     ],
 )
-def test_what_would_stop_a_run_stops_an_inspection(tmp_path, options, world_size, told):
-    with pytest.raises(InputError, match=told):
+def test_what_would_stop_a_run_stops_an_inspection(tmp_path, options, world_size, message):
+    with pytest.raises(InputError, match=message):
         summarise(plain(tmp_path, **options), world_size)

@@ -1,1 +1,1 @@
-"""What can be known of annotations without reading a pixel."""
+"""Checks of annotations that read no image."""

@@ -19,23 +19,23 @@ from mmbatch.errors import InputError
 Entry = dict[str, object]
 Rule = tuple[Callable[[object], bool], str]
 
-_OUTLINE = re.compile(rb'"segmentation"\s*:\s*(?=\[)')
+_POLYGONS = re.compile(rb'"segmentation"\s*:\s*(?=\[)')
 _NOUNS = {'images': 'image', 'categories': 'category', 'annotations': 'annotation'}
 
 
 @dataclass(frozen=True)
 class Column:
-    """One field of all annotations.
+    """One numeric field of all M annotations.
 
     Attributes:
         values: (M, width) float32. Zeros where the field is left out, and NaN for a null.
         given: (M,) whether the field is there.
-        misshapen: The annotations in which it is not ``width`` numbers. Their values are NaN.
+        malformed: The annotations in which it is not ``width`` numbers. Their values are NaN.
     """
 
     values: np.ndarray
     given: np.ndarray
-    misshapen: list[int]
+    malformed: list[int]
 
     @cached_property
     def not_finite(self) -> np.ndarray:
@@ -44,7 +44,7 @@ class Column:
 
 @dataclass(frozen=True)
 class CocoFile:
-    """Its three lists. Of an annotation's outlines, only those that aren't finite are kept."""
+    """A COCO file's three lists. An annotation's polygons are kept only if they aren't finite."""
 
     path: str
     images: list[Entry]
@@ -62,7 +62,7 @@ class CocoFile:
 
     @cached_property
     def keypoints(self) -> Column:
-        """As wide as most annotations have it."""
+        """The keypoints, with as many values as most annotations have."""
         listed = [each.get('keypoints', ...) for each in self.annotations]
         nested = (points for points in listed if isinstance(points, list))
         lengths = [len(p) * (3 if p and isinstance(p[0], list) else 1) for p in nested]
@@ -70,7 +70,7 @@ class CocoFile:
         most = next((length for length in lengths if counts[length] == counts.max()), 0)
         return _column(listed, most - most % 3)
 
-    def told(self, part: str, entry: Entry, field: str, wanted: str) -> str:
+    def describe_field(self, part: str, entry: Entry, field: str, wanted: str) -> str:
         return (
             f'{_NOUNS[part]} {entry.get("id")} has "{field}": {json.dumps(entry[field]):.200}, '
             f'which must be {wanted}.'
@@ -79,23 +79,23 @@ class CocoFile:
 
 @contextmanager
 def no_search_for_cycles() -> Iterator[None]:
-    """Pause the garbage collector, which would go through annotations often as they load."""
-    was_searching = gc.isenabled()
+    """Pause the garbage collector, which would scan the annotations many times as they load."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_searching:
+        if was_enabled:
             gc.enable()
 
 
 @no_search_for_cycles()
 def read_coco_file(path: str) -> CocoFile | None:
-    """None for a file of another format, or on a server."""
+    """Read a COCO file. Return None if it has another format, or is not a local file."""
     if not (os.path.isfile(path) and path.lower().endswith('.json')):
         return None
     try:
-        coco = json.loads(_without_outlines(Path(path).read_bytes()))
+        coco = json.loads(_without_polygons(Path(path).read_bytes()))
     except ValueError:
         return None  # The dataset has its own way to read it, or has said why it can't.
     if not isinstance(coco, dict) or 'images' not in coco:
@@ -110,32 +110,32 @@ def read_coco_file(path: str) -> CocoFile | None:
 
 
 def check_coco_file(path: str, *, scored: bool = False) -> None:
-    """Raise for the first entry that is malformed, or isn't finite."""
+    """Raise an ``InputError`` for the first entry that is malformed or isn't finite."""
     if coco := read_coco_file(path):
-        for fault in (*malformed(coco, scored), *_not_finite(coco)):
-            raise InputError(f'In {path}, {fault}')
+        for problem in (*malformed_entries(coco, scored), *_not_finite(coco)):
+            raise InputError(f'In {path}, {problem}')
 
 
-def _without_outlines(text: bytes) -> bytes:
-    """Polygons are most of a file, and most of the time that it takes to parse."""
-    kept, place = [], 0
-    for found in _OUTLINE.finditer(text):
+def _without_polygons(text: bytes) -> bytes:
+    """Replace each finite polygon list by 0. Polygons take most of the time to parse a file."""
+    kept, index = [], 0
+    for found in _POLYGONS.finditer(text):
         start = found.end()
         limit = text.find(b'}', start)
         quote = text.find(b'"', start, limit)
         end = text.rfind(b']', start, limit if quote < 0 else quote) + 1
-        outline = text[start:end]
+        value = text[start:end]
         # These letters begin NaN, Infinity and null. A brace would begin a run-length mask.
-        if end and not (b'N' in outline or b'I' in outline or b'n' in outline or b'{' in outline):
-            kept += [text[place:start], b'0']
-            place = end
-    return b''.join([*kept, text[place:]])
+        if end and not (b'N' in value or b'I' in value or b'n' in value or b'{' in value):
+            kept += [text[index:start], b'0']
+            index = end
+    return b''.join([*kept, text[index:]])
 
 
 def _column(rows: Sequence[object], width: int) -> Column:
-    """``...`` stands for a field that is left out."""
-    numbers, misshapen = array('f'), []
-    for place, row in enumerate(rows):
+    """Pack one field's values into a ``Column``. A row is ``...`` if the field is left out."""
+    numbers, malformed = array('f'), []
+    for index, row in enumerate(rows):
         try:
             if len(row) == width:  # type: ignore[arg-type]
                 numbers.fromlist(row)  # type: ignore[arg-type]
@@ -144,15 +144,15 @@ def _column(rows: Sequence[object], width: int) -> Column:
             pass
         flat = [0.0] * width if row is ... else _flattened(row)
         if flat is None or len(flat) != width:
-            misshapen.append(place)
+            malformed.append(index)
             flat = [math.nan] * width
         numbers.fromlist(flat)
     values = np.frombuffer(numbers, np.float32).reshape(len(rows), width)
-    return Column(values, np.array([row is not ... for row in rows], bool), misshapen)
+    return Column(values, np.array([row is not ... for row in rows], bool), malformed)
 
 
 def _flattened(row: object) -> list[float] | None:
-    """mmpose also takes nested lists, and reads a null as NaN."""
+    """Flatten a field as mmpose does, which accepts nested lists and reads a null as NaN."""
     if not isinstance(row, list):
         return None
     flat = [value for inner in row for value in (inner if isinstance(inner, list) else [inner])]
@@ -189,21 +189,24 @@ _WANTED = {
 }
 
 
-def malformed(coco: CocoFile, scored: bool) -> Iterator[str]:
-    """The entries whose form is wrong for mmpose. ``scored`` tells that an evaluator reads them."""
+def malformed_entries(coco: CocoFile, scored: bool) -> Iterator[str]:
+    """Yield a message for each entry that mmpose can't use.
+
+    ``scored`` says whether an evaluator reads the file, which needs more fields.
+    """
     for part, rules in _RULES.items():
         if scored and part == 'annotations':
             rules = {**rules, 'id': _WHOLE, 'area': (lambda value: value is not None, _AREA)}
-        for field, (holds, wanted) in rules.items():
+        for field, (is_valid, wanted) in rules.items():
             for entry in getattr(coco, part):
-                if field in entry and not holds(entry[field]):
-                    yield coco.told(part, entry, field, wanted)
+                if field in entry and not is_valid(entry[field]):
+                    yield coco.describe_field(part, entry, field, wanted)
     for field, column in _columns(coco).items():
         wanted = _WANTED[field]
         if field == 'keypoints':
             wanted += f', and as many as in the other annotations: {column.values.shape[1]}'
-        for place in column.misshapen:
-            yield coco.told('annotations', coco.annotations[place], field, wanted)
+        for index in column.malformed:
+            yield coco.describe_field('annotations', coco.annotations[index], field, wanted)
     yield from _shared_ids(coco.images, 'images', 'file_name')
     yield from _shared_ids(coco.annotations, 'annotations', 'image_id', 'keypoints')
 
@@ -215,8 +218,8 @@ def _columns(coco: CocoFile) -> dict[str, Column]:
 def _not_finite(coco: CocoFile) -> Iterator[str]:
     for field, column in _columns(coco).items():
         negative = (column.values < 0).any(1) & (field == 'area')
-        for place in np.flatnonzero(column.not_finite | negative)[:1]:
-            yield coco.told('annotations', coco.annotations[place], field, _WANTED[field])
+        for index in np.flatnonzero(column.not_finite | negative)[:1]:
+            yield coco.describe_field('annotations', coco.annotations[index], field, _WANTED[field])
 
 
 def _shared_ids(entries: list[Entry], part: str, *fields: str) -> Iterator[str]:
@@ -224,11 +227,8 @@ def _shared_ids(entries: list[Entry], part: str, *fields: str) -> Iterator[str]:
     for entry in entries:
         id_ = entry.get('id', ...)
         first = firsts.setdefault(id_ if type(id_) is int else repr(id_), entry)
-        if (
-            first is not entry
-            and id_ is not ...
-            and any(first.get(f) != entry.get(f) for f in fields)
-        ):
+        is_shared = first is not entry and id_ is not ...
+        if is_shared and any(first.get(field) != entry.get(field) for field in fields):
             yield (
                 f"two {part} have the id {id_}, so one would take the other's place. Give each its "
                 'own id.'

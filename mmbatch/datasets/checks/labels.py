@@ -1,4 +1,4 @@
-"""A dataset's labels in arrays, whichever host reads them, and what can be wrong with them."""
+"""A dataset's labels as arrays, in one form for all hosts, and the findings about them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ import numpy as np
 
 Level = Literal['fault', 'doubt']
 
-#: Each kind of finding, with its words in a table.
+#: Each kind of finding, with the description that tables and logs show.
 KINDS = {
     'malformed': 'malformed entry',
     'missing_file': 'missing file',
@@ -34,12 +34,12 @@ KINDS = {
 
 @dataclass(frozen=True)
 class Finding:
-    """A fault can't be right, and a doubt may be.
+    """A problem in the data. A fault is certainly wrong, and a doubt may be.
 
     Attributes:
-        image: Its place in ``Labels.files``, or None if it concerns the annotation file.
-        annotation: Its place in ``Labels.ids``, or None if it concerns a whole image.
-        stops: Whether a run must not begin.
+        image: The index in ``Labels.files``, or None if it concerns the annotation file.
+        annotation: The index in ``Labels.ids``, or None if it concerns a whole image.
+        stops: Whether training must refuse to start.
     """
 
     kind: str
@@ -52,13 +52,13 @@ class Finding:
 
 @dataclass
 class Labels:
-    """N images and M annotations.
+    """The labels of a dataset with N images and M annotations.
 
     Attributes:
         origin: The annotation file or the folder.
         scales: (N, 2), the width and height that the annotations declare, or NaN.
-        used: (N,), whether the dataset gives the image.
-        image: (M,), each annotation's place in ``files``, or -1.
+        used: (N,), whether the dataset uses the image.
+        image: (M,), the index in ``files`` of each annotation's image, or -1.
         boxes: (M, 4) as x1, y1, x2, y2, with ``has_box``.
         keypoints: (M, K, 3) as x, y and a visibility, which is 0 without a label.
         box_classes: (M,), -1 where there is none.
@@ -67,7 +67,7 @@ class Labels:
         masks: For a segmenter, each image's file of classes.
         dropped: For each reason, the annotations that the dataset or its pipeline drops for it.
         dropped_images: The same for images.
-        findings: What reading the labels has shown.
+        findings: The problems found so far.
     """
 
     origin: str
@@ -89,39 +89,41 @@ class Labels:
     findings: list[Finding] = field(default_factory=list)
 
     @property
-    def frames(self) -> np.ndarray:
+    def image_scales(self) -> np.ndarray:
         """(M, 2), the width and height of each annotation's image, or NaN."""
         return np.vstack([self.scales, [np.nan] * 2])[self.image]
 
-    def about(self, place: int, kind: str, level: Level, text: str, stops: bool = False) -> Finding:
-        """A finding on the annotation at ``place``."""
-        image = int(self.image[place])
-        told = f'annotation {self.ids[place]} {text}'
-        return Finding(kind, level, told, image if image >= 0 else None, place, stops)
+    def finding_for(
+        self, index: int, kind: str, level: Level, text: str, stops: bool = False
+    ) -> Finding:
+        """Return a finding about the annotation at ``index``."""
+        image = int(self.image[index])
+        message = f'annotation {self.ids[index]} {text}'
+        return Finding(kind, level, message, image if image >= 0 else None, index, stops)
 
-    def not_finite(self, place: int, field: str, values: np.ndarray, stops: bool) -> Finding:
-        """``values`` are the annotation's in ``field``."""
+    def not_finite(self, index: int, field: str, values: np.ndarray, stops: bool) -> Finding:
+        """Return the finding that an annotation's ``values`` in ``field`` aren't finite."""
         where = ''
         if field == 'keypoints':
             point = int(np.flatnonzero(~np.isfinite(values))[0]) // 3
             values, where = values.reshape(-1, 3)[point], f' for keypoint {point}'
         shown = ', '.join(f'{value:g}' for value in values).replace('nan', 'NaN or null')
-        told = f'has "{field}": {shown if len(values) == 1 else f"[{shown}]"}{where}'
-        return self.about(place, 'not_finite', 'fault', told, stops)
+        message = f'has "{field}": {shown if len(values) == 1 else f"[{shown}]"}{where}'
+        return self.finding_for(index, 'not_finite', 'fault', message, stops)
 
     def file_of(self, finding: Finding) -> str:
         return self.origin if finding.image is None else self.files[finding.image]
 
 
-def places_of(mask: np.ndarray) -> list[int]:
+def indices_of(mask: np.ndarray) -> list[int]:
     return np.flatnonzero(mask).tolist()
 
 
 def by_first_reason(reasons: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """From masks that may overlap, the places that each reason is the first to hold for."""
+    """Return the indices in each reason's mask. An index counts for its first reason only."""
     found, taken = {}, np.zeros((), bool)
     for reason, mask in reasons.items():
-        if len(places := np.flatnonzero(mask & ~taken)):
-            found[reason] = places
+        if len(indices := np.flatnonzero(mask & ~taken)):
+            found[reason] = indices
         taken = taken | mask
     return found

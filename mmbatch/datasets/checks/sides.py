@@ -1,4 +1,4 @@
-"""Tells left keypoints from right ones by their names, and finds where they seem exchanged."""
+"""Tells left keypoints from right ones by their names, and finds likely left-right swaps."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 _SIDES = {'left': 'left', 'l': 'left', 'right': 'right', 'r': 'right'}
 #: Pairs whose left-to-right lines point the same way in any pose.
 _RIGID = (('eye', 'ear'), ('shoulder', 'hip'), ('eye', 'shoulder'), ('ear', 'shoulder'))
-#: A bone, and the one that it hangs from.
+#: Each limb bone, with its parent bone.
 _LIMBS = (
     (('shoulder', 'elbow'), ('shoulder', 'hip')),
     (('elbow', 'wrist'), ('shoulder', 'elbow')),
@@ -18,24 +18,24 @@ _LIMBS = (
 
 
 def side_and_part(name: str) -> tuple[str | None, str]:
-    """'left' or 'right' and the rest, from a name such as left_eye, L_Eye or leftEye."""
+    """Split a name such as left_eye, L_Eye or leftEye into its side (or None) and the rest."""
     words = [word.lower() for word in re.findall(r'[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+', name)]
     side = next((_SIDES[word] for word in words if word in _SIDES), None)
     return side, ' '.join(word for word in words if word not in _SIDES)
 
 
 def swapped_sides(keypoints: np.ndarray, names: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
-    """Reasons to doubt, each with the annotations among (M, K, 3) ``keypoints`` that it holds for.
+    """Yield each sign of a swap, with a mask of the (M, K, 3) ``keypoints`` that show it.
 
     Where all of a body is swapped, only a face shows it: the rest looks as it would from behind.
     """
-    places = {side_and_part(name): place for place, name in enumerate(names)}
+    indices = {side_and_part(name): index for index, name in enumerate(names)}
 
     def point(side: str | None, part: str) -> np.ndarray:
-        """As complex numbers, and NaN without a label."""
-        if (side, part) not in places:
+        """Return the keypoint of each annotation as x + iy, or NaN where it has no label."""
+        if (side, part) not in indices:
             return np.full(len(keypoints), np.nan, np.complex64)
-        x, y, visibility = keypoints[:, places[side, part]].T
+        x, y, visibility = keypoints[:, indices[side, part]].T
         return np.where(visibility > 0, x + 1j * y, np.nan)
 
     parts = {part for pair in (*_RIGID, *(bone for bone, _ in _LIMBS)) for part in pair}
@@ -53,11 +53,11 @@ def swapped_sides(keypoints: np.ndarray, names: Sequence[str]) -> Iterator[tuple
         return (abs(left[upper] - left[lower]) + abs(right[upper] - right[lower])) / 2
 
     for upper, lower in _RIGID:
-        turn = across[upper] / across[lower]
+        rotation = across[upper] / across[lower]
         # Seen from the side, a pair is narrow and may point either way.
         least = np.maximum((0.2 if upper == 'shoulder' else 0.1) * length(upper, lower), 4)
         is_wide = np.minimum(abs(across[upper]), abs(across[lower])) > least
-        yield _crossed(upper, lower), is_wide & (turn.real < -0.7 * abs(turn))
+        yield _crossed(upper, lower), is_wide & (rotation.real < -0.7 * abs(rotation))
     for (upper, lower), other in _LIMBS:
         crosswise = (abs(left[upper] - right[lower]) + abs(right[upper] - left[lower])) / 2
         # Folded arms and crossed legs cross too, but their bones are no longer than usual.

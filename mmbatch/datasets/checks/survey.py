@@ -1,4 +1,4 @@
-"""Makes all the checks that need no pixels, on each source of a run's datasets."""
+"""Runs all the checks that read no image, on each source of a run's datasets."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence, Sized
@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from mmbatch.datasets.checks.coco_file import no_search_for_cycles
 from mmbatch.datasets.checks.geometry import are_all_fractions, geometry_findings
-from mmbatch.datasets.checks.labels import Finding, Labels, places_of
+from mmbatch.datasets.checks.labels import Finding, Labels, indices_of
 from mmbatch.datasets.checks.reading import is_on_this_machine, lists_only_its_folder, read_labels
 from mmbatch.datasets.source_names import shown_names
 from mmbatch.datasets.wrappers import leaf_datasets, sources_of
@@ -18,7 +18,7 @@ TRAINING, VALIDATION, TEST = 'training', 'validation', 'test'
 
 @dataclass(frozen=True)
 class Survey:
-    """A dataset that holds samples. A source has several if it joins others.
+    """The labels and findings of one leaf dataset. A concatenated source has several.
 
     Attributes:
         is_local: Whether its images can be opened as files.
@@ -33,9 +33,10 @@ class Survey:
 
 @no_search_for_cycles()
 def survey(datasets: Mapping[str, object], folders: bool = True) -> list[Survey]:
-    """``datasets`` has the whole dataset of each split. The findings are in the labels.
+    """Check the dataset of each split. The findings are in each result's ``labels``.
 
-    Without ``folders``, it passes over class folders, in which only the pixels can be wrong.
+    With ``folders=False``, datasets of class folders are skipped, as only their pixels can be
+    wrong.
     """
     found = []
     for split, whole in datasets.items():
@@ -46,8 +47,8 @@ def survey(datasets: Mapping[str, object], folders: bool = True) -> list[Survey]
                 labels = read_labels(dataset, trains=split == TRAINING)
                 labels.findings += geometry_findings(labels)
                 if split == TRAINING and are_all_fractions(labels):
-                    told = 'every "bbox" runs from 0 to 1. Give boxes and keypoints in pixels.'
-                    labels.findings.insert(0, Finding('malformed', 'fault', told, stops=True))
+                    message = 'every "bbox" runs from 0 to 1. Give boxes and keypoints in pixels.'
+                    labels.findings.insert(0, Finding('malformed', 'fault', message, stops=True))
                 is_local = is_on_this_machine(dataset, labels)
                 labels.findings += _missing_files(labels) if is_local else ()
                 found.append(Survey(split, name, dataset, labels, is_local))
@@ -56,7 +57,7 @@ def survey(datasets: Mapping[str, object], folders: bool = True) -> list[Survey]
 
 
 def _missing_files(labels: Labels) -> Iterator[Finding]:
-    """Lists each folder once, which is far quicker than asking for each file."""
+    """Yield the missing images and masks. Listing each folder beats asking for each file."""
 
     @lru_cache(maxsize=4096)
     def listing(folder: str) -> frozenset[str]:
@@ -68,24 +69,25 @@ def _missing_files(labels: Labels) -> Iterator[Finding]:
         folder, _, name = path.rpartition(os.sep)
         return name in listing(folder) or os.path.exists(path)
 
-    for image in places_of(labels.used):
+    for image in indices_of(labels.used):
         if not exists(labels.files[image]):
             yield Finding('missing_file', 'fault', 'does not exist', image)
         if labels.masks and (mask := labels.masks[image]) and not exists(mask):
             yield Finding('missing_file', 'fault', f'has no mask at {mask}', image)
 
 
-def _find_shared_files(surveys: Sequence[Survey]) -> None:
+def _find_shared_files(checks: Sequence[Survey]) -> None:
     real_folder = lru_cache(maxsize=4096)(os.path.realpath)
 
-    def files(one: Survey) -> Iterator[tuple[int, tuple[str, str]]]:
-        for image in places_of(one.labels.used):
-            folder, _, name = one.labels.files[image].rpartition(os.sep)
+    def files(check: Survey) -> Iterator[tuple[int, tuple[str, str]]]:
+        for image in indices_of(check.labels.used):
+            folder, _, name = check.labels.files[image].rpartition(os.sep)
             yield image, (real_folder(folder), name)
 
-    held_out = {f: one.source for one in surveys if one.split == VALIDATION for _, f in files(one)}
-    for one in (one for one in surveys if one.split == TRAINING and held_out):
-        for image, file in files(one):
+    validation = (check for check in checks if check.split == VALIDATION)
+    held_out = {file: check.source for check in validation for _, file in files(check)}
+    for check in (check for check in checks if check.split == TRAINING and held_out):
+        for image, file in files(check):
             if file in held_out:
-                told = f'is also in the validation source {held_out[file]}'
-                one.labels.findings.append(Finding('in_both_splits', 'doubt', told, image))
+                message = f'is also in the validation source {held_out[file]}'
+                check.labels.findings.append(Finding('in_both_splits', 'doubt', message, image))

@@ -1,1 +1,1 @@
-"""``mmbatch check``: what is wrong with the data."""
+"""``mmbatch check``: finds damaged files and wrong labels."""

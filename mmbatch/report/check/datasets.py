@@ -1,4 +1,4 @@
-"""Builds a config's datasets so that each sample comes once, and as plainly as it can."""
+"""Builds a config's datasets for a check: without repeats and, for losses, without augmentation."""
 
 import copy
 import gc
@@ -14,20 +14,22 @@ from mmbatch.engine.launch.nodes import nested_dicts, type_name
 from mmbatch.hosts import HOSTS, names_with_role
 
 Options = dict[str, object]
-_LEFT_OUT = names_with_role('augmentations') | names_with_role('color_transforms') - {'Normalize'}
-_ONCE = {name: value for host in HOSTS for name, value in host.no_repeat_options.items()}
-_CALMED = {name: options for host in HOSTS for name, options in host.deterministic_options.items()}
+_COLOR_CHANGES = names_with_role('color_transforms') - {'Normalize'}
+_AUGMENTATIONS = names_with_role('augmentations') | _COLOR_CHANGES
+_CLASS_PACKERS = names_with_role('class_packers')
+_NO_REPEATS = {name: value for host in HOSTS for name, value in host.no_repeat_options.items()}
+_DETERMINISTIC = dict(item for host in HOSTS for item in host.deterministic_options.items())
 
 
 @no_search_for_cycles()
 def build_dataset(config: Mapping[str, object]) -> Indexed:
-    """Build it with each sample once, however often its wrappers would repeat it."""
+    """Build the dataset with each sample once, however often its wrappers would repeat it."""
     config = copy.deepcopy(config)
     for _, node in nested_dicts(config, ''):
         cast(Options, node).pop('with_sizes', None)  # It would stop at the first damaged file.
         if 'dataset' in node or 'datasets' in node:
-            cast(Options, node).update({name: _ONCE[name] for name in _ONCE.keys() & node.keys()})
-    gc.freeze()  # Each dataset calls the collector, which would go through all of torch.
+            cast(Options, node).update({k: v for k, v in _NO_REPEATS.items() if k in node})
+    gc.freeze()  # Each dataset runs the garbage collector, which would scan all of torch.
     try:
         dataset = DATASETS.build(config)
         if hasattr(dataset, 'full_init'):
@@ -38,40 +40,34 @@ def build_dataset(config: Mapping[str, object]) -> Indexed:
 
 
 def plain_training_data(cfg: Config) -> Mapping[str, object]:
-    """The training dataset's config without mixing or augmentation, which would blur a loss."""
+    """Return the training dataset's config without mixing or augmentation, which disturb a loss."""
     config = copy.deepcopy(cfg.train_dataloader.dataset)
     nodes = [cast(Options, node) for _, node in nested_dicts(config, '') if node.get('pipeline')]
-    held_out = classifiers_view(cfg)
+    val_pipeline = _classifier_val_pipeline(cfg)
     for node in nodes:
-        steps = cast(list[Options], node['pipeline'])
-        if (
-            held_out
-            and _name(steps[-1]) in names_with_role('class_packers')
-            and _name(steps[0]).startswith('Load')
-        ):
-            node['pipeline'] = copy.deepcopy(held_out)
+        transforms = cast(list[Options], node['pipeline'])
+        is_classifier = _name(transforms[-1]) in _CLASS_PACKERS
+        if val_pipeline and is_classifier and _name(transforms[0]).startswith('Load'):
+            node['pipeline'] = copy.deepcopy(val_pipeline)
         else:
-            kept = (step for step in steps if _name(step) not in _LEFT_OUT)
-            node['pipeline'] = [_calmed(step) for step in kept]
+            kept = (transform for transform in transforms if _name(transform) not in _AUGMENTATIONS)
+            node['pipeline'] = [_make_deterministic(transform) for transform in kept]
     return config
 
 
-def classifiers_view(cfg: Config) -> list[Options] | None:
-    """A classifier's validation pipeline, which gives all that its loss needs."""
+def _classifier_val_pipeline(cfg: Config) -> list[Options] | None:
+    """Return a classifier's validation pipeline, which gives all that its loss needs, or None."""
     for _, node in nested_dicts(cfg.get('val_dataloader'), ''):
-        names = [_name(step) for step in cast(list[object], node.get('pipeline') or ())]
-        if (
-            names
-            and names[-1] in names_with_role('class_packers')
-            and 'MultiCropViews' not in names
-        ):
+        names = [_name(transform) for transform in cast(list[object], node.get('pipeline') or ())]
+        if names and names[-1] in _CLASS_PACKERS and 'MultiCropViews' not in names:
             return cast(list[Options], node['pipeline'])
     return None
 
 
-def _calmed(step: Options) -> Options:
-    return {**step, **_CALMED[_name(step)]} if _name(step) in _CALMED else step
+def _make_deterministic(transform: Options) -> Options:
+    options = _DETERMINISTIC.get(_name(transform))
+    return {**transform, **options} if options else transform
 
 
-def _name(step: object) -> str:
-    return type_name(step.get('type') if isinstance(step, Mapping) else type(step))
+def _name(transform: object) -> str:
+    return type_name(transform.get('type') if isinstance(transform, Mapping) else type(transform))

@@ -1,132 +1,167 @@
-"""Decodes every file once, on several threads, and keeps next to nothing of it."""
+"""Decodes every image and mask once, on several threads, and keeps only a thumbnail."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import repeat
 
 import numpy as np
 
 from mmbatch.datasets.checks.labels import Finding
 from mmbatch.datasets.checks.survey import TRAINING, VALIDATION, Survey
+from mmbatch.datasets.masks import MaskClasses, decode_mask, present_values
 from mmbatch.datasets.pipelines import pipeline_transforms
 from mmbatch.errors import DamagedFileError, InputError
-from mmbatch.report.check.duplicates import SAMPLED_SIDE, Likenesses, thumbnail
-from mmbatch.report.check.masks import MaskClasses
+from mmbatch.report.check.duplicates import SAMPLED_SIDE, ThumbnailIndex, thumbnail
 from mmbatch.storage.image_files import IMAGE_SUFFIXES
 from mmbatch.storage.images import read_image, read_image_scale
 from mmbatch.transforms.classification import LoadImage
 
-_CHUNK, _LARGE_FILE = 64, 100_000
+_CHUNK_SIZE, _LARGE_FILE_BYTES = 64, 100_000
 
-#: A file, with its place among the images of each dataset that gives it.
+#: A file's path, with each dataset that uses it and its index among that dataset's images.
 _Job = tuple[str, list[tuple[Survey, int]]]
 
 
 @dataclass
-class _Read:
-    """What a chunk of jobs gave."""
+class _ChunkResult:
+    """The findings in a chunk of jobs, and a thumbnail for each job in ``jobs``."""
 
     findings: list[tuple[Survey, Finding]] = field(default_factory=list)
     jobs: list[_Job] = field(default_factory=list)
     thumbnails: list[np.ndarray] = field(default_factory=list)
 
 
-def count_files(surveys: Sequence[Survey]) -> int:
-    return sum(map(len, _jobs(surveys)))
+def count_files(checks: Sequence[Survey]) -> int:
+    return sum(map(len, _jobs(checks)))
 
 
-def read_files(surveys: Sequence[Survey], workers: int, advance: Callable[[int], object]) -> None:
-    """Add to the surveys' findings. ``advance`` is told how many more files are done."""
-    masks = {id(one): MaskClasses(one.dataset) for one in surveys if one.labels.masks}
-    held_out_jobs, training_jobs = _jobs(surveys)
-    compares = bool(held_out_jobs and training_jobs)
-    held_out: list[_Job] = []
+def read_files(checks: Sequence[Survey], workers: int, advance: Callable[[int], object]) -> None:
+    """Read the files, and add what is wrong with them to each dataset's findings.
+
+    ``advance`` is called with the number of files that have just been read.
+    """
+    masks = {id(check): MaskClasses.of(check.dataset) for check in checks if check.labels.masks}
+    val_jobs, training_jobs = _jobs(checks)
+    compares = bool(val_jobs and training_jobs)
+    readable_val_jobs: list[_Job] = []
     thumbnails: list[np.ndarray] = []
 
-    def read(jobs: Iterable[_Job], likenesses: Likenesses | None) -> _Read:
-        done = _Read()
+    def read(jobs: Iterable[_Job], originals: ThumbnailIndex | None) -> _ChunkResult:
+        result = _ChunkResult()
         for job in jobs:
-            if (image := _check_file(job, masks, done)) is not None and compares:
-                done.jobs.append(job)
-                done.thumbnails.append(thumbnail(image))
-        for place, twin in likenesses.twins(done.thumbnails) if likenesses else ():
-            file, [(source, _), *_] = held_out[twin]
-            told = f'looks the same as {file} of the validation source {source.source}'
-            for one, number in done.jobs[place][1]:
-                done.findings.append((one, Finding('in_both_splits', 'doubt', told, number)))
-        return done
+            if (image := _check_file(job, masks, result)) is not None and compares:
+                result.jobs.append(job)
+                result.thumbnails.append(thumbnail(image))
+        for index, original in originals.find_copies(result.thumbnails) if originals else ():
+            file, [(source, _), *_] = readable_val_jobs[original]
+            message = f'looks the same as {file} of the validation source {source.source}'
+            for check, number in result.jobs[index][1]:
+                result.findings.append((check, Finding('in_both_splits', 'doubt', message, number)))
+        return result
 
-    def each_chunk(jobs: list[_Job], likenesses: Likenesses | None) -> Iterator[_Read]:
-        chunks = (jobs[first : first + _CHUNK] for first in range(0, len(jobs), _CHUNK))
-        begun = ((len(chunk), pool.submit(read, chunk, likenesses)) for chunk in chunks)
-        waiting: deque[tuple[int, Future[_Read]]] = deque(islice(begun, 2 * workers))
-        while waiting:
-            size, future = waiting.popleft()
-            waiting.extend(islice(begun, 1))
-            for one, finding in future.result().findings:
-                one.labels.findings.append(finding)
-            advance(size)
-            yield future.result()
+    def read_chunks(jobs: list[_Job], originals: ThumbnailIndex | None) -> Iterator[_ChunkResult]:
+        chunks = [jobs[first : first + _CHUNK_SIZE] for first in range(0, len(jobs), _CHUNK_SIZE)]
+        for number, result in enumerate(pool.map(read, chunks, repeat(originals))):
+            for check, finding in result.findings:
+                check.labels.findings.append(finding)
+            advance(len(chunks[number]))
+            yield result
 
-    with ThreadPoolExecutor(workers) as pool:
-        for done in each_chunk(held_out_jobs, None):
-            held_out += done.jobs
-            thumbnails += done.thumbnails
-        deque(each_chunk(training_jobs, Likenesses(thumbnails) if thumbnails else None), maxlen=0)
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for result in read_chunks(val_jobs, None):
+            readable_val_jobs += result.jobs
+            thumbnails += result.thumbnails
+        for _ in read_chunks(training_jobs, ThumbnailIndex(thumbnails) if thumbnails else None):
+            pass
+    finally:
+        pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the files that are left.
 
 
-def _jobs(surveys: Sequence[Survey]) -> tuple[list[_Job], list[_Job]]:
-    """The validation data's files, and those that only training has."""
+def _jobs(checks: Sequence[Survey]) -> tuple[list[_Job], list[_Job]]:
+    """Return the files of the validation data, and those that only the training data has."""
     users: dict[str, list[tuple[Survey, int]]] = {}
     counts = []
     for split in (VALIDATION, TRAINING):
-        for one in (one for one in surveys if one.split == split and one.is_local):
-            for image in np.flatnonzero(one.labels.used).tolist():
-                users.setdefault(one.labels.files[image], []).append((one, image))
+        for check in (check for check in checks if check.split == split and check.is_local):
+            for image in np.flatnonzero(check.labels.used).tolist():
+                users.setdefault(check.labels.files[image], []).append((check, image))
         counts.append(len(users))
     jobs = list(users.items())
     return jobs[: counts[0]], jobs[counts[0] :]
 
 
-def _decoded(path: str) -> tuple[np.ndarray, tuple[int, int]]:
-    """The image and its true scale. A large JPEG is decoded smaller, which shows damage too."""
+def _decode(path: str) -> tuple[np.ndarray, tuple[int, int]]:
+    """Return the image and its full (width, height).
+
+    A large JPEG is decoded at a reduced size, which is faster and still shows damage.
+    """
     with suppress(OSError):
-        if path.lower().endswith(('.jpg', '.jpeg')) and os.path.getsize(path) > _LARGE_FILE:
+        if path.lower().endswith(('.jpg', '.jpeg')) and os.path.getsize(path) > _LARGE_FILE_BYTES:
             return read_image(path, min_side=SAMPLED_SIDE), read_image_scale(path)
     image = read_image(path)
     return image, (image.shape[1], image.shape[0])
 
 
-def _unread(path: str, error: InputError, one: Survey, image: int) -> Finding:
+def _read_error_finding(path: str, error: InputError, check: Survey, image: int) -> Finding:
     if not os.path.exists(path):
         return Finding('missing_file', 'fault', 'does not exist', image)
-    told = str(error).removeprefix(f"Can't read the image {path}: ").removeprefix('it ')
+    message = str(error).removeprefix(f"Can't read the image {path}: ").removeprefix('it ')
     is_damaged = isinstance(error, DamagedFileError) and path.lower().endswith(IMAGE_SUFFIXES)
     if is_damaged or isinstance(error.__cause__, OSError):
-        return Finding('damaged_file', 'fault', told, image)
-    # A host's loader may know the format, as it does those of scanners and satellites.
-    is_ours = any(type(step) is LoadImage for step in pipeline_transforms(one.dataset))
-    return Finding('unread_file', 'fault' if is_ours else 'doubt', told, image)
+        return Finding('damaged_file', 'fault', message, image)
+    # A host's transform may still read it, such as a medical or a satellite image.
+    is_ours = any(type(transform) is LoadImage for transform in pipeline_transforms(check.dataset))
+    return Finding('unread_file', 'fault' if is_ours else 'doubt', message, image)
 
 
-def _check_file(job: _Job, masks: dict[int, MaskClasses], done: _Read) -> np.ndarray | None:
+def _check_file(
+    job: _Job, masks: dict[int, MaskClasses | None], result: _ChunkResult
+) -> np.ndarray | None:
     path, users = job
     try:
-        image, (width, height) = _decoded(path)
+        image, (width, height) = _decode(path)
     except InputError as error:
-        done.findings += [(one, _unread(path, error, one, place)) for one, place in users]
+        for check, index in users:
+            result.findings.append((check, _read_error_finding(path, error, check, index)))
         return None
-    for one, place in users:
-        said = one.labels.scales[place].tolist()
-        if abs(said[0] - width) >= 1 or abs(said[1] - height) >= 1:
-            told = f'is {width}×{height}, but its annotation says {said[0]:g}×{said[1]:g}'
-            told += '. An EXIF tag may turn it' * (said == [height, width])
-            done.findings.append((one, Finding('wrong_size', 'fault', told, place)))
-        if one.labels.masks and (mask := one.labels.masks[place]):
-            found = masks[id(one)].check(mask, (height, width), place)
-            done.findings += [(one, found)] if found else []
+    for check, index in users:
+        w, h = check.labels.scales[index].tolist()
+        if abs(w - width) >= 1 or abs(h - height) >= 1:
+            message = f'is {width}×{height}, but its annotation says {w:g}×{h:g}'
+            message += '. An EXIF tag may turn it' * ((w, h) == (height, width))
+            result.findings.append((check, Finding('wrong_size', 'fault', message, index)))
+        if check.labels.masks and (mask := check.labels.masks[index]):
+            found = _check_mask(mask, masks[id(check)], (height, width), index)
+            result.findings += [(check, found)] if found else []
     return image
+
+
+def _check_mask(
+    path: str, classes: MaskClasses | None, shape: tuple[int, int], image: int
+) -> Finding | None:
+    try:
+        mask = decode_mask(path)
+    except Exception:  # Damaged bytes fail in many ways.
+        if not os.path.exists(path):
+            return Finding('missing_file', 'fault', f'has no mask at {path}', image)
+        return Finding('damaged_file', 'fault', f'has a damaged mask at {path}', image)
+    if mask.shape[:2] != shape:
+        message = f'is {shape[1]}×{shape[0]}, but its mask is {mask.shape[1]}×{mask.shape[0]}'
+        return Finding('wrong_size', 'fault', f'{message}: {path}', image)
+    if classes is None:
+        return None
+    if mask.ndim != 2:
+        message = f'has a mask of colours, where class ids are needed: {path}'
+        return Finding('unknown_class', 'fault', message, image)
+    used = present_values(mask) & (classes.ids >= 0)
+    if classes.count and len(unknown := np.flatnonzero(used & (classes.ids >= classes.count))):
+        message = f'has the value {unknown[0]} in its mask, but there are {classes.count} classes'
+        return Finding('unknown_class', 'fault', f'{message}: {path}', image)
+    if not used.any():
+        message = f'has a mask in which every pixel is ignored: {path}'
+        return Finding('empty_mask', 'doubt', message, image)
+    return None

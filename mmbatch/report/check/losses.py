@@ -1,4 +1,4 @@
-"""The loss of a trained model on each training sample alone."""
+"""Computes a trained model's loss on each training sample by itself."""
 
 import copy
 import math
@@ -29,28 +29,28 @@ from mmbatch.hosts import HOSTS, has_class_name
 from mmbatch.loading.seeding import seed_cpu_generators
 from mmbatch.samplers.multi_scale import MultiScaleSampler
 
-#: With as many failures before the first loss, the cause is not in the samples.
-_MOST_FAILURES = 50
+#: If this many samples fail before any gives a loss, the cause is not in the samples.
+_MAX_FAILURES = 50
 
 
 @dataclass(frozen=True)
 class Losses:
-    """For each sample of a survey's dataset.
+    """The loss of each sample of one dataset.
 
     Attributes:
-        values: NaN where the pipeline rejected the sample, or it gave no finite loss.
-        images: Its place in the labels' files, or -1.
-        annotations: Its id, where a sample is one annotation.
+        values: The losses. NaN where the pipeline rejected the sample, or it gave no finite loss.
+        images: The index of each sample's image in ``Labels.files``, or -1.
+        annotations: The annotation's id by the sample's index, where a sample is one annotation.
     """
 
-    survey: Survey
+    check: Survey
     values: np.ndarray
     images: np.ndarray
     annotations: dict[int, object]
 
 
 def load_model(cfg: Config, checkpoint: str) -> BaseModel:
-    """The config's model with the checkpoint's weights, and with no batch augments."""
+    """Build the config's model without batch augments, and load the checkpoint's weights."""
     stored = read_checkpoint(checkpoint)
     config = copy.deepcopy(cfg.model)
     if cfg.get('data_preprocessor'):
@@ -67,77 +67,82 @@ def load_model(cfg: Config, checkpoint: str) -> BaseModel:
         missing = model.load_state_dict(weights, strict=False).missing_keys
     except RuntimeError as error:
         missing = [str(error).strip().splitlines()[-1].strip()]
-    learnt = {name for name, part in model.named_parameters() if part.requires_grad}
-    if unset := [name for name in missing if name in learnt or ' ' in name]:
+    trainable = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    if unset := [name for name in missing if name in trainable or ' ' in name]:
         raise InputError(
             f"The checkpoint {checkpoint} doesn't fit the config's model, as at {unset[0]}. Give "
             'the config and options that it was trained with.'
         )
     model.to(get_device()).eval()
     if not has_class_name(model, *(host.classifier for host in HOSTS)):
-        # Some heads compute what their loss needs only in training. Norms and dropout are leaves.
-        for part in model.modules():
-            is_layer = isinstance(part, torch.nn.MultiheadAttention) or not list(part.children())
-            part.training = not is_layer
+        # Some heads compute what their loss needs only in training mode. Norm and dropout layers,
+        # which have no children, stay in eval mode.
+        for module in model.modules():
+            is_attention = isinstance(module, torch.nn.MultiheadAttention)
+            module.training = bool(list(module.children())) and not is_attention
     return model
 
 
 def measure_losses(
     model: BaseModel,
     dataset: Indexed,
-    surveys: Sequence[Survey],
+    checks: Sequence[Survey],
     loader: Mapping[str, Any],
     workers: int,
     advance: Callable[[int], object],
 ) -> list[Losses]:
-    """``dataset`` has the samples of ``surveys`` end to end, and ``loader`` is its config."""
-    if sum(len(one.dataset) for one in surveys) != len(dataset):
+    """Return the losses of each dataset in ``checks``.
+
+    ``dataset`` is their concatenation, and ``loader`` is the config of its data loader.
+    """
+    if sum(len(check.dataset) for check in checks) != len(dataset):
         raise InputError(
             f"--checkpoint can't tell which file each sample of {type(dataset).__name__} is."
         )
     bind_transforms(dataset)
     workers = min(workers - 1, loader.get('num_workers', 0))
-    samples = _Samples(dataset, _planned_scale(loader))
-    batches = iter(DataLoader(samples, None, num_workers=workers, collate_fn=_as_it_is))
+    samples = _SamplesOrErrors(dataset, _planned_scale(loader))
+    batches = iter(DataLoader(samples, None, num_workers=workers, collate_fn=_identity))
     found, failures = list[Losses](), list[str]()
-    for one in surveys:
-        count, places = len(one.dataset), {file: at for at, file in enumerate(one.labels.files)}
-        losses = Losses(one, np.full(count, np.nan), np.full(count, -1), {})
+    for check in checks:
+        count = len(check.dataset)
+        image_indices = {file: i for i, file in enumerate(check.labels.files)}
+        losses = Losses(check, np.full(count, np.nan), np.full(count, -1), {})
         for index, sample in zip(range(count), batches, strict=False):
-            info = data_info(one.dataset, index)
-            losses.images[index] = places.get(file := str(info.get('img_path')), -1)
-            if getattr(one.dataset, 'data_mode', None) == 'topdown':
+            info = data_info(check.dataset, index)
+            losses.images[index] = image_indices.get(file := str(info.get('img_path')), -1)
+            if getattr(check.dataset, 'data_mode', None) == 'topdown':
                 losses.annotations[index] = info.get('id')
             seed_cpu_generators(index)
             if isinstance(loss := _loss(model, sample, file), str):
                 failures.append(loss)
-                _blame(one, int(losses.images[index]), loss)
+                _add_failure(check, int(losses.images[index]), loss)
             else:
                 losses.values[index] = loss
             advance(1)
-            if len(failures) == min(_MOST_FAILURES, len(dataset)) and _none([*found, losses]):
+            if len(failures) == min(_MAX_FAILURES, len(dataset)) and _all_nan([*found, losses]):
                 raise InputError(f"--checkpoint can't compute any sample's loss: {failures[-1]}")
         found.append(losses)
     return found
 
 
-def _blame(one: Survey, image: int, failure: str) -> None:
+def _add_failure(check: Survey, image: int, failure: str) -> None:
     """Add a finding for a sample that gave no loss, unless its image has a fault already."""
-    findings = one.labels.findings
+    findings = check.labels.findings
     if image >= 0 and not any(f.image == image and f.level == 'fault' for f in findings):
         findings.append(Finding('no_loss', 'doubt', f'gives no loss: {failure:.300}', image))
 
 
-def _none(losses: Sequence[Losses]) -> bool:
+def _all_nan(losses: Sequence[Losses]) -> bool:
     return all(np.isnan(one.values).all() for one in losses)
 
 
-def _as_it_is(sample: object) -> object:
+def _identity(sample: object) -> object:
     return sample
 
 
-class _Samples(Dataset[object]):
-    """Gives the text of its error in place of a sample that fails."""
+class _SamplesOrErrors(Dataset[object]):
+    """Dataset that returns the error's text in place of a sample that fails to load."""
 
     def __init__(self, dataset: Indexed, scale: Scale | None) -> None:
         self._dataset, self._scale = dataset, scale
@@ -157,7 +162,7 @@ class _Samples(Dataset[object]):
 
 
 def _planned_scale(loader: Mapping[str, Any]) -> Scale | None:
-    """The largest, rounded as for training."""
+    """Return the largest scale of the loader's batch sampler, rounded as for training, or None."""
     given = loader.get('batch_sampler') or {}
     if not given.get('scales'):
         return None
@@ -167,6 +172,7 @@ def _planned_scale(loader: Mapping[str, Any]) -> Scale | None:
 
 @torch.no_grad()
 def _loss(model: BaseModel, sample: object, file: str) -> float | str:
+    """Return the sample's loss, NaN if the pipeline rejected it, or the text of an error."""
     if isinstance(sample, str):
         return sample
     if any(name != file for name in _files_of(sample)):

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from mmbatch.datasets.checks.labels import KINDS
 from mmbatch.report.display.console import plain_console, print_table
-from mmbatch.report.wording import Values, counted, number
+from mmbatch.report.formatting import Values, number, pluralize
 
-_EXAMPLES, _HIGHEST = 3, 5
+_MAX_EXAMPLES, _MAX_LOSSES = 3, 5
 
 
 def print_check(result: Values) -> None:
@@ -24,11 +24,11 @@ def print_check(result: Values) -> None:
         )
         for source in sources
     ]
-    heads = 'Source', 'Used in', 'Images', 'Annotations', 'Faults', 'Doubts', 'Mean loss'
-    print_table(console, 'Sources', heads, rows, left=2)
-    if dropped := list(_dropped(sources)):
+    headers = 'Source', 'Used in', 'Images', 'Annotations', 'Faults', 'Doubts', 'Mean loss'
+    print_table(console, 'Sources', headers, rows, left=2)
+    if dropped := list(_dropped_rows(sources)):
         print_table(console, 'Dropped', ('Source', 'What', 'Why', 'As in'), dropped, left=4)
-    if highest := list(_highest(sources)):
+    if highest := list(_loss_rows(sources)):
         print_table(console, 'Highest losses', ('Source', 'File', 'Loss'), highest, left=2)
     groups: dict[tuple[str, str], list[Values]] = {}
     for finding in result['findings']:
@@ -36,29 +36,30 @@ def print_check(result: Values) -> None:
     for (level, kind), group in groups.items():
         style = 'bold red' if level == 'fault' else 'bold yellow'
         console.print(f'\n{level.title()}: {KINDS[kind]} ({len(group):,})', style=style)
-        for finding in group[:_EXAMPLES]:
+        for finding in group[:_MAX_EXAMPLES]:
             console.print(f'  {finding["file"]}: {finding["text"]}', soft_wrap=True)
-        if group[_EXAMPLES:]:
-            console.print(f'  and {len(group) - _EXAMPLES:,} more, which --json lists')
+        if group[_MAX_EXAMPLES:]:
+            console.print(f'  and {len(group) - _MAX_EXAMPLES:,} more, which --json lists')
     for note in result['notes']:
         console.print(f'\nNote: {note}')
-    console.print(f'\n{counted(result["faults"], "fault")}, {counted(result["doubts"], "doubt")}.')
+    faults, doubts = pluralize(result['faults'], 'fault'), pluralize(result['doubts'], 'doubt')
+    console.print(f'\n{faults}, {doubts}.')
 
 
-def _dropped(sources: Sequence[Values]) -> Iterator[Sequence[str]]:
+def _dropped_rows(sources: Sequence[Values]) -> Iterator[Sequence[str]]:
     for source in sources:
-        for place, row in enumerate(source['dropped']):
-            name = '' if place else f'{source["name"]}, {source["split"]}'
+        for position, row in enumerate(source['dropped']):
+            name = '' if position else f'{source["name"]}, {source["split"]}'
             example = os.path.basename(next(iter(row['files']), ''))
-            yield name, counted(row['count'], row['what']), row['reason'], example
+            yield name, pluralize(row['count'], row['what']), row['reason'], example
 
 
-def _highest(sources: Sequence[Values]) -> Iterator[Sequence[str]]:
+def _loss_rows(sources: Sequence[Values]) -> Iterator[Sequence[str]]:
     for source in sources:
-        for row in source['ranking'][:_HIGHEST]:
+        for row in source['ranking'][:_MAX_LOSSES]:
             file = row['file'] or f'index {row["index"]}'
             file += '' if row['annotation'] is None else f', annotation {row["annotation"]}'
             if row['loss'] is not None:
                 yield source['name'], file, number(row['loss'])
-        if lacking := sum(row['loss'] is None for row in source['ranking']):
-            yield source['name'], f'({counted(lacking, "sample")} rejected or failed)', '-'
+        if failed := sum(row['loss'] is None for row in source['ranking']):
+            yield source['name'], f'({pluralize(failed, "sample")} rejected or failed)', '-'

@@ -1,1 +1,1 @@
-"""A report's tables and pictures."""
+"""The tables and figures of ``inspect`` and ``check``."""

@@ -1,4 +1,4 @@
-"""A matplotlib figure on which users' text stays text, in any script that has a font."""
+"""A matplotlib figure that shows users' text literally, in any script that has a font."""
 
 import warnings
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from matplotlib.text import Text
 
 from mmbatch.errors import InputError
 
-INK, GREY, BLUE, ORANGE = '#222222', '#b9bec5', '#2a6fbb', '#d9480f'
+INK, GRAY, BLUE, ORANGE = '#222222', '#b9bec5', '#2a6fbb', '#d9480f'
 _FONT = 'DejaVu Sans'
 _STYLE = {
     'text.parse_math': False,
@@ -28,8 +28,11 @@ _STYLE = {
 
 
 @contextmanager
-def canvas(path: Path, size: tuple[float, float], missing: set[str]) -> Iterator[Figure]:
-    """Saves a figure of ``size`` inches. Characters that no font has are added to ``missing``."""
+def canvas(path: Path, size: tuple[float, float], missing_chars: set[str]) -> Iterator[Figure]:
+    """Yield a figure of ``size`` inches, and save it at ``path`` when the block ends.
+
+    Characters that no installed font has are added to ``missing_chars``.
+    """
     with style.context(['default', _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings('ignore', 'Glyph .* missing|Matplotlib currently does not support')
         figure = Figure(size, dpi=110)
@@ -38,7 +41,7 @@ def canvas(path: Path, size: tuple[float, float], missing: set[str]) -> Iterator
         for text in texts:
             text.set_text(printable(text.get_text()))
         wanted = {char for text in texts for char in text.get_text() if not char.isascii()}
-        if len(families := _families(wanted, missing)) > 1:
+        if len(families := _families(wanted, missing_chars)) > 1:
             for text in texts:
                 text.set_fontfamily(families)
         try:
@@ -49,16 +52,17 @@ def canvas(path: Path, size: tuple[float, float], missing: set[str]) -> Iterator
 
 
 def printable(text: str) -> str:
-    """A file name that isn't UTF-8 has characters that nothing can draw."""
+    """Escape the undrawable characters of a file name that isn't UTF-8."""
     return text.encode(errors='backslashreplace').decode()
 
 
-def shortened(text: str, most: int) -> str:
-    """Names differ at either end, so the middle goes."""
-    return text if len(text) <= most else f'{text[: most // 3]}…{text[most // 3 + 1 - most :]}'
+def shorten(text: str, limit: int) -> str:
+    """Cut ``text`` to ``limit`` characters. The middle is cut, as names differ at their ends."""
+    return text if len(text) <= limit else f'{text[: limit // 3]}…{text[limit // 3 + 1 - limit :]}'
 
 
-def _families(wanted: set[str], missing: set[str]) -> list[str]:
+def _families(wanted: set[str], missing_chars: set[str]) -> list[str]:
+    """Return the font families that together have the ``wanted`` characters."""
     families: list[str] = []
     fonts = sorted(font_manager.fontManager.ttflist, key=lambda f: (f.name != _FONT, f.name))
     for font in fonts:
@@ -71,5 +75,5 @@ def _families(wanted: set[str], missing: set[str]) -> list[str]:
             if found := {char for char in wanted if face.get_char_index(ord(char))}:
                 families.append(font.name)
                 wanted = wanted - found
-    missing |= wanted
+    missing_chars |= wanted
     return list(dict.fromkeys([_FONT, *families]))

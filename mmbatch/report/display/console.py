@@ -1,4 +1,4 @@
-"""Prints tables in which a user's text stays text."""
+"""Prints tables that show users' text literally, without rich's markup."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -18,27 +18,31 @@ def plain_console() -> Console:
     return console
 
 
-def ends(items: Sequence[T], most: int) -> Sequence[T]:
-    return items if len(items) <= most else [*items[: most // 2], *items[-most // 2 :]]
+def first_and_last(items: Sequence[T], limit: int) -> Sequence[T]:
+    """Return at most ``limit`` items: the first half and the last half."""
+    return items if len(items) <= limit else [*items[: limit // 2], *items[-limit // 2 :]]
 
 
 def print_table(
     console: Console,
     title: str,
-    heads: Sequence[str],
+    headers: Sequence[str],
     rows: Sequence[Sequence[str]],
     left: int = 1,
-    most: int | None = None,
+    limit: int | None = None,
 ) -> None:
-    """Empty columns are left out, and so are the middle rows of more than ``most``."""
-    shown = list(ends(rows, most or len(rows)))
-    used = [column for column in range(len(heads)) if any(row[column] for row in shown)]
+    """Print a table whose first ``left`` columns are aligned left, and the others right.
+
+    Empty columns are left out. So are the middle rows, if there are more than ``limit``.
+    """
+    shown = list(first_and_last(rows, limit or len(rows)))
+    used = [column for column in range(len(headers)) if any(row[column] for row in shown)]
     if len(shown) < len(rows):
-        shown.insert(len(shown) // 2, [f'({len(rows) - len(shown):,} more)', *[''] * len(heads)])
+        shown.insert(len(shown) // 2, [f'({len(rows) - len(shown):,} more)', *[''] * len(headers)])
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in used:
         table.add_column(
-            heads[column], justify='left' if column < left else 'right', overflow='fold'
+            headers[column], justify='left' if column < left else 'right', overflow='fold'
         )
     for row in shown:
         table.add_row(*(Text(row[column]) for column in used))

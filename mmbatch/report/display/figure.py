@@ -10,42 +10,42 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from mmbatch.report.display.canvas import BLUE, GREY, INK, ORANGE, canvas, shortened
-from mmbatch.report.wording import Values, changes_of_shares, headline, number, percent, scale_of
+from mmbatch.report.display.canvas import BLUE, GRAY, INK, ORANGE, canvas, shorten
+from mmbatch.report.formatting import Values, format_scale, headline, number, percent, share_changes
 
 _WIDTH, _ROW, _LINE = 11.0, 3.0, 0.19  # inches
-_SOURCES, _NAMED, _WARNINGS = 60, 12, 4
+_MAX_SOURCES, _MAX_LABELS, _MAX_WARNINGS = 60, 12, 4
 _PERCENT = FuncFormatter(lambda share, _: f'{100 * share:.3g}%')
 
 
-def draw_summary(summary: Values, path: Path, missing: set[str]) -> None:
-    """Panels that would have nothing to show are left out."""
+def draw_summary(summary: Values, path: Path, missing_chars: set[str]) -> None:
+    """Save the figure at ``path``. Panels that would have nothing to show are left out."""
     sources = summary['sources']
-    if len(sources) > _SOURCES:
-        sources = sorted(sources, key=lambda source: -source['passes'])[:_SOURCES]
+    if len(sources) > _MAX_SOURCES:
+        sources = sorted(sources, key=lambda source: -source['passes'])[:_MAX_SOURCES]
     wanted = {
-        _over_time: len(summary['sources']) > 1 and len(changes_of_shares(summary)) > 1,
-        _classes: summary['classes'],
-        _scales: summary['scales'],
+        _draw_shares_over_time: len(summary['sources']) > 1 and len(share_changes(summary)) > 1,
+        _draw_classes: summary['classes'],
+        _draw_scales: summary['scales'],
     }
     panels = [panel for panel, shown in wanted.items() if shown]
-    warned = [one['text'] for one in summary['findings'] if one['level'] == 'warning']
+    warnings = [one['text'] for one in summary['findings'] if one['level'] == 'warning']
     lines = [
         line
-        for text in warned[:_WARNINGS]
+        for text in warnings[:_MAX_WARNINGS]
         for line in textwrap.wrap(f'• {text}', 165, subsequent_indent='   ', max_lines=2)
-    ] + [f'• and {len(warned) - _WARNINGS} more'] * (len(warned) > _WARNINGS)
-    top = 0.7 + len(sources) * (0.42 if len(sources) <= _NAMED else 0.22)
+    ] + [f'• and {len(warnings) - _MAX_WARNINGS} more'] * (len(warnings) > _MAX_WARNINGS)
+    top = 0.7 + len(sources) * (0.42 if len(sources) <= _MAX_LABELS else 0.22)
     heights = [0.65, top, *[_ROW] * bool(panels), *[_LINE * len(lines) + 0.1] * bool(lines)]
-    with canvas(path, (_WIDTH, sum(heights)), missing) as figure:
+    with canvas(path, (_WIDTH, sum(heights)), missing_chars) as figure:
         figure.set_layout_engine('constrained', h_pad=0.09, w_pad=0.12)
         rows = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
-        name = shortened(os.path.basename(summary['config'] or 'The plan'), 90)
+        name = shorten(os.path.basename(summary['config'] or 'The plan'), 90)
         rows[0].text(0.011, 0.85, name, va='top', size=13, weight='bold')
         rows[0].text(0.011, 0.42, ' '.join(headline(summary)), va='top')
         shares, passes = rows[1].subplots(1, 2, width_ratios=(3, 2))
-        _shares(shares, summary, sources)
-        _passes(passes, sources)
+        _draw_shares(shares, summary, sources)
+        _draw_passes(passes, sources)
         if panels:
             (row,) = rows[2].subplots(1, len(panels), squeeze=False)
             for panel, axes in zip(panels, row, strict=True):
@@ -54,17 +54,17 @@ def draw_summary(summary: Values, path: Path, missing: set[str]) -> None:
             rows[-1].text(0.011, 0.95, '\n'.join(lines), va='top', c=ORANGE, linespacing=1.4)
 
 
-def _shares(axes: Axes, summary: Values, sources: Sequence[Values]) -> None:
-    total, places = sum(one['distinct'] for one in summary['sources']), np.arange(len(sources))
+def _draw_shares(axes: Axes, summary: Values, sources: Sequence[Values]) -> None:
+    total, positions = sum(one['distinct'] for one in summary['sources']), np.arange(len(sources))
     natural = [source['distinct'] / total for source in sources]
     planned = [source['share'] for source in sources]
-    before = axes.barh(places - 0.2, natural, 0.38, color=GREY, label='of the data')
-    after = axes.barh(places + 0.2, planned, 0.38, color=BLUE, label='of the run')
-    if len(sources) <= _NAMED:
+    before = axes.barh(positions - 0.2, natural, 0.38, color=GRAY, label='of the data')
+    after = axes.barh(positions + 0.2, planned, 0.38, color=BLUE, label='of the run')
+    if len(sources) <= _MAX_LABELS:
         sizes = [f'{percent(s["distinct"] / total)} ({s["distinct"]:,})' for s in sources]
         axes.bar_label(before, sizes, padding=3, size=8, color='#666666')
     axes.bar_label(after, list(map(percent, planned)), padding=3, size=8)
-    axes.set_yticks(places, [shortened(source['name'], 44) for source in sources])
+    axes.set_yticks(positions, [shorten(source['name'], 44) for source in sources])
     axes.set(xlim=(0, 1.25 * max(*natural, *planned)), ylim=(len(sources) - 0.5, -0.5), xticks=[])
     axes.spines['bottom'].set_visible(False)
     axes.tick_params(length=0)
@@ -73,7 +73,7 @@ def _shares(axes: Axes, summary: Values, sources: Sequence[Values]) -> None:
     axes.legend(loc='lower right', bbox_to_anchor=(1, 1), ncols=2, borderpad=0, fontsize=8)
 
 
-def _passes(axes: Axes, sources: Sequence[Values]) -> None:
+def _draw_passes(axes: Axes, sources: Sequence[Values]) -> None:
     passes = [source['passes'] for source in sources]
     bars = axes.barh(range(len(sources)), passes, 0.6, color=BLUE)
     axes.bar_label(bars, [f'{number(times)}×' for times in passes], padding=3, size=8)
@@ -82,47 +82,47 @@ def _passes(axes: Axes, sources: Sequence[Values]) -> None:
     axes.set_title('Times that its average sample is seen')
 
 
-def _over_time(axes: Axes, summary: Values) -> None:
+def _draw_shares_over_time(axes: Axes, summary: Values) -> None:
     stages, sources = summary['stages'], summary['sources']
     shares = np.zeros((len(sources), len(stages) + 1))
     for column, stage in enumerate(stages):
         for row in stage['sources']:
             shares[row['source'], column] = row['planned']
     edges = [stage['first_epoch'] - 1 for stage in stages] + [summary['epochs']]
-    colours = colormaps['tab20'](range(1, 20, 2))
-    axes.stackplot(edges, shares, step='post', colors=colours, edgecolor='white', linewidth=0.4)
+    colors = colormaps['tab20'](range(1, 20, 2))
+    axes.stackplot(edges, shares, step='post', colors=colors, edgecolor='white', linewidth=0.4)
     middles = shares.cumsum(0) - shares / 2
-    for source, own, middle in zip(sources, shares, middles, strict=True):
-        column = int(np.argmax(np.minimum(own[:-1], 0.1) * np.diff(edges)))
-        if own[column] > 0.06:
+    for source, series, middle in zip(sources, shares, middles, strict=True):
+        column = int(np.argmax(np.minimum(series[:-1], 0.1) * np.diff(edges)))
+        if series[column] > 0.06:
             late = edges[column] > edges[-1] / 2
-            place = (edges[column + late], middle[column])
-            name = f' {shortened(source["name"], 34)} '
-            axes.text(*place, name, va='center', ha='right' if late else 'left', size=7.5, c=INK)
+            anchor = (edges[column + late], middle[column])
+            name = f' {shorten(source["name"], 34)} '
+            axes.text(*anchor, name, va='center', ha='right' if late else 'left', size=7.5, c=INK)
     axes.set(xlim=(0, edges[-1]), ylim=(1, 0), xlabel='epochs', title='Shares over the run')
     axes.set_yticks([1, 0.5, 0], ['0%', '50%', '100%'])
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
 
 
-def _classes(axes: Axes, summary: Values) -> None:
+def _draw_classes(axes: Axes, summary: Values) -> None:
     classes = [row for row in summary['classes'] if row['size']]
     total = sum(source['size'] for source in summary['sources'])
     curves = {
-        'in the data': (GREY, [row['size'] / total for row in classes]),
+        'in the data': (GRAY, [row['size'] / total for row in classes]),
         'in the run': (BLUE, [row['samples'] / summary['samples'] for row in classes]),
     }
     if len({stage['balance'] for stage in summary['stages']}) > 1:
         curves['at its end'] = INK, [row['last_stage_share'] for row in classes]
-    places, few = np.arange(len(classes)), len(classes) <= _NAMED
-    for position, (label, (colour, shares)) in enumerate(curves.items()):
+    positions, few = np.arange(len(classes)), len(classes) <= _MAX_LABELS
+    for i, (label, (color, shares)) in enumerate(curves.items()):
         if few:
             width = 0.8 / len(curves)
-            axes.bar(places - 0.4 + (position + 0.5) * width, shares, width, fc=colour, label=label)
+            axes.bar(positions - 0.4 + (i + 0.5) * width, shares, width, fc=color, label=label)
         else:
-            axes.plot(places + 1, shares, c=colour, label=label, lw=2.5 - 0.7 * position)
+            axes.plot(positions + 1, shares, c=color, label=label, lw=2.5 - 0.7 * i)
     if few:
-        names = [shortened(row['name'], 16) for row in classes]
-        axes.set_xticks(places, names, rotation=30, ha='right', rotation_mode='anchor')
+        names = [shorten(row['name'], 16) for row in classes]
+        axes.set_xticks(positions, names, rotation=30, ha='right', rotation_mode='anchor')
     else:
         axes.set(yscale='log', xlabel=f'{len(classes):,} classes, from common to rare')
         low, high = axes.get_ylim()
@@ -134,17 +134,17 @@ def _classes(axes: Axes, summary: Values) -> None:
     axes.legend(loc='upper right', fontsize=8)
 
 
-def _scales(axes: Axes, summary: Values) -> None:
+def _draw_scales(axes: Axes, summary: Values) -> None:
     scales = summary['scales']
-    places, every = np.arange(len(scales)), -(-len(scales) * len(axes.figure.axes) // 24)
-    bars = axes.bar(places, [row['steps'] / summary['steps'] for row in scales], 0.7, color=BLUE)
+    positions, every = np.arange(len(scales)), -(-len(scales) * len(axes.figure.axes) // 24)
+    bars = axes.bar(positions, [row['steps'] / summary['steps'] for row in scales], 0.7, color=BLUE)
     title = 'Steps at each scale'
     if every == 1 and len({row['batch_size'] for row in scales}) > 1:
         axes.bar_label(bars, [f'{row["batch_size"]:,}' for row in scales], padding=2, size=8)
         title += ', and its batch size'
-    names = [scale_of(row) if row['width'] else str(row['height']) for row in scales]
+    names = [format_scale(row) if row['width'] else str(row['height']) for row in scales]
     axes.set_xticks(
-        places[::every], names[::every], rotation=30, ha='right', rotation_mode='anchor'
+        positions[::every], names[::every], rotation=30, ha='right', rotation_mode='anchor'
     )
     below = ['width × height' if scales[0]['width'] else 'height']
     if summary['padding']:

@@ -1,23 +1,26 @@
-"""Prints a summary or a step as tables."""
+"""Prints what ``inspect`` reports as tables: a summary, a step or a profile."""
 
 from collections.abc import Iterable, Sequence
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
-from mmbatch.report.display.console import ends, plain_console, print_table
-from mmbatch.report.wording import (
+from mmbatch.report.display.console import first_and_last, plain_console, print_table
+from mmbatch.report.formatting import (
     Values,
-    changes_of_shares,
-    epochs_of,
+    format_epochs,
+    format_scale,
     headline,
     number,
     percent,
-    scale_of,
+    share_changes,
     step_headline,
 )
 
-_STAGES, _CLASSES, _SCALES = 6, 12, 30
+_MAX_STAGES, _MAX_CLASSES, _MAX_SCALES = 6, 12, 30
+_RUNS = {'stock': 'Stock', 'swapped': 'Swapped', 'cached': 'And cached'}
 
 
 def print_summary(summary: Values) -> None:
@@ -27,7 +30,7 @@ def print_summary(summary: Values) -> None:
     if len(stages) > 1:
         rows = [
             (
-                epochs_of(stage),
+                format_epochs(stage),
                 ', '.join(stage['causes']),
                 f'{stage["first_step"]:,}',
                 f'{stage["steps_per_epoch"]:,}',
@@ -35,8 +38,8 @@ def print_summary(summary: Values) -> None:
             )
             for stage in stages
         ]
-        heads = 'Epochs', 'Begun by', 'First step', 'Steps an epoch', 'Balance'
-        print_table(console, 'Stages', heads, rows, left=2, most=3 * _STAGES)
+        headers = 'Epochs', 'Begun by', 'First step', 'Steps an epoch', 'Balance'
+        print_table(console, 'Stages', headers, rows, left=2, limit=3 * _MAX_STAGES)
     _print_sources(console, summary)
     if summary['classes']:
         _print_classes(console, summary)
@@ -63,32 +66,33 @@ def print_step(description: Values) -> None:
         )
         for row in description['samples']
     ]
-    heads = '#', 'Source', 'File', 'Label', 'Instances', 'Rank', 'Index'
-    print_table(console, '', heads, rows, left=4)
+    headers = '#', 'Source', 'File', 'Label', 'Instances', 'Rank', 'Index'
+    print_table(console, '', headers, rows, left=4)
     _print_findings(console, description['findings'])
 
 
 def _print_sources(console: Console, summary: Values) -> None:
-    sources, changes = summary['sources'], changes_of_shares(summary)
-    about = _about(summary, 'sources')
-    heads = 'Source', 'Size', 'Asked', 'Planned', 'Passes an epoch', 'Samples', 'Passes in all'
-    for stage in ends(changes, _STAGES):
+    sources, changes = summary['sources'], share_changes(summary)
+    suffix = _expected_suffix(summary, 'sources')
+    headers = 'Source', 'Size', 'Asked', 'Planned', 'Passes an epoch', 'Samples', 'Passes in all'
+    for stage in first_and_last(changes, _MAX_STAGES):
         rows: list[Sequence[str]] = []
         for row in stage['sources']:
             source = sources[row['source']]
-            own = [percent(row['asked']), percent(row['planned']), number(row['passes_per_epoch'])]
+            asked, passes = percent(row['asked']), number(row['passes_per_epoch'])
+            cells = [percent(row['planned']), passes]
             if len(changes) == 1:
-                own = [own[0], percent(source['share']), own[2], *_totals(source)]
-            rows.append((source['name'], _size(source), *own))
+                cells = [percent(source['share']), passes, *_totals(source)]
+            rows.append((source['name'], _size(source), asked, *cells))
         title = 'Sources' if len(changes) == 1 else f'Sources from epoch {stage["first_epoch"]:,}'
-        print_table(console, title + about, heads[: len(rows[0])], rows)
+        print_table(console, title + suffix, headers[: len(rows[0])], rows)
     if len(changes) > 1:
         totals = [(s['name'], _size(s), percent(s['share']), *_totals(s)) for s in sources]
-        heads_in_all = (*heads[:2], 'Share', *heads[-2:])
-        print_table(console, f'Sources over the run{about}', heads_in_all, totals)
+        total_headers = (*headers[:2], 'Share', *headers[-2:])
+        print_table(console, f'Sources over the run{suffix}', total_headers, totals)
 
 
-def _about(summary: Values, part: str) -> str:
+def _expected_suffix(summary: Values, part: str) -> str:
     return '' if summary['exact'][part] else ' (expected values)'
 
 
@@ -117,14 +121,15 @@ def _print_classes(console: Console, summary: Values) -> None:
         )
         for row in classes
     ]
-    heads = 'Class', 'Size', 'In the data', 'In the run', 'At its end', 'Samples', 'Passes in all'
-    print_table(console, f'Classes{_about(summary, "classes")}', heads, rows, most=_CLASSES)
+    headers = 'Class', 'Size', 'In the data', 'In the run', 'At its end', 'Samples', 'Passes in all'
+    title = 'Classes' + _expected_suffix(summary, 'classes')
+    print_table(console, title, headers, rows, limit=_MAX_CLASSES)
 
 
 def _print_scales(console: Console, summary: Values) -> None:
     rows = [
         (
-            scale_of(row),
+            format_scale(row),
             f'{row["batch_size"]:,}',
             f'{row["batch_size"] * summary["world_size"]:,}',
             f'{row["steps"]:,}',
@@ -133,8 +138,9 @@ def _print_scales(console: Console, summary: Values) -> None:
         )
         for row in summary['scales']
     ]
-    heads = 'Scale', 'Batch on a rank', 'Global batch', 'Steps', 'Share', 'Of all pixels'
-    print_table(console, f'Scales{_about(summary, "scales")}', heads, rows, most=_SCALES)
+    headers = 'Scale', 'Batch on a rank', 'Global batch', 'Steps', 'Share', 'Of all pixels'
+    title = 'Scales' + _expected_suffix(summary, 'scales')
+    print_table(console, title, headers, rows, limit=_MAX_SCALES)
     if padding := summary['padding']:
         console.print(
             f'Padding is {percent(padding["share"])} of all pixels, in batches '
@@ -147,3 +153,26 @@ def _print_findings(console: Console, findings: Iterable[Values]) -> None:
         style = 'bold yellow' if finding['level'] == 'warning' else 'bold'
         text = Text.assemble('\n', (f'{finding["level"].title()}: ', style), finding['text'])
         console.print(text)
+
+
+def print_profile(report: Values) -> None:
+    table = Table('CPU ms for a sample', box=box.SIMPLE_HEAD)
+    for title in _RUNS.values():
+        table.add_column(title, justify='right')
+    for transform in report['steps']:
+        name = transform['name'] + ' (left alone)' * (transform['is_swapped'] is False)
+        table.add_row(name, *(f'{transform[run]:.2f}' for run in _RUNS))
+    table.add_section()
+    needed = f'Workers for {report["batch_size"]} samples in {report["step_ms"]:g} ms'
+    for title, key, spec in (
+        ('All', 'sample_ms', '.2f'),
+        ('Samples a second, for a core', 'samples_per_second', ',.0f'),
+        (needed, 'workers', ','),
+    ):
+        table.add_row(title, *(format(report[key][run], spec) for run in _RUNS))
+    console = plain_console()
+    console.print(table)
+    console.print(
+        'Swapped transforms only record what they do. The pixels are decoded and computed in the '
+        'transform that packs them, or in the first transform that is left alone.'
+    )

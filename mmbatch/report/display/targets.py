@@ -11,9 +11,9 @@ from mmengine.structures import BaseDataElement
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops.tokens.label_maps import stack_targets
 from mmbatch.ops.tokens.targets import TokenTargets
-from mmbatch.report.wording import Values
+from mmbatch.report.formatting import Values
 
-#: Pixels to a token, where only the model knows its grid.
+#: The side of a token in pixels, which is assumed where only the model knows the real grid.
 TOKEN_SIDE = 16
 
 
@@ -26,8 +26,8 @@ class Targets:
         boxes: (N, 4), with a class id each in ``box_labels`` if there are any.
         keypoints: (N, K, 2), NaN where a keypoint isn't trained on.
         masks: (N, H, W).
-        classes: (H, W), each pixel's class, which a tile has as -1 where the loss ignores it.
-        heat: (h, w), the greatest of the heatmaps.
+        classes: (H, W), each pixel's class. In a panel, it is -1 where the loss ignores the pixel.
+        heat: (h, w), the maximum over the heatmaps.
         tokens: (rows, columns), each token's likeliest class, or -1 if all are alike.
         certainty: (rows, columns), that class's probability.
     """
@@ -44,18 +44,18 @@ class Targets:
 
 
 def read_targets(arguments: Values, shapes: Sequence[tuple[int, int]]) -> list[Targets]:
-    """``shapes`` holds each image's (height, width)."""
+    """Return each image's targets from the model's arguments. ``shapes`` are (height, width)."""
     samples = data_samples(arguments)
     if not samples:
         return [Targets() for _ in shapes]
-    found = [_of_sample(sample, shape) for sample, shape in zip(samples, shapes, strict=True)]
-    mixed = _finished_targets(arguments, samples, shapes[0])
+    found = [_read_sample(sample, shape) for sample, shape in zip(samples, shapes, strict=True)]
+    mixed = _mixed_targets(arguments, samples, shapes[0])
     for number, targets in enumerate(found):
         if isinstance(mixed, TokenTargets):
-            own = (part if part is None else part[number, None] for part in mixed)
-            _read_tokens(targets, TokenTargets._make(own))
+            rows = (part if part is None else part[number, None] for part in mixed)
+            _read_tokens(targets, TokenTargets._make(rows))
         elif mixed is not None:
-            targets.labels = _main_classes(mixed[number])
+            targets.labels = _top_classes(mixed[number])
     return found
 
 
@@ -67,10 +67,10 @@ def data_samples(arguments: object) -> list[BaseDataElement]:
     return list(samples) if is_packed else []  # type: ignore[arg-type]
 
 
-def _of_sample(sample: BaseDataElement, shape: tuple[int, int]) -> Targets:
+def _read_sample(sample: BaseDataElement, shape: tuple[int, int]) -> Targets:
     targets = Targets()
     if 'gt_score' in sample:
-        targets.labels = _main_classes(sample.get('gt_score'))
+        targets.labels = _top_classes(sample.get('gt_score'))
     elif 'gt_label' in sample:
         targets.labels = dict.fromkeys(np.ravel(sample.get('gt_label')).tolist(), 1.0)
     if (pixels := sample.get('gt_sem_seg')) is not None and len(maps := pixels.values()):
@@ -91,7 +91,7 @@ def _of_sample(sample: BaseDataElement, shape: tuple[int, int]) -> Targets:
 
 
 def _heat(heatmaps: np.ndarray) -> np.ndarray:
-    """The largest value over (K, H, W) heatmaps, from 0 to 1."""
+    """Return the maximum over (K, H, W) heatmaps, from 0 to 1."""
     if heatmaps.min() < 0 and len(heatmaps) % 3 == 0:
         heatmaps = heatmaps[::3]  # The UDP codec puts x and y offsets after each heatmap.
     return heatmaps.max(0) / max(heatmaps.max(), 1)
@@ -114,10 +114,10 @@ def _keypoints(instances: BaseDataElement, shape: tuple[int, int]) -> np.ndarray
     return points
 
 
-def _finished_targets(
+def _mixed_targets(
     arguments: Values, samples: Sequence[BaseDataElement], shape: tuple[int, int]
 ) -> TokenTargets | torch.Tensor | None:
-    """What ``TokenLabelClassifier`` would give its loss, on a grid of our own."""
+    """Return the mixed targets that ``TokenLabelClassifier`` gives its loss, on an assumed grid."""
     grid = max(shape[0] // TOKEN_SIDE, 8), max(shape[1] // TOKEN_SIDE, 8)
     targets = arguments.get('targets')
     if targets is None and 'label_maps' in samples[0]:
@@ -128,17 +128,17 @@ def _finished_targets(
     return targets(label_size=grid) if callable(targets) else targets
 
 
-def _read_tokens(targets: Targets, own: TokenTargets) -> None:
-    targets.labels = _main_classes(own.labels[0])
-    if own.values is not None:
-        cells = own.dense()[0, :, 2:].unflatten(1, own.grid)
+def _read_tokens(targets: Targets, token_targets: TokenTargets) -> None:
+    targets.labels = _top_classes(token_targets.labels[0])
+    if token_targets.values is not None:
+        cells = token_targets.dense()[0, :, 2:].unflatten(1, token_targets.grid)
         certainty, tokens = cells.max(0)
         targets.certainty = certainty.numpy()
         targets.tokens = tokens.masked_fill(certainty - cells.amin(0) < 1e-6, -1).numpy()
 
 
-def _main_classes(scores: torch.Tensor) -> dict[int, float]:
-    """Without the floor that label smoothing gives every class."""
+def _top_classes(scores: torch.Tensor) -> dict[int, float]:
+    """Return up to three classes with their weights, after taking away label smoothing."""
     scores = scores - scores.min()
     top = (scores / scores.sum().clamp(min=1e-12)).topk(min(3, len(scores)))
     pairs = zip(top.indices.tolist(), top.values.tolist(), strict=True)

@@ -1,4 +1,4 @@
-"""Turns a step's batches into a list of samples, and a small image of each."""
+"""Turns a step's batches into a table of samples, and a panel to draw for each image."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,27 +10,27 @@ import cv2
 import numpy as np
 import torch
 
-from mmbatch.datasets.mask_classes import IGNORED
+from mmbatch.datasets.masks import IGNORED
 from mmbatch.datasets.source_names import find_source, shown_names
 from mmbatch.datasets.wrappers import find_layout
 from mmbatch.errors import InputError
 from mmbatch.hosts.mmengine.preprocessors import swaps_channels
-from mmbatch.report.display.canvas import shortened
+from mmbatch.report.display.canvas import shorten
 from mmbatch.report.display.legend import Legend, legend_of
 from mmbatch.report.display.targets import Targets, data_samples, read_targets
-from mmbatch.report.findings import findings
+from mmbatch.report.findings import as_findings
 from mmbatch.report.step import RankBatch, inputs_of
 from mmbatch.report.summary import VERSION
 
-_SIDE = 400
+_MAX_SIDE = 400
 
 
 @dataclass(frozen=True)
-class Tile:
+class Panel:
     """A sample to draw. ``image`` is RGB, and may be smaller than the ``shape`` of its targets.
 
     Attributes:
-        shows_outside: Whether the picture makes room for targets beyond the image.
+        shows_outside: Whether to make room for targets that lie outside the image.
     """
 
     caption: str
@@ -43,22 +43,23 @@ class Tile:
 
 def describe_step(
     step: int | None, batches: Iterable[RankBatch], source: str | None = None
-) -> tuple[dict[str, Any], list[Tile]]:
-    """The plain values that ``--json`` prints, and a tile for each input that is an image.
+) -> tuple[dict[str, Any], list[Panel]]:
+    """Return the plain values that ``--json`` prints, and a panel for each input image.
 
-    ``step`` is None for a batch that is none of the run's. With ``source``, others are left out.
+    ``step`` is None for a batch that the run doesn't have. With ``source``, only the samples of
+    that source are described.
     """
     rows: list[dict[str, Any]] = []
-    tiles: list[Tile] = []
+    panels: list[Panel] = []
     for batch in batches:
         names = shown_names(batch.dataset)
         wanted = None if source is None else names[find_source(batch.dataset, source)]
-        for arguments, own in _branches(batch, _rows(batch, names)):
-            for row, tile in zip_longest(own, _tiles(batch, arguments, own)):
+        for arguments, branch_rows in _branches(batch, _rows(batch, names)):
+            for row, panel in zip_longest(branch_rows, _panels(batch, arguments, branch_rows)):
                 if wanted in (None, row['source']):
                     row['number'] = len(rows)
                     rows.append(row)
-                    tiles += [replace(tile, caption=_caption(row, tile))] if tile else []
+                    panels += [replace(panel, caption=_caption(row, panel))] if panel else []
     if not rows:
         raise InputError(f'Step {step} has no sample of {wanted}. Leave out --step to see some.')
     broken = [str(number) for number, row in enumerate(rows) if row.pop('broken', False)]
@@ -72,38 +73,43 @@ def describe_step(
         'epoch': batch.place[0],
         'step_in_epoch': batch.place[1],
         'samples': rows,
-        'findings': findings('warning', [warning] * bool(broken)) + findings('note', batch.notes),
+        'findings': as_findings('warning', [warning] * bool(broken))
+        + as_findings('note', batch.notes),
     }
-    return description, tiles
+    return description, panels
 
 
-def _caption(row: Mapping[str, Any], tile: Tile) -> str:
+def _caption(row: Mapping[str, Any], panel: Panel) -> str:
     name = os.path.basename(row['file']) if row['file'] else f'index {row["index"]}'
     more = f' +{len(row["also_read"])}' if row['also_read'] else ''
     mixed = ' + '.join(
-        f'{weight:.0%} ' * (round(weight, 3) < 1) + tile.legend.name_of(label)
-        for label, weight in tile.targets.labels.items()
+        f'{weight:.0%} ' * (round(weight, 3) < 1) + panel.legend.name_of(label)
+        for label, weight in panel.targets.labels.items()
     )
     below = f'{row["branch"]}: ' if 'branch' in row else ''
     below += mixed or row['source']
-    return f'{row["number"]}  {shortened(name, 32)}{more}\n{shortened(below, 42)}'
+    return f'{row["number"]}  {shorten(name, 32)}{more}\n{shorten(below, 42)}'
 
 
 def _branches(
     batch: RankBatch, rows: list[dict[str, Any]]
 ) -> Iterator[tuple[Any, list[dict[str, Any]]]]:
-    """mmdet's ``MultiBranch`` gives some of the samples to each branch, and some to several."""
+    """Yield the model's arguments with their rows, once for each branch of the batch.
+
+    mmdet's ``MultiBranch`` gives some of the samples to each branch, and some to several.
+    """
     if not isinstance(inputs := inputs_of(batch.arguments), Mapping):
         yield batch.arguments, rows
         return
     for branch, images in inputs.items():
         arguments = {'inputs': images, 'data_samples': batch.arguments['data_samples'][branch]}
-        left, own = list(rows), []
+        unmatched, branch_rows = list(rows), []
         for sample in data_samples(arguments):
-            row = next((row for row in left if row['file'] == sample.get('img_path')), left[0])
-            left.remove(row)
-            own.append({**row, 'branch': branch})
-        yield arguments, own
+            file = sample.get('img_path')
+            row = next((row for row in unmatched if row['file'] == file), unmatched[0])
+            unmatched.remove(row)
+            branch_rows.append({**row, 'branch': branch})
+        yield arguments, branch_rows
 
 
 def _rows(batch: RankBatch, names: Sequence[str]) -> list[dict[str, Any]]:
@@ -126,15 +132,15 @@ def _rows(batch: RankBatch, names: Sequence[str]) -> list[dict[str, Any]]:
     return rows
 
 
-def _tiles(batch: RankBatch, arguments: Any, rows: list[dict[str, Any]]) -> list[Tile]:
+def _panels(batch: RankBatch, arguments: Any, rows: list[dict[str, Any]]) -> list[Panel]:
     images, preprocessor = inputs_of(arguments), batch.run.model.data_preprocessor
-    preprocessor = getattr(preprocessor, 'data_preprocessor', preprocessor)  # That of all branches.
+    preprocessor = getattr(preprocessor, 'data_preprocessor', preprocessor)  # mmdet's wraps one.
     if not all(torch.is_tensor(x) and x.ndim == 3 and len(x) in (1, 3) for x in images):
         return []
     shapes = [(image.shape[1], image.shape[2]) for image in images]
     legend = legend_of(batch.dataset)
     names = dict(enumerate(legend.names))
-    tiles = []
+    panels = []
     # Mixing in the workers may return the first half of a batch only.
     for row, image, targets in zip(rows, images, read_targets(arguments, shapes), strict=False):
         shape = image.shape[1], image.shape[2]
@@ -147,18 +153,18 @@ def _tiles(batch: RankBatch, arguments: Any, rows: list[dict[str, Any]]) -> list
             broken=not image.isfinite().all() or _has_bad_box(targets.boxes),
         )
         if targets.masks is not None:
-            targets.masks = [shrunk(mask.astype(np.uint8)) for mask in targets.masks]
+            targets.masks = [shrink(mask.astype(np.uint8)) for mask in targets.masks]
         if targets.classes is not None:
-            targets.classes = shrunk(targets.classes, exact=True)
+            targets.classes = shrink(targets.classes, exact=True)
             targets.classes[np.isin(targets.classes, [IGNORED, legend.ignored])] = -1
-        tiles.append(Tile('', shrunk(_as_rgb(image, preprocessor)), shape, targets, legend))
-    return tiles
+        panels.append(Panel('', shrink(_as_rgb(image, preprocessor)), shape, targets, legend))
+    return panels
 
 
 def _has_bad_box(boxes: np.ndarray | None) -> bool:
-    return boxes is not None and not (
-        np.isfinite(boxes).all() and (boxes[:, 2:] > boxes[:, :2]).all()
-    )
+    if boxes is None:
+        return False
+    return not (np.isfinite(boxes).all() and (boxes[:, 2:] > boxes[:, :2]).all())
 
 
 def _as_rgb(image: torch.Tensor, preprocessor: Any) -> np.ndarray:
@@ -170,14 +176,13 @@ def _as_rgb(image: torch.Tensor, preprocessor: Any) -> np.ndarray:
         pixels = (pixels - pixels.min()) * (255 / (pixels.max() - pixels.min()).clamp(min=1e-6))
     if not swaps_channels(preprocessor):
         pixels = pixels.flip(0)
-    return (
-        pixels.round().clamp(0, 255).byte().expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy()
-    )
+    pixels = pixels.round().clamp(0, 255).byte()
+    return pixels.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy()
 
 
-def shrunk(image: np.ndarray, exact: bool = False) -> np.ndarray:
-    """``exact`` blends no values, as class ids need."""
-    if (longest := max(image.shape[:2])) <= _SIDE:
+def shrink(image: np.ndarray, exact: bool = False) -> np.ndarray:
+    """Shrink a large image for drawing. ``exact`` doesn't blend values, as class ids need."""
+    if (longest := max(image.shape[:2])) <= _MAX_SIDE:
         return image
-    size = [max(side * _SIDE // longest, 1) for side in image.shape[1::-1]]
+    size = [max(side * _MAX_SIDE // longest, 1) for side in image.shape[1::-1]]
     return cv2.resize(image, size, interpolation=cv2.INTER_NEAREST if exact else cv2.INTER_AREA)

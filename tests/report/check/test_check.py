@@ -95,7 +95,7 @@ PLANTS = {
 
 
 @pytest.mark.parametrize('mode', ['topdown', 'bottomup'])
-def test_sound_data_has_no_fault_and_few_doubts_and_its_drops_are_the_datasets(real_data, mode):
+def test_correct_data_has_no_fault_and_few_doubts_and_its_drops_are_the_datasets(real_data, mode):
     splits = [
         coco(real_data / 'coco-pose-mini', split, data_mode=mode) for split in ('train', 'val')
     ]
@@ -173,7 +173,7 @@ def test_a_detectors_drops_are_those_of_mmdet(tmp_path):
     data['categories'].reverse()
     Path('red.json').write_text(json.dumps(data))
     checked = check(config('mmdet', dict(source, filter_cfg=dict(filter_empty_gt=True))))
-    (one,), result = checked.surveys, checked.describe()
+    (one,), result = checked.checks, checked.describe()
     assert [(row['kind'], Path(row['file']).name) for row in result['findings']] == [
         ('not_finite', '0.png'),
         ('not_finite', '5.png'),
@@ -182,8 +182,8 @@ def test_a_detectors_drops_are_those_of_mmdet(tmp_path):
         ('unknown_class', '2.png'),
         ('class_order', 'red.json'),
     ]
-    held = sum(len(one.dataset.get_data_info(i)['instances']) for i in range(len(one.dataset)))
-    assert sum(map(len, one.labels.dropped.values())) == 8 - held == 4
+    kept = sum(len(one.dataset.get_data_info(i)['instances']) for i in range(len(one.dataset)))
+    assert sum(map(len, one.labels.dropped.values())) == 8 - kept == 4
     assert one.labels.used.sum() == len(one.dataset) == 7
 
 
@@ -226,7 +226,7 @@ def test_every_file_is_read_once_whatever_repeats_it(monkeypatch):
     assert [row['kind'] for row in result['findings']] == ['in_both_splits'] * 2
 
 
-def test_a_classifiers_files_are_all_named_and_blank_images_are_no_twins():
+def test_a_classifiers_files_are_all_named_and_blank_images_are_no_duplicates():
     for split in ('train', 'val'):
         Path(split, 'a').mkdir(parents=True)
         cv2.imwrite(f'{split}/a/blank.png', np.zeros((9, 9), np.uint8))

@@ -6,10 +6,10 @@ import pytest
 from mmengine.config import Config
 
 from mmbatch.cli.main import main
-from mmbatch.report.display.legend import Legend, colour_of
+from mmbatch.report.display.legend import Legend, color_of
 from mmbatch.report.display.picture import draw_page
 from mmbatch.report.display.targets import Targets
-from mmbatch.report.display.tiles import Tile, describe_step
+from mmbatch.report.display.tiles import Panel, describe_step
 from mmbatch.report.step import batches_at
 from tests.harness.configs import write_config
 from tests.harness.masks import draw_masks
@@ -18,15 +18,15 @@ from tests.hosts.recipes import draw_blocks
 ORANGE, BLUE = (1, 0.478, 0), (0, 0.706, 1)
 
 
-def columns_in(path, colour):
-    """Where the picture has that colour, below its title."""
+def columns_in(path, color):
+    """Return the columns in which the figure has that colour, below its title."""
     rgb = cv2.imread(str(path))[50:, :, ::-1] / 255
-    return np.nonzero(np.abs(rgb - colour).max(2) < 0.08)[1]
+    return np.nonzero(np.abs(rgb - color).max(2) < 0.08)[1]
 
 
 def drawn(folder, legend, *targets):
-    tiles = [Tile('', np.zeros((50, 50, 3), np.uint8), (50, 50), one, legend) for one in targets]
-    draw_page('', tiles, folder / 'page.png', set())
+    panels = [Panel('', np.zeros((50, 50, 3), np.uint8), (50, 50), one, legend) for one in targets]
+    draw_page('', panels, folder / 'page.png', set())
     return folder / 'page.png'
 
 
@@ -42,7 +42,7 @@ def test_a_class_has_one_colour_wherever_it_stands_among_an_images_boxes(tmp_pat
     boxes = np.array([[2.0, 2, 20, 40], [30, 2, 48, 40]])
     targets = [Targets(boxes=boxes, box_labels=np.array(order)) for order in ([30, 1], [1, 30])]
     path = drawn(tmp_path, Legend(['a', 'b'], [], []), *targets)
-    middle, outer = columns_in(path, colour_of(1)), columns_in(path, colour_of(30))
+    middle, outer = columns_in(path, color_of(1)), columns_in(path, color_of(30))
     assert not ((middle.min() < outer) & (outer < middle.max())).any()
     assert outer.min() < middle.min() < middle.max() < outer.max()
 
@@ -70,12 +70,12 @@ def config(scope, dataset, preprocessor):
 def test_a_segmenters_classes_lie_on_their_pixels_and_not_on_the_padding(tmp_path):
     dataset = draw_masks(tmp_path, 4, [dict(type='RandomFlip', prob=0.5)])
     cfg = config('mmseg', dataset, dict(type='SegDataPreProcessor', size=(64, 64)))
-    _, tiles = describe_step(1, batches_at(cfg, 1))
-    for tile in tiles:
-        assert np.array_equal(tile.targets.classes[:48], tile.image[:48, :, 0] // 90)
-        assert (tile.targets.classes[48:] == -1).all()
-    draw_page('', tiles, tmp_path / 'page.png', set())
-    palette = np.divide(tiles[0].legend.palette, 255)
+    _, panels = describe_step(1, batches_at(cfg, 1))
+    for panel in panels:
+        assert np.array_equal(panel.targets.classes[:48], panel.image[:48, :, 0] // 90)
+        assert (panel.targets.classes[48:] == -1).all()
+    draw_page('', panels, tmp_path / 'page.png', set())
+    palette = np.divide(panels[0].legend.palette, 255)
     assert len(palette) == 3 and all(len(columns_in(tmp_path / 'page.png', c)) for c in palette)
 
 
@@ -99,8 +99,8 @@ def test_each_branch_of_a_batch_is_listed_and_drawn(tmp_path, capsys):
     assert sorted(
         (row['branch'], row['file'].split('/')[-2], row['instances']) for row in rows
     ) == [
-        (branch, colour, 1)
-        for branch, colour in (('student', 'blue'), ('sup', 'red'), ('teacher', 'blue'))
+        (branch, color, 1)
+        for branch, color in (('student', 'blue'), ('sup', 'red'), ('teacher', 'blue'))
         for _ in range(2)
     ]
-    assert all(len(columns_in(tmp_path / 'a.png', colour_of(label))) for label in range(2))
+    assert all(len(columns_in(tmp_path / 'a.png', color_of(label))) for label in range(2))

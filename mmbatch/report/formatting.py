@@ -1,4 +1,4 @@
-"""What the tables, the figures and the findings all say in the same way."""
+"""Formats numbers and headlines, so that tables, figures and findings all agree."""
 
 from collections.abc import Iterable, Mapping
 from itertools import groupby
@@ -9,7 +9,7 @@ Values = Mapping[str, Any]
 
 
 def number(value: float) -> str:
-    """Three significant digits, or all of the whole ones."""
+    """Format with three significant digits or, from 100 on, as a whole number."""
     return f'{value:,.0f}' if value >= 99.95 else f'{value:.3g}'
 
 
@@ -19,31 +19,31 @@ def percent(share: float | None) -> str:
     return f'{share:.1%}' if share >= 0.001 or not share else f'{100 * share:.2g}%'
 
 
-def counted(count: float, noun: str) -> str:
+def pluralize(count: float, noun: str) -> str:
     return f'{number(count)} {noun}{"" if count == 1 else "s"}'
 
 
-def listed(items: Iterable[str], most: int = 3) -> str:
-    every = list(items)
-    return ', '.join(every[:most]) + (f' and {len(every) - most:,} more' if every[most:] else '')
+def join_names(items: Iterable[str], most: int = 3) -> str:
+    names = list(items)
+    return ', '.join(names[:most]) + (f' and {len(names) - most:,} more' if names[most:] else '')
 
 
-def epochs_of(stage: Values) -> str:
+def format_epochs(stage: Values) -> str:
     first, last = stage['first_epoch'], stage['last_epoch']
     return f'{first:,}' if first == last else f'{first:,} to {last:,}'
 
 
-def scale_of(row: Values) -> str:
+def format_scale(row: Values) -> str:
     return f'{row["height"]} high' if row['width'] is None else f'{row["width"]}×{row["height"]}'
 
 
 def headline(summary: Values) -> list[str]:
-    """The run's length, its batch size and its learning rate."""
+    """Return two sentences: the run's length, and its batch size and learning rate."""
     ranks, size = summary['world_size'], summary['global_batch_size']
     batch = f'Batch size {number(summary["effective_batch_size"])}'
     if len({row['batch_size'] for row in summary['scales']}) > 1:
         batch += ' on average'
-    batch += f': {counted(ranks, "rank")} of {number(size / ranks)}'
+    batch += f': {pluralize(ranks, "rank")} of {number(size / ranks)}'
     if summary['accumulation'] > 1:
         batch += f', accumulated over {summary["accumulation"]} steps'
     rate = summary['learning_rate']
@@ -51,29 +51,27 @@ def headline(summary: Values) -> list[str]:
         batch += f'. Learning rate {rate["effective"]:.4g}'
         if rate['effective'] != rate['configured']:
             batch += f', scaled from {rate["configured"]:.4g} at {rate["base_batch_size"]:,}'
-    length = [counted(summary[f'{noun}s'], noun) for noun in ('epoch', 'step', 'sample')]
+    length = [pluralize(summary[f'{noun}s'], noun) for noun in ('epoch', 'step', 'sample')]
     return [f'{", ".join(length)}.', f'{batch}.']
 
 
 def step_headline(description: Values) -> str:
-    samples = description['samples']
-    ranks = {row['rank'] for row in samples}
-    where = f'rank {min(ranks)} of' if len(ranks) < description['world_size'] else ''
-    sizes = dict.fromkeys(scale_of(row) for row in samples if 'width' in row)
+    samples, world_size = description['samples'], description['world_size']
+    count = pluralize(len(samples), 'sample')
     if description['step'] is None:
-        return (
-            f'{counted(len(samples), "sample")} of {description["source"]}, as the model gets them'
-        )
+        return f'{count} of {description["source"]}, as the model gets them'
+    ranks = {row['rank'] for row in samples}
+    on_all_ranks = len(ranks) == world_size
+    where = pluralize(world_size, 'rank') if on_all_ranks else f'rank {min(ranks)} of {world_size}'
+    sizes = join_names(dict.fromkeys(format_scale(row) for row in samples if 'width' in row))
     return (
         f'Step {description["step"]:,} (epoch {description["epoch"]:,}, step '
-        f'{description["step_in_epoch"]:,}): {counted(len(samples), "sample")}'
-        f'{" of " * bool(sizes)}{listed(sizes)} on '
-        + (f'{where} {description["world_size"]}' if where else counted(len(ranks), 'rank'))
+        f'{description["step_in_epoch"]:,}): {count}{sizes and " of " + sizes} on {where}'
     )
 
 
-def changes_of_shares(summary: Values) -> list[Values]:
-    """The first stage, and those that change the sources, their shares or an epoch's length."""
+def share_changes(summary: Values) -> list[Values]:
+    """Return the first stage, and those that change the sources, their shares or the epoch size."""
 
     def mix_of(stage: Values) -> object:
         return stage['steps_per_epoch'], [

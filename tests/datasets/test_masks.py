@@ -12,7 +12,7 @@ from PIL import Image
 
 from mmbatch import DistributedBalancedSampler, compat
 from mmbatch.datasets.labels import find_labels
-from mmbatch.datasets.mask_values import values_in_masks
+from mmbatch.datasets.masks import values_in_masks
 from mmbatch.errors import InputError
 from mmbatch.plan.classes import Classes
 from tests.harness.processes import output, run_script
@@ -23,7 +23,7 @@ import json, os, shutil
 from pathlib import Path
 from PIL import Image
 from torch import distributed
-from mmbatch.datasets.mask_values import values_in_masks
+from mmbatch.datasets.masks import values_in_masks
 
 distributed.init_process_group('gloo')
 rank, paths = distributed.get_rank(), sorted(map(str, Path('masks').iterdir()))

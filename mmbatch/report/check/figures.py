@@ -1,0 +1,108 @@
+"""Draws the images with the worst findings and the highest losses, with their labels."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+
+import numpy as np
+
+from mmbatch.datasets.checks.labels import KINDS
+from mmbatch.datasets.checks.survey import Survey
+from mmbatch.datasets.masks import MaskClasses, decode_mask
+from mmbatch.errors import InputError
+from mmbatch.report.check.checked import Checked
+from mmbatch.report.display.canvas import shorten
+from mmbatch.report.display.legend import Legend, legend_of
+from mmbatch.report.display.picture import draw_page
+from mmbatch.report.display.targets import Targets
+from mmbatch.report.display.tiles import Panel, shrink
+from mmbatch.report.formatting import number
+from mmbatch.storage.images import read_image
+
+_MAX_IMAGES = 24
+
+#: A dataset, an image's index in it, the annotations to draw (None for all), and a caption.
+_Entry = tuple[Survey, int, Sequence[int] | None, str]
+
+
+def draw_figures(checked: Checked, path: Path, missing_chars: set[str]) -> list[Path]:
+    """Save a figure of the findings at ``path``, and one of the highest losses beside it.
+
+    A figure with nothing to show is left out. Return the paths that were saved.
+    """
+    loss_path = path.with_stem(f'{path.stem}_loss')
+    figures = {
+        path: ('Faults and doubts, with the labels concerned', _finding_entries(checked)),
+        loss_path: ('The highest losses of each source', _loss_entries(checked)),
+    }
+    saved, legends = [], dict[int, Legend]()
+    for file, (title, groups) in figures.items():
+        # The groups take turns, so that one common kind or one large source can't fill the figure.
+        interleaved: Iterator[_Entry] = filter(None, chain.from_iterable(zip_longest(*groups)))
+        drawn = filter(None, (_panel(entry, legends) for entry in interleaved))
+        if panels := list(islice(drawn, _MAX_IMAGES)):
+            draw_page(title, panels, file, missing_chars)
+            saved.append(file)
+    return saved
+
+
+def _finding_entries(checked: Checked) -> list[list[_Entry]]:
+    groups: dict[tuple[str, str], list[_Entry]] = {}
+    for check, finding in checked.findings():
+        if finding.image is not None and not finding.kind.endswith('_file'):
+            annotations = None if finding.annotation is None else [finding.annotation]
+            caption = f'{finding.level.title()}: {KINDS[finding.kind]}'
+            entry = check, finding.image, annotations, caption
+            groups.setdefault((finding.level, finding.kind), []).append(entry)
+    return list(groups.values())
+
+
+def _loss_entries(checked: Checked) -> Iterator[list[_Entry]]:
+    for losses in checked.losses:
+        check, group = losses.check, list[_Entry]()
+        for index in np.argsort(-losses.values, kind='stable')[:_MAX_IMAGES].tolist():
+            loss, image = losses.values[index], int(losses.images[index])
+            if np.isfinite(loss) and image >= 0:
+                id_, ids = losses.annotations.get(index), check.labels.ids
+                annotations = [ids.index(id_)] if id_ is not None and id_ in ids else None
+                group.append((check, image, annotations, f'Loss {number(loss)}'))
+        yield group
+
+
+def _panel(entry: _Entry, legends: dict[int, Legend]) -> Panel | None:
+    check, image, annotations, caption = entry
+    labels = check.labels
+    try:
+        pixels = read_image(labels.files[image])
+    except InputError:
+        return None
+    if id(check) not in legends:
+        legends[id(check)] = legend_of(check.dataset, labels.keypoint_names)
+    legend = legends[id(check)]
+    indices = np.array(annotations) if annotations else np.flatnonzero(labels.image == image)
+    boxed = indices[labels.has_box[indices]]
+    targets = Targets(boxes=labels.boxes[boxed])
+    if len(boxed) and (labels.box_classes[boxed] >= 0).all():
+        targets.box_labels = labels.box_classes[boxed]
+    if labels.keypoints.size:
+        points = labels.keypoints[indices]
+        targets.keypoints = np.where(points[..., 2:] > 0, points[..., :2], np.nan)
+    if labels.masks and (mask := labels.masks[image]):
+        targets.classes = _class_map(mask, check.dataset)
+    if labels.image_classes and (given := labels.image_classes[image]) is not None:
+        caption += ', labelled ' + ', '.join(map(legend.name_of, np.array(given).ravel().tolist()))
+    name = shorten('/'.join(Path(labels.files[image]).parts[-2:]), 42)
+    caption, rgb = f'{name}\n{shorten(caption, 44)}', shrink(pixels)[..., ::-1]
+    height, width = pixels.shape[:2]
+    return Panel(caption, rgb, (height, width), targets, legend, shows_outside=True)
+
+
+def _class_map(path: str, dataset: object) -> np.ndarray | None:
+    """Return the mask's class ids at the size to draw, or None if it holds none."""
+    try:
+        mask = decode_mask(path)
+    except Exception:  # Damaged bytes fail in many ways.
+        return None
+    if mask.ndim != 2 or (classes := MaskClasses.of(dataset)) is None:
+        return None
+    return shrink(classes.ids[mask.astype(np.uint8)].astype(np.int16), exact=True)
