@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mmbatch.datasets.image_folder import ImageFolder
-from mmbatch.datasets.wrappers import concat_parts, given_name, metainfo_of, wrapper_chain
+from mmbatch.datasets.wrappers import concat_parts, given_name, wrapper_chain
 from mmbatch.errors import InputError
 from mmbatch.hosts import find_host, has_class_name
 from mmbatch.storage.text import loose_name, normal_name
@@ -106,12 +106,12 @@ def _is_stock(cls: type) -> bool:
 
 def _class_ids(dataset: Any) -> dict[str, int]:
     """Return the id of each class name, or nothing if the dataset doesn't say."""
-    if hasattr(dataset, 'metainfo'):
-        return _as_ids(metainfo_of(dataset).get('classes'))
+    if isinstance(metainfo := getattr(dataset, 'metainfo', None), Mapping):
+        return _as_ids(metainfo.get('classes'))
     ids = _as_ids(getattr(dataset, 'class_to_idx', None) or getattr(dataset, 'classes', None))
     if has_class_name(dataset, 'DatasetFolder'):
         # Users also relabel a folder by rewriting its samples, which outdates class_to_idx.
-        for path, label in dataset.samples[:: len(dataset.samples) // 256 + 1]:
+        for path, label, *_ in dataset.samples[:: len(dataset.samples) // 256 + 1]:
             folder = os.path.relpath(path, dataset.root).partition(os.sep)[0]
             if not isinstance(label, int) or ids.get(normal_name(folder)) != label:
                 return {}

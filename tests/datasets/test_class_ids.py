@@ -1,5 +1,6 @@
 """Sources that number their classes differently are refused, and those that agree are not."""
 
+import numpy as np
 import pytest
 import torchvision
 from mmengine import dataset as mmengine_datasets
@@ -118,3 +119,11 @@ def test_a_wrong_numbering_by_find_classes_is_refused(folder):
     sources = [TorchFolder(folder('lab', ALL)), Renumbered(folder('field', ['dog']))]
     with pytest.raises(InputError, match=r"'dog' is class 3 .* but class 2"):
         check_class_names(ConcatDataset(sources))
+
+
+def test_a_users_own_use_of_the_usual_attributes_does_not_break_the_check(folder):
+    table, weighted = Listed(list(ALL)), TorchFolder(folder('lab', ALL))
+    table.metainfo = np.zeros((4, 2))
+    weighted.samples = [(*sample, 0.5) for sample in weighted.samples]
+    with pytest.raises(InputError, match="'dog' is class 3 in Listed, but class 0 in Listed #2"):
+        check_class_names(ConcatDataset([table, weighted, Listed(['dog'])]))
