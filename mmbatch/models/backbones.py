@@ -31,10 +31,10 @@ class Backbone(nn.Module):
         single = tokens.reshape(-1, 1, tokens.shape[-1])
         if features.ndim == 3:
             single = single.expand(-1, self.num_prefix_tokens + 1, -1)
+        elif self._channels_last(features):
+            single = single[:, None]
         else:
-            single = (
-                single[:, None] if self._channels_last(features) else single[:, 0, :, None, None]
-            )
+            single = single[:, 0, :, None, None]
         return self.classify(single).unflatten(0, tokens.shape[:3])
 
     @property

@@ -1,7 +1,6 @@
 """Prevents labels from being smoothed twice: by mmbatch's mixing and by a host's loss."""
 
 from functools import partial
-from operator import attrgetter
 
 from torch import nn
 
@@ -21,13 +20,11 @@ def smooth_once(model: nn.Module, *mixers: object) -> None:
             that before the workers copy it.
     """
     modules = list(model.modules())
-    losses = (module for module in modules if has_role(module, 'smoothing_losses'))
-    if (loss := next(filter(attrgetter('label_smooth_val'), losses), None)) is None:
+    losses = [m for m in modules if has_role(m, 'smoothing_losses') and m.label_smooth_val]
+    if not losses:
         return
     # mmpretrain keeps its augments in an object that is not a module.
-    augment_lists = [
-        getattr(getattr(module, 'batch_augments', None), 'augments', ()) for module in modules
-    ]
+    augment_lists = [getattr(getattr(m, 'batch_augments', None), 'augments', ()) for m in modules]
     for mixer in (*mixers, *modules, *(augment for group in augment_lists for augment in group)):
         given = None
         if isinstance(mixer, Mixer):
@@ -40,6 +37,6 @@ def smooth_once(model: nn.Module, *mixers: object) -> None:
         if given:
             raise InputError(
                 f'The labels would be smoothed twice: by the mixing, with label_smoothing={given}, '
-                f'and by {type(loss).__name__}. Leave label_smoothing out, or use '
+                f'and by {type(losses[0]).__name__}. Leave label_smoothing out, or use '
                 'CrossEntropyLoss with use_soft=True.'
             )

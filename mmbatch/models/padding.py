@@ -21,9 +21,7 @@ def fit_preprocessor(model: nn.Module, scales: Iterable[Sequence[int]]) -> None:
             none, nothing is done.
     """
     planned = {(int(width), int(height)) for width, height in scales}
-    owner = next(
-        (module for module in model.modules() if hasattr(module, 'data_preprocessor')), None
-    )
+    owner = next((m for m in model.modules() if hasattr(m, 'data_preprocessor')), None)
     if not planned or owner is None:
         return
     preprocessor = owner.get_submodule('data_preprocessor')

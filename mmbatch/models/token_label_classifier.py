@@ -215,14 +215,16 @@ class TokenLabelClassifier(BaseModel):
             fits = targets.grid == grid and self.settings.temperature == 1
             if not fits and (maps := data_samples[0].get('mixed_maps')):
                 targets = partial(maps.targets, inputs)
-        temperature = self._temperature(built_here=callable(targets))
+        temperature = 1.0
         if callable(targets):
+            temperature = self.settings.temperature
             targets = targets(label_size=grid, temperature=temperature)
-        elif (
-            isinstance(targets, TokenTargets)
-            and self.token_head is not None
-            and targets.grid != grid
-        ):
+        elif (given := self._given_settings[1]) not in (None, 1):
+            raise InputError(
+                f"temperature={given} can't be applied to targets that are already built. Leave "
+                'it out, or give the model data samples that hold the label maps.'
+            )
+        elif isinstance(targets, TokenTargets) and self.token_head and targets.grid != grid:
             raise InputError(
                 f'The model has a grid of {grid} tokens, but the targets have {targets.grid}. Give '
                 'the mixer that label_size, or patch_size if the image size changes.'
@@ -262,15 +264,6 @@ class TokenLabelClassifier(BaseModel):
         if self.token_head is None or not self.training:
             return False
         return self.layout(inputs).embedded if self.mix_token is None else self.mix_token
-
-    def _temperature(self, built_here: bool) -> float:
-        if not built_here and self._given_settings[1] not in (None, 1):
-            raise InputError(
-                f"temperature={self._given_settings[1]} can't be applied to targets that are "
-                'already built. Leave it out, or give the model data samples that hold the label '
-                'maps.'
-            )
-        return self.settings.temperature if built_here else 1.0
 
     def _save_to_state_dict(
         self, destination: dict[str, Tensor], prefix: str, keep_vars: bool

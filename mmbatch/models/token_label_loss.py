@@ -70,28 +70,24 @@ class TokenLabelCrossEntropy(nn.Module):
         """Return the weighted ``loss_cls`` and, if there are token logits, ``loss_token``."""
         logits, tokens, box = _read_outputs(outputs)
         targets = _read_targets(targets, logits, tokens)
-        class_targets = targets.crops
+        crops = targets.crops
         if self.ground_truth:
-            class_targets = correct_by_label(class_targets, targets.labels)
-        mixed = class_targets if box is None else blend(class_targets, _box_share(box, tokens))
+            crops = correct_by_label(crops, targets.labels)
+        mixed = crops if box is None else blend(crops, _box_share(box, tokens))
         losses = {'loss_cls': self.cls_weight * cross_entropy(logits, mixed)}
         if tokens is not None:
-            losses['loss_token'] = self.dense_weight * token_cross_entropy(
-                tokens, targets, class_targets
-            )
+            losses['loss_token'] = self.dense_weight * token_cross_entropy(tokens, targets, crops)
         return losses
 
 
 def _read_outputs(outputs: Outputs) -> tuple[Tensor, Tensor | None, Any]:
     items: list[Any] = list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
     logits, tokens, box = (items + [None] * 3)[:3]
-    is_valid = (
-        len(items) <= 3 and isinstance(logits, Tensor) and logits.ndim == 2 and logits.numel()
-    )
-    if is_valid and tokens is not None:
-        is_valid = isinstance(tokens, Tensor) and tokens.ndim == 3 and tokens.numel()
-        is_valid = is_valid and tokens.shape[::2] == logits.shape
-    if not is_valid:
+    valid = len(items) <= 3 and isinstance(logits, Tensor) and logits.ndim == 2 and logits.numel()
+    if valid and tokens is not None:
+        valid = isinstance(tokens, Tensor) and tokens.ndim == 3 and tokens.numel()
+        valid = valid and tokens.shape[::2] == logits.shape
+    if not valid:
         raise InputError(
             'The loss takes (class logits (B, C), token logits (B, N, C)) and an optional MixToken '
             f'box, but got ({", ".join(map(describe, items))}).'

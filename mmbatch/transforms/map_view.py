@@ -70,17 +70,15 @@ def _resample(label_map: np.ndarray, moves: Sequence[Move], shape: Sequence[int]
     planes, weights = label_map.reshape(2, k, -1), weights.astype(np.float32)
     # A plane that holds one class is interpolated directly. That keeps its low scores, which the
     # mean over a crop needs.
-    one_class = (planes[1] == planes[1, :, :1]).all(1)
+    uniform = (planes[1] == planes[1, :, :1]).all(1)
     result = np.empty((2, k, rows * cols), np.float32)
-    result[0, one_class] = np.einsum(
-        'knc,nc->kn', planes[0, one_class].take(cells, axis=1), weights
-    )
-    result[1, one_class] = planes[1, one_class, :1]
-    if rest := k - int(one_class.sum()):
-        scores, classes = planes[:, ~one_class].transpose(0, 2, 1).take(cells, axis=1)
+    result[0, uniform] = np.einsum('knc,nc->kn', planes[0, uniform].take(cells, axis=1), weights)
+    result[1, uniform] = planes[1, uniform, :1]
+    if rest := k - int(uniform.sum()):
+        scores, classes = planes[:, ~uniform].transpose(0, 2, 1).take(cells, axis=1)
         scores *= weights[..., None]
         merged = _merge(scores.reshape(-1, 4 * rest), classes.reshape(-1, 4 * rest), rest)
-        result[:, ~one_class] = merged.transpose(0, 2, 1)
+        result[:, ~uniform] = merged.transpose(0, 2, 1)
     return result.reshape(2, k, rows, cols)
 
 

@@ -104,11 +104,7 @@ class ResizeToPlan(ImageTransform):
         full = cast(Scale, planned or self.default_scale)[::-1]
         if targets:  # torchvision's Compose passes (image, target) as two arguments.
             sample = (sample, *targets)
-        if (
-            isinstance(sample, (list, tuple))
-            and sample
-            and all(isinstance(s, dict) for s in sample)
-        ):
+        if type(sample) in (list, tuple) and sample and all(isinstance(s, dict) for s in sample):
             return type(sample)(map(self, sample))
         if isinstance(sample, dict) and 'img' in sample:
             return self._resize_results(sample, full)
@@ -127,10 +123,8 @@ class ResizeToPlan(ImageTransform):
         if resize_targets is not False:
             seg_fields = set(results.get('seg_fields', ())) - FIELD_KINDS.keys()
             resizer.resize_fields(results, results.keys() - seg_fields - {'img'})
-            for name in seg_fields:
-                results[name] = resize_maps(
-                    name, results[name], stretch, False, resizer.seg_pad_value
-                )
+            for key in seg_fields:
+                results[key] = resize_maps(key, results[key], stretch, False, resizer.seg_pad_value)
 
         if isinstance(results['img'], np.ndarray):
             options = self.interpolation, bool(self.antialias), self.pad_val
@@ -164,7 +158,7 @@ class _SampleResizer(TargetResizer):
         return super().resize_value(value, key)
 
     def stretch_of(self, value: object) -> Stretch:
-        """As in torchvision, each of the ``tv_tensors`` is resized from its own size."""
+        """Return the resize of ``value`` from its own size, which is torchvision's rule."""
         old, filled = _shape(value), self.full
         if self.transform.keep_ratio:
             factor = min(filled[0] / old[0], filled[1] / old[1])

@@ -165,9 +165,8 @@ class Mixer:
             )
         ids = values.long()
         if ids.is_cpu:
-            wrong = (
-                ids.numpy().view(np.uint64) >= self.num_classes
-            )  # This catches negative ids too.
+            # As unsigned numbers, negative ids are too large as well.
+            wrong = ids.numpy().view(np.uint64) >= self.num_classes
             if values.is_floating_point():
                 floats = at_least_float32(values.detach()).numpy()
                 wrong |= np.rint(floats) != floats
