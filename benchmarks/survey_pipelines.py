@@ -28,7 +28,7 @@ FEEDS = {
     'mmdet': COCO | dict(data_prefix=dict(img='train2017', seg='maps')),
     'mmpretrain': dict(type='ImageNet', data_root='data/imagenet', split='train'),
 }
-#: The steps that are left alone, but touch only annotations or keys.
+#: The transforms that are left alone, but touch only annotations or keys.
 NO_PIXELS = {
     'BEiTMaskGenerator', 'CleanCaption', 'GTBoxSubOne_GLIP', 'LoadEmptyAnnotations',
     'LoadProposals', 'SimMIMMaskGenerator',
@@ -36,7 +36,7 @@ NO_PIXELS = {
 
 
 def on_sample_data(host, dataset):
-    """Each pipeline in a dataset's config, in a dataset that reads the sample data."""
+    """Return each pipeline in a dataset's config, in a dataset that reads the sample data."""
     if isinstance(dataset, (list, tuple)):
         return [fed for part in dataset for fed in on_sample_data(host, part)]
     if not dataset.get('pipeline'):
@@ -50,7 +50,7 @@ def on_sample_data(host, dataset):
 
 
 def distinct_pipelines(host):
-    """(config's name, dataset) for each, with those that a hook puts in later."""
+    """Return (config's name, dataset) for each pipeline, also those that a hook switches to."""
     folder, found, counts = require_package(host, 'The survey') / '.mim/configs', {}, Counter()
     for file in sorted(folder.glob('[!_]*/**/*.py')):
         try:
@@ -77,7 +77,7 @@ def extent(table):
 
 
 def findings(config):
-    """What becomes of one pipeline. Whatever this raises is the swap's fault."""
+    """Yield how much of one pipeline is swapped, and the result. Any error is the swap's fault."""
     for _, node in nested_dicts(config, ''):
         if node.get('backend_args'):  # A few configs name their authors' file server.
             node['backend_args'] = None

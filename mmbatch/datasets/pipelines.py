@@ -1,4 +1,4 @@
-"""Finds the steps of a dataset's pipelines, and binds them to it."""
+"""Finds the transforms in a dataset's pipelines, and binds them to the dataset."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,7 @@ from mmbatch.hosts import has_class_name, has_role
 
 
 def pipeline_owners(dataset: object) -> list[object]:
-    """The outermost datasets that run a pipeline. A ``ConcatDataset`` leaves that to its parts."""
+    """Return the outermost datasets that run a pipeline, such as a ``ConcatDataset``'s parts."""
     found = wrapper_chain(dataset)
     owner = next((layer for layer in found if hasattr(layer, 'pipeline')), None)
     if owner is None and (joined := concat_parts(found[-1])):
@@ -17,51 +17,51 @@ def pipeline_owners(dataset: object) -> list[object]:
 
 
 def own_transforms(dataset: Any) -> list[Any]:
-    """The steps that this very dataset runs, less any that a switch turned off."""
+    """Return the transforms that this dataset itself runs, except those that a hook turned off."""
     if has_role(dataset, 'mixing_wrappers'):
         named = zip(dataset.pipeline, dataset.pipeline_types, strict=False)
-        return [step for step, name in named if name not in (dataset._skip_type_keys or ())]
-    return (
-        []
-        if has_class_name(dataset, 'PlannedDataset')
-        else _inside(getattr(dataset, 'pipeline', None))
-    )
+        return [
+            transform for transform, name in named if name not in (dataset._skip_type_keys or ())
+        ]
+    if has_class_name(dataset, 'PlannedDataset'):  # Its ``pipeline`` is the wrapped dataset's.
+        return []
+    return _children(getattr(dataset, 'pipeline', None))
 
 
 def pipeline_transforms(dataset: object) -> list[Any]:
-    """The steps of ``dataset`` and of those inside it."""
-    return [step for inner in iter_datasets(dataset) for step in own_transforms(inner)]
+    """Return the transforms of ``dataset`` and of all datasets inside it."""
+    return [transform for inner in iter_datasets(dataset) for transform in own_transforms(inner)]
 
 
 def bind_transforms(dataset: object) -> None:
-    """Call ``bind_to(pipeline, dataset)`` on each step that has it, with the step's own dataset."""
+    """Call ``bind_to(pipeline, dataset)`` on each transform that has this method."""
     for inner in iter_datasets(dataset):
-        for step in own_transforms(inner):
-            if hasattr(step, 'bind_to') and hasattr(inner.pipeline, 'transforms'):
-                step.bind_to(inner.pipeline, inner)
+        for transform in own_transforms(inner):
+            if hasattr(transform, 'bind_to') and hasattr(inner.pipeline, 'transforms'):
+                transform.bind_to(inner.pipeline, inner)
 
 
-def with_nested(steps: list[Any]) -> Iterator[Any]:
-    """The steps, and those that any of them runs."""
-    for step in steps:
-        yield step
-        yield from with_nested(_inside(step))
+def with_nested(transforms: list[Any]) -> Iterator[Any]:
+    """Yield the transforms, and all transforms inside them."""
+    for transform in transforms:
+        yield transform
+        yield from with_nested(_children(transform))
 
 
-def has_results_cache(step: object) -> bool:
-    """Whether a transform mixes in earlier samples, as mmdet's ``CachedMosaic`` does."""
-    return hasattr(step, 'results_cache') and getattr(step, 'use_cached', True)
+def has_results_cache(transform: object) -> bool:
+    """Return whether a transform mixes in earlier samples, as mmdet's ``CachedMosaic`` does."""
+    return hasattr(transform, 'results_cache') and getattr(transform, 'use_cached', True)
 
 
 def transforms_with_results_cache(dataset: object) -> list[str]:
-    """The names of the steps that mix in earlier samples, where a resume can't replay them."""
-    steps = with_nested(pipeline_transforms(dataset))
-    replays = getattr(dataset, 'replays', lambda step: False)
-    return sorted({type(s).__name__ for s in steps if has_results_cache(s) and not replays(s)})
+    """Return the names of the transforms whose cache of earlier samples a resume can't replay."""
+    transforms = with_nested(pipeline_transforms(dataset))
+    replays = getattr(dataset, 'replays', lambda transform: False)
+    return sorted({type(t).__name__ for t in transforms if has_results_cache(t) and not replays(t)})
 
 
-def _inside(container: object) -> list[Any]:
-    steps = getattr(container, 'transforms', None)
-    if steps is None:
+def _children(container: object) -> list[Any]:
+    transforms = getattr(container, 'transforms', None)
+    if transforms is None:
         return []
-    return list(steps) if isinstance(steps, (list, tuple)) else [steps]
+    return list(transforms) if isinstance(transforms, (list, tuple)) else [transforms]

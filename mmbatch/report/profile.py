@@ -1,4 +1,4 @@
-"""How long a config's pipeline takes for a sample, step by step, stock and swapped."""
+"""Measures how long each transform of a config's pipeline takes, stock and swapped."""
 
 import math
 import time
@@ -36,7 +36,7 @@ _RUNS: dict[str, dict[str, Any]] = {
 
 
 def profile(cfg: Config, step_ms: float, world_size: int | None = None) -> dict[str, Any]:
-    """CPU ms for a sample of the first epoch, and the workers that a step of ``step_ms`` needs."""
+    """Return the CPU ms for one sample, and the workers that a step of ``step_ms`` needs."""
     check_number("--profile's step time", step_ms, 0.001)
     with dry_run(cfg, world_size) as run:
         next(run.spans())
@@ -51,9 +51,9 @@ def profile(cfg: Config, step_ms: float, world_size: int | None = None) -> dict[
         'batch_size': loader.batch_size,
         'step_ms': step_ms,
         'steps': [
-            {'name': step, 'is_swapped': swapped.get(step)}
-            | {n: t.get(step, 0) for n, t in times.items()}
-            for step in times['stock']
+            {'name': name, 'is_swapped': swapped.get(name)}
+            | {n: t.get(name, 0) for n, t in times.items()}
+            for name in times['stock']
         ],
         'sample_ms': totals,
         'samples_per_second': {name: 1000 / total for name, total in totals.items()},
@@ -62,42 +62,44 @@ def profile(cfg: Config, step_ms: float, world_size: int | None = None) -> dict[
 
 
 class _Clock:
-    """Adds up the time of the steps that no other step runs."""
+    """Adds up each transform's time. A nested transform counts as part of the outer one."""
 
     def __init__(self) -> None:
         self.spent: dict[str, float] = defaultdict(float)
         self._is_running = False
 
-    def call(self, step: object, function: Callable[..., object], *args: object) -> object:
+    def call(self, transform: object, function: Callable[..., object], *args: object) -> object:
         if self._is_running:
             return function(*args)
         self._is_running, start = True, time.process_time()
         try:
             return function(*args)
         finally:
-            self.spent[type(unwrapped(step)).__name__] += time.process_time() - start
+            self.spent[type(unwrapped(transform)).__name__] += time.process_time() - start
             self._is_running = False
 
 
-def _timed(step: Any, clock: _Clock) -> object:
-    call = partial(clock.call, step, step)
-    return call if isroutine(step) else make_proxy(step, {'__call__': staticmethod(call)})
+def _timed(transform: Any, clock: _Clock) -> object:
+    call = partial(clock.call, transform, transform)
+    return call if isroutine(transform) else make_proxy(transform, {'__call__': staticmethod(call)})
 
 
-def _time(given: PlannedLoader, batches: int, options: dict[str, Any]) -> dict[str, float]:
-    """The second pass over the same batches, so that files and any cache are warm."""
-    settings = vars(replace(given.dataset.options, **options))
-    loader = PlannedLoader(given.dataset, given.sampler, collate_fn=given.collate_fn, **settings)
+def _time(original: PlannedLoader, batches: int, options: dict[str, Any]) -> dict[str, float]:
+    """Return each transform's ms for a sample, in a second pass, when all caches are warm."""
+    settings = vars(replace(original.dataset.options, **options))
+    loader = PlannedLoader(
+        original.dataset, original.sampler, collate_fn=original.collate_fn, **settings
+    )
     clock, apply = _Clock(), Swapper.apply
     with ExitStack() as stack:
         stack.enter_context(
             replaced(Swapper, 'apply', lambda *args: clock.call(args[1], apply, *args))
         )
         for dataset in () if settings['swap'] else iter_datasets(loader.dataset):
-            if steps := [_timed(step, clock) for step in own_transforms(dataset)]:
-                is_listed = isinstance(dataset.pipeline, list)
-                place = (dataset, 'pipeline') if is_listed else (dataset.pipeline, 'transforms')
-                stack.enter_context(replaced(*place, steps))
+            if timed := [_timed(transform, clock) for transform in own_transforms(dataset)]:
+                is_list = isinstance(dataset.pipeline, list)
+                target = (dataset, 'pipeline') if is_list else (dataset.pipeline, 'transforms')
+                stack.enter_context(replaced(*target, timed))
         for _ in range(2):
             loader.seek(0, 0)
             clock.spent.clear()

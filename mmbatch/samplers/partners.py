@@ -1,6 +1,9 @@
-"""Makes the samples that a pipeline fetches for itself follow the plan."""
+"""Makes a pipeline's partners follow the sampler's shares.
 
-from collections.abc import Callable
+A partner is an extra sample that a mixing transform, such as Mosaic or MixUp, fetches by itself.
+"""
+
+from collections.abc import Callable, MutableMapping
 from inspect import getattr_static
 from typing import Any
 
@@ -22,17 +25,49 @@ from mmbatch.hosts import PARTNER_METHODS, has_class_name, has_role
 from mmbatch.plan.partners import Partners
 from mmbatch.plan.shares import Shares
 from mmbatch.registry import TRANSFORMS
+from mmbatch.samplers.recent import any_index
+
+_SUPPORTED = (
+    'Use MultiImageMixDataset around the joined sources, or give a ConcatDataset subclass a '
+    "Compose named `pipeline` and set results['dataset'] = self."
+)
 
 
 @TRANSFORMS.register_module()
 class PlannedPartners:
-    """Makes a mixing step of your own pick partners by the sampler's shares, as the hosts' do.
+    """Makes your own mixing transform pick its partners by the sampler's source ratio.
+
+    A mixing transform, such as a mosaic, fetches extra samples (its partners) uniformly from the
+    dataset, so the ratio would apply to only one image in four. Under this wrapper, each index that
+    the transform asks for is replaced by a draw that follows the ratio and the class balance. The
+    hosts' own Mosaic and MixUp need no wrapper.
+
+    The transform must fetch its partners from ``results['dataset']``, or name them in a
+    ``get_indexes`` or ``get_indices`` method. The sampler must see the sources of that dataset.
+    A call takes a sample's dict, and returns what the transform returns.
 
     Args:
-        transform: The transform or its config.
+        transform: The mixing transform, or its config.
+
+    Example:
+        >>> from mmengine.dataset import Compose
+        >>> from torch.utils.data import ConcatDataset
+        >>> from mmbatch import MultiSourceSampler, PlannedLoader, PlannedPartners
+        >>> def add_partner(results):
+        ...     return results['name'], results['dataset'].get_data_info(0)
+        >>> class Mixed(ConcatDataset):
+        ...     pipeline = Compose([PlannedPartners(add_partner)])
+        ...     def get_data_info(self, index):
+        ...         return super().__getitem__(index)
+        ...     def __getitem__(self, index):
+        ...         return self.pipeline(dict(name=self.get_data_info(index), dataset=self))
+        >>> dataset = Mixed([['cat'] * 90, ['dog'] * 10])
+        >>> sampler = MultiSourceSampler(dataset, 2, source_ratio=[0, 1], seed=0)
+        >>> next(iter(PlannedLoader(dataset, sampler, collate_fn=list)))
+        [('dog', 'dog'), ('dog', 'dog')]
     """
 
-    def __init__(self, transform: dict[str, object] | Callable[..., object]) -> None:
+    def __init__(self, transform: dict[str, Any] | Callable[[dict[str, Any]], Any]) -> None:
         self.transform = (
             ALL_TRANSFORMS.build(transform) if isinstance(transform, dict) else transform
         )
@@ -46,27 +81,33 @@ class PlannedPartners:
                 f'{type(self.transform).__name__} takes its partners from recent samples, which '
                 'follow the plan already. Use it without PlannedPartners.'
             )
-        self._mix = _ByPlan(self.transform, '__call__')
+        self._mix = _PlannedMethod(self.transform, '__call__', is_required=True)
         for name in PARTNER_METHODS:
             if hasattr(self.transform, name):
-                setattr(self, name, _ByPlan(self.transform, name))
+                setattr(self, name, _PlannedMethod(self.transform, name, is_required=True))
 
-    def __call__(self, results: dict[str, object]) -> object:
+    def __call__(self, results: dict[str, Any]) -> dict[str, Any] | None:
+        if 'dataset' not in results and not any(m.was_called for m in mixes_by_plan(self)):
+            self._mix.check_unplanned(None, current_sample.get() or self._mix.context)
         return self._mix(results)
 
     def __repr__(self) -> str:
         return f'PlannedPartners({self.transform!r})'
 
 
-def unwrapped(step: object) -> object:
-    return step.transform if isinstance(step, PlannedPartners) else step
+def unwrapped(transform: object) -> object:
+    """Return the transform inside a ``PlannedPartners``, or the argument itself."""
+    return transform.transform if isinstance(transform, PlannedPartners) else transform
 
 
 def follow_shares(dataset: Any, shares: Shares | None, takes_recent: bool = False) -> bool:
-    """Bind the steps that mix across ``dataset`` to ``shares``. Returns whether there are any.
+    """Make the transforms that mix across ``dataset`` follow ``shares``. Return whether any do.
 
-    A source that mixes within itself can't change the shares. It is left alone, unless every step
-    ``takes_recent`` draws as its partners.
+    A source that mixes only its own samples can't change the shares, so it is left alone.
+
+    Args:
+        takes_recent: Whether all mixing transforms, also those of a single source, take their
+            partners from the rank's recent draws.
     """
     context = SampleContext(None, dataset=dataset, partners=Partners(shares) if shares else None)
     if shares and has_class_name(dataset, 'PlannedDataset'):
@@ -74,89 +115,127 @@ def follow_shares(dataset: Any, shares: Shares | None, takes_recent: bool = Fals
         if hasattr(core := wrapper_chain(dataset)[-1], '_rand_another'):
             core._rand_another = _Refetch(core)
     found, owners = False, iter_datasets(dataset) if takes_recent else wrapper_chain(dataset)
-    for step in with_nested([step for owner in owners for step in own_transforms(owner)]):
-        if (name := _fetching_method(step)) and (
+    for transform in with_nested(
+        [transform for owner in owners for transform in own_transforms(owner)]
+    ):
+        if (name := _fetching_method(transform)) and (
             takes_recent or (shares and not shares.is_natural)
         ):
-            # The step itself stays, as hooks look for it by its class and change its options.
-            vars(step).setdefault(name, _ByPlan(step, name))
-        for method in mixes_by_plan(step):
+            # Don't wrap the transform: hooks find it by its class, and change its options.
+            vars(transform).setdefault(name, _PlannedMethod(transform, name))
+        for method in mixes_by_plan(transform):
             method.context, found = context, True
     for inner in iter_datasets(dataset):
-        # A mode switch turns steps off by these names.
-        for place, step in enumerate(inner.pipeline if has_role(inner, 'mixing_wrappers') else ()):
-            if isinstance(step, PlannedPartners):
-                inner.pipeline_types[place] = type(step.transform).__name__
+        # A mode-switch hook turns transforms off by these names.
+        for index, transform in enumerate(
+            inner.pipeline if has_role(inner, 'mixing_wrappers') else ()
+        ):
+            if isinstance(transform, PlannedPartners):
+                inner.pipeline_types[index] = type(transform.transform).__name__
     return found
 
 
-def mixes_by_plan(step: object) -> list['_ByPlan']:
-    """Those of the step's methods that fetch partners by the plan."""
-    return [value for value in getattr(step, '__dict__', {}).values() if isinstance(value, _ByPlan)]
+def mixes_by_plan(transform: object) -> list['_PlannedMethod']:
+    """Return the transform's methods that fetch partners by the plan."""
+    return [
+        value
+        for value in getattr(transform, '__dict__', {}).values()
+        if isinstance(value, _PlannedMethod)
+    ]
 
 
-def _fetching_method(step: object) -> str | None:
-    if has_results_cache(step):
+def _fetching_method(transform: object) -> str | None:
+    if has_results_cache(transform):
         return None
-    asking = next((name for name in PARTNER_METHODS if hasattr(step, name)), None)
-    return asking or ('transform' if has_role(step, 'mixing_transforms') else None)
+    picker = next((name for name in PARTNER_METHODS if hasattr(transform, name)), None)
+    return picker or ('transform' if has_role(transform, 'mixing_transforms') else None)
 
 
-class _ByPlan:
-    """A step's method, which is shown a stand-in for the dataset.
+class _PlannedMethod:
+    """Wraps a transform's method, and gives it a ``_PartnerSource`` in index of the dataset.
 
     Attributes:
-        context: Used where no planned loader has set ``current_sample``.
+        is_required: Whether the user asked for planned partners, so that others are an error.
+        context: Used if no planned loader has set ``current_sample``.
     """
 
-    def __init__(self, step: object, name: str) -> None:
-        self.step, self.name = step, name
+    def __init__(self, transform: object, name: str, is_required: bool = False) -> None:
+        self.transform, self.name, self.is_required = transform, name, is_required
         self.context: SampleContext | None = None
+        self.was_called = False
 
-    def __call__(self, given: Any, method: Any = None) -> object:
-        """``method`` takes the place of the step's own."""
-        method = method or getattr(self.step, self.name)
+    def __call__(self, argument: Any, method: Any = None) -> Any:
+        """``argument`` is a dataset or a sample. ``method`` replaces the transform's own."""
+        self.was_called = True
+        method = method or getattr(self.transform, self.name)
         if method is self:
-            method = getattr_static(type(self.step), self.name).__get__(self.step, type(self.step))
-        asks = self.name in PARTNER_METHODS
-        dataset = given if asks else given.get('dataset')
-        context = current_sample.get() or self.context
-        if context is None and concat_parts(wrapper_chain(dataset)[-1]):
-            raise InputError(
-                "PlannedPartners can't see the plan. Give the loader one of mmbatch's samplers."
+            method = getattr_static(type(self.transform), self.name).__get__(
+                self.transform, type(self.transform)
             )
-        if context is None or not (_governs(context, dataset) or _takes_recent(context)):
-            return method(given)
+        picks_indices = self.name in PARTNER_METHODS
+        dataset = argument if picks_indices else argument.get('dataset')
+        context = current_sample.get() or self.context
+        is_planned = context is not None and _has_shares_over(context, dataset)
+        if not is_planned and dataset is not None:
+            self.check_unplanned(dataset, context)
+        if context is None or not (is_planned or _takes_recent(context)):
+            return method(argument)
         source = _PartnerSource(dataset, context)
-        if asks:
+        if picks_indices:
             return [source.planned(index) for index in np.ravel(method(source))]
-        given['dataset'] = source
-        if (mixed := method(given)) is not None:
+        argument['dataset'] = source
+        if isinstance(mixed := method(argument), MutableMapping):
             mixed['dataset'] = dataset
         return mixed
 
+    def check_unplanned(self, dataset: object, context: SampleContext | None) -> None:
+        """Raise if partners that the plan does not choose would break the sampler's shares.
+
+        Args:
+            dataset: Where the partners come from, or None if that is unknown.
+        """
+        if context is None:
+            # A dataset of an unknown class may keep its sources in any attribute.
+            attributes = getattr(dataset, '__dict__', {}).values() if self.is_required else ()
+            if dataset is None or any(map(_joins_sources, [dataset, *attributes])):
+                raise InputError(
+                    "PlannedPartners can't see the plan. Give the loader one of mmbatch's "
+                    f"samplers, built on the loader's own dataset. {_SUPPORTED}"
+                )
+        elif (
+            self.is_required
+            and context.partners is not None
+            and (dataset is None or _joins_sources(dataset) or not _joins_sources(context.dataset))
+            and not any(is_same_dataset(seen, dataset) for seen in iter_datasets(context.dataset))
+            and not context.partners.shares.is_natural
+        ):
+            raise InputError(
+                f'{type(self.transform).__name__} takes its partners from a dataset that the '
+                f"sampler can't see, so they would not follow its shares. {_SUPPORTED}"
+            )
+
 
 class _PartnerSource:
-    """Stands in for the dataset, and answers a request for any index with a planned draw."""
+    """Replaces the dataset for a mixing transform, and answers any index with a planned draw."""
 
     def __init__(self, dataset: BaseDataset, context: SampleContext) -> None:
         self._dataset, self._context = dataset, context
-        self._looked_at: dict[int, int] = {}
+        self._inspected: dict[int, int] = {}
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> object:
         # mmdet's MixUp looks at candidates until one has boxes, and then names it by its index.
-        self._looked_at[index] = self._draw()
-        return self._dataset[self._looked_at[index]]
+        self._inspected[index] = self._draw()
+        return self._dataset[self._inspected[index]]
 
     def get_data_info(self, index: int) -> object:
         return self._dataset.get_data_info(self.planned(index))
 
     def planned(self, index: int) -> int:
-        looked_at = self._looked_at.get(index)
-        return self._draw() if looked_at is None else looked_at
+        inspected = self._inspected.get(index)
+        return self._draw() if inspected is None else inspected
 
     def _draw(self) -> int:
         if _takes_recent(self._context):
@@ -165,19 +244,24 @@ class _PartnerSource:
 
 
 class _Refetch:
-    """Stands in for a dataset's ``_rand_another``, which would pick from any source."""
+    """Replaces a dataset's ``_rand_another``, to replace a rejected sample from its own source."""
 
     def __init__(self, dataset: BaseDataset) -> None:
         self._dataset = dataset
 
     def __call__(self) -> int:
         context = current_sample.get()
-        if context is None or not _governs(context, self._dataset):
+        if context is None or not _has_shares_over(context, self._dataset):
             return type(self._dataset)._rand_another(self._dataset)
         return _draw(context, self._dataset, same_source=True)
 
 
-def _governs(context: SampleContext, dataset: object) -> bool:
+def _joins_sources(dataset: object) -> bool:
+    return bool(concat_parts(wrapper_chain(dataset)[-1]))
+
+
+def _has_shares_over(context: SampleContext, dataset: object) -> bool:
+    """Return whether the plan's shares are over the samples of ``dataset``."""
     outer = wrapper_chain(context.dataset)
     return context.partners is not None and any(is_same_dataset(one, dataset) for one in outer)
 
@@ -187,7 +271,7 @@ def _takes_recent(context: SampleContext) -> bool:
 
 
 def recent_index(dataset: BaseDataset) -> int:
-    """One of the rank's recent draws or, while there are too few, any draw by the shares."""
+    """Return one of the rank's recent draws. While there are too few, draw by the shares."""
     context = current_sample.get()
     if (
         context
@@ -195,13 +279,13 @@ def recent_index(dataset: BaseDataset) -> int:
         and (index := context.recent.draw(dataset, context.index)) is not None
     ):
         return index
-    if context and _governs(context, dataset):
+    if context and _has_shares_over(context, dataset):
         return _draw(context, dataset)
-    return np.random.randint(len(dataset))
+    return any_index(context.dataset if context else dataset, dataset)
 
 
 def _draw(context: SampleContext, dataset: object, same_source: bool = False) -> int:
-    """A planned draw, as an index of ``dataset``."""
+    """Return a draw by the plan's shares, as an index of ``dataset``."""
     partners, source = context.partners, None
     assert partners is not None
     if same_source or partners.shares.single_source:

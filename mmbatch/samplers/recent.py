@@ -1,30 +1,32 @@
-"""A rank's draws of the last few steps, whose images have just been decoded."""
+"""A rank's draws of the last few steps. They are cheap partners, as their images are cached."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
+from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset
+from torch.utils.data import ConcatDataset, Subset
 
-from mmbatch.datasets.wrappers import inner_index, is_same_dataset, wrapper_chain
+from mmbatch.datasets.wrappers import inner_index, is_same_dataset, iter_datasets, wrapper_chain
 from mmbatch.plan.layout import Layout
 
-_DRAWS, _FEWEST_STEPS, _MOST_STEPS = 256, 2, 32
-# With fewer, a sample would meet the same partners again and again.
-_FEWEST_DRAWS = 4
+_DRAWS, _MIN_STEPS, _MAX_STEPS = 256, 2, 32
+# With fewer draws, a sample would meet the same partners again and again.
+_MIN_DRAWS = 4
 
 
 def recent_steps(batch_size: int) -> int:
-    """How many steps count as recent."""
-    return min(max(_DRAWS // batch_size, _FEWEST_STEPS), _MOST_STEPS)
+    """Return how many steps count as recent."""
+    return min(max(_DRAWS // batch_size, _MIN_STEPS), _MAX_STEPS)
 
 
 class RecentDraws:
-    """Those of the present epoch, so that a schedule of shares holds.
+    """The recent draws of one batch. All are from its epoch, so that a schedule of shares holds.
 
     Args:
-        indices: In ``dataset``, which is the loader's.
-        single_source: The sources, if a sample's partners must be of its own.
-        serves_all: Whether steps that would fetch from the whole dataset take these too.
+        dataset: The loader's dataset.
+        indices: The draws, as indices of ``dataset``.
+        single_source: The layout of the sources, if partners must come from the sample's source.
+        serves_all: Whether transforms that would fetch from the whole dataset use these draws too.
     """
 
     def __init__(
@@ -38,20 +40,31 @@ class RecentDraws:
         self.serves_all = serves_all
         self._found: dict[int, Sequence[int]] = {}
 
-    def draw(self, inner: object, beside: int) -> int | None:
-        """An index of ``inner``, as a partner for the sample ``beside``. None if it has too few."""
+    def draw(self, inner: object, sample_index: int) -> int | None:
+        """Return a partner for a sample, as an index of ``inner``. None if there are too few."""
         if id(inner) not in self._found:
             indices = self._indices
-            if self._layout is not None:  # All of a batch is of one source.
-                sources = self._layout.source_of(np.array([beside, *indices]))
+            if self._layout is not None:  # The whole batch is from one source.
+                sources = self._layout.source_of(np.array([sample_index, *indices]))
                 indices = np.compress(sources[1:] == sources[0], indices).tolist()
             self._found[id(inner)] = _indices_in(self._dataset, indices, inner)
         found = self._found[id(inner)]
-        return found[np.random.randint(len(found))] if len(found) >= _FEWEST_DRAWS else None
+        return found[np.random.randint(len(found))] if len(found) >= _MIN_DRAWS else None
+
+
+def any_index(outer: Any, inner: Sized) -> int:
+    """Return a random index of ``inner``, but none that a ``Subset`` in ``outer`` holds out."""
+    if any(isinstance(dataset, Subset) for dataset in iter_datasets(outer)):
+        for count in (_DRAWS, 16 * len(outer)):  # ``inner`` may be a small part of ``outer``.
+            if found := _indices_in(
+                outer, np.random.randint(len(outer), size=count).tolist(), inner
+            ):
+                return found[0]
+    return np.random.randint(len(inner))
 
 
 def _indices_in(outer: object, indices: Sequence[int], inner: object) -> Sequence[int]:
-    """Those of ``outer``'s samples that are ``inner``'s, by their indices there."""
+    """Map indices of ``outer`` to indices of ``inner``. Drop samples of other datasets."""
     for layer in wrapper_chain(outer):
         if is_same_dataset(layer, inner):
             return indices
@@ -59,7 +72,7 @@ def _indices_in(outer: object, indices: Sequence[int], inner: object) -> Sequenc
     if isinstance(layer, ConcatDataset):
         for part, end in zip(layer.datasets, layer.cumulative_sizes, strict=True):
             start = end - len(part)  # type: ignore[arg-type]
-            own = [index - start for index in indices if start <= index < end]
-            if own and (found := _indices_in(part, own, inner)):
+            in_part = [index - start for index in indices if start <= index < end]
+            if in_part and (found := _indices_in(part, in_part, inner)):
                 return found
     return []

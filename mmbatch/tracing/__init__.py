@@ -1,1 +1,22 @@
-"""Runs the steps of a host's pipeline on pictures, without changing them."""
+"""Makes a host's training pipeline faster by running its own transforms on lazy images.
+
+This is called the swap. Nothing in the host or in the user's dataset is changed: the loader reads
+its samples from a *proxy*, an object that shares the dataset's attributes but has other methods.
+
+Read the modules in this order:
+
+- ``dataset``: ``swapped_dataset`` builds the proxy of a dataset. This is the entry point.
+- ``transforms``: **where a host's transform is swapped.** ``Swapper`` picks a replacement for each
+  transform by its ``TraceMode``, which the tables in ``mmbatch.hosts`` give.
+- ``tested``: decides whether the code that would run is code that mmbatch was tested with. If it is
+  not, as in an edited clone of mmdet, it is left alone. ``source_hash`` hashes one function, and
+  ``tested_hashes`` is the generated list.
+- ``proxy``: builds proxies, and *traces* a function: it runs the same code, but with the
+  replacements for OpenCV, NumPy and ``deepcopy`` that are in ``lazy_ops``.
+- ``sample``: converts a sample's image, masks and boxes to their fast forms, and back.
+- ``image_loading``, ``results_cache``, ``masks``, ``boxes``: mmbatch's own versions of the image
+  loaders, of ``CachedMosaic``'s cache, of ``BitmapMasks`` and of ``HorizontalBoxes``.
+
+To swap another transform, list it in its host's ``trace_modes``, add it to
+``tests/tracing/test_same_samples.py``, and run ``python -m tests.tracing.update_tested_hashes``.
+"""

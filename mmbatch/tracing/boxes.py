@@ -1,4 +1,4 @@
-"""mmdet's ``HorizontalBoxes`` with their moves in NumPy, whose calls cost a tenth of torch's."""
+"""Runs the common methods of mmdet's ``HorizontalBoxes`` in NumPy, at a tenth of torch's cost."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -7,21 +7,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from mmbatch.tracing.tested import why_untested
+
 
 class NumpyBoxes:
-    """Goes before the host's class among the bases. Its ``tensor`` is (N, 4) float32."""
+    """Mixin that overrides methods of ``HorizontalBoxes``. ``tensor`` is (N, 4) float32."""
 
     tensor: torch.Tensor
 
     def rescale_(self, scale_factor: Sequence[float]) -> None:
-        self.tensor = torch.from_numpy(self.tensor.numpy() * _twice(scale_factor))
+        self.tensor = torch.from_numpy(self.tensor.numpy() * _for_both_corners(scale_factor))
 
     def translate_(self, distances: Sequence[float]) -> None:
-        self.tensor = torch.from_numpy(self.tensor.numpy() + _twice(distances))
+        self.tensor = torch.from_numpy(self.tensor.numpy() + _for_both_corners(distances))
 
     def clip_(self, img_shape: Sequence[int]) -> None:
         boxes = self.tensor.numpy()
-        np.minimum(np.maximum(boxes, 0, out=boxes), _twice(img_shape[1::-1]), out=boxes)
+        np.minimum(np.maximum(boxes, 0, out=boxes), _for_both_corners(img_shape[1::-1]), out=boxes)
 
     def is_inside(self, img_shape: Sequence[int], **options: object) -> torch.Tensor:
         if options:
@@ -30,39 +32,47 @@ class NumpyBoxes:
         return torch.from_numpy((x1 < img_shape[1]) & (y1 < img_shape[0]) & (x2 > 0) & (y2 > 0))
 
     def clone(self) -> 'NumpyBoxes':
-        return self._holding(self.tensor.numpy().copy())
+        return self._from_array(self.tensor.numpy().copy())
 
     def cat(self, box_list: Sequence['NumpyBoxes'], dim: int = 0) -> 'NumpyBoxes':
-        return self._holding(np.concatenate([boxes.tensor.numpy() for boxes in box_list], dim))
+        return self._from_array(np.concatenate([boxes.tensor.numpy() for boxes in box_list], dim))
 
     def __getitem__(self, index: object) -> 'NumpyBoxes':
         if isinstance(index, np.ndarray) and index.ndim == 1:
-            return self._holding(self.tensor.numpy()[index])
+            return self._from_array(self.tensor.numpy()[index])
         return super().__getitem__(index)  # type: ignore[misc]
 
-    def _holding(self, boxes: np.ndarray) -> 'NumpyBoxes':
+    def _from_array(self, boxes: np.ndarray) -> 'NumpyBoxes':
         other = object.__new__(type(self))
         other.tensor = torch.from_numpy(boxes)
         return other
 
 
-def quicken(boxes: Any) -> None:
-    is_usual = type(boxes).__name__ == 'HorizontalBoxes' and type(boxes).__module__.startswith(
-        'mmdet.'
-    )
-    if is_usual and boxes.tensor.dtype == torch.float32 and boxes.tensor.ndim == 2:
-        boxes.__class__ = _quick_kind(boxes.__class__)
+#: The host's methods that ``NumpyBoxes`` replaces or skips.
+BOX_METHODS = ('__init__', *(name for name, value in vars(NumpyBoxes).items() if callable(value)))
 
 
-def as_the_hosts(boxes: NumpyBoxes) -> object:
+def use_numpy_boxes(boxes: Any) -> None:
+    """Add the mixin to the class of ``boxes``, if they are mmdet's tested ``HorizontalBoxes``."""
+    cls = type(boxes)
+    if (
+        cls.__name__ == 'HorizontalBoxes'
+        and cls.__module__.startswith('mmdet.')
+        and (boxes.tensor.dtype, boxes.tensor.ndim) == (torch.float32, 2)
+        and not why_untested(boxes, *BOX_METHODS)
+    ):
+        boxes.__class__ = _with_mixin(boxes.__class__)
+
+
+def restore_host_boxes(boxes: NumpyBoxes) -> object:
     boxes.__class__ = type(boxes).__bases__[1]
     return boxes
 
 
 @cache
-def _quick_kind(kind: type) -> type:
-    return type(kind)(kind.__name__, (NumpyBoxes, kind), {'__module__': __name__})  # type: ignore[misc]
+def _with_mixin(cls: type) -> type:
+    return type(cls)(cls.__name__, (NumpyBoxes, cls), {'__module__': __name__})  # type: ignore[misc]
 
 
-def _twice(pair: Sequence[float]) -> np.ndarray:
+def _for_both_corners(pair: Sequence[float]) -> np.ndarray:
     return np.array([*pair, *pair], np.float32)

@@ -1,140 +1,261 @@
-"""A twin of a dataset, whose pipelines run on pictures."""
+"""Builds a dataset's proxy, whose pipelines run on lazy images, and reports what is swapped."""
 
-from collections.abc import Iterator
+import sys
+from abc import ABCMeta
+from collections import UserList
+from collections.abc import Callable, Iterator
 from copy import deepcopy
-from functools import partial
 from typing import Any
 
 from mmengine.dataset import BaseDataset
 
 from mmbatch.datasets.pipelines import own_transforms
 from mmbatch.datasets.wrappers import concat_parts, iter_datasets, wrapper_chain
-from mmbatch.hosts import PARTNER_METHODS, find_host, has_role
+from mmbatch.hosts import PARTNER_METHODS, has_role, listed_trace_mode
 from mmbatch.samplers.partners import unwrapped
-from mmbatch.tracing.proxy import make_proxy, seen_as, traced_methods
-from mmbatch.tracing.sample import with_pixels
-from mmbatch.tracing.transforms import Swapper, trace_mode
+from mmbatch.tracing import tested
+from mmbatch.tracing.boxes import BOX_METHODS
+from mmbatch.tracing.lazy_ops import traced, traced_methods
+from mmbatch.tracing.masks import MASK_METHODS
+from mmbatch.tracing.proxy import attribute_view, make_proxy, unproxied
+from mmbatch.tracing.sample import make_real
+from mmbatch.tracing.tested import why_untested
+from mmbatch.tracing.transforms import LeftAlone, Shortcuts, Swapper, trace_mode, why_left_alone
+
+#: The methods by which a loader or a mixing transform reads a dataset.
+DATASET_METHODS = ('__getitem__', 'get_data_info')
+#: The host classes that have fast forms: the module, the class and the methods that are replaced.
+REPLACED_CLASSES = (
+    ('mmdet.structures.bbox', 'HorizontalBoxes', BOX_METHODS),
+    ('mmdet.structures.mask', 'BitmapMasks', MASK_METHODS),
+)
 
 
-def swapped_dataset(dataset: Any, gives_pictures: bool = False, hides_images: bool = False) -> Any:
-    """It shares all attributes with ``dataset``, so it follows a hook that changes the pipeline.
+def swapped_dataset(dataset: Any) -> Any:
+    """Return a proxy of ``dataset`` that gives the same samples faster, or ``dataset`` itself.
 
-    Args:
-        gives_pictures: Whether the reader of its samples takes pictures.
-        hides_images: Whether that reader may leave a whole image out of sight.
+    The proxy shares all attributes with ``dataset``, so it follows a hook that changes them.
     """
-    if not any(
-        trace_mode(step) for inner in iter_datasets(dataset) for step in own_transforms(inner)
-    ):
+    verdicts = _verdicts(dataset)
+    if all(reason for _, reason in verdicts):
         return dataset
-    kind, mixes = type(dataset), has_role(dataset, 'mixing_wrappers')
-    is_stock = _is_stock(kind)
-    gives_pictures &= is_stock
-    hides_images |= any('Mosaic' in name for name in swap_table(dataset))
-    own: dict[str, object] = {}
-    if len(wrapper_chain(dataset)) > 1:
-        inner = swapped_dataset(
-            dataset.dataset, gives_pictures or (mixes and is_stock), hides_images
-        )
-        own['dataset'] = seen_as('dataset', lambda _: inner)
-    elif joined := concat_parts(dataset):
-        # One that has a pipeline of its own takes its parts' samples through that.
-        passes_on = gives_pictures and not hasattr(dataset, 'pipeline')
-        twins = [swapped_dataset(part, passes_on, hides_images) for part in joined]
-        own['datasets'] = seen_as('datasets', lambda _: twins)
-    if mixes and is_stock:
-        own |= traced_methods(kind, '__getitem__')
-        own['pipeline'] = seen_as('pipeline', lambda steps: [asking(step) for step in steps])
-        if not gives_pictures:
-            read: Any = own['__getitem__']
-            own['__getitem__'] = lambda self, index: with_pixels(read(self, index))
-    elif isinstance(dataset, BaseDataset):
-        if kind.get_data_info.__module__.startswith('mmpose.datasets.'):  # It copies the skeleton.
-            own |= traced_methods(kind, 'get_data_info')
-        own['pipeline'] = seen_as(
-            'pipeline', lambda steps: _swapped(swapper, steps, gives_pictures)
-        )
-    twin = make_proxy(dataset, own)
-    swapper = Swapper(twin, hides_images)
-    asking = partial(_Asking, swapper, dataset)
-    return twin
+    traced.cache_clear()
+    shortcuts = Shortcuts(
+        only_tested_code=not any(reason for _, reason in verdicts)
+        and not any(why_untested(inner, *DATASET_METHODS) for inner in iter_datasets(dataset)),
+        hides_images=any('Mosaic' in _name(transform) for transform, _ in verdicts),
+    )
+    return _make_dataset_proxy(dataset, shortcuts, returns_lazy=False, in_tested_wrappers=True)
 
 
 def swap_table(dataset: object) -> dict[str, bool]:
-    """The names of the dataset's steps, and whether each runs on pictures."""
-    table: dict[str, bool] = {}
-    replayed = replayed_transforms(dataset)
-    for inner in iter_datasets(dataset):
-        is_swapped = _is_swapped(inner)
-        for step in _reached(own_transforms(inner)):
-            name = type(unwrapped(step)).__name__
-            if name != 'Compose' and not type(step).__module__.startswith('mmbatch.transforms.'):
-                has_way = step in replayed or trace_mode(step) not in (None, 'cached')
-                table[name] = table.get(name, True) and is_swapped and has_way
-    return table
+    """Return the class names of the dataset's transforms, each with whether it is swapped."""
+    return {name: not reason for name, reason in swap_reasons(dataset).items()}
+
+
+def swap_reasons(dataset: object) -> dict[str, str | None]:
+    """Return the class names of the transforms, each with why it is left alone, or with None."""
+    reasons: dict[str, str | None] = {}
+    for transform, reason in _verdicts(dataset):
+        name = _name(transform)
+        is_ours = type(transform).__module__.startswith('mmbatch.transforms.')
+        if not is_ours and (name != 'Compose' or reason):
+            reasons[name] = reasons.get(name) or reason
+    return reasons
+
+
+def untested_classes(dataset: object) -> dict[str, str]:
+    """Return the dataset, box and mask classes whose methods are left alone, each with why."""
+    found = {_name(d): why_untested(d, *DATASET_METHODS) for d in iter_datasets(dataset)}
+    for module, name, methods in REPLACED_CLASSES:
+        if cls := getattr(sys.modules.get(module), name, None):
+            found[name] = why_untested(cls, *methods)
+    return {name: reason for name, reason in found.items() if reason}
 
 
 def replayed_transforms(dataset: object) -> list[object]:
-    """The steps with a memory that take the plan's recent draws in its place."""
-    owners = (d for d in iter_datasets(dataset) if isinstance(d, BaseDataset) and _is_swapped(d))
-    return [
-        step for inner in owners for step in own_transforms(inner) if trace_mode(step) == 'cached'
-    ]
+    """Return the transforms whose ``results_cache`` the swap replaces by the plan's recent draws.
+
+    This also hashes the dataset's code, so workers that are forked later need not do that.
+    """
+    swapped = (transform for transform, reason in _verdicts(dataset) if not reason)
+    return [transform for transform in swapped if trace_mode(transform) == 'cached']
 
 
-def _reached(steps: Any) -> Iterator[object]:
-    """The steps, and those in their containers. What lies in any other step is left alone."""
-    for step in steps if isinstance(steps, (list, tuple)) else [steps]:
-        yield step
-        if trace_mode(step) == 'container' and step.transforms is not None:
-            yield from _reached(step.transforms)
+def _name(instance: object) -> str:
+    return type(unwrapped(instance)).__name__
 
 
-def _is_stock(kind: type) -> bool:
-    """Whether only a host's code sees what its pipeline gives."""
-    methods = (getattr(kind, name, None) for name in ('__getitem__', 'prepare_data'))
-    return all(find_host(method.__module__) for method in methods if method)
+def _verdicts(dataset: object) -> list[tuple[object, str | None]]:
+    """Return each transform in ``dataset``, with why it is left alone or with None."""
+    tested.clear_cache()
+    return list(_dataset_verdicts(dataset, None, None))
 
 
-def _is_swapped(dataset: object) -> bool:
-    """Whether its twin runs its own steps on pictures."""
+def _dataset_verdicts(
+    dataset: Any, no_proxy: str | None, no_partners: str | None
+) -> Iterator[tuple[object, str | None]]:
+    """The two reasons are why a wrapper of ``dataset`` has no proxy, or reads by untested code."""
+    no_proxy = no_proxy or _why_no_proxy(dataset)
+    no_partners = no_partners or _why_reading_is_untested(dataset)
+    for inner in wrapper_chain(dataset)[1:2] or concat_parts(dataset):
+        yield from _dataset_verdicts(inner, no_proxy, no_partners)
+    if transforms := own_transforms(dataset):
+        no_swap = no_proxy or _why_pipeline_is_left_alone(dataset)
+        if no_swap:
+            yield from ((transform, no_swap) for transform in transforms)
+        else:
+            yield from _transform_verdicts(transforms, no_partners or _why_no_partners(dataset))
+
+
+def _transform_verdicts(
+    transforms: Any, no_partners: str | None
+) -> Iterator[tuple[object, str | None]]:
+    for transform in transforms if isinstance(transforms, (list, tuple)) else [transforms]:
+        mode = trace_mode(transform)
+        yield transform, no_partners if mode == 'cached' else why_left_alone(transform)
+        for name in ('transforms', 'pre_transform') if mode else ():
+            if (inner := getattr(unwrapped(transform), name, None)) is not None:
+                yield from _transform_verdicts(inner, 'It is inside another transform.')
+
+
+def _why_no_proxy(dataset: object) -> str | None:
+    """A proxy is an instance of a subclass, and shares only the attributes in ``__dict__``."""
+    cls = type(dataset)
+    for name in ('pipeline', 'dataset', 'datasets'):
+        if hasattr(cls, name):
+            return f'{cls.__name__}.{name} is a property or a class attribute.'
+    has_slots = any(vars(base).get('__slots__') for base in cls.__mro__)
+    if has_slots or type(cls) not in (type, ABCMeta) or not hasattr(dataset, '__dict__'):
+        return f'{cls.__name__} has slots or a metaclass.'
+    return why_untested(dataset)
+
+
+def _why_reading_is_untested(dataset: object) -> str | None:
+    """Check the code that could map an index, or see what the pipeline takes and returns.
+
+    ``get_data_info`` is not part of it: that runs before the pipeline, and for partners too.
+    """
+    return why_untested(dataset, '__getitem__', skip='get_data_info')
+
+
+def _why_pipeline_is_left_alone(dataset: Any) -> str | None:
     if has_role(dataset, 'mixing_wrappers'):
-        return _is_stock(type(dataset))
-    return isinstance(dataset, BaseDataset) and _is_compose(getattr(dataset, 'pipeline', None))
+        return _why_reading_is_untested(dataset)
+    if not isinstance(dataset, BaseDataset):
+        return f"{_name(dataset)} is not a subclass of MMEngine's BaseDataset."
+    return _why_not_compose(getattr(dataset, 'pipeline', None))
 
 
-def _is_compose(pipeline: object) -> bool:
-    return type(pipeline).__name__ == 'Compose' and trace_mode(pipeline) == 'container'
+def _why_not_compose(pipeline: object) -> str | None:
+    if _name(pipeline) == 'Compose' and listed_trace_mode(type(pipeline)):
+        return why_left_alone(pipeline)
+    return "The pipeline is not MMEngine's or mmcv's Compose."
 
 
-def _swapped(swapper: Swapper, pipeline: object, gives_pictures: bool) -> object:
-    return _Pipeline(swapper, pipeline, gives_pictures) if _is_compose(pipeline) else pipeline
+def _why_no_partners(dataset: object) -> str | None:
+    """Partners go straight from ``get_data_info`` to the pipeline, as in ``BaseDataset``."""
+    if getattr(type(dataset), 'prepare_data', None) is not BaseDataset.prepare_data:
+        return f"{_name(dataset)} does not use BaseDataset's prepare_data."
+    return None
 
 
-class _Pipeline:
-    def __init__(self, swapper: Swapper, compose: Any, gives_pictures: bool) -> None:
-        self._swapper, self.transforms = swapper, compose.transforms
-        self._gives_pictures = gives_pictures
+def _make_dataset_proxy(
+    dataset: Any, shortcuts: Shortcuts, returns_lazy: bool, in_tested_wrappers: bool
+) -> Any:
+    """Return the proxy of one dataset. Those of the datasets inside it are made on first use.
 
-    def __call__(self, results: object) -> object:
-        results = self._swapper.run(self.transforms, results)
-        return results if self._gives_pictures else with_pixels(results)
+    Args:
+        returns_lazy: Whether the code that reads this dataset accepts samples in fast forms.
+        in_tested_wrappers: Whether all wrappers around this dataset read it by tested code.
+    """
+    if why_untested(dataset, *DATASET_METHODS):
+        shortcuts.only_tested_code = False
+    if _why_no_proxy(dataset):
+        return dataset
+    cls, is_tested = type(dataset), not _why_reading_is_untested(dataset)
+    is_mixing = is_tested and has_role(dataset, 'mixing_wrappers')
+    returns_lazy, in_tested_wrappers = returns_lazy and is_tested, in_tested_wrappers and is_tested
+    has_partners = in_tested_wrappers and not _why_no_partners(dataset)
+    swapper = Swapper(shortcuts, dataset if has_partners else None)
+
+    # A dataset with a pipeline of its own passes the samples of its parts through that.
+    accepts_lazy = is_mixing or (returns_lazy and 'pipeline' not in vars(dataset))
+    proxy_of = _by_identity(
+        lambda inner: _make_dataset_proxy(inner, shortcuts, accepts_lazy, in_tested_wrappers)
+    )
+    methods: dict[str, Any] = {}
+    if len(wrapper_chain(dataset)) > 1:
+        methods['dataset'] = attribute_view('dataset', proxy_of)
+    elif concat_parts(dataset):
+        methods['datasets'] = attribute_view('datasets', lambda parts: _Parts(parts, proxy_of))
+    if is_mixing:
+        read: Any = traced_methods(cls, '__getitem__')['__getitem__']
+        methods['__getitem__'] = read if returns_lazy else lambda *args: make_real(read(*args))
+        methods['pipeline'] = attribute_view(
+            'pipeline', lambda pipeline: [_InMixingWrapper(t, swapper) for t in pipeline]
+        )
+    elif isinstance(dataset, BaseDataset) and 'pipeline' in vars(dataset):
+        # mmpose's method copies the skeleton deeply for each sample.
+        is_pose = cls.get_data_info.__module__.startswith('mmpose.datasets.')
+        if is_pose and not why_untested(dataset, 'get_data_info'):
+            methods |= traced_methods(cls, 'get_data_info')
+        swap = _by_identity(lambda p: _make_pipeline_proxy(p, swapper, returns_lazy), limit=16)
+        methods['pipeline'] = attribute_view('pipeline', swap)
+    return make_proxy(dataset, methods) if methods else dataset
 
 
-class _Asking:
-    """A step as a mixing wrapper needs it: with the method by which it asks for partners."""
+def _make_pipeline_proxy(pipeline: Any, swapper: Swapper, returns_lazy: bool) -> object:
+    def call(self: Any, data: object) -> object:
+        results = swapper.run(self.transforms, data)
+        return results if returns_lazy else make_real(results)
 
-    def __init__(self, swapper: Swapper, wrapper: Any, step: Any) -> None:
-        self._step, self._swapper, self._wrapper = step, swapper, wrapper
+    return pipeline if _why_not_compose(pipeline) else make_proxy(pipeline, {'__call__': call})
+
+
+def _by_identity(make: Callable[[Any], Any], limit: float = float('inf')) -> Callable[[Any], Any]:
+    """Return ``make`` with a cache of up to ``limit`` results, for arguments that may not hash."""
+    made: dict[int, tuple[object, object]] = {}
+
+    def cached(original: object) -> object:
+        if id(original) not in made:
+            if len(made) >= limit:
+                made.clear()
+            made[id(original)] = original, make(unproxied(original))
+        return made[id(original)][1]
+
+    return cached
+
+
+class _Parts(UserList[Any]):
+    """The parts of a concatenated dataset. Reading gives proxies, and writing changes the list."""
+
+    def __init__(self, parts: list[Any], proxy_of: Callable[[Any], Any] = unproxied) -> None:
+        self.data, self._proxy_of = parts, proxy_of
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self.data[index]
+        return found if isinstance(index, slice) else self._proxy_of(found)
+
+
+class _InMixingWrapper:
+    """A transform as ``MultiImageMixDataset`` calls it, with its method that picks partners."""
+
+    def __init__(self, transform: Any, swapper: Swapper) -> None:
+        self._transform, self._swapper = transform, swapper
 
     def __call__(self, results: Any) -> object:
-        if self._swapper.is_left_alone(self._step):
-            # The wrapper tries again with the same sample, of which it made only a quick copy.
-            return self._step(deepcopy(with_pixels(results)))
-        return self._swapper.apply(self._step, results)
+        if self._is_left_alone():
+            # If the transform rejects the sample, the wrapper tries again with the same one. It
+            # made only a quick copy, and this transform could change any part.
+            results = deepcopy(make_real(results))
+        return self._swapper.apply(self._transform, results, None)
 
     def __getattr__(self, name: str) -> object:
-        found = getattr(self._step, name)
-        if name in PARTNER_METHODS and self._swapper.is_left_alone(self._step):
-            return lambda twin: found(self._wrapper.dataset)  # The twin gives pictures.
+        found = getattr(self._transform, name)
+        if name in PARTNER_METHODS and self._is_left_alone():
+            return lambda dataset: found(unproxied(dataset))  # The proxy would give lazy images.
         return found
+
+    def _is_left_alone(self) -> bool:
+        return isinstance(self._swapper.replacement(self._transform), LeftAlone)

@@ -1,45 +1,107 @@
-"""What a host's code finds in place of OpenCV, NumPy and ``deepcopy`` when it runs on pictures."""
+"""Traces a host's function: runs its own code, but with lazy versions of the image operations.
+
+The traced function is a copy that finds replacements under its global names, such as ``cv2``,
+``np`` and ``deepcopy``. So its random draws, their order and all that it does to the annotations
+are the host's own, whatever the options. The host's function and module are never changed.
+"""
 
 import copy
+import inspect
 from collections.abc import Callable, Sequence
-from functools import cache
-from types import ModuleType, SimpleNamespace
+from functools import cache, partial
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cv2
 import numpy as np
 
-from mmbatch.ops.lazy.geometry import Resized, Warped, recentred
-from mmbatch.ops.lazy.image import LazyImage, as_colour, rendered
-from mmbatch.ops.lazy.layers import Canvas, Colour
+from mmbatch.ops.lazy.geometry import Resized, Warped, shift_origin
+from mmbatch.ops.lazy.image import LazyImage, as_color, rendered
+from mmbatch.ops.lazy.layers import Canvas, Color
+from mmbatch.tracing.masks import LazyBitmapMasks, decode_rle
+from mmbatch.tracing.sample import quick_copy
+from mmbatch.tracing.source_hash import nested_code
+
+#: The modules whose functions need real arrays, except those that have a replacement.
+_IMAGE_MODULES = ('cv2', 'mmcv', 'PIL.Image')
+#: The module of ``imresize``, ``imflip`` and ``impad``, whose functions are traced too.
+_TRACED_MODULE = 'mmcv.image.geometric'
 
 
-class Rendering:
-    """A module whose functions get pixels in place of pictures, but for those in ``own``."""
+def traced_methods(cls: type, *names: str) -> dict[str, object]:
+    """Return traced copies of the named methods, or of all methods except the special ones."""
+    methods: dict[str, object] = {}
+    for name in names or [name for name in dir(cls) if not name.startswith('__')]:
+        method = inspect.getattr_static(cls, name)
+        if isinstance(method, staticmethod):
+            methods[name] = staticmethod(traced(method.__func__))
+        elif isinstance(method, FunctionType):
+            methods[name] = traced(method)
+    return methods
 
-    def __init__(self, module: ModuleType, own: Callable[[object], object]) -> None:
-        self._module, self._own = module, own
+
+@cache
+def traced(function: FunctionType) -> FunctionType:
+    """Return a copy of ``function`` that finds replacements under its global names."""
+    names = dict(function.__globals__)
+    used = {name for code in nested_code(function.__code__) for name in code.co_names}
+    names |= {name: replacement_for(names[name]) for name in used & names.keys()}
+    cells = tuple(map(_traced_cell, function.__closure__ or ()))
+    clone = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+    clone.__kwdefaults__ = function.__kwdefaults__
+    return clone
+
+
+def replacement_for(value: Any) -> Any:
+    """Return what traced code gets in place of a module, function or class."""
+    if id(value) in _REPLACEMENTS:
+        return _REPLACEMENTS[id(value)]
+    if isinstance(value, ModuleType) and value.__name__ == 'pycocotools.mask':
+        return SimpleNamespace(**vars(value) | {'decode': partial(decode_rle, value.decode)})
+    if isinstance(value, ModuleType):
+        return _ImageModule(value) if value.__name__ in _IMAGE_MODULES else value
+    if isinstance(value, FunctionType) and value.__module__ == _TRACED_MODULE:
+        return traced(value)
+    if isinstance(value, partial):
+        return partial(replacement_for(value.func), *value.args, **value.keywords)
+    if isinstance(value, type) and value.__name__ == 'BitmapMasks':
+        return partial(LazyBitmapMasks.create, value)
+    is_truncnorm = type(value).__name__ == 'truncnorm_gen'
+    return SimpleNamespace(rvs=_truncated_normal) if is_truncnorm else value
+
+
+def _traced_cell(cell: CellType) -> CellType:
+    """Trace the function that a decorator wraps, which it keeps in a cell."""
+    contents = cell.cell_contents
+    return CellType(traced(contents)) if isinstance(contents, FunctionType) else cell
+
+
+class _ImageModule:
+    """Replaces a module. A function with no lazy version is called with real arrays."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
 
     def __getattr__(self, name: str) -> object:
         real = getattr(self._module, name)
-        found = self._own(real)
+        found = replacement_for(real)
         if found is real and callable(real) and not isinstance(real, type):
-            found = _on_pixels(real)
+            found = _with_real_arrays(real)
         setattr(self, name, found)
         return found
 
 
-def _on_pixels(function: Callable[..., object]) -> Callable[..., object]:
+def _with_real_arrays(function: Callable[..., object]) -> Callable[..., object]:
     return lambda *args, **kwargs: function(*rendered(args), **rendered(kwargs))
 
 
-def _is_plain(image: object) -> bool:
-    return isinstance(image, LazyImage) and image.weight == 1
+def _is_pending(image: object) -> bool:
+    return isinstance(image, LazyImage) and image.is_pending
 
 
 def _resize(src: Any, dsize: Any, dst: Any = None, **options: Any) -> object:
     if not (
-        _is_plain(src)
+        _is_pending(src)
         and dsize
         and min(dsize) > 0
         and dst is None
@@ -49,54 +111,58 @@ def _resize(src: Any, dsize: Any, dst: Any = None, **options: Any) -> object:
     size = int(dsize[0]), int(dsize[1])
     if size == src.layer.size:
         return src.copy()
-    return LazyImage(Resized(src.layer, size, options.get('interpolation', cv2.INTER_LINEAR)))
+    return LazyImage(
+        Resized(src.layer, size, options.get('interpolation', cv2.INTER_LINEAR)), src.dtype
+    )
 
 
-def _warping(real: Callable[..., object]) -> Callable[..., object]:
+def _lazy_warp(real: Callable[..., object]) -> Callable[..., object]:
     def warp(src: Any, matrix: np.ndarray, dsize: Sequence[int], **options: Any) -> object:
-        colour = _scalar(options.get('borderValue', 0))
+        color = _border_color(options.get('borderValue', 0))
         is_usual = (
             options.keys() <= {'flags', 'borderValue'}
             and options.get('flags', 1) == cv2.INTER_LINEAR
         )
         (a, b, c), (d, e, f), *last = matrix.tolist()
         if not (
-            _is_plain(src)
-            and colour
+            _is_pending(src)
+            and color
             and is_usual
             and last in ([], [[0, 0, 1]])
             and 1e-12 < abs(a * e - b * d) < 1e12
         ):
             return real(rendered(src), matrix, dsize, **options)
-        affine = recentred(np.array([[a, b, c], [d, e, f], [0, 0, 1]], float), 0.5)
-        return LazyImage(Warped(src.layer, (int(dsize[0]), int(dsize[1])), affine, colour))
+        affine = shift_origin(np.array([[a, b, c], [d, e, f], [0, 0, 1]], float), 0.5)
+        return LazyImage(
+            Warped(src.layer, (int(dsize[0]), int(dsize[1])), affine, color), src.dtype
+        )
 
     return warp
 
 
-def _add_border(
-    src: Any, top: int, bottom: int, left: int, right: int, kind: int, value: Any = 0
+def _copy_make_border(
+    src: Any, top: int, bottom: int, left: int, right: int, border_type: int, value: Any = 0
 ) -> object:
-    colour = _scalar(value)
+    color = _border_color(value)
     if not (
-        _is_plain(src)
-        and colour
-        and kind == cv2.BORDER_CONSTANT
+        _is_pending(src)
+        and color
+        and border_type == cv2.BORDER_CONSTANT
         and min(top, bottom, left, right) >= 0
     ):
-        return cv2.copyMakeBorder(rendered(src), top, bottom, left, right, kind, value=value)
+        return cv2.copyMakeBorder(rendered(src), top, bottom, left, right, border_type, value=value)
     width, height = src.layer.size
     size = int(width + left + right), int(height + top + bottom)
-    return LazyImage(Canvas(size, colour, [(src.layer, int(left), int(top))]))
+    return LazyImage(Canvas(size, color, [(src.layer, int(left), int(top))]), src.dtype)
 
 
-def _scalar(value: Any) -> Colour | None:
-    """A colour as OpenCV reads it. Its versions differ on what one number means."""
-    return as_colour(value if np.ndim(value) else np.multiply(value, _one_number()))
+def _border_color(value: Any) -> Color | None:
+    """Return a border's value as OpenCV reads it. Its versions differ on what one number means."""
+    return as_color(value if np.ndim(value) else np.multiply(value, _channels_of_scalar()))
 
 
 @cache
-def _one_number() -> np.ndarray:
+def _channels_of_scalar() -> np.ndarray:
     return cv2.copyMakeBorder(
         np.zeros((1, 1, 3), np.uint8), 1, 0, 0, 0, cv2.BORDER_CONSTANT, value=1
     )[0, 0]
@@ -104,8 +170,9 @@ def _one_number() -> np.ndarray:
 
 def _full(shape: Any, fill_value: Any, dtype: Any = None, **options: Any) -> object:
     is_image = isinstance(shape, tuple) and shape[2:] == (3,) and min(shape) > 0 and not options
-    if is_image and dtype in (None, np.uint8) and (colour := as_colour(fill_value)):
-        return LazyImage(Canvas((int(shape[1]), int(shape[0])), colour))
+    if is_image and dtype in (None, np.uint8) and (color := as_color(fill_value)):
+        size = int(shape[1]), int(shape[0])
+        return LazyImage(Canvas(size, color), np.asarray(fill_value, dtype).dtype)
     return np.full(shape, fill_value, dtype, **options)
 
 
@@ -113,42 +180,22 @@ def _ones(shape: Any, dtype: Any = None, **options: Any) -> object:
     return _full(shape, 1.0, dtype, **options)
 
 
-def quick_copy(value: Any, depth: int = 2) -> Any:
-    """Copies what a step may change in place: a sample's dict, and what lies directly in it."""
-    kind = type(value)
-    if kind in _SHARED or not depth:
-        return value
-    if kind is dict:
-        # The partners of a mixing step are samples too.
-        return {k: quick_copy(v, 3 if k == 'mix_results' else depth - 1) for k, v in value.items()}
-    if kind is list:
-        return [quick_copy(item, depth - 1) for item in value] if depth > 2 else list(value)
-    if kind in (np.ndarray, LazyImage):
-        return value.copy()
-    if hasattr(kind, 'box_dim'):
-        return value.clone()
-    # Masks are replaced by each step, and never changed.
-    return value if hasattr(kind, 'rescale') else copy.deepcopy(value)
-
-
 def _truncated_normal(low: float, high: float, size: Sequence[int] = ()) -> np.ndarray:
-    """The draws of SciPy's ``truncnorm.rvs``, which is slow to check its arguments."""
+    """Return the same draws as SciPy's ``truncnorm.rvs``, which is slow to check its arguments."""
     from scipy.special import ndtr, ndtri
 
     return ndtri(ndtr(low) + np.random.uniform(size=size) * (ndtr(high) - ndtr(low)))
 
 
-_SHARED = {str, int, float, bool, tuple, type(None)}
-TRUNCATED_NORMAL = SimpleNamespace(rvs=_truncated_normal)
-NUMPY = ModuleType('numpy')
-vars(NUMPY).update(vars(np), full=_full, ones=_ones)
-#: By the ``id`` of what they take the place of.
-FUNCTIONS: dict[int, object] = {
+_LAZY_NUMPY = ModuleType('numpy')
+vars(_LAZY_NUMPY).update(vars(np), full=_full, ones=_ones)
+#: The keys are the ``id`` of the originals.
+_REPLACEMENTS: dict[int, object] = {
     id(cv2.resize): _resize,
-    id(cv2.warpAffine): _warping(cv2.warpAffine),
-    id(cv2.warpPerspective): _warping(cv2.warpPerspective),
-    id(cv2.copyMakeBorder): _add_border,
+    id(cv2.warpAffine): _lazy_warp(cv2.warpAffine),
+    id(cv2.warpPerspective): _lazy_warp(cv2.warpPerspective),
+    id(cv2.copyMakeBorder): _copy_make_border,
     id(copy.deepcopy): quick_copy,
     id(copy): SimpleNamespace(copy=copy.copy, deepcopy=quick_copy),
-    id(np): NUMPY,
+    id(np): _LAZY_NUMPY,
 }

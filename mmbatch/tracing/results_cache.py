@@ -1,4 +1,4 @@
-"""Takes the place of the list in which ``CachedMosaic`` and ``CachedMixUp`` keep samples."""
+"""Replaces ``results_cache``, the list of samples in ``CachedMosaic`` and ``CachedMixUp``."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -9,56 +9,66 @@ import numpy as np
 
 from mmbatch.context import current_sample
 from mmbatch.tracing.masks import LazyBitmapMasks
-from mmbatch.tracing.sample import Results, make_picture, make_stencils
+from mmbatch.tracing.sample import Results, make_lazy
 
-# With fewer, the hosts' steps don't mix.
-_FEWEST = 5
+# With a shorter list, CachedMosaic does not mix.
+_MIN_LENGTH = 5
 
 
-class PlannedMemory:
-    """A list that is always full, and whose entries follow from the plan.
+class PlannedResultsCache:
+    """A list that is always full, and whose entries depend only on the plan.
 
-    One worker loads a whole batch, so the batch's earlier samples are kept as the host keeps them.
-    Those that would have come from other batches are made from recent draws, when they are read.
+    One worker loads a whole batch, so the batch's earlier samples are kept, as the host keeps them.
+    The other entries would come from earlier batches, which a resumed run has not seen. Each of
+    those is loaded from the plan's recent draws when the transform reads it.
     """
 
-    def __init__(self, size: int) -> None:
-        self._size = max(size, _FEWEST)
+    def __init__(self) -> None:
         self._batch: object = None
-        # The hosts never read the last entry, which is the sample itself.
-        self._kept: deque[Results] = deque(maxlen=self._size - 1)
+        self._kept: deque[Results] = deque()
         self._entries: dict[int, Results] = {}
 
     @contextmanager
-    def opened(self, draw: Callable[[], Results]) -> Iterator[None]:
-        """For one sample. ``draw`` takes a recent draw through the steps before this one."""
+    def for_sample(self, length: int, load_partner: Callable[[], Results]) -> Iterator[None]:
+        """Serve one call of the transform.
+
+        Args:
+            length: The transform's ``max_cached_images``.
+            load_partner: Runs a recent draw through the transforms before this one.
+        """
         sample = current_sample.get()
         batch = sample and sample.recent
-        if batch is None or batch is not self._batch:
-            self._kept.clear()
-        self._batch, self._draw, self._entries = batch, draw, dict(enumerate(self._kept))
+        kept = self._kept if batch is not None and batch is self._batch else ()
+        self._batch, self._length, self._load_partner = (
+            batch,
+            max(length, _MIN_LENGTH),
+            load_partner,
+        )
+        # The transforms never read the last entry, which is the sample itself.
+        self._kept = deque(kept, self._length - 1)
+        self._entries = dict(enumerate(self._kept))
         try:
             yield
         finally:
             self._entries.clear()
 
     def __len__(self) -> int:
-        return self._size
+        return self._length
 
-    def __getitem__(self, place: int) -> Results:
-        if place not in self._entries:
-            self._entries[place] = entry = self._draw()
-            make_picture(entry)
-            make_stencils(entry)
-            if isinstance(boxes := entry['gt_bboxes'], np.ndarray):  # The step wraps its own.
+    def __getitem__(self, index: int) -> Results:
+        if index not in self._entries:
+            self._entries[index] = entry = self._load_partner()
+            make_lazy(entry, force=True)
+            # mmdet converts plain arrays to its box class, but only those of the sample itself.
+            if isinstance(boxes := entry['gt_bboxes'], np.ndarray):
                 entry['gt_bboxes'] = type(self._kept[-1]['gt_bboxes'])(boxes)
-        return self._entries[place]
+        return self._entries[index]
 
     def append(self, entry: Results) -> None:
         masks = entry.get('gt_masks')
         if masks is not None and type(masks) is not LazyBitmapMasks:
-            entry['gt_masks'] = deepcopy(masks)  # A later step may change the sample's in place.
+            entry['gt_masks'] = deepcopy(masks)  # A later transform may change them in place.
         self._kept.append(entry)
 
-    def pop(self, place: int) -> None:
+    def pop(self, index: int) -> None:
         pass

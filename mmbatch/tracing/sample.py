@@ -1,43 +1,63 @@
-"""Turns a sample's image, masks and boxes into their forms in flight, and back."""
+"""Converts a sample's image, masks and boxes to their fast forms, and back to the host's.
 
+The fast forms are ``LazyImage``, ``LazyBitmapMasks`` and ``NumpyBoxes``. Only tested code gets
+to see them.
+"""
+
+import copy
+import sys
 from typing import Any
 
 import numpy as np
 
 from mmbatch.ops.lazy.image import LazyImage
-from mmbatch.ops.lazy.layers import Pixels
-from mmbatch.tracing.boxes import NumpyBoxes, as_the_hosts, quicken
-from mmbatch.tracing.masks import LazyBitmapMasks
+from mmbatch.ops.lazy.layers import UINT8, Pixels
+from mmbatch.tracing.boxes import NumpyBoxes, restore_host_boxes, use_numpy_boxes
+from mmbatch.tracing.masks import MASK_METHODS, LazyBitmapMasks
+from mmbatch.tracing.proxy import unproxied
+from mmbatch.tracing.tested import why_untested
 
 Results = dict[str, Any]
+#: The keys of a sample whose values may be in a fast form.
+FAST_KEYS = ('img', 'gt_bboxes', 'gt_masks')
+_IMMUTABLE = {str, int, float, bool, tuple, type(None)}
 
 
-def make_picture(results: Results) -> bool:
-    """Whether the sample's image is a picture, now that it has been made one if it could be."""
-    if LazyImage.fits(results.get('img')):
-        # The step that gave this array may write to it again before it is rendered.
-        results['img'] = LazyImage(Pixels(results['img'].copy()))
-    if is_picture := type(results.get('img')) is LazyImage:
-        make_stencils(results)
-    for sample in (results, *results.get('mix_results', ())):
-        if 'gt_masks' not in sample:  # Masks make boxes by their registered class.
-            quicken(sample.get('gt_bboxes'))
-    return is_picture
+def is_lazy(image: object) -> bool:
+    """Return whether ``image`` is a lazy uint8 image, to which more layers can be added."""
+    return type(image) is LazyImage and image.is_pending and image.dtype == UINT8
 
 
-def make_stencils(results: Results) -> None:
+def make_lazy(results: Results, force: bool = False) -> bool:
+    """Convert a sample to its fast forms, and return whether its image is now lazy.
+
+    Args:
+        force: Convert it even if it ``has_aliases``, and the masks even if the image stays real.
+    """
+    has_lazy_image = is_lazy(results.get('img'))
+    if not has_lazy_image:
+        if not force and has_aliases(results):
+            return False
+        if has_lazy_image := LazyImage.accepts(results.get('img')):
+            results['img'] = LazyImage(Pixels(results['img'].copy()))
     masks: Any = results.get('gt_masks')
-    if type(masks).__name__ == 'BitmapMasks':
-        results['gt_masks'] = LazyBitmapMasks.of(
-            type(masks), masks.masks, masks.height, masks.width
-        )
+    is_bitmap = (has_lazy_image or force) and type(masks).__name__ == 'BitmapMasks'
+    if is_bitmap and not why_untested(masks, *MASK_METHODS):
+        size = masks.height, masks.width
+        results['gt_masks'] = LazyBitmapMasks.create(type(masks), masks.masks, *size)
+    for sample in (results, *results.get('mix_results', ())):
+        if 'gt_masks' not in sample:  # Masks look up the class of the boxes in a registry.
+            use_numpy_boxes(sample.get('gt_bboxes'))
+    return has_lazy_image
 
 
-def with_pixels(results: Any) -> Any:
-    """The sample as a host's step would have left it, with arrays of its own."""
+def make_real(results: Any) -> Any:
+    """Convert a sample back to the host's forms, with arrays that nothing else uses."""
     if isinstance(results, dict):
         for key, value in results.items():
-            results[key] = list(map(with_pixels, value)) if key == 'mix_results' else as_real(value)
+            results[key] = list(map(make_real, value)) if key == 'mix_results' else as_real(value)
+        if 'dataset' in results:
+            results['dataset'] = unproxied(results['dataset'])
     return results
 
 
@@ -48,4 +68,59 @@ def as_real(value: object) -> object:
         return value.real()
     if type(value) is np.ndarray and not value.flags.writeable:
         return value.copy()
-    return as_the_hosts(value) if isinstance(value, NumpyBoxes) else value
+    return restore_host_boxes(value) if isinstance(value, NumpyBoxes) else value
+
+
+def has_aliases(results: Results) -> bool:
+    """Return whether other code holds the sample's real image, boxes or masks.
+
+    After ``results['ori_img'] = results['img']``, a host's transform that writes in place changes
+    both, and a fast form would change only one. The second reference can be anywhere, for example
+    in an attribute of a user's transform, so this reads Python's reference counts.
+    """
+    if type(results.get('img')) is np.ndarray:
+        if not results['img'].flags.writeable:  # It is the image cache's.
+            return False
+        arrays = [id(value) for value in results.values() if type(value) is np.ndarray]
+        if len(set(arrays)) < len(arrays) or _is_view_of_shared_array(results['img']):
+            return True
+    return any(
+        results.get(key) is not None and _reference_count(results, key) > _ONE_REFERENCE
+        for key in FAST_KEYS
+    )
+
+
+def quick_copy(value: Any, depth: int = 2) -> Any:
+    """Replace ``copy.deepcopy`` in tested code. Copy only what that code may change in place.
+
+    That is a sample's dict, and the arrays, lists and boxes directly in it.
+    """
+    cls = type(value)
+    if cls in _IMMUTABLE or not depth:
+        return value
+    if cls is dict:
+        if type(value.get('img')) is np.ndarray and has_aliases(value):
+            return copy.deepcopy(value)  # The copy must have the same aliases.
+        # The partners of a mixing transform are samples too.
+        return {k: quick_copy(v, 3 if k == 'mix_results' else depth - 1) for k, v in value.items()}
+    if cls is list and depth > 1:
+        return [v if type(v) in _IMMUTABLE else quick_copy(v, depth - 1) for v in value]
+    if cls in (list, np.ndarray, LazyImage):
+        return value.copy()
+    if hasattr(cls, 'box_dim'):
+        return value.clone()
+    # A transform replaces the masks by new ones, and never changes them.
+    return value if hasattr(cls, 'rescale') else copy.deepcopy(value)
+
+
+def _reference_count(holder: dict[str, Any], key: str) -> int:
+    return sys.getrefcount(holder[key])
+
+
+def _is_view_of_shared_array(array: np.ndarray) -> bool:
+    if not (isinstance(array.base, np.ndarray) and array.base.flags.owndata):
+        return False
+    return sys.getrefcount(array.base) > _ONE_REFERENCE
+
+
+_ONE_REFERENCE = _reference_count({'img': np.empty(0)}, 'img')

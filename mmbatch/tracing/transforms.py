@@ -1,208 +1,252 @@
-"""Runs a pipeline's steps on a sample whose image is a picture for as long as they allow."""
+"""Swaps each transform of a pipeline for a replacement that keeps the sample's image lazy.
+
+A host's table (``trace_modes`` in ``mmbatch.hosts``) gives each known transform a ``TraceMode``:
+
+- ``'loading'``: it reads an image file. It runs through the image cache (``image_loading``).
+- ``'traced'``: its own code runs on a proxy, with lazy image operations (``lazy_ops``).
+- ``'cached'``: it is traced, and its ``results_cache`` follows the plan (``results_cache``).
+- ``'ignores_image'``: it does not read the image, or accepts a lazy one. It runs as it is.
+- ``'hsv'``: ``YOLOXHSVRandomAug``. It draws its gains, and a lazy layer applies them.
+- ``'packing'``: it packs the annotations. mmbatch renders the image and copies the metainfo.
+- ``'container'``: it only runs other transforms, which are swapped one by one.
+
+Any other transform is *left alone*: it gets real arrays, and runs as it is. So is a known
+transform that would run untested code (``why_left_alone``).
+"""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 import numpy as np
+from mmengine.dataset import BaseDataset
+from mmengine.fileio import get_file_backend
 
-from mmbatch.hosts import PARTNER_METHODS, TraceMode, find_host, listed_trace_mode
+from mmbatch.hosts import PARTNER_METHODS, TraceMode, listed_trace_mode
 from mmbatch.ops.lazy.image import LazyImage
-from mmbatch.ops.lazy.layers import MOST_HUE_GAIN, Recoloured
+from mmbatch.ops.lazy.layers import MAX_HUE_GAIN, Recolored
 from mmbatch.samplers.partners import PlannedPartners, mixes_by_plan, recent_index, unwrapped
 from mmbatch.storage.images import channels_first
-from mmbatch.tracing.image_loading import Loading
-from mmbatch.tracing.lazy_ops import quick_copy
-from mmbatch.tracing.proxy import make_proxy, seen_as, stand_in, traced_methods
-from mmbatch.tracing.results_cache import PlannedMemory
+from mmbatch.tracing.image_loading import load_image
+from mmbatch.tracing.lazy_ops import replacement_for, traced_methods
+from mmbatch.tracing.proxy import attribute_view, make_proxy
+from mmbatch.tracing.results_cache import PlannedResultsCache
 from mmbatch.tracing.sample import (
+    FAST_KEYS,
     Results,
     as_real,
-    make_picture,
-    make_stencils,
-    with_pixels,
+    is_lazy,
+    make_lazy,
+    make_real,
+    quick_copy,
 )
+from mmbatch.tracing.tested import why_untested
 
-Step = Callable[[Results], Any]
-_MOST_REJECTED = 1000
-_IN_FLIGHT = ('img', 'gt_bboxes', 'gt_masks')
+Transform = Callable[[Results], Any]
+#: The methods by which a pipeline or a dataset calls a transform.
+TRANSFORM_METHODS = ('__call__', *PARTNER_METHODS)
+NOT_LISTED = 'mmbatch has no faster version of it.'
+_MAX_REJECTED = 1000
+# A dataset may build new transforms for each sample.
+_MAX_REMEMBERED = 1000
 
 
-def trace_mode(step: object) -> TraceMode | None:
-    """How a step is run on pictures. None leaves it alone, and gives it pixels."""
-    if isinstance(step, PlannedPartners):
-        return 'traced' if trace_mode(step.transform) == 'traced' else None
-    kind = type(step)
-    if (way := listed_trace_mode(kind)) is None:
-        return None
-    own = getattr(kind, 'transform', kind.__call__)
-    is_patched = any(isinstance(value, FunctionType) for value in vars(step).values())
-    if is_patched or not find_host(own.__module__):
-        return None
-    codecs = getattr(step, 'encoder', ())
+def why_left_alone(transform: Any) -> str | None:
+    """Return why a transform can't be swapped, or None if it can."""
+    inner: Any = unwrapped(transform)
+    mode = listed_trace_mode(type(inner))
+    if mode is None or (isinstance(transform, PlannedPartners) and mode != 'traced'):
+        return NOT_LISTED
+    codecs = getattr(inner, 'encoder', ())
     for codec in codecs if isinstance(codecs, (list, tuple)) else [codecs]:
-        if 'img' in getattr(codec, 'auxiliary_encode_keys', ()):
-            return None
-    # A random resize holds the step that resizes.
-    return None if hasattr(step, 'resize') and not trace_mode(step.resize) else way
+        if keys := {*FAST_KEYS, 'dataset'} & {*getattr(codec, 'auxiliary_encode_keys', ())}:
+            return f'Its codec reads {min(keys)!r}.'
+    reason = why_untested(transform, '__call__') or why_untested(inner, *TRANSFORM_METHODS)
+    if not reason and mode == 'loading':
+        reason = why_untested(get_file_backend('a/local/path', enable_singleton=True), 'get')
+    if not reason and hasattr(inner, 'resize'):  # RandomResize runs another transform.
+        reason = why_left_alone(inner.resize)
+    return reason
+
+
+def trace_mode(transform: object) -> TraceMode | None:
+    """Return how a transform is swapped, or None if it is left alone."""
+    return None if why_left_alone(transform) else listed_trace_mode(type(unwrapped(transform)))
+
+
+@dataclass
+class Shortcuts:
+    """What the swappers of one dataset, and of all datasets inside it, may skip.
+
+    Attributes:
+        only_tested_code: Whether no untested transform or dataset method runs. Such code could
+            change a file before it is decoded, or change metainfo that was not copied deeply.
+        hides_images: Whether a whole image may be cropped away, as in a mosaic. Only then does it
+            pay to decode files late.
+    """
+
+    only_tested_code: bool
+    hides_images: bool
 
 
 class Swapper:
-    """Gives each step of one dataset its equivalent on pictures.
+    """Runs the transforms of one dataset through their replacements.
 
     Args:
-        hides_images: Whether a whole image may end up out of sight, as in a mosaic.
+        partner_source: The dataset from which ``'cached'`` transforms load their partners. With
+            None, they are left alone.
     """
 
-    def __init__(self, dataset: Any, hides_images: bool) -> None:
-        self._dataset, self._hides_images = dataset, hides_images
-        self._swapped: dict[int, tuple[object, Step]] = {}
-        self._caught: list[Results] | None = None
+    def __init__(self, shortcuts: Shortcuts, partner_source: BaseDataset | None) -> None:
+        self._shortcuts, self._partner_source = shortcuts, partner_source
+        self._replacements: dict[int, tuple[object, object, Transform]] = {}
 
-    def run(self, steps: Sequence[object], results: Any, is_nested: bool = False) -> Any:
-        """As a ``Compose`` of ``steps`` does. The result may hold pictures."""
-        if self._caught is not None:
-            self._caught.append(results)
-            raise _Caught
-        for place, step in enumerate(steps):
-            results = self.apply(step, results, None if is_nested else steps[:place])
+    def run(self, transforms: Sequence[object], results: Any, is_nested: bool = False) -> Any:
+        """Do what ``Compose(transforms)(results)`` does. The result may hold fast forms."""
+        for index, transform in enumerate(transforms):
+            results = self.apply(transform, results, None if is_nested else transforms[:index])
             if results is None:
                 break
         return results
 
-    def apply(self, step: object, results: Results, before: Sequence[object] | None = None) -> Any:
-        """Run one step. ``before`` are the steps that the sample has been through."""
-        swapped = self.swapped(step)
-        if before is not None and isinstance(swapped, _Remembering):
-            return swapped(results, partial(self._earlier_sample, before))
-        return swapped(results)
+    def apply(self, transform: object, results: Results, before: Sequence[object] | None) -> Any:
+        """Run one transform. ``before`` are the transforms before it, or None if it is nested."""
+        replacement = self.replacement(transform)
+        if before is not None and isinstance(replacement, _Cached):
+            return replacement.mix(results, partial(self._load_partner, before))
+        return replacement(results)
 
-    def swapped(self, step: Any) -> Step:
-        if id(step) not in self._swapped:
-            self._swapped[id(step)] = step, self._swap(step)
-        return self._swapped[id(step)][1]
+    def replacement(self, transform: Any) -> Transform:
+        """Return what runs in place of a transform. Options are read from it at each call."""
+        # A hook may give the transform a method, a codec or an inner transform of another class.
+        types = type(transform), *map(type, getattr(transform, '__dict__', {}).values())
+        entry = self._replacements.get(id(transform))
+        if entry is None or entry[1] != types:
+            if len(self._replacements) >= _MAX_REMEMBERED:
+                self._replacements.clear()
+            entry = self._replacements[id(transform)] = transform, types, self._swap(transform)
+        return entry[2]
 
-    def is_left_alone(self, step: object) -> bool:
-        return isinstance(self.swapped(step), _LeftAlone)
+    def _swap(self, transform: Any) -> Any:
+        mode = trace_mode(transform)
+        if mode == 'container' and type(transform).__name__ == 'Compose':
+            return lambda results: self.run(transform.transforms, results, is_nested=True)
+        if mode == 'container':
+            return make_proxy(transform, {'transforms': attribute_view('transforms', self._nested)})
+        if mode == 'traced':
+            return _Traced(transform, self._traced_proxy(unwrapped(transform)))
+        if mode == 'cached' and self._partner_source is not None:
+            cache = PlannedResultsCache()
+            proxy = self._traced_proxy(transform, results_cache=property(lambda _: cache))
+            return _Cached(transform, proxy)
+        if mode == 'ignores_image':
+            return transform
+        if mode == 'loading':  # mmbatch's own LoadImage uses the cache by itself.
+            return getattr(transform, 'shared', None) or partial(self._load, transform)
+        if mode in ('hsv', 'packing'):
+            return partial(_recolor if mode == 'hsv' else self._pack, transform)
+        self._shortcuts.only_tested_code = False
+        return LeftAlone(transform)
 
-    def _swap(self, step: Any) -> Any:
-        way = trace_mode(step)
-        if way == 'container' and type(step).__name__ == 'Compose':
-            return lambda results: self.run(step.transforms, results, is_nested=True)
-        if way == 'container':
-            return make_proxy(step, {'transforms': seen_as('transforms', self._nested)})
-        if way in ('traced', 'cached'):
-            return (_Traced if way == 'traced' else _Remembering)(step, self._twin)
-        if way == 'ignores_image':
-            return step
-        if way is None:
-            return _LeftAlone(step)
-        if way == 'loading':
-            return getattr(step, 'shared', None) or Loading(step, self._hides_images)
-        return partial(_recolour if way == 'hsv' else _pack, step)
+    def _traced_proxy(self, transform: object, **overrides: object) -> Any:
+        views = {name: attribute_view(name, self._nested) for name in ('pre_transform', 'resize')}
+        partials = [name for name, value in vars(transform).items() if isinstance(value, partial)]
+        views |= {name: attribute_view(name, replacement_for) for name in partials}
+        return make_proxy(transform, {**traced_methods(type(transform)), **views, **overrides})
 
-    def _nested(self, steps: object) -> object:
-        if isinstance(steps, list):
-            return [self._nested(step) for step in steps]
-        swapped = steps and self.swapped(steps)
-        return swapped.twin if type(swapped) is _Traced else swapped
+    def _nested(self, inner: object) -> object:
+        """Return the replacement for the transform, or list of them, inside another transform."""
+        if isinstance(inner, list):
+            return [self._nested(transform) for transform in inner]
+        replacement = inner and self.replacement(inner)
+        return replacement.proxy if type(replacement) is _Traced else replacement
 
-    def _twin(self, step: object, **more: object) -> Any:
-        views = {name: seen_as(name, self._nested) for name in ('pre_transform', 'resize')}
-        partials = [name for name, value in vars(step).items() if isinstance(value, partial)]
-        views |= {name: seen_as(name, stand_in) for name in partials}
-        return make_proxy(step, {**traced_methods(type(step)), **views, **more})
+    def _load(self, transform: Any, results: Results) -> Any:
+        defer = self._shortcuts.only_tested_code and self._shortcuts.hides_images
+        return load_image(transform, results, defer)
 
-    def _earlier_sample(self, steps: Sequence[object]) -> Results:
-        """A recent draw, taken through ``steps``."""
-        for _ in range(_MOST_REJECTED):
-            for info in self._given_to_pipeline(recent_index(self._dataset)):
-                if (results := self.run(steps, info)) is not None:
-                    return results
-        raise RuntimeError(f'The pipeline rejected {_MOST_REJECTED} partners in a row.')
+    def _load_partner(self, transforms: Sequence[object]) -> Results:
+        """Run one of the plan's recent draws through ``transforms``."""
+        dataset = self._partner_source
+        assert dataset is not None
+        for _ in range(_MAX_REJECTED):
+            results = self.run(transforms, dataset.get_data_info(recent_index(dataset)))
+            if results is not None:
+                return results
+        raise RuntimeError(f'The pipeline rejected {_MAX_REJECTED} partners in a row.')
 
-    def _given_to_pipeline(self, index: int) -> list[Results]:
-        """A dataset may add to a sample's record, change it or reject it before its pipeline."""
-        caught = self._caught = []
-        try:
-            with suppress(_Caught):
-                self._dataset.prepare_data(index)
-        finally:
-            self._caught = None
-        return caught
+    def _pack(self, transform: Any, results: Results) -> Any:
+        """Pack a sample. The hosts transpose the image slowly, and copy all metainfo deeply."""
+        kept_keys = {*transform.meta_keys, *getattr(transform, 'algorithm_keys', ())}
+        is_usual = getattr(transform, 'input_key', 'img') == 'img'
+        if not (is_usual and is_lazy(results.get('img')) and kept_keys.isdisjoint(FAST_KEYS)):
+            return transform(make_real(results))
+        packer = object.__new__(type(transform))
+        vars(packer).update(vars(transform), meta_keys=())
+        packed = packer({**results, 'img': np.empty((1, 1, 3), np.uint8)})
+        packed['inputs'], sample = channels_first(results['img'].render()), packed['data_samples']
+        is_quick = self._shortcuts.only_tested_code
+        for key in transform.meta_keys:
+            if key in results:
+                value = quick_copy(results[key], 1) if is_quick else deepcopy(results[key])
+                sample.set_field(value, key, field_type='metainfo')
+        for part in sample.values():
+            fields = getattr(part, '__dict__', {})
+            fields.update(
+                {key: as_real(fields[key]) for key in fields.keys() & {'bboxes', 'masks'}}
+            )
+        return packed
 
 
-class _Caught(BaseException):
-    """Leaves a dataset's ``prepare_data`` where it calls its pipeline."""
+class LeftAlone:
+    """Runs a transform as it is, on real arrays."""
 
-
-class _LeftAlone:
-    def __init__(self, step: Step) -> None:
-        self.step = step
+    def __init__(self, transform: Transform) -> None:
+        self.transform = transform
 
     def __call__(self, results: Results) -> Any:
-        return self.step(with_pixels(results))
+        return self.transform(make_real(results))
 
 
 class _Traced:
-    """A host's step, by its own code."""
+    """Runs a transform's traced proxy, or the transform itself if the image can't be lazy."""
 
-    def __init__(self, step: Any, make_twin: Callable[..., Any], **more: object) -> None:
-        self.step = step
-        self.twin = make_twin(unwrapped(step), **more)
-        self._transform = partial(type(self.twin).transform, self.twin)
+    def __init__(self, transform: Any, proxy: Any) -> None:
+        self.transform, self.proxy = transform, proxy
+        # Not proxy.transform, as follow_shares may have set an attribute of that name.
+        self._traced_call = partial(type(proxy).transform, proxy)
 
     def __call__(self, results: Results) -> Any:
-        if 'img' in results and not make_picture(results):
-            return self.step(with_pixels(results))
-        for by_plan in mixes_by_plan(self.step):
-            if by_plan.name not in PARTNER_METHODS:
-                return by_plan(results, self._transform)
-        return self._transform(results)
+        if 'img' in results and not make_lazy(results):
+            return self.transform(make_real(results))
+        for method in mixes_by_plan(self.transform):
+            if method.name not in PARTNER_METHODS:
+                return method(results, self._traced_call)
+        return self._traced_call(results)
 
 
-class _Remembering(_Traced):
-    """A step that mixes in the samples that it has seen."""
+class _Cached(LeftAlone):
+    """Runs ``CachedMosaic`` or ``CachedMixUp``. Inside another transform, it is left alone."""
 
-    def __init__(self, step: Any, make_twin: Callable[..., Any]) -> None:
-        self._memory = PlannedMemory(step.max_cached_images)
-        super().__init__(step, make_twin, results_cache=property(lambda _: self._memory))
+    def __init__(self, transform: Transform, proxy: Any) -> None:
+        self.transform, self._proxy = transform, proxy
 
-    def __call__(self, results: Results, earlier: Callable[[], Results] | None = None) -> Any:
-        if earlier is None:
-            return self.step(with_pixels(results))
-        if make_picture(results):
-            results['img'].settle()  # Once, for this sample and those that mix it in.
-        make_stencils(results)  # An image of floats too is mixed with the plan's partners.
-        with self._memory.opened(earlier):
-            return self._transform(results)
+    def mix(self, results: Results, load_partner: Callable[[], Results]) -> Any:
+        # An image that can't be lazy, such as one of floats, still gets the plan's partners.
+        if make_lazy(results, force=True):
+            # Render it once, for this sample and for all samples that mix it in.
+            results['img'] = results['img'].flattened()
+        proxy = self._proxy
+        with proxy.results_cache.for_sample(proxy.max_cached_images, load_partner):
+            return proxy.transform(results)
 
 
-def _recolour(step: Any, results: Results) -> Any:
-    if step.hue_delta > MOST_HUE_GAIN or not make_picture(results):
-        return step(with_pixels(results))
-    # Even with no gains, the way through HSV and back moves a colour by several levels.
-    gains = tuple(step._get_hsv_gains().tolist())
-    results['img'] = LazyImage(Recoloured(results['img'].layer, gains))
+def _recolor(transform: Any, results: Results) -> Any:
+    if transform.hue_delta > MAX_HUE_GAIN or not make_lazy(results):
+        return transform(make_real(results))
+    # Gains of 0 are applied too, as the conversion to HSV and back changes colours slightly.
+    gains = tuple(transform._get_hsv_gains().tolist())
+    results['img'] = LazyImage(Recolored(results['img'].layer, gains))
     return results
-
-
-def _pack(step: Any, results: Results) -> Any:
-    picture, kept = results.get('img'), {*step.meta_keys, *getattr(step, 'algorithm_keys', ())}
-    is_usual = getattr(step, 'input_key', 'img') == 'img' and kept.isdisjoint(_IN_FLIGHT)
-    if type(picture) is not LazyImage or not is_usual:
-        return step(with_pixels(results))
-    # The host's own way transposes slowly, and copies all the metainfo deeply.
-    bare = object.__new__(type(step))
-    vars(bare).update(vars(step), meta_keys=())
-    packed = bare({**results, 'img': np.empty((1, 1, 3), np.uint8)})
-    packed['inputs'], sample = channels_first(picture.view()), packed['data_samples']
-    for key in step.meta_keys:
-        if key in results:
-            sample.set_field(quick_copy(results[key], 1), key, field_type='metainfo')
-    for part in sample.values():
-        fields = getattr(part, '__dict__', {})
-        fields.update({name: as_real(fields[name]) for name in fields.keys() & {'bboxes', 'masks'}})
-    return packed

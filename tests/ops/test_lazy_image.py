@@ -1,9 +1,14 @@
+import copy
+import operator
+import pickle
+
 import cv2
 import numpy as np
 import pytest
 
 from mmbatch.ops.lazy.geometry import Cropped, Fitted, Mirrored, Resized, Warped
-from mmbatch.ops.lazy.layers import Pixels, Window, whole
+from mmbatch.ops.lazy.image import LazyImage, rendered
+from mmbatch.ops.lazy.layers import Canvas, Pixels, Window, whole
 
 
 def test_a_window_of_a_resized_image_is_that_part_of_the_whole():
@@ -39,3 +44,109 @@ def test_a_layers_matrix_says_where_its_pixels_go(moving):
     mass = cv2.moments(layer.render(whole(layer))[..., 0])
     centre = np.array([mass['m10'], mass['m01']]) / mass['m00'] + 0.5
     assert centre == pytest.approx((layer.matrix @ [26, 18, 1])[:2], abs=0.05)
+
+
+def random_key(draws, shape):
+    spans = [sorted(draws.integers(-1, side + 2, 2).tolist()) for side in shape[:2]]
+    rows, columns = (
+        slice(*span) if draws.random() < 0.6 else slice(None, None, draws.choice([1, -1, -1, 2]))
+        for span in spans
+    )
+    keys = [(rows, columns)] * 4 + [(rows, columns, ...), (rows, columns, slice(None))]
+    keys += [rows, (..., slice(None, None, -1)), (rows, columns, 0), (rows, ...), 0, None]
+    return keys[draws.integers(len(keys))]
+
+
+def paste(image, other, key):
+    image[key] = other[key]
+
+
+def paint(image, other, key):
+    image[key] = 7
+
+
+#: Each takes two images and an index. The first ones can stay lazy.
+LAZY_OPERATIONS = [
+    paste,
+    lambda a, b, key: a[key],
+    lambda a, b, key: a.copy(),
+    lambda a, b, key: a.astype(np.float32),
+    lambda a, b, key: a.astype('uint8'),
+    lambda a, b, key: np.flip(a, axis=1),
+    lambda a, b, key: np.flip(a, axis=(0, 1)),
+    lambda a, b, key: a * 0.5,
+    lambda a, b, key: 0.5 * a + 0.5 * b,
+    lambda a, b, key: (0.5 * a.astype(np.float32) + b * 0.5).astype(np.uint8),
+    lambda a, b, key: a * 3,
+    lambda a, b, key: a * 2.0,
+    lambda a, b, key: (1, 2, 3) * a,
+]
+OTHER_OPERATIONS = [
+    paint,
+    *(
+        lambda a, b, key, name=name: getattr(operator, name)(a, b)
+        for name in ['add', 'sub', 'mul', 'lt', 'eq', 'xor', 'iadd', 'imul', 'matmul']
+    ),
+    lambda a, b, key: a // 2,
+    lambda a, b, key: 255 - a,
+    lambda a, b, key: -a,
+    lambda a, b, key: 0.3 * a + 0.7 * b,
+    lambda a, b, key: a.astype(np.int8),
+    lambda a, b, key: a.astype(np.uint8, copy=False),
+    lambda a, b, key: a.fill(3),
+    lambda a, b, key: a.T,
+    lambda a, b, key: a.view(),
+    lambda a, b, key: a.mean(axis=2),
+    lambda a, b, key: a[b > 99],
+    lambda a, b, key: paint(a, b, b > 99),
+    lambda a, b, key: np.array([len(a), a.size, a.ndim, a.nbytes, 7 in a, bool(a[:1, :1, 0])]),
+    lambda a, b, key: next(iter(a)),
+    lambda a, b, key: np.asarray(a),
+    lambda a, b, key: np.array(a),
+    lambda a, b, key: np.flip(a, 2),
+    lambda a, b, key: np.flip(a, axis=[0, 1]),
+    lambda a, b, key: np.copyto(a, b),
+    lambda a, b, key: np.clip(b, 9, 99, out=a),
+    lambda a, b, key: np.maximum(a, b, out=a),
+    lambda a, b, key: np.concatenate([a, b]),
+    lambda a, b, key: copy.copy(a),
+    lambda a, b, key: copy.deepcopy(a),
+    lambda a, b, key: pickle.loads(pickle.dumps(a)),
+]
+
+
+def outcome(operation, *args):
+    try:
+        return operation(*args)
+    except (TypeError, ValueError, IndexError, StopIteration, OverflowError) as error:
+        return type(error)
+
+
+@pytest.mark.filterwarnings('ignore::RuntimeWarning')
+def test_a_lazy_image_behaves_as_an_array_under_random_operations():
+    draws, stayed_lazy = np.random.default_rng(0), 0
+    for _ in range(1500):
+        first, second = draws.integers(0, 256, (2, 6, 8, 3), np.uint8)
+        first.flags.writeable = second.flags.writeable = False  # As the image cache's are.
+        layers = [Pixels(first), Pixels(second), Canvas((8, 6), (1, 50, 100))]
+        images = [LazyImage(layer) for layer in layers]
+        arrays = [layer.render(whole(layer)).copy() for layer in layers]
+        for _ in range(8):
+            operations = LAZY_OPERATIONS if draws.random() < 0.75 else OTHER_OPERATIONS
+            operation = operations[draws.integers(len(operations))]
+            i, j = draws.integers(len(images), size=2)
+            key = random_key(draws, arrays[i].shape)
+            expected = outcome(operation, arrays[i], arrays[j], key)
+            found = outcome(operation, images[i], images[j], key)
+            if not isinstance(expected, np.ndarray):
+                assert found == expected
+            elif expected.ndim == 3:
+                images, arrays = [*images, found], [*arrays, expected]
+            else:
+                np.testing.assert_array_equal(found, expected, strict=True)
+        # Only now, so that a write must also have reached the views that were made before it.
+        for image, array in zip(images, arrays, strict=True):
+            stayed_lazy += isinstance(image, LazyImage) and image.is_pending
+            assert (image.shape, image.dtype) == (array.shape, array.dtype)
+            np.testing.assert_array_equal(rendered(image), array, strict=True)
+    assert stayed_lazy > 2000

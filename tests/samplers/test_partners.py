@@ -1,4 +1,4 @@
-"""The hosts' own mixing steps, with no wrapper in the config."""
+"""The hosts' own mixing transforms, with no wrapper in the config."""
 
 import pickle
 from itertools import islice
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from mmengine import DefaultScope
 from mmengine.registry import DATASETS
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 
 from mmbatch import MultiSourceSampler, PlannedLoader, PlannedPartners, compat
 from tests.harness.toys import Items
@@ -21,18 +21,21 @@ def listing_ids(results, partners):
 
 
 def pose_mosaic(monkeypatch, wrap):
-    step = pytest.importorskip('mmpose.datasets.transforms').Mosaic()
+    transform = pytest.importorskip('mmpose.datasets.transforms').Mosaic()
     monkeypatch.setattr(
-        type(step), 'apply_mix', lambda _, r: listing_ids(r, r['mixed_data_list']), raising=True
+        type(transform),
+        'apply_mix',
+        lambda _, r: listing_ids(r, r['mixed_data_list']),
+        raising=True,
     )
-    return combined(PARTS, pipeline=[wrap(step)])
+    return combined(PARTS, pipeline=[wrap(transform)])
 
 
 def wrapper_mosaic(host, name):
     def build(monkeypatch, wrap):
         compat.apply()
-        step = getattr(pytest.importorskip(f'{host}.datasets.transforms'), name)
-        monkeypatch.setattr(step, 'transform', lambda _, r: listing_ids(r, r['mix_results']))
+        transform = getattr(pytest.importorskip(f'{host}.datasets.transforms'), name)
+        monkeypatch.setattr(transform, 'transform', lambda _, r: listing_ids(r, r['mix_results']))
         joined = dict(type='mmengine.ConcatDataset', datasets=PARTS)
         with DefaultScope.overwrite_default_scope(host):
             pipeline = [wrap(dict(type=name, prob=1.0))]
@@ -43,8 +46,8 @@ def wrapper_mosaic(host, name):
     return build
 
 
-def in_config(step):
-    return dict(type='mmbatch.PlannedPartners', transform=step)
+def in_config(transform):
+    return dict(type='mmbatch.PlannedPartners', transform=transform)
 
 
 HOSTS = pytest.mark.parametrize(
@@ -61,20 +64,22 @@ def small_share(loader):
 
 
 @HOSTS
-@pytest.mark.parametrize('wrap', [lambda step: step, in_config], ids=['bare', 'wrapped'])
-@pytest.mark.parametrize('kind', [PlannedLoader, DataLoader])
-def test_nine_images_in_ten_come_from_the_source_with_that_share(monkeypatch, build, wrap, kind):
+@pytest.mark.parametrize('wrap', [lambda transform: transform, in_config], ids=['bare', 'wrapped'])
+@pytest.mark.parametrize('loader_class', [PlannedLoader, DataLoader])
+def test_nine_images_in_ten_come_from_the_source_with_that_share(
+    monkeypatch, build, wrap, loader_class
+):
     np.random.seed(0)
     dataset = build(monkeypatch, wrap)
     sampler = MultiSourceSampler(dataset, 10, [1, 9], seed=0, epoch_size=400)
     dataset = pickle.loads(pickle.dumps(dataset))
-    loader = kind(dataset, sampler=sampler, batch_size=10, collate_fn=list)
+    loader = loader_class(dataset, sampler=sampler, batch_size=10, collate_fn=list)
     assert small_share(loader) == pytest.approx(0.9, abs=0.03)
 
 
 @HOSTS
 def test_partners_follow_a_schedule_or_the_loader_is_refused(monkeypatch, build):
-    dataset = build(monkeypatch, lambda step: step)
+    dataset = build(monkeypatch, lambda transform: transform)
     sampler = MultiSourceSampler(dataset, 10, {0: [1, 0], 1: [0, 1]}, seed=0, epoch_size=400)
     loader = PlannedLoader(
         dataset, sampler, collate_fn=list, num_workers=1, persistent_workers=True
@@ -85,7 +90,7 @@ def test_partners_follow_a_schedule_or_the_loader_is_refused(monkeypatch, build)
 
 
 class WithAnUnusedCache:
-    """Asks for partners as mmyolo's steps do."""
+    """Asks for partners as mmyolo's transforms do."""
 
     def __init__(self, use_cached):
         self.results_cache, self.use_cached = [], use_cached
@@ -98,8 +103,10 @@ class WithAnUnusedCache:
         return listing_ids(results, map(dataset.get_data_info, self.get_indexes(dataset)))
 
 
-@pytest.mark.parametrize('wrap', [lambda step: step, PlannedPartners], ids=['bare', 'wrapped'])
-def test_a_cache_that_is_not_in_use_is_no_memory(wrap):
+@pytest.mark.parametrize(
+    'wrap', [lambda transform: transform, PlannedPartners], ids=['bare', 'wrapped']
+)
+def test_a_cache_that_is_not_in_use_is_ignored(wrap):
     dataset = combined(PARTS, pipeline=[wrap(WithAnUnusedCache(False))])
     sampler = MultiSourceSampler(dataset, 10, [1, 9], seed=0, epoch_size=400)
     share = small_share(PlannedLoader(dataset, sampler, collate_fn=list))
@@ -109,13 +116,13 @@ def test_a_cache_that_is_not_in_use_is_no_memory(wrap):
 
 
 def test_natural_shares_leave_the_hosts_draws_alone():
-    step = WithAnUnusedCache(False)
-    MultiSourceSampler(Items(9, pipeline=[step]), 3)
-    assert 'get_indexes' not in vars(step)
+    transform = WithAnUnusedCache(False)
+    MultiSourceSampler(Items(9, pipeline=[transform]), 3)
+    assert 'get_indexes' not in vars(transform)
 
 
 def recent_loader(monkeypatch, build, workers=0, **options):
-    dataset = build(monkeypatch, lambda step: step)
+    dataset = build(monkeypatch, lambda transform: transform)
     sampler = MultiSourceSampler(dataset, 10, seed=0, epoch_size=400, **options)
     return PlannedLoader(
         dataset, sampler, collate_fn=list, num_workers=workers, recent_partners=True
@@ -148,3 +155,48 @@ def test_recent_partners_keep_to_a_single_source_and_to_a_share_that_fell_to_0(m
     loader = recent_loader(monkeypatch, pose_mosaic, source_ratio={0: [1, 1], 1: [1, 0]})
     ids = [[sample['ids'] for sample in data] for _, data in islice(loader.take(endless=True), 80)]
     assert np.max(ids[:40]) >= 1000 > np.max(ids[40:])
+
+
+class CustomMosaicDataset:
+    """A wrapper of an unknown class, which the sampler takes for one source."""
+
+    def __init__(self, joined, how):
+        self.joined, self.how = joined, how
+        self.mix = PlannedPartners(WithAnUnusedCache(False) if how != 'unasked' else dict.copy)
+
+    def __len__(self):
+        return len(self.joined)
+
+    def get_data_info(self, index):
+        return self.joined.get_data_info(index)
+
+    def __getitem__(self, index):
+        results = self.get_data_info(index)
+        if self.how == 'get_indexes':
+            indices = self.mix.get_indexes(self.joined)
+            return listing_ids(results, map(self.get_data_info, indices))
+        sources = {'joined': dict(dataset=self.joined), 'itself': dict(dataset=self), 'unasked': {}}
+        return self.mix(results | sources[self.how])
+
+
+@pytest.mark.parametrize('how', ['joined', 'itself', 'get_indexes', 'unasked'])
+@pytest.mark.parametrize('loader_class', [PlannedLoader, DataLoader])
+def test_partners_in_an_unknown_wrapper_follow_the_ratio_or_are_an_error(how, loader_class):
+    dataset = CustomMosaicDataset(joined := combined(PARTS), how)
+    sampler = MultiSourceSampler(joined, 10, [1, 1], seed=0, epoch_size=400)
+    loader = loader_class(dataset, sampler=sampler, batch_size=10, collate_fn=list)
+    if (how, loader_class) == ('itself', PlannedLoader):
+        assert small_share(loader) == pytest.approx(0.5, abs=0.04)
+    else:
+        with pytest.raises(ValueError, match="can't see.*MultiImageMixDataset"):
+            next(iter(loader))
+
+
+def test_an_unknown_wrapper_is_an_error_only_where_its_partners_would_break_the_shares():
+    dataset = CustomMosaicDataset(combined(PARTS), 'joined')
+    sampler = MultiSourceSampler(dataset, 10, seed=0, epoch_size=400)
+    share = small_share(PlannedLoader(dataset, sampler, collate_fn=list))
+    assert share == pytest.approx(0.1, abs=0.03)
+    outer = ConcatDataset([dataset, Items(5)])
+    with pytest.raises(ValueError, match="sampler can't see"):
+        next(iter(PlannedLoader(outer, MultiSourceSampler(outer, 10, [1, 1]), collate_fn=list)))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mmbatch.tracing.masks import decoded
+from mmbatch.tracing.masks import decode_rle
 
 
 def test_a_mask_is_decoded_as_cocos_tools_decode_it():
@@ -12,4 +12,4 @@ def test_a_mask_is_decoded_as_cocos_tools_decode_it():
         mask = np.zeros(shape, np.uint8, order='F')
         part = mask[y1:y2, x1:x2]
         part[...] = draws.random(part.shape) < draws.choice([0.002, 0.5, 1])
-        assert np.array_equal(decoded(tools.decode, tools.encode(mask)), mask)
+        assert np.array_equal(decode_rle(tools.decode, tools.encode(mask)), mask)

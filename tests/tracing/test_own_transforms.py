@@ -1,4 +1,4 @@
-"""A user's own steps and less usual options meet nothing that the swap keeps in flight."""
+"""A user's own transforms and less usual options meet nothing that the swap keeps in flight."""
 
 import pickle
 
@@ -10,8 +10,8 @@ from mmengine.registry import TRANSFORMS
 from PIL import Image
 
 from mmbatch.tracing.dataset import swap_table
-from mmbatch.tracing.image_loading import Loading
-from mmbatch.tracing.sample import with_pixels
+from mmbatch.tracing.image_loading import load_image
+from mmbatch.tracing.sample import make_real
 from tests.tracing.test_same_samples import (
     DET_LOADING,
     assert_alike,
@@ -40,7 +40,7 @@ class IntoOneBuffer:
         return results | dict(img_shape=(64, 64))
 
 
-def test_a_step_may_write_again_to_an_image_that_it_gave(folder):
+def test_a_transform_may_write_again_to_an_image_that_it_gave(folder):
     loading = [DET_LOADING[0], dict(type='IntoOneBuffer'), DET_LOADING[1]]
     check(mixing(folder, loading, [MOSAIC, PACK]), 0, ['IntoOneBuffer'])
 
@@ -55,9 +55,9 @@ class PasteTheBrighter:
         return results
 
 
-def test_a_mixing_step_gets_real_pixels_when_it_chooses_its_partners(folder):
-    steps = [FLIP, dict(type='PasteTheBrighter'), PACK]
-    check(mixing(folder, DET_LOADING, steps), 0, ['PasteTheBrighter'])
+def test_a_mixing_transform_gets_real_pixels_when_it_chooses_its_partners(folder):
+    transforms = [FLIP, dict(type='PasteTheBrighter'), PACK]
+    check(mixing(folder, DET_LOADING, transforms), 0, ['PasteTheBrighter'])
 
 
 @TRANSFORMS.register_module()
@@ -75,7 +75,7 @@ def test_a_rejected_try_leaves_no_trace_in_the_next(folder):
     check(mixing(folder, MASKED, [FLIP, dict(type='ThinOut')]), 0, ['ThinOut'])
 
 
-class ColourCodec:
+class ColorCodec:
     auxiliary_encode_keys = {'img'}
     field_mapping_table = instance_mapping_table = label_mapping_table = {}
 
@@ -84,7 +84,7 @@ class ColourCodec:
 
 
 def test_a_codec_that_asks_for_the_image_gets_real_pixels(folder):
-    target = dict(type='GenerateTarget', encoder=dict(type=ColourCodec))
+    target = dict(type='GenerateTarget', encoder=dict(type=ColorCodec))
     check(build('mmpose', coco(folder, [dict(type='LoadImage'), target])), 0, ['GenerateTarget'])
 
 
@@ -98,11 +98,11 @@ def test_boxes_and_masks_among_the_meta_keys_are_the_hosts(folder, loading):
 
 def test_a_cached_mosaic_joins_masks_that_only_some_partners_had_drawn(folder):
     pad = dict(type='Pad', size_divisor=32, pad_val=dict(img=0, masks=1))
-    steps = [
+    transforms = [
         dict(type='RandomApply', transforms=[pad], prob=0.5),
         MOSAIC | dict(type='CachedMosaic'),
     ]
-    for sample in samples(build('mmdet', coco(folder, [*MASKED, *steps])), 0, count=12):
+    for sample in samples(build('mmdet', coco(folder, [*MASKED, *transforms])), 0, count=12):
         assert len(sample['gt_masks']) == len(sample['gt_bboxes'])
 
 
@@ -127,12 +127,12 @@ def test_unusual_files_give_the_hosts_pixels(tmp_path, backend, options):
     image.save(tmp_path / 'misnamed.jpg', 'PNG')
     cv2.imwrite(str(tmp_path / 'deep.png'), pixels.astype(np.uint16) * 257)
     files = sorted(tmp_path.iterdir())
-    steps = [
+    transforms = [
         dict(type='LoadImageFromFile', imdecode_backend=backend, **options),
         dict(type='Resize', scale=(50, 70)),
         FLIP,
     ]
-    dataset = build('mmdet', dict(type=BaseDataset, pipeline=steps, lazy_init=True))
+    dataset = build('mmdet', dict(type=BaseDataset, pipeline=transforms, lazy_init=True))
     dataset.load_data_list = lambda: [dict(img_path=str(file)) for file in files]
     dataset.full_init()
     check(dataset, 0, count=2 * len(files))
@@ -147,9 +147,11 @@ def test_a_jpeg_with_damaged_tags_is_loaded_as_the_host_loads_it(tmp_path, order
         damaged = tags[:place] + b'\xff' + tags[place + 1 :]
         Image.new('RGB', (24, 8)).save(files[-1]['img_path'], exif=damaged)
     dataset = build('mmdet', dict(type=BaseDataset, pipeline=DET_LOADING[:1], lazy_init=True))
-    (step,) = dataset.pipeline.transforms
+    (transform,) = dataset.pipeline.transforms
     for file in files:
-        assert_alike(with_pixels(Loading(step, defers=True)(dict(file))), step(dict(file)))
+        assert_alike(
+            make_real(load_image(transform, dict(file), defer=True)), transform(dict(file))
+        )
 
 
 def test_gains_of_0_change_the_colours_as_the_host_does(folder):
@@ -159,7 +161,7 @@ def test_gains_of_0_change_the_colours_as_the_host_does(folder):
         assert np.abs(ours['img'].astype(int) - hosts['img']).max() <= 1
 
 
-def test_the_table_claims_no_step_that_lies_in_one_that_is_left_alone(folder):
+def test_the_table_claims_no_transform_that_lies_in_one_that_is_left_alone(folder):
     inside = dict(type='KeyMapper', transforms=[FLIP], mapping=dict(img='img'), auto_remap=True)
     table = swap_table(build('mmdet', coco(folder, [DET_LOADING[0], inside])))
     assert table == dict(LoadImageFromFile=True, KeyMapper=False)

@@ -1,4 +1,4 @@
-"""Cached steps mix in the earlier samples of their batch, and recent draws in place of others."""
+"""Cached transforms mix in their batch's earlier samples, and recent draws in place of others."""
 
 import weakref
 from collections import Counter
@@ -10,7 +10,6 @@ from mmengine.dataset import BaseDataset
 
 from mmbatch import MultiSourceSampler, PlannedLoader, compat
 from mmbatch.tracing.dataset import replayed_transforms, swap_table
-from mmbatch.tracing.image_loading import Loading
 from tests.tracing.test_same_samples import DET_LOADING, assert_alike, build
 
 COUNT = 24
@@ -27,8 +26,8 @@ def greys(tmp_path_factory):
         cv2.imwrite(path := str(folder / f'{label}.jpg'), np.full((16, 16, 3), 10 * label, 'u1'))
         box = dict(bbox=[0, 0, 16, 16], bbox_label=label, ignore_flag=0)
         infos.append(dict(img_path=path, instances=[box]))
-    steps = [*DET_LOADING, dict(type='RandomFlip', prob=0.5), BLEND]
-    dataset = build('mmdet', dict(type=BaseDataset, pipeline=steps, lazy_init=True))
+    transforms = [*DET_LOADING, dict(type='RandomFlip', prob=0.5), BLEND]
+    dataset = build('mmdet', dict(type=BaseDataset, pipeline=transforms, lazy_init=True))
     dataset.load_data_list = lambda: infos
     dataset.full_init()
     return dataset
@@ -59,10 +58,10 @@ def test_the_front_of_a_batch_is_mixed_in_no_more_than_its_end(greys):
     assert halves[True] / halves.total() == pytest.approx(0.5, abs=0.08)
 
 
-def flat(greys, steps, kind=BaseDataset, **loading):
-    """The same images, with a polygon each, through other steps."""
+def flat(greys, transforms, cls=BaseDataset, **loading):
+    """The same images, with a polygon each, through other transforms."""
     load = [DET_LOADING[0], DET_LOADING[1] | loading]
-    dataset = build('mmdet', dict(type=kind, pipeline=[*load, *steps], lazy_init=True))
+    dataset = build('mmdet', dict(type=cls, pipeline=[*load, *transforms], lazy_init=True))
     infos = [greys.get_data_info(index) for index in range(COUNT)]
     for info in infos:
         info['instances'][0]['mask'] = [[0, 0, 8, 0, 8, 8, 0, 8]]
@@ -102,7 +101,7 @@ def move_polygons(results):
     return results
 
 
-def test_a_later_step_cannot_change_the_polygons_that_are_remembered(greys):
+def test_a_later_transform_cannot_change_the_polygons_that_are_remembered(greys):
     dataset = flat(greys, [BLEND, move_polygons], with_mask=True, poly2mask=False)
     for sample in sum(batches(dataset, size=8), []):
         assert [polygon[1::2].min() for (polygon,) in sample['gt_masks'].masks] == [1, 1]
@@ -111,7 +110,7 @@ def test_a_later_step_cannot_change_the_polygons_that_are_remembered(greys):
 def test_a_remembered_crop_does_not_hold_its_whole_image(greys):
     wholes, most = weakref.WeakValueDictionary(), 0
 
-    def decode(self, path):
+    def decode(transform, path):
         nonlocal most
         wholes[object()] = whole = np.zeros((200, 200, 3), np.uint8)
         most = max(most, len(wholes))
@@ -119,7 +118,7 @@ def test_a_remembered_crop_does_not_hold_its_whole_image(greys):
 
     crop = dict(type='RandomCrop', crop_size=(16, 16), allow_negative_crop=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Loading, '_decode', decode)
+        patch.setattr('mmbatch.tracing.image_loading._decode', decode)
         batches(flat(greys, [crop, BLEND | dict(max_iters=1)]), size=8, image_cache_gb=0)
     assert most <= 2
 

@@ -14,7 +14,7 @@ from mmengine.structures import BaseDataElement
 
 from benchmarks.stock_pipelines import CONFIGS, lay_out, stock_dataset
 from mmbatch import MultiSourceSampler, PlannedLoader
-from mmbatch.tracing.dataset import swap_table
+from mmbatch.tracing.dataset import swap_table, untested_classes
 from tests.tracing.conftest import SIZES
 
 few = settings(max_examples=12, phases=[Phase.generate])
@@ -85,21 +85,22 @@ def assert_same_pixels(ours, hosts, _):
 
 def check(dataset, seed, left_alone=(), count=6, batch_size=2):
     assert [name for name, swapped in swap_table(dataset).items() if not swapped] == [*left_alone]
+    assert not untested_classes(dataset)
     hosts = samples(dataset, seed, count, batch_size, swap=False, image_cache_gb=0)
     assert_alike(samples(dataset, seed, count, batch_size), hosts)
 
 
-def step(kind, **options):
+def options_of(cls, **options):
     drawn = {k: v if isinstance(v, st.SearchStrategy) else st.just(v) for k, v in options.items()}
-    return st.fixed_dictionaries({'type': st.just(kind), **drawn})
+    return st.fixed_dictionaries({'type': st.just(cls), **drawn})
 
 
 def among(*values):
     return st.sampled_from(values)
 
 
-def pipelines(*steps):
-    return st.tuples(*steps).map(lambda drawn: [one for one in drawn if one])
+def pipelines(*transforms):
+    return st.tuples(*transforms).map(lambda drawn: [one for one in drawn if one])
 
 
 def maybe(strategy):
@@ -109,19 +110,21 @@ def maybe(strategy):
 SEEDS, FLAG = st.integers(0, 2**31), st.booleans()
 SCALE = among((96, 96), (128, 64), (70, 101))
 PROB = among(1.0, 0.6)
-FLIP = step('RandomFlip', prob=PROB, direction=among('horizontal', 'vertical', 'diagonal'))
-HSV = step('YOLOXHSVRandomAug', hue_delta=among(5, 70, 170), saturation_delta=among(30, 300))
+FLIP = options_of('RandomFlip', prob=PROB, direction=among('horizontal', 'vertical', 'diagonal'))
+HSV = options_of('YOLOXHSVRandomAug', hue_delta=among(5, 70, 170), saturation_delta=among(30, 300))
+# Before 3.2, mmdet refuses a meta key that the sample lacks.
+PACK = dict(type='PackDetInputs', meta_keys=('img_id', 'img_path', 'ori_shape', 'img_shape'))
 LOADED = [dict(type='LoadImage')]
-YOLOX_CODEC = step('GenerateTarget', encoder=dict(type='YOLOXPoseAnnotationProcessor'))
+YOLOX_CODEC = options_of('GenerateTarget', encoder=dict(type='YOLOXPoseAnnotationProcessor'))
 
 
 @few
 @given(
     SEEDS,
     pipelines(
-        step('LoadImage'),
+        options_of('LoadImage'),
         maybe(
-            step(
+            options_of(
                 'Mosaic',
                 img_scale=SCALE,
                 pre_transform=LOADED,
@@ -130,7 +133,7 @@ YOLOX_CODEC = step('GenerateTarget', encoder=dict(type='YOLOXPoseAnnotationProce
                 pad_val=among(114.0, 0),
             )
         ),
-        step(
+        options_of(
             'BottomupRandomAffine',
             input_size=SCALE,
             transform_mode=among('affine', 'affine_udp', 'perspective'),
@@ -142,7 +145,7 @@ YOLOX_CODEC = step('GenerateTarget', encoder=dict(type='YOLOXPoseAnnotationProce
             clip_border=FLAG,
         ),
         maybe(
-            step(
+            options_of(
                 'YOLOXMixUp',
                 img_scale=SCALE,
                 ratio_range=among((0.8, 1.6), (0.3, 0.9)),
@@ -152,9 +155,9 @@ YOLOX_CODEC = step('GenerateTarget', encoder=dict(type='YOLOXPoseAnnotationProce
         ),
         maybe(HSV),
         FLIP,
-        step('FilterAnnotations', by_box=True, keep_empty=FLAG),
+        options_of('FilterAnnotations', by_box=True, keep_empty=FLAG),
         YOLOX_CODEC,
-        step('PackPoseInputs'),
+        options_of('PackPoseInputs'),
     ),
 )
 def test_one_stage_pose(folder, seed, pipeline):
@@ -165,59 +168,79 @@ def test_one_stage_pose(folder, seed, pipeline):
 @given(
     SEEDS,
     pipelines(
-        step(
+        options_of(
             'LoadImage',
             imdecode_backend=among('cv2', 'pillow'),
             to_float32=among(False, False, True),
         ),
-        step('GetBBoxCenterScale'),
+        options_of('GetBBoxCenterScale'),
         FLIP,
-        step('RandomHalfBody', prob=PROB),
-        step(
+        options_of('RandomHalfBody', prob=PROB),
+        options_of(
             'RandomBBoxTransform',
             shift_prob=PROB,
             shift_factor=among(0.16, 2.0),
             rotate_factor=among(80, 0),
             scale_factor=among((0.5, 1.5), (2, 6)),
         ),
-        step('TopdownAffine', input_size=(48, 64), use_udp=FLAG),
+        options_of('TopdownAffine', input_size=(48, 64), use_udp=FLAG),
         maybe(
-            step(
+            options_of(
                 'GenerateTarget',
                 encoder=dict(
                     type='MSRAHeatmap', input_size=(48, 64), heatmap_size=(12, 16), sigma=1
                 ),
             )
         ),
-        step('PackPoseInputs', pack_transformed=FLAG),
+        options_of('PackPoseInputs', pack_transformed=FLAG),
     ),
 )
 def test_top_down_pose(folder, seed, pipeline):
     check(build('mmpose', coco(folder, pipeline)), seed)
 
 
+@pytest.mark.parametrize('seed', range(3))
+def test_bottom_up_pose_from_combined_sources(folder, seed):
+    convert = dict(type='KeypointConverter', num_keypoints=17, mapping=[(0, 0), (1, 2), (2, 1)])
+    codec = dict(type='AssociativeEmbedding', input_size=(64, 64), heatmap_size=(16, 16), sigma=1)
+    pipeline = [
+        dict(type='LoadImage'),
+        dict(type='BottomupRandomAffine', input_size=(64, 64)),
+        dict(type='RandomFlip'),
+        dict(type='GenerateTarget', encoder=codec),
+        dict(type='BottomupGetHeatmapMask'),
+        dict(type='PackPoseInputs'),
+    ]
+    parts = [coco(folder, transforms, data_mode='bottomup') for transforms in ([], [convert])]
+    metainfo = dict(from_file='configs/_base_/datasets/coco.py')
+    combined = dict(type='CombinedDataset', metainfo=metainfo, datasets=parts, pipeline=pipeline)
+    check(build('mmpose', combined), seed)
+
+
 INTERPOLATION = among('bilinear', 'bilinear', 'nearest', 'bicubic', 'area')
 RESIZE = st.one_of(
-    step(
+    options_of(
         'Resize', scale=SCALE, keep_ratio=FLAG, interpolation=INTERPOLATION, clip_object_border=FLAG
     ),
-    step('Resize', scale_factor=among(0.5, 2.3), backend=among('cv2', 'pillow')),
-    step('RandomResize', scale=(200, 200), ratio_range=(0.1, 2.0), keep_ratio=FLAG),
-    step('RandomChoiceResize', scales=[(60, 333), (200, 333)], keep_ratio=True),
+    options_of('Resize', scale_factor=among(0.5, 2.3), backend=among('cv2', 'pillow')),
+    options_of('RandomResize', scale=(200, 200), ratio_range=(0.1, 2.0), keep_ratio=FLAG),
+    options_of('RandomChoiceResize', scales=[(60, 333), (200, 333)], keep_ratio=True),
 )
 CROP = st.one_of(
-    step('RandomCrop', crop_size=SCALE, allow_negative_crop=FLAG, bbox_clip_border=FLAG),
-    step('RandomCrop', crop_size=(0.4, 0.6), crop_type='relative_range', recompute_bbox=True),
+    options_of('RandomCrop', crop_size=SCALE, allow_negative_crop=FLAG, bbox_clip_border=FLAG),
+    options_of('RandomCrop', crop_size=(0.4, 0.6), crop_type='relative_range', recompute_bbox=True),
 )
 PAD = st.one_of(
-    step('Pad', size_divisor=32, padding_mode=among('constant', 'reflect'), pad_val=among(0, 114)),
-    step(
+    options_of(
+        'Pad', size_divisor=32, padding_mode=among('constant', 'reflect'), pad_val=among(0, 114)
+    ),
+    options_of(
         'Pad',
         pad_to_square=True,
         pad_val=among(dict(img=(114.0, 9.0, 1.0)), dict(img=7.0, masks=1)),
     ),
 )
-CHOICE = step(
+CHOICE = options_of(
     'RandomChoice', transforms=st.lists(pipelines(RESIZE, maybe(CROP)), min_size=2, max_size=2)
 )
 
@@ -226,14 +249,16 @@ CHOICE = step(
 @given(
     SEEDS,
     pipelines(
-        step('LoadImageFromFile', color_type=among('color', 'color', 'grayscale')),
-        step('LoadAnnotations', with_mask=FLAG, poly2mask=among(True, True, False)),
+        options_of('LoadImageFromFile', color_type=among('color', 'color', 'grayscale')),
+        options_of('LoadAnnotations', with_mask=FLAG, poly2mask=among(True, True, False)),
         maybe(FLIP),
         RESIZE | CHOICE,
         maybe(CROP),
         maybe(FLIP),
-        maybe(step('FilterAnnotations', min_gt_bbox_wh=(4, 4), by_mask=FLAG, keep_empty=False)),
-        maybe(step('PackDetInputs')),
+        maybe(
+            options_of('FilterAnnotations', min_gt_bbox_wh=(4, 4), by_mask=FLAG, keep_empty=False)
+        ),
+        maybe(st.just(PACK)),
     ),
     maybe(PAD),
 )
@@ -252,8 +277,10 @@ DET_LOADING = [dict(type='LoadImageFromFile'), dict(type='LoadAnnotations')]
 @given(
     SEEDS,
     pipelines(
-        step('Mosaic', img_scale=SCALE, prob=PROB, bbox_clip_border=FLAG, pad_val=among(114.0, 3)),
-        step(
+        options_of(
+            'Mosaic', img_scale=SCALE, prob=PROB, bbox_clip_border=FLAG, pad_val=among(114.0, 3)
+        ),
+        options_of(
             'RandomAffine',
             scaling_ratio_range=(0.1, 2),
             border=among((0, 0), (-16, -16)),
@@ -261,7 +288,7 @@ DET_LOADING = [dict(type='LoadImageFromFile'), dict(type='LoadAnnotations')]
             border_val=among((114, 114, 114), (0, 50, 255)),
         ),
         maybe(
-            step(
+            options_of(
                 'MixUp',
                 img_scale=SCALE,
                 ratio_range=(0.5, 1.6),
@@ -273,7 +300,7 @@ DET_LOADING = [dict(type='LoadImageFromFile'), dict(type='LoadAnnotations')]
         FLIP,
         RESIZE,
         PAD,
-        step('PackDetInputs'),
+        options_of('PackDetInputs'),
     ),
 )
 def test_yolox(folder, seed, pipeline):
@@ -281,8 +308,17 @@ def test_yolox(folder, seed, pipeline):
     check(build('mmdet', mixing), seed)
 
 
+def test_mmengines_dataset_wrappers_pass_lazy_samples_on(folder):
+    repeated = dict(type='RepeatDataset', dataset=coco(folder, DET_LOADING), times=2)
+    balanced = dict(type='ClassBalancedDataset', dataset=repeated['dataset'], oversample_thr=1)
+    joined = dict(type='mmengine.ConcatDataset', datasets=[repeated, balanced])
+    pipeline = [dict(type='Mosaic', img_scale=(96, 96)), PACK]
+    dataset = build('mmdet', dict(type='MultiImageMixDataset', dataset=joined, pipeline=pipeline))
+    check(dataset, 0)
+
+
 class Scripted(list):
-    """A step's cache that holds, wherever it is read, what the swapped step drew."""
+    """A ``results_cache`` whose every entry is the partner that the swapped transform drew."""
 
     def __init__(self, size, entry):
         super().__init__([entry] * size)
@@ -295,29 +331,32 @@ class Scripted(list):
 @given(
     SEEDS,
     st.one_of(
-        step(
+        options_of(
             'CachedMosaic', img_scale=among((96, 96), (150, 150)), prob=PROB, bbox_clip_border=FLAG
         ),
-        step(
+        options_of(
             'CachedMixUp',
             img_scale=SCALE,
             ratio_range=among((1.0, 1.0), (0.5, 1.5)),
             prob=PROB,
             pad_val=among(114.0, (114, 0, 9)),
+        ).filter(
+            # mmdet makes int64 pixels of a tuple, which OpenCV can't resize.
+            lambda config: config['pad_val'] == 114 or config['ratio_range'] == (1, 1)
         ),
     ),
     st.integers(0, len(SIZES) - 1),
     among(True, False, None),
     among(False, False, True),
 )
-def test_a_cached_step_does_to_its_partners_what_the_hosts_does(
+def test_a_cached_transform_does_to_its_partners_what_the_hosts_does(
     folder, seed, cached, partner, bitmaps, floats
 ):
     loading = [
         DET_LOADING[0] | dict(to_float32=floats),
         dict(type='LoadAnnotations', with_mask=bitmaps is not None, poly2mask=bool(bitmaps)),
     ]
-    dataset = build('mmdet', coco(folder, [*loading, cached, dict(type='PackDetInputs')]))
+    dataset = build('mmdet', coco(folder, [*loading, cached, PACK]))
     own = dataset.pipeline.transforms[2]
     own.results_cache = Scripted(
         own.max_cached_images, build('mmdet', coco(folder, loading))[partner]
@@ -331,16 +370,20 @@ def test_a_cached_step_does_to_its_partners_what_the_hosts_does(
 @given(
     SEEDS,
     pipelines(
-        step('LoadImageFromFile'),
-        step(
+        options_of('LoadImageFromFile'),
+        options_of(
             'RandomResizedCrop',
             scale=among(32, (40, 200)),
             interpolation=INTERPOLATION,
             backend=among('cv2', 'pillow'),
         ),
         FLIP,
-        step('PackInputs'),
-    ).filter(lambda steps: (steps[1]['backend'], steps[1]['interpolation']) != ('pillow', 'area')),
+        options_of('PackInputs'),
+    ).filter(
+        lambda transforms: (
+            (transforms[1]['backend'], transforms[1]['interpolation']) != ('pillow', 'area')
+        )
+    ),
 )
 def test_classification(folder, seed, pipeline):
     dataset = dict(
@@ -364,11 +407,11 @@ class Scribble:
         return results
 
 
-def test_an_unknown_step_gets_real_pixels_and_cannot_spoil_the_cache(folder):
+def test_an_unknown_transform_gets_real_pixels_and_cannot_spoil_the_cache(folder):
     masked = [DET_LOADING[0], dict(type='LoadAnnotations', with_mask=True), dict(type='Scribble')]
     flip = dict(type='RandomFlip', prob=0.5)
     chance = dict(type='RandomApply', transforms=[flip, dict(type='Scribble')], prob=0.5)
-    dataset = build('mmdet', coco(folder, [*masked, chance, flip, dict(type='PackDetInputs')]))
+    dataset = build('mmdet', coco(folder, [*masked, chance, flip, PACK]))
     check(dataset, 0, ['Scribble'], count=24)
 
 

@@ -1,4 +1,4 @@
-"""Sends the sources' shares and the scale to MMEngine's log and visualiser back ends."""
+"""Logs the sources' shares, the scale and the swapped transforms of a run."""
 
 import numpy as np
 from mmengine.hooks import Hook, LoggerHook
@@ -9,15 +9,17 @@ from mmbatch.datasets.source_names import given_names
 from mmbatch.datasets.wrappers import source_name
 from mmbatch.loading.loader import PlannedLoader
 from mmbatch.plan.shares import Shares
-from mmbatch.tracing.dataset import swap_table
+from mmbatch.tracing.dataset import swap_reasons, untested_classes
+from mmbatch.tracing.transforms import NOT_LISTED
 
 _SHARE = 'train/share_'
 
 
 class PlanLogHook(Hook):
-    """``share_<source>`` covers this rank's batches since the last line of the log.
+    """Hook that sends the shares and the scale to MMEngine's log and visualiser back ends.
 
-    ``scale_w`` and ``scale_h`` are those of the latest batch.
+    ``share_<source>`` covers this rank's batches since the last line of the log. ``scale_w`` and
+    ``scale_h`` are the size of the latest batch.
     """
 
     def __init__(self) -> None:
@@ -26,7 +28,7 @@ class PlanLogHook(Hook):
         self._keys: list[str] = []
         self._indices: list[int] = []
         self._interval, self._steps = 1, 0
-        self._swapped: dict[str, bool] | None = None
+        self._swapped: dict[str, str | None] | None = None
         self._warned = False
 
     def before_train(self, runner: Runner) -> None:
@@ -36,12 +38,12 @@ class PlanLogHook(Hook):
     def after_train_iter(self, runner: Runner, batch_idx: int, *_: object, **__: object) -> None:
         loader, batch = runner.train_dataloader, runner.train_loop.batch_info
         if loader is not self._loader:
-            self._introduce(runner, loader, batch.step.epoch)
+            self._log_sources(runner, loader, batch.step.epoch)
         if loader.dataset.options.swap and not (batch.step.step and self._swapped is not None):
-            self._list_swaps(runner, swap_table(loader.dataset))
+            self._log_swaps(runner, loader.dataset)
         if self._shares is not None:
             self._indices += batch.indices
-        # Each scalar's whole history is copied at an update, so update only for a line of the log.
+        # An update copies the scalar's whole history, so update only when a line is logged.
         if (batch_idx + 1) % self._interval and batch_idx + 1 != self._steps:
             return
         if self._shares is not None:
@@ -57,19 +59,20 @@ class PlanLogHook(Hook):
                 {'train/scale_w': scale[0], 'train/scale_h': scale[1]}
             )
 
-    def _list_swaps(self, runner: Runner, table: dict[str, bool]) -> None:
-        """At each epoch, as a hook may have changed the pipeline."""
-        if table != self._swapped and any(table.values()):
-            rows = [
-                f'  {name:<42} {"swapped" if swapped else "left alone"}'
-                for name, swapped in table.items()
-            ]
-            runner.logger.info(
-                '\n'.join(["The pipeline's steps (--no-swap leaves all alone):", *rows])
-            )
-        self._swapped = table
+    def _log_swaps(self, runner: Runner, dataset: object) -> None:
+        """Log the table again whenever it changes, as a hook may switch the pipeline."""
+        reasons = swap_reasons(dataset)
+        if has_known_transform := any(reason != NOT_LISTED for reason in reasons.values()):
+            reasons |= untested_classes(dataset)
+        if has_known_transform and reasons != self._swapped:
+            lines = ["The pipeline's transforms (--no-swap leaves all alone):"]
+            for name, reason in reasons.items():
+                lines.append(f'  {name:<42} {"left alone" if reason else "swapped"}')
+                lines += [f'      {reason}'] if reason else []
+            runner.logger.info('\n'.join(lines))
+        self._swapped = reasons
 
-    def _introduce(self, runner: Runner, loader: PlannedLoader, epoch: int) -> None:
+    def _log_sources(self, runner: Runner, loader: PlannedLoader, epoch: int) -> None:
         shares = loader.sampler.shares
         self._loader, self._steps, self._indices = loader, len(loader), []
         self._shares = shares if shares and len(shares.layout.sizes) > 1 else None
@@ -87,9 +90,9 @@ class PlanLogHook(Hook):
                 for source, share in enumerate(self._shares.at(epoch))
             ]
             runner.logger.info('\n'.join(['The sources and their planned shares:', *lines]))
-        if not self._warned and (steps := transforms_with_results_cache(loader.dataset)):
+        if not self._warned and (cached := transforms_with_results_cache(loader.dataset)):
             self._warned = True
             runner.logger.warning(
-                f'{" and ".join(steps)} mix in earlier samples, which a resume cannot replay. It '
+                f'{" and ".join(cached)} mix in earlier samples, which a resume cannot replay. It '
                 'will have the same indices and scales, but other pixels.'
             )

@@ -1,1 +1,1 @@
-"""Images that are described first, and rendered once."""
+"""Lazy images and masks: they record pending operations, and compute their pixels once."""

@@ -1,7 +1,7 @@
-"""The layers that move another's pixels.
+"""The layers that crop, resize, mirror or warp the layer below them.
 
 Coordinates are continuous (x, y): an image of width w spans 0 to w, so a resize is a pure scaling
-and a mirror is x -> w - x. OpenCV's differ by half a pixel.
+and a mirror is x -> w - x. OpenCV's coordinates are half a pixel smaller.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Protocol
 import cv2
 import numpy as np
 
-from mmbatch.ops.lazy.layers import Colour, Layer, Window, filled, new_pixels, whole
+from mmbatch.ops.lazy.layers import Color, Layer, Window, empty_pixels, filled, whole
 from mmbatch.ops.resizing.image import Padding, fit_array, resize_image
 
 # A part of a resized image lies within 1/32 of a pixel of its true place.
@@ -19,26 +19,26 @@ _SUBPIXELS = 32
 
 
 class Moving(Layer, Protocol):
-    """A layer that says where it puts the pixels of the one below it."""
+    """A layer with a matrix that tells where the pixels of the layer below it go."""
 
     @property
     def layer(self) -> Layer: ...
 
     @property
     def matrix(self) -> np.ndarray:
-        """3×3, from ``layer`` to this one."""
+        """The 3×3 matrix from the coordinates of ``layer`` to those of this layer."""
 
 
-def recentred(matrix: np.ndarray, by: float) -> np.ndarray:
-    """An affine matrix for coordinates that are all greater ``by`` so much."""
+def shift_origin(matrix: np.ndarray, offset: float) -> np.ndarray:
+    """Return the same affine map for coordinates that are all larger by ``offset``."""
     result = matrix.copy()
-    result[:2, 2] += (1 - result[:2, 0] - result[:2, 1]) * by
+    result[:2, 2] += (1 - result[:2, 0] - result[:2, 1]) * offset
     return result
 
 
 @dataclass
 class Cropped:
-    """``part`` of a layer, resized with antialiasing as Pillow does."""
+    """The window ``part`` of a layer, resized with antialiasing as Pillow does."""
 
     layer: Layer
     part: Window
@@ -59,7 +59,7 @@ class Cropped:
 
 @dataclass
 class Trimmed:
-    """``part`` of a resized layer, as one move from the layer below that."""
+    """The window ``part`` of a resized layer. ``matrix`` covers both the resize and the crop."""
 
     resized: Cropped
     part: Window
@@ -108,8 +108,8 @@ class Fitted:
 @dataclass
 class Mirrored:
     layer: Layer
-    across: bool
-    down: bool
+    horizontal: bool
+    vertical: bool
 
     @property
     def size(self) -> tuple[int, int]:
@@ -117,23 +117,23 @@ class Mirrored:
 
     @property
     def matrix(self) -> np.ndarray:
-        (width, height), across, down = self.size, self.across, self.down
-        rows = [1 - 2 * across, 0, width * across], [0, 1 - 2 * down, height * down]
+        (width, height), horizontal, vertical = self.size, self.horizontal, self.vertical
+        rows = [1 - 2 * horizontal, 0, width * horizontal], [0, 1 - 2 * vertical, height * vertical]
         return np.array([*rows, [0, 0, 1]], np.float64)
 
     def render(self, window: Window) -> np.ndarray:
         (x1, y1, x2, y2), (width, height) = window, self.size
-        if self.across:
+        if self.horizontal:
             x1, x2 = width - x2, width - x1
-        if self.down:
+        if self.vertical:
             y1, y2 = height - y2, height - y1
-        code = -1 if self.across and self.down else int(self.across)
-        return cv2.flip(self.layer.render(Window(x1, y1, x2, y2)), code, new_pixels(window.size))
+        code = -1 if self.horizontal and self.vertical else int(self.horizontal)
+        return cv2.flip(self.layer.render(Window(x1, y1, x2, y2)), code, empty_pixels(window.size))
 
 
 @dataclass
 class Resized:
-    """As ``cv2.resize`` with one of its interpolations."""
+    """A pending ``cv2.resize``. ``interpolation`` is one of OpenCV's flags."""
 
     layer: Layer
     size: tuple[int, int]
@@ -142,22 +142,22 @@ class Resized:
     def render(self, window: Window) -> np.ndarray:
         (old_width, old_height), (width, height) = self.layer.size, self.size
         x, y = width / old_width, height / old_height
-        x1, x2 = _needed(window.x1, window.x2, old_width, width)
-        y1, y2 = _needed(window.y1, window.y2, old_height, height)
+        x1, x2 = _source_span(window.x1, window.x2, old_width, width)
+        y1, y2 = _source_span(window.y1, window.y2, old_height, height)
         source, size = Window(x1, y1, x2, y2), (round((x2 - x1) * x), round((y2 - y1) * y))
         # OpenCV would only copy a part whose size doesn't change.
         if self.interpolation != cv2.INTER_LINEAR or size == source.size:
             source, size = whole(self.layer), self.size
         pixels = self.layer.render(source)
-        resized = cv2.resize(pixels, None, new_pixels(size), x, y, self.interpolation)
+        resized = cv2.resize(pixels, None, empty_pixels(size), x, y, self.interpolation)
         return window.moved(-round(source.x1 * x), -round(source.y1 * y)).of(resized)
 
 
-def _needed(start: int, end: int, old: int, new: int) -> tuple[int, int]:
-    """The span of ``old`` pixels that gives this span of ``new`` ones.
+def _source_span(start: int, end: int, old: int, new: int) -> tuple[int, int]:
+    """Return the input span for the output span ``start:end`` of a resize from ``old`` to ``new``.
 
-    A resize can't shift by a part of a pixel, so the span begins where the edges of an old and a
-    new pixel meet. A warp could, but takes three times as long before OpenCV 5.
+    ``cv2.resize`` can't shift by a fraction of a pixel, so the span begins where the edges of an
+    input pixel and an output pixel meet. A warp can, but is three times slower before OpenCV 5.
     """
     first, slack = max(int((start + 0.5) * old / new - 0.5), 0), min(old, new) / _SUBPIXELS
     while slack < first * new % old < old - slack:
@@ -167,47 +167,47 @@ def _needed(start: int, end: int, old: int, new: int) -> tuple[int, int]:
 
 @dataclass
 class Warped:
-    """As a bilinear ``cv2.warpAffine``.
+    """A pending bilinear ``cv2.warpAffine``.
 
     Attributes:
-        matrix: 3×3, from ``layer`` to this one.
-        colour: What lies outside the layer.
+        matrix: The 3×3 matrix from the coordinates of ``layer`` to those of this layer.
+        color: The colour of the area outside ``layer``.
     """
 
     layer: Layer
     size: tuple[int, int]
     matrix: np.ndarray
-    colour: Colour
+    color: Color
 
     def render(self, window: Window) -> np.ndarray:
         layer, matrix = self.layer, self.matrix
         while isinstance(layer, Mirrored):
             matrix = matrix @ layer.matrix
             layer = layer.layer
-        matrix = recentred(matrix, -0.5)
+        matrix = shift_origin(matrix, -0.5)
         source = _bounds(cv2.invertAffineTransform(matrix[:2]), window).within(whole(layer))
-        reached = _bounds(matrix, Window(-1, -1, *whole(layer).moved(1, 1)[2:])).within(window)
-        if reached == window and not source.is_empty:
-            pixels = new_pixels(window.size)
+        covered = _bounds(matrix, Window(-1, -1, *whole(layer).moved(1, 1)[2:])).within(window)
+        if covered == window and not source.is_empty:
+            pixels = empty_pixels(window.size)
         else:
-            pixels = filled(window.size, self.colour)
-        if not (source.is_empty or reached.is_empty):
+            pixels = filled(window.size, self.color)
+        if not (source.is_empty or covered.is_empty):
             shifted = matrix[:2].copy()
-            shifted[:, 2] += matrix[:2, :2] @ source[:2] - reached[:2]
+            shifted[:, 2] += matrix[:2, :2] @ source[:2] - covered[:2]
             cv2.warpAffine(
                 layer.render(source),
                 shifted,
-                reached.size,
-                reached.moved(-window.x1, -window.y1).of(pixels),
+                covered.size,
+                covered.moved(-window.x1, -window.y1).of(pixels),
                 cv2.INTER_LINEAR,
                 cv2.BORDER_CONSTANT,
-                self.colour,
+                self.color,
             )
         return pixels
 
 
 def _bounds(matrix: np.ndarray, window: Window) -> Window:
-    """The window that holds where ``window`` goes, with the neighbours that blending needs."""
+    """Return the bounding box of the warped ``window``, with a margin for interpolation."""
     (a, b, c), (d, e, f) = matrix[:2].tolist()
     corners = [(x, y) for x in window[::2] for y in window[1::2]]
     xs, ys = [a * x + b * y + c for x, y in corners], [d * x + e * y + f for x, y in corners]

@@ -1,19 +1,19 @@
-"""An image that takes an array's place in code that crops, pastes, mirrors and blends it."""
+"""``LazyImage``, which takes the place of a NumPy image in code that crops, pastes and blends."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import cv2
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from mmbatch.ops.lazy.geometry import Mirrored, Resized
 from mmbatch.ops.lazy.layers import (
     UINT8,
     Blended,
     Canvas,
-    Colour,
+    Color,
     Deferred,
     Layer,
     Pixels,
@@ -21,153 +21,247 @@ from mmbatch.ops.lazy.layers import (
     whole,
 )
 
-_ALL = slice(None)
+_ALL, _REVERSED = slice(None), slice(None, None, -1)
+_FLIP_KEYS = {0: (_REVERSED, _ALL), 1: (_ALL, _REVERSED), (0, 1): (_REVERSED, _REVERSED)}
 
 
-class LazyImage:
-    """Notes what is done to it as layers. Whatever it can't note is done to its pixels."""
+class LazyImage(NDArrayOperatorsMixin):
+    """A (height, width, 3) image that behaves as a NumPy array, but computes its pixels late.
 
-    ndim, dtype = 3, UINT8
+    Crops, flips, pastes, casts and the blend ``0.5 * a + 0.5 * b`` only add a layer. Any other
+    operation turns the image into a real array for good, and runs on that. As in NumPy, a slice is
+    a view: a write to it changes the image, and the other way round. OpenCV, Pillow and torch
+    accept only real arrays, so give them ``np.asarray(image)``.
 
-    def __init__(self, layer: Layer, weight: float = 1.0) -> None:
-        self.layer, self.weight = layer, weight
+    Args:
+        layer: The pending operations. A layer renders uint8 pixels.
+        dtype: The type of the array that the image stands for.
+    """
+
+    ndim = 3
+    #: The real array, once an operation has needed it.
+    _array: np.ndarray | None = None
+    #: For a view, the image that was sliced and the index.
+    _view_of: tuple['LazyImage', Any] | None = None
+    _has_views = False
+    #: If not empty, the image is half the sum of these one or two layers, and is of floats.
+    _halved: tuple[Layer, ...] = ()
+
+    def __init__(self, layer: Layer, dtype: np.dtype = UINT8) -> None:
+        self._layer, self.dtype = layer, dtype
 
     @staticmethod
-    def fits(image: object) -> bool:
+    def accepts(image: object) -> bool:
+        """Return whether ``image`` is a real array that a layer can hold."""
         if not isinstance(image, np.ndarray):
             return False
         return image.dtype == UINT8 and image.shape[2:] == (3,) and image.size > 0
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        width, height = self.layer.size
+        width, height = self._layer.size
         return height, width, 3
 
-    def view(self) -> np.ndarray:
-        """The pixels, which others may share."""
-        pixels = self.layer.render(whole(self.layer))
-        self.layer = Pixels(pixels)
-        return pixels if self.weight == 1 else pixels * self.weight
+    @property
+    def is_pending(self) -> bool:
+        """Whether the image's values are those of its layer, so that more layers can be added."""
+        return not (self._halved or self._is_real())
 
-    def settle(self) -> None:
-        """Render it to be kept, unless it is only a file. A crop lets go of its whole image."""
-        if not isinstance(self.layer, (Deferred, Pixels)):
-            pixels = self.layer.render(whole(self.layer))
-            is_part = getattr(pixels.base, 'nbytes', 0) > 2 * pixels.nbytes
-            self.layer = Pixels(pixels.copy() if is_part else pixels)
+    @property
+    def layer(self) -> Layer:
+        return self._layer if self.is_pending else Pixels(self.to_array())
+
+    def render(self) -> np.ndarray:
+        """Return the pixels, and stay lazy. They may be shared, so don't write to them."""
+        if self._is_real():
+            return self.to_array()
+        if self._halved:
+            halves = [0.5 * half.render(whole(half)).astype(self.dtype) for half in self._halved]
+            return sum(halves[1:], halves[0])
+        pixels = self._layer.render(whole(self._layer))
+        self._layer = Pixels(pixels)
+        return pixels.astype(self.dtype, copy=False)
 
     def pixels(self) -> np.ndarray:
-        """A dense array of the caller's own."""
-        return np.array(self.view(), order='C')
+        """Return a contiguous copy of the pixels."""
+        return np.array(self.render(), order='C')
 
-    def copy(self) -> 'LazyImage':
-        return LazyImage(self.layer, self.weight)
+    def to_array(self) -> np.ndarray:
+        """Return the real array behind this image. A write to it changes the image."""
+        if self._array is None and self._view_of:
+            base, key = self._view_of
+            self._array = base.to_array()[key]
+        elif self._array is None:
+            self._array = self.pixels()
+        return self._array
 
-    def astype(self, dtype: type) -> 'LazyImage | np.ndarray':
-        """Floats serve only to blend, which is done in bytes."""
-        is_kept = self.weight == 1 and (dtype == UINT8 or np.issubdtype(dtype, np.floating))
-        return self.copy() if is_kept else self.view().astype(dtype)
+    def flattened(self) -> 'LazyImage':
+        """Return a copy that is cheap to keep and to reuse: its layers are rendered into one.
 
-    def mirrored(self, across: bool, down: bool) -> 'LazyImage':
-        layer = self.layer
-        if not (across or down):
-            return self.copy()
-        if (
-            isinstance(layer, Resized)
-            and layer.interpolation == cv2.INTER_LINEAR
-            and layer.size > layer.layer.size
-        ):  # Fewer pixels
-            return LazyImage(replace(layer, layer=Mirrored(layer.layer, across, down)), self.weight)
-        return LazyImage(Mirrored(layer, across, down), self.weight)
+        A file that has not been decoded stays so. A crop no longer holds its whole image.
+        """
+        if isinstance(self.layer, (Deferred, Pixels)):
+            return LazyImage(self.layer)
+        pixels = self.render()
+        is_part = getattr(pixels.base, 'nbytes', 0) > 2 * pixels.nbytes
+        return LazyImage(Pixels(pixels.copy() if is_part else pixels))
 
-    def __getitem__(self, key: Any) -> 'LazyImage | np.ndarray':
-        if (cut := self._cut(key)) is None:
-            return self.pixels()[key]
-        window, *mirror = cut
-        layer = self.layer
+    def copy(self, order: Any = 'C') -> 'LazyImage | np.ndarray':
+        if order == 'C' and self.is_pending:
+            return LazyImage(self._layer, self.dtype)
+        return self.render().copy(order)
+
+    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> 'LazyImage | np.ndarray':
+        dtype = np.dtype(dtype)
+        if args or kwargs or self._is_real():
+            return self.to_array().astype(dtype, *args, **kwargs)
+        if len(self._halved) == 2 and dtype == UINT8:
+            return LazyImage(Blended(*self._halved))
+        if not self._halved and (dtype == UINT8 or dtype.kind == 'f'):
+            return LazyImage(self._layer, dtype)
+        return self.render().astype(dtype)
+
+    def __getitem__(self, key: Any) -> Any:
+        if not (self.is_pending and (parsed := self._parse_slices(key))):
+            return self.to_array()[key]
+        window, horizontal, vertical = parsed
+        layer = self._layer
         if window != whole(layer):
             layer = Canvas(window.size, (0, 0, 0), [(layer, -window.x1, -window.y1)])
-        return LazyImage(layer, self.weight).mirrored(*mirror)
+        return self._view(_mirror(layer, horizontal, vertical), key)
 
     def __setitem__(self, key: Any, value: object) -> None:
-        given = LazyImage(Pixels(np.array(value))) if LazyImage.fits(value) else value
-        window, *mirror = self._cut(key) or (None,)
+        given = LazyImage(Pixels(np.array(value))) if LazyImage.accepts(value) else value
+        window, *mirror = self._parse_slices(key) or (None,)
         if (
             isinstance(given, LazyImage)
+            and given.is_pending
+            and self.is_pending
+            and not (self._has_views or self._view_of or any(mirror))
             and window
             and window.size == given.layer.size
-            and given.weight == self.weight == 1
-            and not any(mirror)
         ):
-            own = self.layer
-            under = own if isinstance(own, Canvas) else Canvas(own.size, (0, 0, 0), [(own, 0, 0)])
-            self.layer = Canvas(own.size, under.colour, [*under.pasted, (given.layer, *window[:2])])
-            return
-        pixels = self.pixels()
-        pixels[key] = rendered(value)
-        self.layer, self.weight = Pixels(pixels.astype(UINT8, copy=False)), 1
+            below = self._layer
+            if not isinstance(below, Canvas):
+                below = Canvas(below.size, (0, 0, 0), [(below, 0, 0)])
+            pasted = [*below.pasted, (given.layer, window.x1, window.y1)]
+            self._layer = Canvas(below.size, below.color, pasted)
+        else:
+            self.to_array()[rendered(key)] = rendered(value)
 
-    def __mul__(self, factor: object) -> 'LazyImage | np.ndarray':
-        own = self.layer
-        if isinstance(own, Canvas) and not own.pasted and self.weight == 1:
-            product = as_colour(np.multiply(own.colour, factor))  # type: ignore[call-overload]
-            if product is not None:
-                return LazyImage(Canvas(own.size, product))
-        if isinstance(factor, Real):
-            return LazyImage(own, self.weight * float(factor))
-        return self.view() * rendered(factor)
+    def __mul__(self, factor: Any) -> Any:
+        layer = self._layer
+        if self.is_pending and type(factor) is float and factor == 0.5:
+            return _half_sum((layer,), self.dtype if self.dtype.kind == 'f' else np.dtype(float))
+        is_blank = self.is_pending and isinstance(layer, Canvas) and not layer.pasted
+        if is_blank and type(factor) in (int, float, tuple, list):
+            product = np.array([[layer.color]], self.dtype) * factor  # type: ignore[attr-defined]
+            if product.shape == (1, 1, 3) and (color := as_color(product)):
+                return LazyImage(Canvas(layer.size, color), product.dtype)
+        return super().__mul__(factor)
 
     __rmul__ = __mul__
 
-    def __add__(self, other: object) -> 'LazyImage | np.ndarray':
+    def __add__(self, other: Any) -> Any:
         if (
             isinstance(other, LazyImage)
+            and len(self._halved) == len(other._halved) == 1
             and other.shape == self.shape
-            and self.weight + other.weight == 1
+            and not (self._is_real() or other._is_real())
         ):
-            return LazyImage(Blended(self.layer, self.weight, other.layer, other.weight))
-        return self.view() + rendered(other)
+            dtype = np.promote_types(self.dtype, other.dtype)
+            return _half_sum(self._halved + other._halved, dtype)
+        return super().__add__(other)
 
-    def __array__(self, dtype: type | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.pixels(), dtype)
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.render(), dtype) if copy else np.asarray(self.to_array(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return _call_on_arrays(getattr(ufunc, method), args, kwargs)
 
     def __array_function__(
-        self,
-        function: Callable[..., object],
-        _: object,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        self, function: Callable[..., object], _: object, args: Any, kwargs: Mapping[str, Any]
     ) -> object:
-        if function is np.flip and len(args) == 1 and kwargs.get('axis') in (0, 1, (0, 1)):
-            return self.mirrored(kwargs['axis'] != 0, kwargs['axis'] != 1)
-        return function(*rendered(args), **rendered(kwargs))
+        axis = kwargs.get('axis')
+        if function is np.flip and axis in (0, 1, (0, 1)) and self.is_pending:
+            return self._view(_mirror(self._layer, axis != 0, axis != 1), _FLIP_KEYS[axis])
+        return _call_on_arrays(function, args, kwargs)
 
-    def __getattr__(self, name: str) -> object:
-        if name.startswith('__') or name == 'layer':
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter(self.to_array())
+
+    def __contains__(self, value: object) -> bool:
+        return value in self.render()
+
+    def __bool__(self) -> bool:
+        return bool(self.render())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Make ``pickle``, ``copy.copy`` and ``copy.deepcopy`` give a real array."""
+        return np.array, (self.render(),)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith('_'):
             raise AttributeError(name)
-        return getattr(self.pixels(), name)
+        return getattr(self.to_array(), name)
 
-    def _cut(self, key: Any) -> tuple[Window, bool, bool] | None:
-        """The window that ``key`` cuts out, and whether it mirrors that across and down."""
-        parts = [
-            _ALL if part is ... else part for part in (key if isinstance(key, tuple) else [key])
-        ]
-        if len(parts) not in (2, 3) or not all(isinstance(part, slice) for part in parts):
+    def _is_real(self) -> bool:
+        return self._array is not None or bool(self._view_of and self._view_of[0]._is_real())
+
+    def _view(self, layer: Layer, key: Any) -> 'LazyImage':
+        view = LazyImage(layer, self.dtype)
+        view._view_of, self._has_views = (self, key), True
+        return view
+
+    def _parse_slices(self, key: Any) -> tuple[Window, bool, bool] | None:
+        """Return the window that ``key`` selects, and whether it reverses the x and the y axis.
+
+        The result is None unless ``key`` is a crop or a flip of all three channels.
+        """
+        if type(key) is not tuple or len(key) not in (2, 3):
             return None
-        if parts[2:] not in ([], [_ALL]) or (isinstance(key, tuple) and ... in key[:2]):
+        has_all_channels = len(key) == 2 or key[2] is ... or (type(key[2]), key[2]) == (slice, _ALL)
+        if not (has_all_channels and type(key[0]) is type(key[1]) is slice):
             return None
-        rows, columns = (
-            range(side)[part] for side, part in zip(self.shape[:2], parts, strict=False)
-        )
+        width, height = self._layer.size
+        rows, columns = range(height)[key[0]], range(width)[key[1]]
         if not (rows and columns and abs(rows.step) == abs(columns.step) == 1):
             return None
         (x1, x2), (y1, y2) = (sorted((span[0], span[-1])) for span in (columns, rows))
         return Window(x1, y1, x2 + 1, y2 + 1), columns.step < 0, rows.step < 0
 
 
-def as_colour(value: object) -> Colour | None:
-    """One whole number from 0 to 255, or three, as a colour."""
-    values = np.ravel(value).tolist()  # type: ignore[call-overload]
+def _half_sum(layers: tuple[Layer, ...], dtype: np.dtype) -> LazyImage:
+    image = LazyImage(layers[0], dtype)
+    image._halved = layers
+    return image
+
+
+def _mirror(layer: Layer, horizontal: bool, vertical: bool) -> Layer:
+    if not (horizontal or vertical):
+        return layer
+    if (
+        isinstance(layer, Resized)
+        and layer.interpolation == cv2.INTER_LINEAR
+        and layer.size > layer.layer.size
+    ):  # There are fewer pixels to mirror before an enlargement.
+        return replace(layer, layer=Mirrored(layer.layer, horizontal, vertical))
+    return Mirrored(layer, horizontal, vertical)
+
+
+def _call_on_arrays(
+    function: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> object:
+    """Call a NumPy function, which may write to its arguments or return views of them."""
+    return function(*rendered(args, LazyImage.to_array), **rendered(kwargs, LazyImage.to_array))
+
+
+def as_color(value: Any) -> Color | None:
+    """Return one or three whole numbers from 0 to 255 as a colour, and None for anything else."""
+    values = np.ravel(value).tolist()
     if len(values) not in (1, 3) or not all(
         0 <= each <= 255 and each == int(each) for each in values
     ):
@@ -176,10 +270,12 @@ def as_colour(value: object) -> Colour | None:
     return blue, green, red
 
 
-def rendered(value: Any) -> Any:
-    """``value`` with arrays in place of its pictures."""
+def rendered(value: Any, convert: Callable[[LazyImage], np.ndarray] = LazyImage.pixels) -> Any:
+    """Return ``value`` with an array for each lazy image, also inside lists, tuples and dicts."""
     if isinstance(value, LazyImage):
-        return value.pixels()
+        return convert(value)
     if type(value) in (list, tuple):
-        return type(value)(map(rendered, value))
-    return {key: rendered(item) for key, item in value.items()} if type(value) is dict else value
+        return type(value)(rendered(item, convert) for item in value)
+    if type(value) is dict:
+        return {key: rendered(item, convert) for key, item in value.items()}
+    return value

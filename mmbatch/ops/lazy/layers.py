@@ -1,6 +1,7 @@
-"""What an image is made of. Each layer renders any window of itself, and no pixel outside it.
+"""The layers of a lazy image. A layer is one pending operation on the layers below it.
 
-Pixels are (height, width, 3) uint8. What ``render`` returns may be shared: never write to it.
+``layer.render(window)`` computes only the pixels inside that window, as (height, width, 3) uint8.
+The array that it returns may be shared, so never write to it.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,16 +13,16 @@ import numpy as np
 
 from mmbatch.ops.buffer_pool import empty_array
 
-Colour = tuple[int, int, int]
+Color = tuple[int, int, int]
 UINT8 = np.dtype(np.uint8)
-# Several passes over this many pixels stay in the cache.
+# A band of this many pixels stays in the CPU cache over several passes.
 _BAND_PIXELS = 2**15
-#: The greatest gain for which a hue stays in a byte.
-MOST_HUE_GAIN = 255 - 180
+#: The largest hue gain for which OpenCV's hue (0 to 180) plus the gain fits in uint8.
+MAX_HUE_GAIN = 255 - 180
 
 
 class Window(NamedTuple):
-    """x1, y1, x2, y2, in whole pixels."""
+    """A rectangle in whole pixels: x1, y1, x2, y2."""
 
     x1: int
     y1: int
@@ -59,7 +60,7 @@ def whole(layer: Layer) -> Window:
     return Window(0, 0, *layer.size)
 
 
-def new_pixels(size: tuple[int, int]) -> np.ndarray:
+def empty_pixels(size: tuple[int, int]) -> np.ndarray:
     return empty_array((size[1], size[0], 3), UINT8)
 
 
@@ -77,7 +78,7 @@ class Pixels:
 
 @dataclass
 class Deferred:
-    """An image that is decoded only if it comes into sight."""
+    """An image file that is decoded only if a part of it is rendered."""
 
     size: tuple[int, int]
     read: Callable[[Window], np.ndarray]
@@ -88,44 +89,45 @@ class Deferred:
 
 @dataclass
 class Canvas:
-    """Layers at their top left corners, over a colour. A crop is a canvas that is too small."""
+    """A background colour with layers pasted on it, each as (layer, left, top).
+
+    A crop is a canvas that is smaller than the one layer on it.
+    """
 
     size: tuple[int, int]
-    colour: Colour
+    color: Color
     pasted: Sequence[tuple[Layer, int, int]] = ()
 
     def render(self, window: Window) -> np.ndarray:
-        shown = [
+        visible = [
             (layer, x, y, whole(layer).moved(x, y).within(window)) for layer, x, y in self.pasted
         ]
-        shown = [entry for entry in shown if not entry[3].is_empty]
-        if shown and shown[-1][3] == window:
-            layer, x, y, _ = shown[-1]
+        visible = [entry for entry in visible if not entry[3].is_empty]
+        if visible and visible[-1][3] == window:
+            layer, x, y, _ = visible[-1]
             return layer.render(window.moved(-x, -y))
-        pixels = filled(window.size, self.colour)
-        for layer, x, y, part in shown:
+        pixels = filled(window.size, self.color)
+        for layer, x, y, part in visible:
             part.moved(-window.x1, -window.y1).of(pixels)[...] = layer.render(part.moved(-x, -y))
         return pixels
 
 
-def filled(size: tuple[int, int], colour: Colour) -> np.ndarray:
-    pixels = new_pixels(size)
-    if colour[0] == colour[1] == colour[2]:
-        pixels.fill(colour[0])
+def filled(size: tuple[int, int], color: Color) -> np.ndarray:
+    pixels = empty_pixels(size)
+    if color[0] == color[1] == color[2]:
+        pixels.fill(color[0])
     else:
-        pixels[:1] = colour
+        pixels[:1] = color
         pixels[1:] = pixels[0]
     return pixels
 
 
 @dataclass
 class Blended:
-    """A weighted sum of two layers of one size, rounded down."""
+    """The mean of two layers of one size, rounded down."""
 
     first: Layer
-    first_weight: float
     second: Layer
-    second_weight: float
 
     @property
     def size(self) -> tuple[int, int]:
@@ -133,13 +135,13 @@ class Blended:
 
     def render(self, window: Window) -> np.ndarray:
         first, second = self.first.render(window), self.second.render(window)
-        blend = new_pixels(window.size)
-        return cv2.addWeighted(first, self.first_weight, second, self.second_weight, -0.49, blend)
+        blend = empty_pixels(window.size)
+        return cv2.addWeighted(first, 0.5, second, 0.5, -0.49, blend)
 
 
 @dataclass
-class Recoloured:
-    """Adds ``gains`` to the hue, which wraps round at 180, the saturation and the value of BGR."""
+class Recolored:
+    """Adds ``gains`` to the hue, saturation and value of a BGR layer. The hue wraps at 180."""
 
     layer: Layer
     gains: tuple[int, int, int]
@@ -149,17 +151,17 @@ class Recoloured:
         return self.layer.size
 
     def render(self, window: Window) -> np.ndarray:
-        source, result = self.layer.render(window), new_pixels(window.size)
+        source, result = self.layer.render(window), empty_pixels(window.size)
         band = window.size[0], max(_BAND_PIXELS // window.size[0], 1)
-        # OpenCV wraps a hue past 180 by itself, so only one below 0 needs a turn added.
-        turn = filled(band, (180, 0, 0)) if self.gains[0] < 0 else None
-        up, down = (_amounts(band, self.gains, sign) for sign in (1, -1))
+        # OpenCV wraps a hue above 180 by itself. A hue that would go below 0 needs 180 added.
+        hue_wrap = filled(band, (180, 0, 0)) if self.gains[0] < 0 else None
+        up, down = (_gain_image(band, self.gains, sign) for sign in (1, -1))
         for top in range(0, len(result), band[1]):
             rows = result[top : top + band[1]]
             count = len(cv2.cvtColor(source[top : top + band[1]], cv2.COLOR_BGR2HSV, rows))
-            if turn is not None and down is not None:
+            if hue_wrap is not None and down is not None:
                 below = cv2.compare(rows, down[:count], cv2.CMP_LT)
-                cv2.add(rows, cv2.bitwise_and(below, turn[:count], below), rows)
+                cv2.add(rows, cv2.bitwise_and(below, hue_wrap[:count], below), rows)
             if up is not None:
                 cv2.add(rows, up[:count], rows)
             if down is not None:
@@ -168,7 +170,7 @@ class Recoloured:
         return result
 
 
-def _amounts(size: tuple[int, int], gains: Sequence[int], sign: int) -> np.ndarray | None:
-    """The gains of one sign as an image, which OpenCV 5 adds five times as fast as a scalar."""
+def _gain_image(size: tuple[int, int], gains: Sequence[int], sign: int) -> np.ndarray | None:
+    """Return the gains of one sign as an image. OpenCV 5 adds it 5 times as fast as a scalar."""
     hue, saturation, value = (min(max(sign * gain, 0), 255) for gain in gains)
     return filled(size, (hue, saturation, value)) if hue or saturation or value else None
