@@ -94,15 +94,16 @@ class LazyBitmapMasks:
     def translate(
         self,
         out_shape: tuple[int, int],
-        offset: float,
+        offset: Any,
         direction: str = 'horizontal',
         **options: object,
     ) -> object:
-        if options or offset != int(offset):
+        # The onedl fork adds the direction 'both', with the offset (dx, dy).
+        dx, dy = {'horizontal': (offset, 0), 'vertical': (0, offset)}.get(direction, offset)
+        if options or dx != int(dx) or dy != int(dy):
             return self.real().translate(out_shape, offset, direction, **options)
-        dy, dx = (0, int(offset)) if direction == 'horizontal' else (int(offset), 0)
-        rows = shifted_indices(self.height, out_shape[0], dy)
-        return self._take(rows, shifted_indices(self.width, out_shape[1], dx))
+        rows = shifted_indices(self.height, out_shape[0], int(dy))
+        return self._take(rows, shifted_indices(self.width, out_shape[1], int(dx)))
 
     def _remap(
         self, indices: Callable[[int, int], np.ndarray], shape: tuple[int, int]

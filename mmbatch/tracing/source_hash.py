@@ -61,7 +61,8 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 @cache
 def _serialized_source(code: CodeType, path: str | None) -> str | None:
     lines, compiled = _compile_file(path)
-    if code not in compiled or code.co_name == '<lambda>':
+    on_disk = compiled.get((code.co_name, code.co_firstlineno))
+    if code.co_name == '<lambda>' or not on_disk or _bytecode(on_disk) != _bytecode(code):
         return None
     # Parsing only this function is much faster than parsing the whole file.
     start = code.co_firstlineno - 1
@@ -78,16 +79,22 @@ def _serialized_source(code: CodeType, path: str | None) -> str | None:
 
 
 @cache
-def _compile_file(path: str | None) -> tuple[list[str], set[CodeType]]:
-    """Return the lines of a file and its code objects, which equal the imported ones."""
+def _compile_file(path: str | None) -> tuple[list[str], dict[tuple[str, int], CodeType]]:
+    """Return the lines of a file, and its code objects by name and first line."""
     try:
         with tokenize.open(path or '') as file, warnings.catch_warnings():
             warnings.simplefilter('ignore')
             lines = file.readlines()
             module = compile(''.join(lines), file.name, 'exec', dont_inherit=True)
     except (OSError, SyntaxError, ValueError):
-        return [], set()
-    return lines, set(nested_code(module))
+        return [], {}
+    return lines, {(code.co_name, code.co_firstlineno): code for code in nested_code(module)}
+
+
+def _bytecode(code: CodeType) -> CodeType:
+    """Drop the source positions, which may differ in a ``.pyc`` file from another patch release."""
+    constants = [_bytecode(c) if isinstance(c, CodeType) else c for c in code.co_consts]
+    return code.replace(co_linetable=b'', co_consts=tuple(constants))
 
 
 def _indent(line: str) -> int:
