@@ -16,7 +16,7 @@ def make_proxy(original: T, methods: Mapping[str, object]) -> T:
     namespace = {
         **methods,
         '__module__': cls.__module__,
-        '_proxy_of': [original],
+        'mmbatch_original': [original],
         # The original's open files must stay open when the proxy is freed.
         '__del__': lambda self: None,
         # A sample may refer to a proxy. It is pickled and copied as the original.
@@ -29,7 +29,7 @@ def make_proxy(original: T, methods: Mapping[str, object]) -> T:
 
 def unproxied(value: T) -> T:
     """Return the original if ``value`` is a proxy, and otherwise ``value``."""
-    return vars(type(value)).get('_proxy_of', [value])[0]
+    return vars(type(value)).get('mmbatch_original', [value])[0]
 
 
 def attribute_view(name: str, convert: Callable[[Any], object]) -> property:

@@ -19,7 +19,7 @@ from mmbatch.tracing.tested_hashes import TESTED_HASHES
 _LIBRARIES = {'mmbatch', 'numpy', 'scipy', 'cv2', 'PIL', 'torch', 'torchvision', 'shapely'}
 _LIBRARIES |= {'pycocotools', 'xtcocotools', *sys.stdlib_module_names}
 #: The parts of MMEngine that never see a sample, and the module of compiled functions.
-_TRUSTED_MODULES = ('mmengine.logging', 'mmengine.registry', 'mmengine.dist', '_cython')
+_TRUSTED_MODULES = ('mmengine.logging', 'mmengine.registry', 'mmengine.dist', 'cython')
 #: Methods that Python calls by itself, and that could tell a proxy from its original.
 _ATTRIBUTE_HOOKS = ('__getattr__', '__getattribute__', '__setattr__', '__init_subclass__')
 #: Methods that Python calls by itself on an object that a function creates.
@@ -159,7 +159,7 @@ def _package_of(value: object) -> str:
 def _is_trusted(module: str) -> bool:
     if module.startswith('unittest.'):  # A mock runs the user's code.
         return False
-    return module.partition('.')[0] in _LIBRARIES or module.startswith(_TRUSTED_MODULES)
+    return module.partition('.')[0] in _LIBRARIES or module.lstrip('_').startswith(_TRUSTED_MODULES)
 
 
 def _is_host(module: str) -> bool:
