@@ -23,7 +23,9 @@ def test_three_modules_read_the_call_stack_and_none_mocks():
         'engine/launch/config.py',
         'engine/launch/errors.py',
     }
-    assert not [name for name, source in SOURCES.items() if 'unittest' in source]
+    assert not [
+        name for name, source in SOURCES.items() if re.search('(import|from) unittest', source)
+    ]
 
 
 def test_the_hosts_tables_and_compat_import_no_heavy_package():
