@@ -13,13 +13,12 @@ from mmbatch.datasets.pipelines import own_transforms
 from mmbatch.datasets.wrappers import concat_parts, iter_datasets, wrapper_chain
 from mmbatch.hosts import PARTNER_METHODS, has_role, listed_trace_mode
 from mmbatch.samplers.partners import unwrapped
-from mmbatch.tracing import tested
 from mmbatch.tracing.boxes import BOX_METHODS
 from mmbatch.tracing.lazy_ops import traced, traced_methods
 from mmbatch.tracing.masks import MASK_METHODS
 from mmbatch.tracing.proxy import attribute_view, make_proxy, unproxied
 from mmbatch.tracing.sample import make_real
-from mmbatch.tracing.tested import why_untested
+from mmbatch.tracing.tested import forget_if_patched, why_untested
 from mmbatch.tracing.transforms import LeftAlone, Shortcuts, Swapper, trace_mode, why_left_alone
 
 #: The methods by which a loader or a mixing transform reads a dataset.
@@ -39,7 +38,6 @@ def swapped_dataset(dataset: Any) -> Any:
     verdicts = _verdicts(dataset)
     if all(reason for _, reason in verdicts):
         return dataset
-    traced.cache_clear()
     shortcuts = Shortcuts(
         only_tested_code=not any(reason for _, reason in verdicts)
         and not any(why_untested(inner, *DATASET_METHODS) for inner in iter_datasets(dataset)),
@@ -88,7 +86,8 @@ def _name(instance: object) -> str:
 
 def _verdicts(dataset: object) -> list[tuple[object, str | None]]:
     """Return each transform in ``dataset``, with why it is left alone or with None."""
-    tested.clear_cache()
+    if forget_if_patched():
+        traced.cache_clear()
     return list(_dataset_verdicts(dataset, None, None))
 
 

@@ -6,9 +6,10 @@ Many users edit their clone of a host, or patch it at run time, so a class's nam
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import cache, partial
+from operator import attrgetter, is_
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -26,6 +27,8 @@ _ATTRIBUTE_HOOKS = ('__getattr__', '__getattribute__', '__setattr__', '__init_su
 _IMPLICIT_METHODS = ('__init__', '__call__', '__getitem__', '__setitem__', '__len__')
 #: Attributes that hold other transforms or datasets, which are checked separately.
 _NESTED = {'transforms', 'pre_transform', 'resize', 'encoder', 'pipeline', 'dataset'}
+#: For each checked class, module and function: how to read its contents, and what they were.
+_watched: dict[int, tuple[Callable[[], Collection[object]], list[object]]] = {}
 
 
 def why_untested(instance: object, *methods: str, skip: str = '') -> str | None:
@@ -48,9 +51,14 @@ def why_untested(instance: object, *methods: str, skip: str = '') -> str | None:
     return None
 
 
-def clear_cache() -> None:
-    """Look at all classes again, as one may have been patched. The hashes stay cached."""
-    _check_class.cache_clear()
+def forget_if_patched() -> bool:
+    """Forget all results if any class, module or function has changed. Return whether one has."""
+    for read, before in _watched.values():
+        if len(now := read()) != len(before) or not all(map(is_, now, before)):
+            _watched.clear()
+            _check_class.cache_clear()
+            return True
+    return False
 
 
 def reachable_functions(
@@ -78,12 +86,14 @@ def reachable_functions(
             if isinstance(part, FunctionType) and (
                 _is_host(module) or module.startswith('mmbatch')
             ):
+                _watch(part, partial(attrgetter('__code__', '__defaults__'), part))
                 used = {name for code in nested_code(part.__code__) for name in code.co_names}
                 names.update(used - {skip, 'full_init'})  # full_init runs before any sample.
                 if _is_host(module):
                     visit_globals(part.__globals__, used, set())
 
     def visit_globals(namespace: dict[str, Any], used: set[str], modules: set[object]) -> None:
+        _watch(namespace, namespace.values)
         for name in sorted(used & namespace.keys()):
             value = namespace[name]
             if not isinstance(value, ModuleType):
@@ -91,21 +101,22 @@ def reachable_functions(
             elif value not in modules and (_is_host(value.__name__) or value.__name__ == 'cv2'):
                 visit_globals(vars(value), used, modules | {value})
 
-    done: set[tuple[type, str]] = set()
-    while (
-        pending := {
-            (base, name)
-            for met in classes
-            for base in met.__mro__[:-1]
-            for name in vars(base).keys()
-            & (names - {'__init__'} if met is cls else {*names, *_IMPLICIT_METHODS})
-        }
-        - done
-    ):
-        done |= pending
-        for base, name in pending:
-            visit(f'{base.__module__}.{base.__name__}.{name}', vars(base)[name])
+    counts = None
+    while counts != (len(classes), len(names)):  # Repeat until a pass finds nothing new.
+        counts = len(classes), len(names)
+        for met in list(classes):
+            # The object itself exists already, so its constructor does not matter.
+            wanted = names - {'__init__'} if met is cls else {*names, *_IMPLICIT_METHODS}
+            for base in met.__mro__[:-1]:
+                _watch(base, vars(base).values)
+                for name in wanted & vars(base).keys():
+                    visit(f'{base.__module__}.{base.__name__}.{name}', vars(base)[name])
     return sorted(found, key=str), names
+
+
+def _watch(owner: object, read: Callable[[], Collection[object]]) -> None:
+    if id(owner) not in _watched:
+        _watched[id(owner)] = read, list(read())
 
 
 @cache

@@ -165,3 +165,13 @@ def test_the_table_claims_no_transform_that_lies_in_one_that_is_left_alone(folde
     inside = dict(type='KeyMapper', transforms=[FLIP], mapping=dict(img='img'), auto_remap=True)
     table = swap_table(build('mmdet', coco(folder, [DET_LOADING[0], inside])))
     assert table == dict(LoadImageFromFile=True, KeyMapper=False)
+
+
+def test_mmsegs_mixing_wrapper_gives_the_same_samples(folder):
+    source = build('mmdet', coco(folder, DET_LOADING[:1]))
+    joined = dict(type='mmengine.ConcatDataset', datasets=[source])
+    pipeline = [
+        dict(type='Pad', size_divisor=64),
+        dict(type='RandomResize', scale=[(50, 50), (90, 90)], resize_type='mmdet.Resize'),
+    ]
+    check(build('mmseg', dict(type='MultiImageMixDataset', dataset=joined, pipeline=pipeline)), 0)

@@ -5,6 +5,7 @@ import shutil
 from functools import partial, wraps
 from pathlib import Path
 from pkgutil import resolve_name
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from mmengine.dataset import BaseDataset, Compose, ConcatDataset, RepeatDataset
 from torch.utils.data import Subset
 
 from mmbatch import MultiSourceSampler, PlannedLoader
+from mmbatch.engine.loops.plan_log import PlanLogHook
 from mmbatch.ops.lazy.image import LazyImage
 from mmbatch.tracing.dataset import swap_reasons, swap_table, swapped_dataset, untested_classes
 from mmbatch.tracing.source_hash import nested_code
@@ -154,6 +156,22 @@ def test_a_patch_is_kept_even_after_the_stock_code_has_run(folder, monkeypatch, 
     monkeypatch.setattr(target, name, patch)
     assert not swap_table(dataset)['Resize']
     assert_swap_changes_nothing(dataset)
+
+
+def test_the_log_says_what_is_left_alone_and_why(folder, edit):
+    edit(f'{DET}.Resize.transform', 'return results', 'return dict(results)')
+    dataset, messages = (
+        detection(folder, RESIZE, dict(type='CutOut', n_holes=1, cutout_shape=(1, 1))),
+        [],
+    )
+    with_methods(dataset, get_data_info=relabelling_info)
+    PlanLogHook()._log_swaps(SimpleNamespace(logger=SimpleNamespace(info=messages.append)), dataset)
+    text = ' '.join(messages[0].split())
+    assert (
+        f'LoadAnnotations swapped Resize left alone {DET}.transforms.Resize.transform was' in text
+    )
+    assert 'CutOut left alone mmbatch has no faster version' in text
+    assert f'Custom left alone {type(dataset).__module__}.Custom.get_data_info is not' in text
 
 
 def with_methods(dataset, **methods):
