@@ -115,12 +115,9 @@ def follow_shares(dataset: Any, shares: Shares | None, takes_recent: bool = Fals
         if hasattr(core := wrapper_chain(dataset)[-1], '_rand_another'):
             core._rand_another = _Refetch(core)
     found, owners = False, iter_datasets(dataset) if takes_recent else wrapper_chain(dataset)
-    for transform in with_nested(
-        [transform for owner in owners for transform in own_transforms(owner)]
-    ):
-        if (name := _fetching_method(transform)) and (
-            takes_recent or (shares and not shares.is_natural)
-        ):
+    for transform in with_nested([t for owner in owners for t in own_transforms(owner)]):
+        name = _fetching_method(transform)
+        if name and (takes_recent or (shares and not shares.is_natural)):
             # Don't wrap the transform: hooks find it by its class, and change its options.
             vars(transform).setdefault(name, _PlannedMethod(transform, name))
         for method in mixes_by_plan(transform):
@@ -152,7 +149,7 @@ def _fetching_method(transform: object) -> str | None:
 
 
 class _PlannedMethod:
-    """Wraps a transform's method, and gives it a ``_PartnerSource`` in index of the dataset.
+    """Wraps a transform's method, and gives it a ``_PartnerSource`` in place of the dataset.
 
     Attributes:
         is_required: Whether the user asked for planned partners, so that others are an error.
@@ -169,9 +166,8 @@ class _PlannedMethod:
         self.was_called = True
         method = method or getattr(self.transform, self.name)
         if method is self:
-            method = getattr_static(type(self.transform), self.name).__get__(
-                self.transform, type(self.transform)
-            )
+            cls = type(self.transform)
+            method = getattr_static(cls, self.name).__get__(self.transform, cls)
         picks_indices = self.name in PARTNER_METHODS
         dataset = argument if picks_indices else argument.get('dataset')
         context = current_sample.get() or self.context
