@@ -1,17 +1,23 @@
-"""The step of a plan, and its way to the parts that draw by it.
+"""The values that the loader and the loops pass to transforms, batch augments and samplers.
 
-Hosts call a transform with a sample alone and a batch augment with a batch alone, so the step
-can't be an argument. The loader sets it here.
+A host calls a transform with only a sample, and builds a sampler with only its config. The scale,
+the step and the Runner can't be arguments of these calls, so mmbatch sets them here.
 """
 
+import sys
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mmbatch.errors import InputError
 
 if TYPE_CHECKING:
+    from mmengine.runner import Runner
+
     from mmbatch.plan.partners import Partners
     from mmbatch.samplers.recent import RecentDraws
     from mmbatch.storage.image_cache import ImageCache
@@ -24,7 +30,10 @@ PLANNED_SCALE = 'planned_scale'
 
 @dataclass(frozen=True)
 class Step:
-    """One rank's step. All count from 0: ``step`` in its epoch, and ``iteration`` in the run."""
+    """One rank's training step.
+
+    ``step`` counts within the epoch and ``iteration`` within the run. Both start at 0.
+    """
 
     seed: int
     epoch: int
@@ -36,30 +45,26 @@ class Step:
 
 @dataclass
 class BatchInfo:
-    """A batch in the training process.
+    """What the training process knows about a batch that the loader has returned.
 
     Attributes:
-        scale_owed: Whether it has yet to be resized to its step's scale.
-        damaged: The files that other samples took the place of.
-        resized_to: The scale that a batch resize gave it.
+        needs_resize: Whether the batch has yet to be resized to the planned scale.
+        damaged: The files that could not be decoded, so that other samples replaced them.
+        resized_to: The scale that a batch resize gave the batch.
+        calls: How often each batch augment has been called since the loader returned the batch.
     """
 
     step: Step
     indices: list[int]
-    scale_owed: bool = False
+    needs_resize: bool = False
     damaged: tuple[str, ...] = ()
     resized_to: Scale | None = None
+    calls: Counter[Hashable] = field(default_factory=Counter)
 
     def settle(self) -> None:
-        """Call when the step is over."""
-        if self.scale_owed:
+        """Raise an error if nothing resized the batch. Call this when the step is over."""
+        if self.needs_resize:
             raise scale_not_taken(self.step.scale)
-
-
-class Training:
-    """Holds the batch that the caller took last. Threads share it, as a model's replicas must."""
-
-    current: BatchInfo | None = None
 
 
 @dataclass
@@ -67,9 +72,10 @@ class SampleContext:
     """The sample that is being loaded.
 
     Attributes:
-        index: Its index in ``dataset``, which is the loader's.
-        partners: Draws further samples by the plan's shares.
-        recent: The rank's draws of the last few steps, where the pipeline takes partners from them.
+        index: The sample's index in ``dataset``, which is the loader's dataset.
+        partners: Draws further samples, for Mosaic or MixUp, by the sampler's shares.
+        recent: The samples of this rank's last few steps, if the pipeline takes partners from them.
+        scale_taken: Whether a transform has taken on the resize to ``scale``.
     """
 
     scale: Scale | None
@@ -83,6 +89,36 @@ class SampleContext:
 
 
 current_sample: ContextVar[SampleContext | None] = ContextVar('current_sample', default=None)
+#: The Runner that mmbatch is running, and the config of the loader that mmbatch is building.
+_run: ContextVar['tuple[Runner | None, dict[str, Any] | None]'] = ContextVar(
+    'run', default=(None, None)
+)
+
+
+@contextmanager
+def use_runner(runner: 'Runner', loader_cfg: dict[str, Any] | None = None) -> Iterator[None]:
+    """Pass the Runner, and the config of a loader, to the parts that this block builds or calls."""
+    token = _run.set((runner, loader_cfg))
+    try:
+        yield
+    finally:
+        _run.reset(token)
+
+
+def current_runner() -> 'Runner | None':
+    """Return the Runner that is building or calling this part, if there is one."""
+    runner = _run.get()[0]
+    if runner is None and 'mmengine.runner' in sys.modules:
+        return foreign().calling_runner()
+    return runner
+
+
+def configured_batch_size() -> int | None:
+    """Return the batch size of the loader that is being built. MMEngine tells no sampler."""
+    loader_cfg = _run.get()[1]
+    if loader_cfg is None and 'mmengine.runner' in sys.modules:
+        loader_cfg = foreign().calling_loader_cfg()
+    return (loader_cfg or {}).get('batch_size')
 
 
 def foreign() -> Any:
@@ -91,7 +127,7 @@ def foreign() -> Any:
 
 
 def take_planned_scale(required_by: str | None = None) -> Scale | None:
-    """The planned scale of the sample being loaded. The caller must resize to it.
+    """Return the planned scale of the sample being loaded. The caller must resize to it.
 
     Without a planned scale the result is None, or an error if ``required_by`` names the caller.
     """
@@ -106,19 +142,6 @@ def take_planned_scale(required_by: str | None = None) -> Scale | None:
             'launcher and loops, use mmbatch.PlannedLoader.'
         )
     return None
-
-
-def take_batch_scale() -> Scale | None:
-    """The planned scale of the batch in training. The caller must resize to it."""
-    if (batch := Training.current) is None:
-        return None
-    batch.scale_owed = False
-    return batch.step.scale
-
-
-def note_resize(scale: Scale) -> None:
-    if Training.current is not None:
-        Training.current.resized_to = scale
 
 
 def scale_not_taken(scale: Scale | None) -> InputError:

@@ -1,17 +1,15 @@
-"""Reads the call stack, to find what other packages' loops and loaders don't pass on.
+"""Reads the call stack, to find what another package's loop or loader doesn't pass on.
 
-mmbatch's own loader and loops pass these things on. This serves MMEngine's stock loops, the
-building of a config's parts, and plain loaders.
+mmbatch's launcher, loops and ``PlannedLoader`` pass these values through ``mmbatch.context``. Only
+``context.foreign`` imports this module.
 """
 
 from __future__ import annotations
 
 import inspect
-import traceback
 from collections.abc import Iterator
-from pathlib import PurePath
 from types import FrameType
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any
 
 from mmengine.dataset import BaseDataset
 
@@ -21,72 +19,66 @@ from mmbatch.hosts import HOSTS, has_class_name, has_role
 if TYPE_CHECKING:
     from mmengine.runner import Runner
 
-_SHARDING = tuple(host.package for host in HOSTS if host.sharding_wrappers)
+_SHARDING_PACKAGES = tuple(host.package for host in HOSTS if host.sharding_wrappers)
 
 
-def callers(*modules: str) -> Iterator[object]:
-    """The objects from whose methods this call descends, the innermost first.
+def callers(*modules: str) -> Iterator[Any]:
+    """Yield the ``self`` of each method on the call stack, from the innermost call outwards.
 
     Args:
-        modules: Look only at the code of modules whose names begin so.
+        modules: If given, look only at modules whose names begin with one of these.
     """
     for frame in _frames(*modules):
-        if (owner := frame.f_locals.get('self')) is not None:
-            yield owner
+        if (caller := frame.f_locals.get('self')) is not None:
+            yield caller
 
 
 def calling_runner() -> Runner | None:
-    """The Runner, whose seed MMEngine doesn't give to batch samplers, models or rebuilt loaders."""
-    owners = callers('mmengine.runner.', 'mmbatch.report.')
-    runners = (owner for owner in owners if has_class_name(owner, 'Runner', 'FlexibleRunner'))
-    return cast('Runner | None', next(runners, None))
+    """Return the Runner on the call stack, if there is one."""
+    found = callers('mmengine.runner.')
+    return next((one for one in found if has_class_name(one, 'Runner', 'FlexibleRunner')), None)
 
 
-def configured_batch_size() -> int | None:
-    """The batch size of the loader that MMEngine is building, which it gives to no sampler."""
-    for frame in _frames('mmengine.runner.'):
-        if frame.f_code.co_name == 'build_dataloader':
-            return frame.f_locals['dataloader'].get('batch_size')
-    return None
+def calling_loader_cfg() -> dict[str, Any] | None:
+    """Return the config of the loader that MMEngine is building, if it is building one."""
+    frames = _frames('mmengine.runner.')
+    builders = (frame for frame in frames if frame.f_code.co_name == 'build_dataloader')
+    return next((frame.f_locals['dataloader'] for frame in builders), None)
 
 
-def loader_reads_ahead() -> bool:
-    """Whether torch's loader asks on behalf of workers. A trainer that shards again is refused.
+def loader_prefetches() -> bool:
+    """Return whether a ``DataLoader`` with workers is reading the calling sampler.
 
-    Only the stack shows this, as neither tells the sampler anything.
+    Raises an error if a trainer is about to split the sampler's batches among the ranks again.
     """
-    owners = list(callers('torch.utils.data.', *_SHARDING))
-    for owner in owners:
-        if has_role(owner, 'sharding_wrappers'):
-            package = type(owner).__module__.partition('.')[0]
+    found = list(callers('torch.utils.data.', *_SHARDING_PACKAGES))
+    for caller in found:
+        if has_role(caller, 'sharding_wrappers'):
+            package = type(caller).__module__.partition('.')[0]
             raise InputError(
-                f"{package} would deal out or skip the sampler's batches, which are one rank's "
-                'already, so the run would lose samples. Use mmbatch.PlannedLoader in place of '
-                "DataLoader, and resume by its state_dict(). transformers' Trainer takes it "
-                'through mmbatch.PlannedTrainerMixin.'
+                f"{package} would deal out or skip the sampler's batches. They are already split "
+                'among the ranks, so the run would lose samples. Use mmbatch.PlannedLoader in '
+                "place of DataLoader, and resume by its state_dict(). transformers' Trainer takes "
+                'it through mmbatch.PlannedTrainerMixin.'
             )
-    return any(has_class_name(owner, '_MultiProcessingDataLoaderIter') for owner in owners)
+    return any(has_class_name(caller, '_MultiProcessingDataLoaderIter') for caller in found)
+
+
+def sampler_wrapper_epoch() -> int | None:
+    """Return the epoch of torchdata's ``SamplerWrapper``, if one is on the call stack."""
+    found = callers('torchdata.nodes.')
+    return next((one.epoch for one in found if has_class_name(one, 'SamplerWrapper')), None)
 
 
 def calling_pipeline() -> tuple[object, BaseDataset | None]:
-    """The outermost ``Compose`` and the nearest dataset that are running the calling transform."""
+    """Return the outermost ``Compose`` and the nearest dataset that run the calling transform."""
     pipeline = None
-    for owner in callers():
-        if type(owner).__name__ == 'Compose':
-            pipeline = owner
-        elif isinstance(owner, BaseDataset):
-            return pipeline, owner
+    for caller in callers():
+        if type(caller).__name__ == 'Compose':
+            pipeline = caller
+        elif isinstance(caller, BaseDataset):
+            return pipeline, caller
     return pipeline, None
-
-
-def texts_at(error: BaseException) -> Iterator[str]:
-    """The strings and paths that the code which raised ``error`` held, the innermost first."""
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        for held in list(frame.f_locals.values()):
-            values = held.values() if isinstance(held, dict) else [held]
-            yield from (str(value) for value in values if isinstance(value, (str, PurePath)))
-    if error.__context__ is not None:
-        yield from texts_at(error.__context__)
 
 
 def _frames(*modules: str) -> Iterator[FrameType]:

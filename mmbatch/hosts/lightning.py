@@ -1,29 +1,31 @@
-"""Finds the state that Lightning has read from a checkpoint and not given to its loader.
+"""What mmbatch knows about Lightning."""
 
-Lightning hands the states out when it sets its loaders up. ``trainer.estimated_stepping_batches``
-in ``configure_optimizers`` does that before the checkpoint's loop state is read, and it is not done
-again. The resumed epoch would begin with its first batches once more, and lose its last.
-"""
-
-from collections.abc import Iterable
+import sys
 from typing import Any
 
+from mmbatch.context import foreign
 from mmbatch.hosts.host import Host
 
 HOST = Host('lightning', sharding_wrappers='_DatasetSamplerWrapper')
-FIT_LOOP_MODULES = ('lightning.pytorch.loops.fit_loop', 'pytorch_lightning.loops.fit_loop')
+_FIT_LOOP_MODULES = ('lightning.pytorch.loops.fit_loop', 'pytorch_lightning.loops.fit_loop')
 
 
-def take_withheld_state(loader: object, fit_loops: Iterable[Any]) -> dict[str, Any] | None:
-    """The state that the calling Lightning loop owes ``loader``, if any. It is given once."""
-    for loop in fit_loops:
+def take_undelivered_state(loader: object) -> dict[str, Any] | None:
+    """Return the state that Lightning has read from a checkpoint but not given to ``loader``.
+
+    Lightning gives out the states when it sets its loaders up. A module that reads
+    ``trainer.estimated_stepping_batches`` in ``configure_optimizers`` triggers that before the
+    checkpoint's loop state is read, and Lightning doesn't do it again. The resumed epoch would then
+    repeat its first batches and lose its last ones. Each state is returned only once.
+    """
+    if sys.modules.keys().isdisjoint(_FIT_LOOP_MODULES):
+        return None
+    for loop in foreign().callers(*_FIT_LOOP_MODULES):
         states = getattr(loop, '_combined_loader_states_to_load', None)
         if states and loop.restarting:
-            stateful = (
-                one for one in loop._combined_loader.flattened if hasattr(one, 'state_dict')
-            )
-            for place, one in enumerate(stateful):
+            loaders = (one for one in loop._combined_loader.flattened if hasattr(one, 'state_dict'))
+            for index, one in enumerate(loaders):
                 if one is loader:
-                    state, states[place] = states[place], None
+                    state, states[index] = states[index], None
                     return state
     return None

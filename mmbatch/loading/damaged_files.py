@@ -1,36 +1,48 @@
-"""Files whose bytes can't be decoded: telling them from other errors, and counting them."""
+"""Finds, replaces and counts the image files that can't be decoded."""
 
 import os
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count
+from pathlib import PurePath
 
 import numpy as np
 from PIL import Image
 
 from mmbatch.datasets.wrappers import find_layout, leaf_datasets
 from mmbatch.errors import DamagedFileError, InputError
-from mmbatch.hosts.call_stack import texts_at
 from mmbatch.plan.hashing import make_key
 from mmbatch.plan.layout import Layout
 from mmbatch.plan.partners import Partners
 from mmbatch.storage.image_files import IMAGE_SUFFIXES
 from mmbatch.storage.images import read_image
 
-_FEWEST_ALLOWED, _SHARE_ALLOWED = 10, 0.001
-_DRAWS, _MOST_TRIES = 8, 1000
+_MIN_ALLOWED, _SHARE_ALLOWED = 10, 0.001
+_DRAWS, _MAX_TRIES = 8, 1000
 
 
 def damaged_file(error: BaseException) -> str | None:
-    """The file that caused ``error`` by its bytes, if one did.
+    """Return the damaged file that caused ``error``, if one did.
 
-    Hosts' loaders fail in many ways that name no file, so those that they held are tried again.
+    The hosts' loaders fail in many ways that name no file. So this decodes each image whose path
+    is in a variable of the code that failed.
     """
     if isinstance(error, DamagedFileError):
         return os.fspath(error.path)
     if isinstance(error, (InputError, MemoryError)) or getattr(error, 'errno', None):
         return None
-    held = (text for text in texts_at(error) if text.lower().endswith(IMAGE_SUFFIXES))
-    return next(filter(_is_undecodable, dict.fromkeys(held)), None)
+    paths = (text for text in _strings_in_traceback(error) if text.lower().endswith(IMAGE_SUFFIXES))
+    return next(filter(_is_undecodable, dict.fromkeys(paths)), None)
+
+
+def _strings_in_traceback(error: BaseException) -> Iterator[str]:
+    """Yield the strings and paths in the local variables of each frame, the innermost first."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        for variable in list(frame.f_locals.values()):
+            values = variable.values() if isinstance(variable, dict) else [variable]
+            yield from (str(value) for value in values if isinstance(value, (str, PurePath)))
+    if error.__context__ is not None:
+        yield from _strings_in_traceback(error.__context__)
 
 
 def _is_undecodable(path: str) -> bool:
@@ -50,7 +62,7 @@ def _is_undecodable(path: str) -> bool:
 def replacement_indices(
     dataset: object, partners: Partners | None, epoch: int, index: int, key: int
 ) -> Iterator[int]:
-    """Indices to try in place of ``index``: draws from its source, and then the source in order."""
+    """Yield indices to try in place of ``index``: draws from its source, then all in order."""
     if partners is not None and (partners.shares.classes or len(partners.shares.layout.sizes) > 1):
         layout = partners.shares.layout
     else:
@@ -64,19 +76,19 @@ def replacement_indices(
     if partners is not None:
         yield from (partners.draw(epoch, uniform, int(source[0])) for _ in range(_DRAWS))
     # A small source is gone through several times, as it may be the partners that are damaged.
-    items = (int(uniform() * size) + np.arange(min(size * _DRAWS, _MOST_TRIES))) % size
+    items = (int(uniform() * size) + np.arange(min(size * _DRAWS, _MAX_TRIES))) % size
     yield from layout.index(source.repeat(len(items)), items).tolist()
 
 
 def _layout(dataset: object) -> Layout:
     try:
         return find_layout(dataset)
-    except InputError:  # A wrapper that mmbatch's samplers refuse, under another package's.
+    except InputError:  # mmbatch's samplers refuse this wrapper, but another sampler is in use.
         return Layout([len(dataset)])  # type: ignore[arg-type]
 
 
 class DamagedFiles:
-    """Those that a run has met, each with its size and time, by which a mended one is known."""
+    """The damaged files that a run has met. Their sizes and times show when one is repaired."""
 
     def __init__(self) -> None:
         self.files: dict[str, list[int]] = {}
@@ -84,14 +96,16 @@ class DamagedFiles:
     def add(self, paths: Iterable[str], warn: Callable[[str], object]) -> None:
         for path in paths:
             if path not in self.files:
-                self.files[path] = _stamp(path)
+                self.files[path] = _size_and_time(path)
                 warn(f"{path} can't be decoded. Another sample of its source takes its place.")
 
     def restore(self, stored: Mapping[str, list[int]]) -> None:
-        self.files = {path: stamp for path, stamp in stored.items() if _stamp(path) == stamp}
+        self.files = {
+            path: stamp for path, stamp in stored.items() if _size_and_time(path) == stamp
+        }
 
     def are_too_many(self, dataset: object) -> bool:
-        if len(self.files) <= _FEWEST_ALLOWED:
+        if len(self.files) <= _MIN_ALLOWED:
             return False
         return len(self.files) > _SHARE_ALLOWED * sum(map(len, leaf_datasets(dataset)))
 
@@ -100,11 +114,11 @@ class DamagedFiles:
         return '\n  '.join([head, *sorted(self.files)])
 
     def refusal(self) -> str:
-        limit = f'{_FEWEST_ALLOWED} files or {_SHARE_ALLOWED:.1%} of them, whichever is more'
+        limit = f'{_MIN_ALLOWED} files or {_SHARE_ALLOWED:.1%} of them, whichever is more'
         return f'{self.listed()}\nA run stops past {limit}.'
 
 
-def _stamp(path: str) -> list[int]:
+def _size_and_time(path: str) -> list[int]:
     try:
         found = os.stat(path)
     except OSError:

@@ -1,9 +1,8 @@
-"""Has torch's ``DataLoader`` load a run of planned batches."""
+"""Loads planned batches through torch's ``DataLoader``."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from itertools import chain, count
 from typing import Any
@@ -13,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from mmbatch.context import BatchInfo, Step
 from mmbatch.errors import InputError
-from mmbatch.loading.fetched_dataset import FetchedDataset, Report
+from mmbatch.loading.planned_dataset import Loaded, PlannedDataset, Request
 from mmbatch.loading.seeding import preserve_rng_state
 from mmbatch.loading.workers import shield_workers
 from mmbatch.plan.hashing import make_key
@@ -21,8 +20,6 @@ from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.planned_batch import PlannedBatch
 from mmbatch.samplers.recent import recent_steps
 
-#: A batch, and the indices of the steps before it if the pipeline takes partners from them.
-Request = tuple[PlannedBatch, list[int] | None]
 NO_BATCH = (
     'The train loader yields no batch. Check that the dataset is not empty, and with '
     'drop_last=True that it holds a whole batch.'
@@ -30,64 +27,67 @@ NO_BATCH = (
 
 
 class Fetcher:
-    """One set of workers, for one pass at a time. It is the batch sampler of its ``DataLoader``."""
+    """A ``DataLoader`` with its workers, which serves one pass at a time."""
 
-    def __init__(self, dataset: FetchedDataset, collate_fn: Callable[..., object], **options: Any):
+    def __init__(self, dataset: PlannedDataset, collate_fn: Callable[..., object], **options: Any):
         self._dataset = dataset
-        self._source = _Source()
-        # With none, each pass would draw from torch's global generator.
+        self._batch_sampler = _Requests()
+        # Without a generator, each pass would draw from torch's global one.
         self._generator = torch.Generator()
         options['generator'] = options.get('generator') or self._generator
         collate = partial(_collate, collate_fn)
         self._loader = DataLoader(
-            dataset, batch_sampler=self._source, collate_fn=collate, **options
+            dataset, batch_sampler=self._batch_sampler, collate_fn=collate, **options
         )
         shield_workers(self._loader)
 
     def fetch(
         self, plan: BatchPlan, epoch: int, start: int, endless: bool = False
     ) -> Iterator[tuple[BatchInfo, Any]]:
-        """The batches from a step to the end of its epoch, or on through all later epochs."""
+        """Yield the batches from step ``start`` to the end of the epoch, or of all later epochs."""
         sent: deque[BatchInfo] = deque()
-        self._source.batches = _requests(
-            plan, epoch, start, endless, sent, self._dataset.reads_recent
-        )
+        reads_recent = self._dataset.reads_recent
+        self._batch_sampler.requests = _requests(plan, epoch, start, endless, sent, reads_recent)
         self._generator.manual_seed(make_key(plan.seed, 'workers', plan.rank, epoch))
-        loaded = iter(self._loader)
+        results = iter(self._loader)
         while True:
             with nullcontext() if self._loader.num_workers else preserve_rng_state():
-                result = next(loaded, None)
+                result = next(results, None)
             if result is None:
                 return
-            yield replace(sent.popleft(), **result[0]), result[1]
+            info = sent.popleft()
+            data, info.needs_resize, damaged = result
+            info.damaged = tuple(damaged)  # Pinning memory turns a tuple into a list.
+            yield info, data
 
 
-class _Source:
-    """Gives the same iterator at each ``iter()``, which a loader with workers calls twice."""
+class _Requests:
+    """A batch sampler that returns one iterator, as a loader with workers calls ``iter`` twice."""
 
-    batches: Iterator[Request]
+    requests: Iterator[Request]
 
     def __iter__(self) -> Iterator[Any]:
-        return self.batches
+        return self.requests
 
 
 def _requests(
     plan: BatchPlan,
-    first: int,
+    first_epoch: int,
     start: int,
     endless: bool,
     sent: deque[BatchInfo],
     reads_recent: bool,
 ) -> Iterator[Request]:
+    """Yield a request for each batch, and append the batch's ``BatchInfo`` to ``sent``."""
     seed, rank, steps = plan.seed, plan.rank, plan.steps
     recent: deque[PlannedBatch] = deque(maxlen=reads_recent and recent_steps(plan.batch_size))
-    for epoch in count(first) if endless else [first]:
+    for epoch in count(first_epoch) if endless else [first_epoch]:
         step, earliest = None, max(start - (recent.maxlen or 0), 0)
         for step, batch in enumerate(plan.batches(epoch, earliest), earliest):
             if step >= start:
-                own = Step(seed, epoch, step, epoch * steps + step, rank, batch.scale)
-                sent.append(BatchInfo(own, batch))
-                yield batch, list(chain(*recent)) if reads_recent else None
+                iteration = epoch * steps + step
+                sent.append(BatchInfo(Step(seed, epoch, step, iteration, rank, batch.scale), batch))
+                yield Request(batch, list(chain(*recent)) if reads_recent else None)
             recent.append(batch)
         if step is None and not start:
             raise InputError(NO_BATCH)
@@ -95,5 +95,5 @@ def _requests(
         recent.clear()
 
 
-def _collate(collate_fn: Callable[..., object], loaded: tuple[Report, PlannedBatch]) -> object:
-    return loaded[0], collate_fn(loaded[1])
+def _collate(collate_fn: Callable[..., object], loaded: Loaded) -> tuple[object, ...]:
+    return collate_fn(loaded.samples), loaded.needs_resize, loaded.damaged

@@ -1,4 +1,4 @@
-"""Tells a dataset from one that has been replaced, relabelled or reordered. Its folder may move."""
+"""A digest that changes if a dataset's samples, labels or order do, but not if its folder moves."""
 
 import hashlib
 import marshal
@@ -20,28 +20,28 @@ _FILE_FIELDS = ('img_name', 'img_path')
 
 
 def dataset_fingerprint(dataset: Sized) -> Fingerprint:
-    some, every = hashlib.sha256(), hashlib.sha256()
-    for holder in leaf_datasets(dataset):
-        for info in sampled_data_infos(holder, _FILES_CHECKED):
-            some.update(os.fsencode(os.path.basename(str(info.get('img_path', '')))))
+    sampled, complete = hashlib.sha256(), hashlib.sha256()
+    for leaf in leaf_datasets(dataset):
+        for info in sampled_data_infos(leaf, _FILES_CHECKED):
+            sampled.update(os.fsencode(os.path.basename(str(info.get('img_path', '')))))
     for inner in iter_datasets(dataset):
         for column in _columns(inner):
-            every.update(_as_bytes(column))
-    digests = {'file names': some.hexdigest()[:16], SAMPLES: every.hexdigest()[:16]}
+            complete.update(_as_bytes(column))
+    digests = {'file names': sampled.hexdigest()[:16], SAMPLES: complete.hexdigest()[:16]}
     return {'dataset size': len(dataset), **digests}
 
 
 def _columns(dataset: object) -> Iterator[object]:
-    """The names and labels of the samples that this very dataset lists."""
-    own = getattr(dataset, '__dict__', {})
+    """Yield the file names and labels that this dataset lists, without those of inner datasets."""
+    attributes = getattr(dataset, '__dict__', {})
     if not isinstance(dataset, BaseDataset):
-        # As torch's and torchvision's datasets keep them.
-        listed = own.get('samples')
+        # torch's and torchvision's datasets keep them in these attributes.
+        listed = attributes.get('samples')
         if isinstance(listed, list) and listed and isinstance(listed[0], tuple):
             yield _file_names([sample[0] for sample in listed if isinstance(sample[0], str)])
         for name in ('targets', 'indices'):
-            if isinstance(own.get(name), (list, np.ndarray)):
-                yield own[name]
+            if isinstance(attributes.get(name), (list, np.ndarray)):
+                yield attributes[name]
         return
     infos = _data_list(dataset)
     while chunk := list(islice(infos, _CHUNK)):
@@ -52,7 +52,7 @@ def _columns(dataset: object) -> Iterator[object]:
 
 
 def _data_list(dataset: BaseDataset) -> Iterator[Mapping[str, object]]:
-    """The entries as they are stored. ``get_data_info`` takes ten times as long."""
+    """Return the entries as they are stored. ``get_data_info`` takes ten times as long."""
     if not hasattr(dataset, 'data_bytes'):
         return iter(getattr(dataset, 'data_list', ()))
     ends = dataset.data_address.tolist()

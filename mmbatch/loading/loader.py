@@ -1,4 +1,4 @@
-"""The loader that every trainer uses."""
+"""``PlannedLoader``, which loads a sampler's batches for any trainer."""
 
 import inspect
 import warnings
@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Mapping, Sized
 from functools import cached_property
 from typing import Any
 
+import torch
 from mmengine.dist import get_world_size
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
-from mmbatch.context import BatchInfo, Training
+from mmbatch.context import BatchInfo
+from mmbatch.datasets.class_ids import check_class_names
 from mmbatch.errors import InputError, InputTypeError
-from mmbatch.hosts.call_stack import callers
-from mmbatch.hosts.lightning import FIT_LOOP_MODULES, take_withheld_state
+from mmbatch.hosts.lightning import take_undelivered_state
 from mmbatch.loading.damaged_files import DamagedFiles
-from mmbatch.loading.fetched_dataset import FetchedDataset
 from mmbatch.loading.fetching import Fetcher
 from mmbatch.loading.fingerprint import dataset_fingerprint
 from mmbatch.loading.planned_dataset import PlannedDataset
@@ -24,35 +24,79 @@ from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.cursor import Pass, Position
 from mmbatch.samplers.state import RANKS, Fingerprint, check_version, plan_changes, refuse_changes
 
-_THE_PLANS = ('dataset', 'sampler', 'batch_sampler', 'batch_size', 'shuffle', 'drop_last')
-_OPTIONS = [name for name in inspect.signature(DataLoader).parameters if name not in _THE_PLANS]
-#: A stored position, as plain values.
+_SET_BY_THE_PLAN = ('dataset', 'sampler', 'batch_sampler', 'batch_size', 'shuffle', 'drop_last')
+_OPTIONS = [key for key in inspect.signature(DataLoader).parameters if key not in _SET_BY_THE_PLAN]
+#: How often in a row ``next(iter(loader))`` returns the same batch.
+_MAX_PEEKS = 10
+#: The loaders that are in a pass, each with the batch that it returned last. The latest is last.
+_ACTIVE: dict['PlannedLoader', BatchInfo] = {}
+#: A loader's stored state, as plain values.
 State = dict[str, Any]
 
 
 def options_of(loader: object) -> dict[str, Any]:
-    """How a loader loads, whatever its batches are."""
+    """Return the ``DataLoader`` options of a loader that don't decide what is in its batches."""
     return {name: getattr(loader, name) for name in _OPTIONS}
 
 
-class PlannedLoader:
-    """Loads a sampler's batches for this rank, with each sample seeded and given its scale.
+def active_loader() -> 'PlannedLoader | None':
+    """Return the loader that a batch augment belongs to if the user has not named one."""
+    loaders = list(_ACTIVE)
+    if of_train_loop := [loader for loader in loaders if loader.reserved]:
+        return of_train_loop[-1]
+    loaders = [loader for loader in loaders if loader._is_training] or loaders[-1:]
+    if len(loaders) > 1:
+        raise InputError(
+            f'{len(loaders)} PlannedLoaders are being iterated, so a batch augment cannot tell '
+            'whose batch it gets. Give BatchSyncRandomResize and TokenLabelMixup loader=, and use '
+            'one for each loader.'
+        )
+    return loaders[0] if loaders else None
 
-    It is no ``DataLoader``, so that no trainer shards it again. It takes that class's options,
-    and those of ``SpeedSettings``.
+
+class PlannedLoader:
+    """Loads this rank's batches in the order that one of mmbatch's samplers plans.
+
+    Use it in place of ``DataLoader``. It seeds the random generators for each sample, gives
+    each batch its planned scale, and can resume at any step. It is not a subclass of
+    ``DataLoader``, so no trainer splits its batches among the ranks a second time.
 
     Args:
-        dataset: A plain dataset.
-        sampler: One of mmbatch's three, which may also be given as ``batch_sampler``.
-        batch_size: For a sampler that has none.
-        drop_last: It changes nothing, as every training batch is full.
+        dataset: Any dataset that has a length and can be indexed.
+        sampler: A ``MultiSourceSampler``, ``DistributedBalancedSampler`` or ``MultiScaleSampler``
+            that was built on ``dataset``. Default: ``None``.
+        batch_size: One rank's batch size, if the sampler has none. Default: ``None``.
+        batch_sampler: Another name for ``sampler``. Give one of the two. Default: ``None``.
+        drop_last: Has no effect, because every training batch is full. Default: ``False``.
+        num_workers: The number of worker processes. Default: ``0``.
+        collate_fn: Turns a list of samples into a batch. None is torch's ``default_collate``.
+            Default: ``None``.
+        swap: Whether to run the hosts' pipeline transforms on lazy images, which is faster.
+            Default: ``True``.
+        image_cache_gb: The most memory that this rank uses for decoded images. None is a share of
+            the free memory, and 0 turns the cache off. Default: ``None``.
+        recent_partners: Whether Mosaic and MixUp take their extra samples from this rank's last
+            few steps, whose images are still in the cache. Default: ``False``.
+        **options: The other arguments of ``DataLoader``, such as ``pin_memory``.
 
     Attributes:
-        reserved: Whether a loop calls ``take``, so that any other pass leaves the position alone.
-            The loop then counts the damaged files too, over all ranks.
+        planned_dataset: The wrapper around ``dataset`` that the workers read.
+        reserved: Whether the loader belongs to one of mmbatch's train loops. That loop iterates
+            with ``take`` and counts the damaged files. Other passes leave the position alone.
+
+    Example:
+        >>> import mmbatch
+        >>> dataset = list(range(8))
+        >>> loader = mmbatch.PlannedLoader(dataset, mmbatch.MultiSourceSampler(dataset, 4, seed=0))
+        >>> for epoch in range(loader.position[0], 2):
+        ...     loader.set_epoch(epoch)
+        ...     for batch in loader:
+        ...         state = loader.state_dict()  # Save this with the model.
+        >>> batch.shape, state['epoch'], state['step']
+        (torch.Size([4]), 1, 2)
     """
 
-    collate_fn: Callable[..., object]
+    collate_fn: Callable[..., Any]
     num_workers: int
     persistent_workers: bool
     prefetch_factor: int | None
@@ -60,12 +104,17 @@ class PlannedLoader:
 
     def __init__(
         self,
-        dataset: Sized,
+        dataset: Dataset[Any] | Sized,
         sampler: BatchPlan | None = None,
         *,
         batch_size: int | None = None,
         batch_sampler: BatchPlan | None = None,
         drop_last: bool = False,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        swap: bool = True,
+        image_cache_gb: float | None = None,
+        recent_partners: bool = False,
         **options: Any,
     ) -> None:
         plan = batch_sampler if sampler is None else sampler
@@ -78,40 +127,72 @@ class PlannedLoader:
             raise InputError('The sampler shuffles. Remove shuffle=True from PlannedLoader.')
         if not options.get('in_order', True):
             raise InputError('in_order=False would train on the batches out of order. Remove it.')
-        if isinstance(plan.dataset, Sized) and len(plan.dataset) != len(dataset):
+        settings = SpeedSettings(swap, image_cache_gb, recent_partners)
+        planned = PlannedDataset.for_loader(dataset, plan.is_training, settings)
+        if isinstance(plan.dataset, Sized) and len(plan.dataset) != len(planned):
             raise InputError(
                 f"The sampler was built on {len(plan.dataset):,} samples, but the loader's dataset "
-                f'has {len(dataset):,}. Give both the same dataset.'
+                f'has {len(planned):,}. Give both the same dataset.'
             )
+        check_class_names(dataset)
         if batch_size is not None:
             plan.take_batch_size(batch_size)
-        self.sampler = plan
+        self.sampler, self.planned_dataset, self._dataset = plan, planned, dataset
         self.batch_sampler: object = plan
-        planned = dataset if isinstance(dataset, PlannedDataset) else PlannedDataset(dataset)
-        self.dataset = FetchedDataset(planned, plan.is_training, SpeedSettings.taken_from(options))
         self.damaged = DamagedFiles()
-        vars(self).update(options_of(DataLoader(self.dataset, **options)))
+        checked = DataLoader(planned, num_workers=num_workers, collate_fn=collate_fn, **options)
+        vars(self).update(options_of(checked))
         # Hosts' hooks set this to None, as on a DataLoader, to restart persistent workers.
         self._iterator: Fetcher | None = None
-        self._open: list[Pass] = []
-        self._looked_at: Position | None = None
-        self._unchecked: Mapping[str, Any] | None = None
+        self._open_passes: dict[Pass, BatchInfo | None] = {}
+        self._peeks: tuple[Position | None, int] = None, 0
+        self._unchecked_state: Mapping[str, Any] | None = None
         self._has_begun = False
+        # Whether the last batch may be in training: it is not for evaluation, and no pass over
+        # another loader has been started since.
+        self._is_training = False
+
+    @property
+    def dataset(self) -> Any:
+        """The dataset that the loader was given."""
+        return self.planned_dataset
 
     @property
     def batch_size(self) -> int:
+        """One rank's batch size, at the first scale."""
         return self.sampler.batch_size
+
+    @property
+    def position(self) -> tuple[int, int]:
+        """The epoch, and the number of its batches that have been trained on."""
+        return self.sampler.cursor.read_position()[:2]
+
+    @property
+    def batch_info(self) -> BatchInfo | None:
+        """The batch that the loader returned last, or None between passes."""
+        return _ACTIVE.get(self)
+
+    @batch_info.setter
+    def batch_info(self, info: BatchInfo | None) -> None:
+        _ACTIVE.pop(self, None)
+        if info is not None:
+            _ACTIVE[self] = info
 
     def __len__(self) -> int:
         return self.sampler.steps
 
     def __iter__(self) -> Iterator[Any]:
+        for loader in list(_ACTIVE):
+            loader._is_training = False
+        return self._batches()
+
+    def _batches(self) -> Iterator[Any]:
         plan = self.sampler
         if self.reserved:
             batches = self._fetcher(shared=False).fetch(plan.on_rank(plan.rank), plan.epoch, 0)
         else:
-            if (state := take_withheld_state(self, callers(*FIT_LOOP_MODULES))) is not None:
-                epoch = plan.epoch  # Lightning has set it already, and that wins over the state's.
+            if (state := take_undelivered_state(self)) is not None:
+                epoch = plan.epoch  # Lightning has called set_epoch already.
                 self.load_state_dict(state)
                 self.set_epoch(epoch)
             batches = self.take()
@@ -119,82 +200,77 @@ class PlannedLoader:
             yield data
 
     def take(self, endless: bool = False) -> Iterator[tuple[BatchInfo, Any]]:
-        """A pass that moves the position, and tells batch augments each batch's step.
+        """Yield each batch with its ``BatchInfo``, and move the position.
 
         Args:
-            endless: Go on into the later epochs without a pause.
+            endless: Whether to go on into the later epochs without a pause.
         """
-        if self._unchecked is not None:
-            refuse_changes(self.changes_since(self._unchecked), self._unchecked['epoch'])
-            self._unchecked = None
-        plan, cursor, before = self.sampler, self.sampler.cursor, Training.current
+        if (state := self._unchecked_state) is not None:
+            refuse_changes(self.changes_since(state), state['epoch'])
+            self._unchecked_state = None
+        plan, cursor, passes = self.sampler, self.sampler.cursor, self._open_passes
         plan.prepare_pass()
-        self._warn_of_a_lost_seed()
-        fetcher, own, batch_info = self._fetcher(shared=not self._open), cursor.begin(), None
-        self._open.append(own)
-        training = Training  # A pass may be closed at exit, when the module's names are gone.
+        self._warn_if_seed_is_lost()
+        fetcher, active = self._fetcher(shared=not passes), cursor.begin()
+        passes[active] = None
         try:
-            for batch_info, data in fetcher.fetch(plan, *own.start[:2], endless):
-                if batch_info.damaged and not self.reserved:
-                    self.damaged.add(batch_info.damaged, warnings.warn)
+            for info, data in fetcher.fetch(plan, *active.start[:2], endless):
+                if info.damaged and not self.reserved:
+                    self.damaged.add(info.damaged, warnings.warn)
                     if self.damaged.are_too_many(self.dataset):
                         raise InputError(self.damaged.refusal())
-                cursor.reach(own, batch_info.step.epoch, batch_info.step.step + 1)
-                Training.current = batch_info
-                yield batch_info, data
-                batch_info.settle()
-            own.finished = True
-            if cursor.current is own:
-                cursor.move(own.epoch + 1)
+                cursor.advance(active, info.step.epoch, info.step.step + 1)
+                self.batch_info = passes[active] = info
+                self._is_training = plan.is_training and torch.is_grad_enabled()
+                yield info, data
+                info.settle()
+            active.finished = True
         finally:
-            self._open = [other for other in self._open if other is not own]
-            if training.current is batch_info:
-                training.current = before if self._open else None
-            if cursor.current is own and not own.finished:
-                self._forget_if_a_look(own)
+            if _ACTIVE is not None:  # At exit, Python may have cleared this module already.
+                self._close(active)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass ``epoch``. A position just loaded for that epoch is kept."""
+        """Make the next pass ``epoch``. A position that was just loaded for that epoch is kept."""
         self.sampler.set_epoch(epoch)
 
     def seek(self, epoch: int, step: int) -> None:
-        """Make the next pass begin at a step of ``epoch``. No earlier sample is loaded."""
-        self.sampler.set_epoch(epoch)
-        self.sampler.cursor.move(epoch, step)
-
-    @property
-    def position(self) -> tuple[int, int]:
-        """The epoch, and how many of its batches the caller has taken."""
-        return self.sampler.cursor.position()[:2]
+        """Make the next pass begin at ``step`` of ``epoch``. No earlier sample is loaded."""
+        self.sampler.seek(epoch, step)
 
     def state_dict(self) -> State:
-        """The seeds, the position and the fingerprint. Any rank's serves all ranks."""
-        epoch, step = self.position
+        """Return the seeds, the position and the fingerprint. Any rank's state serves all ranks."""
+        cursor = self.sampler.cursor
+        saved, latest = cursor.saved_position(), cursor.position()
         return {
             'version': PLAN_VERSION,
             'seeds': self.sampler.seeds,
-            'epoch': epoch,
-            'step': step,
+            'epoch': saved[0],
+            'step': saved[1],
+            **({} if latest == saved else {'latest_pass': list(latest[:2])}),
             'world_size': self.sampler.world_size,
             'damaged': dict(self.damaged.files),
             'fingerprint': {**self._fingerprint, **self.sampler.fingerprint()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """Take the stored seeds, and make the next pass go on from the stored position."""
+        """Take the stored seeds, and make the next pass go on from the stored position.
+
+        Args:
+            state: What ``state_dict`` returned.
+            strict: Whether to refuse the state of another plan, such as one with other data.
+        """
         check_version(state)
         if 'world_size' not in state:
             raise InputError("This is a sampler's state. Give it to the sampler's load_state_dict.")
         if strict and state['world_size'] > 1 and get_world_size() == self.sampler.world_size == 1:
-            self._unchecked = state  # The process group may be yet to come.
+            self._unchecked_state = state  # The process group may not exist yet.
         elif strict:
             refuse_changes(self.changes_since(state), state['epoch'])
-        self.sampler.set_seeds(state['seeds'])
-        self.seek(state['epoch'], state['step'])
+        self.sampler.restore(state)
         self.damaged.restore(state.get('damaged', {}))
 
     def changes_since(self, state: Mapping[str, Any]) -> str:
-        """How the plan differs from that of ``state``, a line each. Empty if it doesn't."""
+        """Return one line for each difference between this plan and the plan of ``state``."""
         present = self.state_dict()['fingerprint']
         if state['step'] in (0, len(self)):
             # Between epochs, nothing has been split among the ranks yet.
@@ -202,27 +278,32 @@ class PlannedLoader:
         return plan_changes(state['fingerprint'], present)
 
     def stop_workers(self) -> None:
-        """Left to the garbage collector, persistent workers take 5 s each to stop."""
+        """Stop persistent workers now. The garbage collector would take 5 s for each."""
         self._iterator = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), '_iterator': None, '_open_passes': {}}
 
     @cached_property
     def _fingerprint(self) -> Fingerprint:
-        return dataset_fingerprint(self.dataset)
+        return dataset_fingerprint(self.planned_dataset)
 
     def _fetcher(self, shared: bool) -> Fetcher:
+        """Return the workers for a pass. Only one pass at a time can share the persistent ones."""
         if shared and self._iterator is not None:
             return self._iterator
-        self.dataset.prepare(self.sampler, self.num_workers * (self.prefetch_factor or 0))
+        self.planned_dataset.prepare(self.sampler, self.num_workers * (self.prefetch_factor or 0))
         persistent = shared and self.persistent_workers
-        fetcher = Fetcher(self.dataset, **{**options_of(self), 'persistent_workers': persistent})
+        options = {**options_of(self), 'persistent_workers': persistent}
+        fetcher = Fetcher(self.planned_dataset, **options)
         if persistent:
             self._iterator = fetcher
         return fetcher
 
-    def _warn_of_a_lost_seed(self) -> None:
+    def _warn_if_seed_is_lost(self) -> None:
         plan, is_first, self._has_begun = self.sampler, not self._has_begun, True
-        is_late = is_first and plan.is_training and plan.epoch > 0
-        if is_late and getattr(plan.picker, 'is_unseeded', False):
+        is_resumed = is_first and plan.is_training and plan.epoch > 0
+        if is_resumed and getattr(plan.picker, 'is_unseeded', False):
             warnings.warn(
                 f'The loader begins at epoch {plan.epoch} with no seed and no state, so its order '
                 "doesn't go on from an earlier run's. Lightning restores no state from an epoch's "
@@ -230,11 +311,34 @@ class PlannedLoader:
                 stacklevel=2,
             )
 
-    def _forget_if_a_look(self, dropped: Pass) -> None:
-        """``next(iter(loader))``, often on one rank alone, must not cost the run its epoch."""
-        cursor = self.sampler.cursor
-        if self._open:
-            cursor.current = self._open[-1]
-        # Only once, or a loop that takes each batch so would get the same one for ever.
-        elif dropped.handed_over <= dropped.start[1] + 1 and self._looked_at != dropped.start:
-            cursor.next = self._looked_at = dropped.start
+    def _close(self, closed: Pass) -> None:
+        """End a pass, whether it reached the end of its epoch or was dropped."""
+        cursor, passes = self.sampler.cursor, self._open_passes
+        last_batch = passes.pop(closed)
+        outer = next(reversed(passes), None)
+        if self.batch_info is last_batch:
+            self.batch_info = passes[outer] if outer else None
+        if cursor.current is not closed:
+            return
+        if closed.finished:
+            cursor.current = None
+        elif outer is not None:
+            cursor.current = outer
+        if not closed.finished and closed.produced <= closed.start[1] + 1:
+            self._undo_peek(closed, is_nested=outer is not None)
+
+    def _undo_peek(self, peek: Pass, is_nested: bool) -> None:
+        """Give back the batch that ``next(iter(loader))`` took, often on one rank only."""
+        cursor, (epoch, step, _) = self.sampler.cursor, peek.start
+        cursor.next = peek.start
+        if cursor.training_pass is peek:
+            # This may also be a loop that stopped after one step, and that is about to save. So
+            # the position counts the batch until another pass begins.
+            cursor.training_pass = None
+        elif not is_nested:
+            cursor.current = None
+        count = self._peeks[1] + 1 if self._peeks[0] == peek.start else 1
+        if count >= _MAX_PEEKS and not is_nested and self.sampler.is_training:
+            # The caller takes every batch in this way, and must not get the same one for ever.
+            cursor.next = (epoch, step + 1, 0) if step + 1 < len(self) else (epoch + 1, 0, 0)
+        self._peeks = cursor.next, count

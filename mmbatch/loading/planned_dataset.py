@@ -1,8 +1,11 @@
-"""Carries the plan into the workers: the scale, and a seed for each sample."""
+"""The dataset wrapper that loads a planned batch: it seeds each sample and passes on the scale."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import nullcontext
-from typing import Any
+from dataclasses import replace
+from itertools import count
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import numpy as np
 from mmengine.registry import DATASETS as ALL_DATASETS
@@ -10,41 +13,145 @@ from mmengine.structures import BaseDataElement
 from torch.utils.data import Dataset, get_worker_info
 
 from mmbatch.context import PLANNED_SCALE, SampleContext, current_sample, scale_not_taken
-from mmbatch.datasets.pipelines import bind_transforms, pipeline_owners, pipeline_transforms
+from mmbatch.datasets.pipelines import bind_transforms, pipeline_owners
 from mmbatch.datasets.source_marker import SourceMarker
+from mmbatch.datasets.wrappers import leaf_datasets
 from mmbatch.errors import InputError
-from mmbatch.loading.seeding import OwnGenerators, own_generators, preserve_rng_state, seed_sample
+from mmbatch.loading.damaged_files import damaged_file, replacement_indices
+from mmbatch.loading.seeding import SampleSeeder, preserve_rng_state
+from mmbatch.loading.speed_settings import SpeedSettings
 from mmbatch.plan.hashing import extend_keys, make_key
 from mmbatch.plan.partners import Partners
 from mmbatch.registry import DATASETS
+from mmbatch.samplers.batch_plan import BatchPlan
+from mmbatch.samplers.partners import follow_shares
 from mmbatch.samplers.planned_batch import FirstIndex, PlannedBatch
+from mmbatch.samplers.recent import RecentDraws, recent_steps
+from mmbatch.storage.image_cache import ImageCache
+from mmbatch.tracing.dataset import replayed_transforms, swapped_dataset
 
-_OWN = ('dataset', 'partners', 'model_resizes', 'marker')
+
+class Request(NamedTuple):
+    """What a ``PlannedLoader`` sends to a worker.
+
+    Attributes:
+        recent: The indices of the last few steps, if the pipeline takes partners from them.
+    """
+
+    batch: PlannedBatch
+    recent: list[int] | None
+
+
+class Loaded(NamedTuple):
+    """A batch's samples, with the fields of its ``BatchInfo`` that only the worker knows."""
+
+    samples: PlannedBatch
+    needs_resize: bool
+    damaged: tuple[str, ...]
 
 
 @DATASETS.register_module()
-class PlannedDataset(Dataset[object]):
-    """Loads a planned batch. All other attributes are the wrapped dataset's, to read and to set.
+class PlannedDataset(Dataset[Any]):
+    """Wraps a dataset so that a plain ``DataLoader`` seeds each sample and passes on its scale.
+
+    Build the sampler on the wrapper. ``PlannedLoader`` does all this without it. Reading or setting
+    any other attribute reaches the wrapped dataset.
 
     Args:
         dataset: A dataset or its config.
-        model_resizes: Whether your own code resizes to the planned scale after the loader.
+        model_resizes: Whether your own code resizes to the planned scale after the loader. If
+            False, a batch that nothing resized is an error. Default: ``False``.
+
+    Example:
+        >>> import torch
+        >>> import mmbatch
+        >>> class Noise(torch.utils.data.Dataset):
+        ...     def __len__(self):
+        ...         return 8
+        ...     def __getitem__(self, index):
+        ...         return torch.rand(2)
+        >>> def first_batch():
+        ...     dataset = mmbatch.PlannedDataset(Noise())
+        ...     sampler = mmbatch.MultiSourceSampler(dataset, 4, seed=0)
+        ...     return next(iter(torch.utils.data.DataLoader(dataset, 4, sampler=sampler)))
+        >>> torch.equal(first_batch(), first_batch())
+        True
     """
 
-    def __init__(self, dataset: Any, model_resizes: bool = False) -> None:
+    # These are the wrapper's own attributes. All others are the wrapped dataset's.
+    dataset: Any
+    model_resizes: bool
+    partners: Partners | None
+    _marker: SourceMarker
+    _settings: SpeedSettings
+    _skips_damaged: bool
+    _cache: ImageCache | None
+    _traced: Any
+    _seeder: SampleSeeder | None
+
+    def __init__(
+        self, dataset: Dataset[Any] | Sized | dict[str, Any], model_resizes: bool = False
+    ) -> None:
         self.dataset = ALL_DATASETS.build(dataset) if isinstance(dataset, dict) else dataset
         self.model_resizes = model_resizes
-        self.partners: Partners | None = None
-        self.marker = SourceMarker(self.dataset)
+        self._marker = SourceMarker(self.dataset)
+        self._settings, self._skips_damaged = SpeedSettings(swap=False), False
+        self.partners = self._cache = self._traced = self._seeder = None
         bind_transforms(self.dataset)
+
+    @classmethod
+    def for_loader(
+        cls, dataset: Any, is_training: bool, settings: SpeedSettings
+    ) -> 'PlannedDataset':
+        """Return a new wrapper for a ``PlannedLoader``.
+
+        In training, it also applies the speed settings and replaces samples with damaged files.
+        """
+        is_wrapped = isinstance(dataset, PlannedDataset)
+        planned = cls(dataset.dataset, dataset.model_resizes) if is_wrapped else cls(dataset)
+        is_test = any(getattr(leaf, 'test_mode', False) for leaf in leaf_datasets(planned))
+        planned._skips_damaged = is_training and not is_test
+        planned._settings = settings if planned._skips_damaged else replace(settings, swap=False)
+        return planned
+
+    def prepare(self, plan: BatchPlan, in_flight: int) -> None:
+        """Bind the pipeline to the plan. Call this before workers start, as hooks may change it.
+
+        Args:
+            in_flight: The most batches that are being loaded at a time.
+        """
+        bind_transforms(self)
+        follow_shares(self, plan.shares, self._settings.recent_partners)
+        self._traced = self._seeder = None
+        if self._cache is None and self._skips_damaged:
+            steps = recent_steps(plan.batch_size) + in_flight if self.reads_recent else 0
+            size = sum(map(len, leaf_datasets(self)))
+            self._cache = self._settings.make_cache(size, 2 * steps * max(plan.batch_sizes))
+
+    @property
+    def options(self) -> SpeedSettings:
+        return self._settings
+
+    @property
+    def reads_recent(self) -> bool:
+        """Whether the pipeline takes partners from the samples of the last few steps."""
+        settings = self._settings
+        return settings.recent_partners or (settings.swap and bool(replayed_transforms(self)))
+
+    def replays(self, transform: object) -> bool:
+        """Return whether a transform gets the plan's recent samples in place of its own cache."""
+        return self._settings.swap and transform in replayed_transforms(self)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: int) -> object:
-        return self._load(SampleContext(None, 0, index, self, self.partners))
+    def __getitem__(self, index: int) -> Any:
+        return self._load_sample(SampleContext(None, 0, index, self, self.partners))
 
-    def __getitems__(self, indices: Sequence[int]) -> object:
+    def __getitems__(self, indices: Any) -> Any:
+        if isinstance(indices, Request):
+            # The generators stay seeded for the collate function. The loader restores them.
+            return self._load_batch(*indices)
         batch = indices[0].batch if isinstance(indices[0], FirstIndex) else indices
         if not isinstance(batch, PlannedBatch) or batch != indices:
             raise InputError(
@@ -53,56 +160,85 @@ class PlannedDataset(Dataset[object]):
                 "mmbatch's samplers on the PlannedDataset with the loader's batch size."
             )
         with preserve_rng_state() if get_worker_info() is None else nullcontext():
-            samples, scale_owed = self.load(batch)
-        if scale_owed:
+            loaded = self._load_batch(batch, None)
+        if loaded.needs_resize:
             raise scale_not_taken(batch.scale)
-        return samples
-
-    def load(self, batch: PlannedBatch) -> tuple[PlannedBatch, bool]:
-        """The samples, and whether they have yet to be resized. It seeds the global generators."""
-        samples, scale_owed = PlannedBatch(), False
-        for name in PlannedBatch.__slots__:
-            setattr(samples, name, getattr(batch, name))
-        seeds = extend_keys(make_key(batch.step_key, 'sample'), np.asarray(batch.places))
-        pipelines = own_generators(pipeline_transforms(self.dataset))
-        samples += [None] * len(batch)
-        for place in self._order(seeds):
-            context = SampleContext(batch.scale, batch.epoch, batch[place], self, self.partners)
-            samples[place] = self._load_seeded(context, int(seeds[place]), pipelines)
-            scale_owed |= not (batch.scale is None or context.scale_taken or self.model_resizes)
-        return samples, scale_owed
+        return loaded.samples
 
     def __getattr__(self, name: str) -> Any:
-        if name in _OWN or name.startswith('__'):
+        if name in PlannedDataset.__annotations__ or name.startswith('__'):
             raise AttributeError(name)
         return getattr(self.dataset, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        # Hooks switch pipelines by assigning to the loader's dataset.
-        if name in _OWN:
+        if name in PlannedDataset.__annotations__:
             super().__setattr__(name, value)
         else:
+            # Hooks switch pipelines by assigning to the loader's dataset.
             for owner in pipeline_owners(self.dataset) if name == 'pipeline' else [self.dataset]:
                 setattr(owner, name, value)
 
-    def _order(self, seeds: np.ndarray) -> Sequence[int]:
-        return range(len(seeds))
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), '_traced': None, '_seeder': None}
 
-    def _load_seeded(self, context: SampleContext, key: int, own: list[OwnGenerators]) -> object:
-        seed_sample(key, own)
-        return self._load(context)
+    def _load_batch(self, batch: PlannedBatch, recent_indices: Sequence[int] | None) -> Loaded:
+        keys = extend_keys(make_key(batch.step_key, 'sample'), np.asarray(batch.places))
+        order, recent = list(range(len(batch))), None
+        if recent_indices is not None:
+            shares = self.partners and self.partners.shares
+            layout = shares.layout if shares and shares.single_source else None
+            recent = RecentDraws(self, recent_indices, layout, self._settings.recent_partners)
+            # A transform may mix in the batch's earlier samples, and a batch may be sorted by
+            # source. So the samples are loaded in a random order.
+            order = keys.argsort().tolist()
+        if self._seeder is None or self._seeder.epoch != batch.epoch:
+            self._seeder = SampleSeeder(self.dataset, batch.epoch)
+        samples, needs_resize = batch.with_items([None] * len(batch)), False
+        damaged: list[str] = []
+        # The training loop may share one of the dataset's generators.
+        with preserve_rng_state(self._seeder.generators):
+            for place in order:
+                context = SampleContext(
+                    batch.scale, batch.epoch, batch[place], self, self.partners, recent, self._cache
+                )
+                samples[place] = self._load_or_replace(
+                    context, int(keys[place]), self._seeder, damaged
+                )
+                needs_resize |= not (batch.scale is None or context.scale_taken)
+        return Loaded(samples, needs_resize and not self.model_resizes, tuple(damaged))
 
-    @property
-    def _source(self) -> Any:
-        return self.dataset
+    def _load_or_replace(
+        self, context: SampleContext, key: int, seeder: SampleSeeder, damaged: list[str]
+    ) -> object:
+        """Load a sample or, if one of its files is damaged, another sample of the same source."""
+        first, others = context.index, None
+        for attempt in count(1):
+            seeder.seed(key)
+            try:
+                return self._load_sample(context)
+            except Exception as error:
+                may_skip = self._skips_damaged and isinstance(first, Integral)
+                if not may_skip or (path := damaged_file(error)) is None:
+                    raise
+            damaged.append(path)
+            others = others or replacement_indices(self, self.partners, context.epoch, first, key)
+            if (index := next(others, None)) is None:
+                break
+            context.index, key = index, make_key(key, attempt)
+        raise InputError(
+            f"{path} can't be decoded, and nor can any other file of its source that was tried. "
+            'Check how the source was copied or unpacked.'
+        )
 
-    def _load(self, context: SampleContext) -> object:
+    def _load_sample(self, context: SampleContext) -> object:
+        if self._settings.swap and self._traced is None:
+            self._traced = swapped_dataset(self.dataset)
         token = current_sample.set(context)
         try:
-            sample = self._source[context.index]
+            sample = (self._traced if self._settings.swap else self.dataset)[context.index]
         finally:
             current_sample.reset(token)
-        self.marker.mark(sample, context.index)
+        self._marker.mark(sample, context.index)
         if context.scale and isinstance(sample, Mapping):
             data_sample = sample.get('data_samples')
             if isinstance(data_sample, BaseDataElement):

@@ -1,4 +1,4 @@
-"""The settings by which a planned loader does less work."""
+"""The settings that make a planned loader faster."""
 
 from dataclasses import dataclass
 
@@ -6,15 +6,15 @@ from mmbatch.errors import check_flag, check_number
 from mmbatch.storage.free_memory import default_cap
 from mmbatch.storage.image_cache import ImageCache, is_supported
 
-_GB, _MOST_GB = 10**9, 10**4
+_GB, _MAX_GB = 10**9, 10**4
 
 
 @dataclass(frozen=True)
 class SpeedSettings:
-    """Options of ``PlannedLoader``, and of the train loops.
+    """The speed options of ``PlannedLoader`` and of the train loops.
 
     Attributes:
-        swap: Run the hosts' pipeline steps on pictures.
+        swap: Run the hosts' pipeline transforms on lazy images.
         image_cache_gb: The cap on this rank's decoded images. None follows the free memory.
         recent_partners: Take Mosaic's and MixUp's partners from this rank's last few steps.
     """
@@ -27,7 +27,7 @@ class SpeedSettings:
         check_flag('swap', self.swap)
         check_flag('recent_partners', self.recent_partners)
         if self.image_cache_gb is not None:
-            check_number('image_cache_gb', self.image_cache_gb, 0, _MOST_GB)
+            check_number('image_cache_gb', self.image_cache_gb, 0, _MAX_GB)
 
     @classmethod
     def taken_from(cls, options: dict[str, object]) -> 'SpeedSettings':

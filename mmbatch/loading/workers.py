@@ -1,4 +1,4 @@
-"""Loader workers that outlive a SIGTERM to the whole job.
+"""Keeps loader workers alive when the whole job gets a SIGTERM.
 
 Clusters and torchrun signal every process, and a dead worker would end the run before it had saved.
 """
@@ -17,13 +17,13 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 
 def shield_workers(loader: object) -> None:
-    """After this, only the training process can terminate the workers of a ``DataLoader``."""
+    """Make the workers of a ``DataLoader`` ignore a SIGTERM from any process but their parent."""
     if not (
         isinstance(loader, DataLoader) and loader.num_workers and hasattr(signal, 'sigwaitinfo')
     ):
         return
-    if not isinstance(loader.worker_init_fn, _ObeyOwner):
-        loader.worker_init_fn = _ObeyOwner(loader.worker_init_fn)
+    if not isinstance(loader.worker_init_fn, _WorkerInit):
+        loader.worker_init_fn = _WorkerInit(loader.worker_init_fn)
     if type(loader) is DataLoader:
         loader.__class__ = _ShieldedLoader
 
@@ -44,22 +44,22 @@ class _ShieldedLoader(DataLoader[object]):
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-class _ObeyOwner:
-    def __init__(self, then: Callable[[int], None] | None) -> None:
-        self._then = then
-        self._owner = os.getpid()
+class _WorkerInit:
+    def __init__(self, user_init: Callable[[int], None] | None) -> None:
+        self._user_init = user_init
+        self._parent = os.getpid()
 
     def __call__(self, worker_id: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=self._wait_for_owner, daemon=True).start()
-        # Else a batch that can't be sent is dropped, and the training process waits for ever.
+        threading.Thread(target=self._exit_on_parent_sigterm, daemon=True).start()
+        # By default a batch that can't be sent is dropped, and the training process waits for ever.
         queues.Queue._on_queue_feeder_error = staticmethod(_end_worker)  # type: ignore[attr-defined]
         gc.freeze()  # A collection would make the worker copy every page of objects that it shares.
-        if self._then is not None:
-            self._then(worker_id)
+        if self._user_init is not None:
+            self._user_init(worker_id)
 
-    def _wait_for_owner(self) -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != self._owner:
+    def _exit_on_parent_sigterm(self) -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != self._parent:
             pass
         os._exit(0)
 

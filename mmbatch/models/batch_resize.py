@@ -2,15 +2,19 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from mmengine.logging import print_log
 from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
 
-from mmbatch.context import PLANNED_SCALE, Step, note_resize, take_batch_scale
+from mmbatch.context import PLANNED_SCALE, Scale, Step
 from mmbatch.errors import InputError, InputTypeError, check_choice, check_int
+from mmbatch.loading.loader import PlannedLoader
 from mmbatch.models.resize_samples import resize_samples
+from mmbatch.models.step_reader import StepReader
 from mmbatch.ops.checks import check_span, describe
 from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.resizing.batches import MAX_SIDE, MODES, resize_images
@@ -18,7 +22,6 @@ from mmbatch.ops.resizing.image import Shape
 from mmbatch.plan.hashing import below, extend_keys, make_key
 from mmbatch.plan.progressive import heights_in_use
 from mmbatch.registry import MODELS
-from mmbatch.samplers.seed import StepReader
 
 # Rounding a width to the divisor changes the aspect ratio by less than this at usual sizes.
 _NOTABLE_DISTORTION = 1.25
@@ -26,22 +29,41 @@ _NOTABLE_DISTORTION = 1.25
 
 @MODELS.register_module()
 class BatchSyncRandomResize(nn.Module):
-    """Resizes each training batch, with its targets, to a size on which all ranks agree.
+    """Resizes each training batch and its targets to a random size that all ranks share.
 
-    The height is a function of the seed and the iteration. Under ``MultiScaleSampler`` the
-    planned scale is used instead, and no sizes need be given.
+    This is the multi-scale training of YOLOX (Ge et al. 2021). The height is computed from the
+    seed and the iteration, so no rank waits for another. The width keeps the aspect ratio. Under
+    ``MultiScaleSampler`` the batch's planned scale is used instead, and no sizes have to be given.
+
+    The input is a (B, C, H, W) tensor with its targets. The output is the same pair at the new
+    size. In eval mode, nothing changes.
 
     Args:
-        random_size_range: The lowest and highest height, both included.
-        interval: The number of iterations for which a height is kept.
+        random_size_range: The lowest and the highest height, both included. Default: ``None``.
+        interval: The number of iterations for which a height is kept. Default: ``10``.
         size_divisor: Heights from the range, and all widths, are multiples of this.
-        random_sizes: The heights to draw from, in place of a range.
+            Default: ``32``.
+        random_sizes: The heights to draw from, in place of a range. Default: ``None``.
         interpolations: A mode of ``F.interpolate``, or a list to draw from at each iteration.
-        progressive: ``{epoch: (low, high)}``, the heights in use from that epoch on.
-        seed: None means rank 0's Runner seed, else fresh entropy that all ranks share.
+            Default: ``'bilinear'``.
+        progressive: ``{epoch: (low, high)}``, the range of heights in use from each epoch on.
+            Default: ``None``.
+        seed: The seed of the sizes. None takes the loader's or the Runner's seed, or else a random
+            one that all ranks share. Default: ``None``.
+        loader: The ``PlannedLoader`` whose batches this module gets. You need it only if you
+            iterate over several loaders at the same time. Default: ``None``.
+
+    Example:
+        >>> import torch
+        >>> import mmbatch
+        >>> resize = mmbatch.BatchSyncRandomResize(random_sizes=[64])
+        >>> targets = [dict(boxes=torch.tensor([[0.0, 0.0, 16.0, 8.0]]))]
+        >>> images, targets = resize(torch.rand(1, 3, 32, 32), targets)
+        >>> images.shape, targets[0]['boxes'].tolist()
+        (torch.Size([1, 3, 64, 64]), [[0.0, 0.0, 32.0, 16.0]])
     """
 
-    #: The hosts' classes of this name lack this attribute.
+    #: Tells this class from the hosts' classes of the same name.
     takes_planned_scale = True
 
     def __init__(
@@ -52,8 +74,9 @@ class BatchSyncRandomResize(nn.Module):
         *,
         random_sizes: Sequence[int] | None = None,
         interpolations: str | Sequence[str] = 'bilinear',
-        progressive: Mapping[int | str, Sequence[int]] | None = None,
+        progressive: Mapping[int, Sequence[int]] | Mapping[str, Sequence[int]] | None = None,
         seed: int | None = None,
+        loader: PlannedLoader | None = None,
     ) -> None:
         super().__init__()
         self.interval = check_int('interval', interval)
@@ -69,16 +92,16 @@ class BatchSyncRandomResize(nn.Module):
                 'or give progressive to MultiScaleSampler.'
             )
         self.in_use = heights_in_use(progressive, self.heights)
-        self._steps = StepReader(seed)
+        self._steps = StepReader(seed, loader)
         self.seed = self._steps.seed
         self._warned = False
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch that ``progressive`` reads where no loader or Runner gives one."""
+        """Set the epoch for ``progressive``, if no loader or Runner gives one."""
         self._steps.epoch = check_int('epoch', epoch, 0)
 
     @uncompiled
-    def forward(self, inputs: Tensor, data_samples: object = None) -> tuple[Tensor, object]:
+    def forward(self, inputs: Tensor, data_samples: Any = None) -> tuple[Tensor, Any]:
         """Resize ``inputs`` (B, C, H, W) and their targets. In eval mode, change nothing."""
         if not self.training:
             return inputs, data_samples
@@ -91,16 +114,24 @@ class BatchSyncRandomResize(nn.Module):
         return resize_images(inputs, shape, mode), data_samples
 
     def step(self, shape: Shape, data_samples: object) -> tuple[Shape, str, object]:
-        """All of a training call but the pixels: the new (height, width), mode and targets."""
-        step = self._steps.read()
-        new = _planned_shape(shape, data_samples) or self._drawn_shape(shape, step)
-        note_resize((new[1], new[0]))
+        """Return the new (height, width), the interpolation mode and the resized targets.
+
+        This is all of a training call except the resizing of the pixels.
+        """
+        step, batch, repeats = self._steps.read()
+        if repeats >= self.interval and self.heights:
+            # A few calls for one batch are views of it, which share its size. Further calls are
+            # for batches from elsewhere.
+            step = replace(step, iteration=step.iteration + repeats, scale=None)
+        new = _planned_shape(shape, data_samples, step.scale) or self._drawn_shape(shape, step)
+        if batch is not None:
+            batch.needs_resize, batch.resized_to = False, (new[1], new[0])
         self._note_distortion(shape, new)
         choice = make_key(step.seed, 'interpolation', step.iteration) % len(self.interpolations)
         return new, self.interpolations[choice], resize_samples(data_samples, shape, new)
 
     def drawn_heights(self, seed: int, epoch: int, iterations: np.ndarray) -> np.ndarray:
-        """The height at each of ``iterations``, which lie in ``epoch``, where none is planned."""
+        """Return the random height for each of ``iterations``, which lie in ``epoch``."""
         in_use = np.array([self.heights[place] for place in self.in_use.at(epoch)])
         keys = extend_keys(make_key(seed, 'height'), iterations // self.interval)
         return in_use[below(keys, len(in_use))]
@@ -135,9 +166,9 @@ class BatchSyncRandomResize(nn.Module):
 def take_first_resize(
     augments: list[nn.Module], shape: Shape, samples: object
 ) -> tuple[Shape, str, object]:
-    """Remove a resize that leads ``augments`` and take its ``step``, so that it can share a pass.
+    """If the first of ``augments`` is our resize, remove it and return the result of its ``step``.
 
-    The caller resizes the pixels to the (height, width) that comes back, in the mode that does.
+    The caller then resizes the pixels itself, in the same pass in which it normalises them.
     """
     first = augments[0] if augments else None
     is_hooked = first is not None and (first._forward_hooks or first._forward_pre_hooks)
@@ -172,8 +203,8 @@ def _heights(limits: Sequence[int] | None, sizes: object, divisor: int) -> tuple
     return heights
 
 
-def _planned_shape(shape: Shape, samples: object) -> Shape | None:
-    """The (height, width) that the plan asks of a batch that has ``shape``, if it asks."""
+def _planned_shape(shape: Shape, samples: object, scale: Scale | None) -> Shape | None:
+    """Return the planned (height, width) of a batch that now has ``shape``, if one is planned."""
     listed = samples if isinstance(samples, (list, tuple)) else ()
     fields = [vars(sample) for sample in listed if isinstance(sample, BaseDataElement)]
     scales = {tuple(sample.get(PLANNED_SCALE) or ()) for sample in fields}
@@ -182,9 +213,9 @@ def _planned_shape(shape: Shape, samples: object) -> Shape | None:
             f'The samples of one batch have different planned scales: {sorted(scales)}. Let '
             'MultiScaleSampler make the batches, and do not merge or regroup them.'
         )
-    if not (scale := take_batch_scale() or next(iter(scales), None)):
+    if not (planned := scale or next(iter(scales), None)):
         return None
-    width, height = scale
+    width, height = planned
     # If the pipeline resized the images already, a larger batch is only padded and stays as it is.
     is_done = fields and all(
         tuple(sample.get('img_shape', ())[:2]) == (height, width)

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from mmbatch.context import Scale, Training
+from mmbatch.context import Scale
 from mmbatch.errors import InputError
 from mmbatch.hosts import has_class_name, has_role
+from mmbatch.loading.loader import active_loader
 
 
 def fit_preprocessor(model: nn.Module, scales: Iterable[Sequence[int]]) -> None:
@@ -73,7 +74,8 @@ def _check_batch(
     inputs = output.get('inputs') if isinstance(output, Mapping) else None
     if training and isinstance(inputs, Tensor) and inputs.ndim == 4:
         scale = (int(inputs.shape[3]), int(inputs.shape[2]))
-        batch_scale = Training.current and Training.current.step.scale
+        loader = active_loader()
+        batch_scale = loader.batch_info.step.scale if loader and loader.batch_info else None
         if scale not in ([batch_scale] if batch_scale else vars(preprocessor)['planned_scales']):
             raise InputError(
                 f'The model got a batch of {scale[0]}×{scale[1]} (w×h), which MultiScaleSampler '

@@ -1,14 +1,16 @@
 """Mixup and CutMix in the training step, with labels or label maps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from mmbatch.context import current_runner
 from mmbatch.errors import InputError
-from mmbatch.hosts.call_stack import calling_runner
 from mmbatch.hosts.mmengine.structures import class_target
+from mmbatch.loading.loader import PlannedLoader
 from mmbatch.models.label_smoothing import smooth_once
+from mmbatch.models.step_reader import StepReader
 from mmbatch.ops.checks import Size, describe
 from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.mixing.draw import MixDraw
@@ -17,11 +19,10 @@ from mmbatch.ops.mixing.mixer import Mixer
 from mmbatch.ops.tokens.label_maps import stack_arrays
 from mmbatch.plan.hashing import make_key
 from mmbatch.registry import MODELS, TRANSFORMS
-from mmbatch.samplers.seed import StepReader
 
-_ELSEWHERE = (
-    "It mixes whole batches, so it can't be a step of a dataset's pipeline. Put it in the data "
-    "preprocessor or in mmpretrain's train_cfg.augments, or mix in the workers with "
+_USAGE_HINT = (
+    "It mixes whole batches, so it can't be a transform in a dataset's pipeline. Put it in the "
+    "data preprocessor or in mmpretrain's train_cfg.augments, or mix in the workers with "
     "collate_fn=dict(type='mmbatch.token_label_collate')."
 )
 
@@ -29,22 +30,76 @@ _ELSEWHERE = (
 @MODELS.register_module()
 @TRANSFORMS.register_module()
 class TokenLabelMixup(Mixer, nn.Module):
-    """Mixes sample i of B with sample B − 1 − i, and builds the targets of the result.
+    """Applies Mixup or CutMix to a batch, and builds its class targets and token targets.
 
-    It takes the arguments of ``Mixer``. Draws are a function of the seed, the rank and the
-    iteration. In eval mode, or with ``mixup_enabled`` set to False, it only builds targets.
+    See Zhang et al. 2018 for Mixup, Yun et al. 2019 for CutMix, and Jiang et al. 2021 for token
+    labels. Sample i of B is mixed with sample B - 1 - i. The random draws are computed from the
+    seed, the rank and the iteration, so a resumed run repeats them. In eval mode, or with
+    ``mixup_enabled`` set to False, the module only builds the targets.
+
+    The input is images (B, channels, H, W), which are changed in place, and their targets. Labels
+    (B,) or (B, C) become soft labels (B, C). ``LabelMaps`` become ``TokenTargets``.
+
+    Args:
+        mixup_alpha: Mixup draws its weight λ from Beta(α, α). 0 turns Mixup off. Default: ``1.0``.
+        cutmix_alpha: The same for CutMix. Default: ``0.0``.
+        cutmix_minmax: The least and the greatest side of CutMix's patch, as fractions of the
+            image's side. This replaces ``cutmix_alpha``. Default: ``None``.
+        prob: The probability that a batch, a pair or a sample is mixed. Default: ``1.0``.
+        switch_prob: The probability of CutMix when both are on. Default: ``0.5``.
+        mode: Whether to draw once for the ``'batch'``, for each ``'pair'``, or for each sample
+            (``'elem'``). Default: ``'batch'``.
+        correct_lam: Whether to compute λ from the part of the patch that lies inside the image.
+            Default: ``True``.
+        label_smoothing: The probability that is spread over all classes. None means 0.1, or 0 if
+            a host's loss smooths the labels itself. Default: ``None``.
+        num_classes: The number of classes, C. Default: ``1000``.
+        label_size: The token grid, as one number or (rows, columns). Default: ``1``.
+        patch_size: The pixels in one token, as one number or (height, width). The grid then
+            follows the size of the images, in place of ``label_size``. Default: ``None``.
+        seed: The seed of the draws. None takes the loader's or the Runner's. Default: ``None``.
+        loader: The ``PlannedLoader`` whose batches this module gets. You need it only if you
+            iterate over several loaders at the same time. Default: ``None``.
+
+    Example:
+        >>> import torch
+        >>> import mmbatch
+        >>> mixup = mmbatch.TokenLabelMixup(cutmix_alpha=1.0, num_classes=10, seed=0)
+        >>> images, targets = mixup(torch.rand(4, 3, 32, 32), torch.tensor([0, 1, 2, 3]))
+        >>> targets.shape
+        torch.Size([4, 10])
     """
 
     target_of = staticmethod(class_target)
 
-    def _finish_init(self) -> None:
+    def __init__(
+        self,
+        mixup_alpha: float = 1.0,
+        cutmix_alpha: float = 0.0,
+        cutmix_minmax: Sequence[float] | None = None,
+        prob: float = 1.0,
+        switch_prob: float = 0.5,
+        mode: str = 'batch',
+        correct_lam: bool = True,
+        label_smoothing: float | None = None,
+        num_classes: int = 1000,
+        label_size: Size = 1,
+        *,
+        patch_size: Size | None = None,
+        seed: int | None = None,
+        loader: PlannedLoader | None = None,
+    ) -> None:
+        draws = mixup_alpha, cutmix_alpha, cutmix_minmax, prob, switch_prob, mode, correct_lam
+        super().__init__(
+            *draws, label_smoothing, num_classes, label_size, patch_size=patch_size, seed=seed
+        )
         if self.rule.mode == 'half':
             raise InputError(
                 "mode='half' drops samples, which only FastCollateTokenLabelMixup can do. "
                 "Use 'batch', 'pair' or 'elem'."
             )
-        self._steps = StepReader(self.seed)
-        self._is_new = True
+        self._steps = StepReader(self.seed, loader)
+        self._is_first_call = True
 
     @uncompiled
     def forward(self, inputs: Any, targets: object = None, label_size: Size | None = None) -> Any:
@@ -77,16 +132,18 @@ class TokenLabelMixup(Mixer, nn.Module):
         if not isinstance(inputs, Tensor) or inputs.ndim != 4 or not inputs.numel():
             raise InputError(
                 f'TokenLabelMixup needs a tensor of images (B, channels, H, W), but got '
-                f'{describe(inputs)}. {_ELSEWHERE}'
+                f'{describe(inputs)}. {_USAGE_HINT}'
             )
         key = None
         if self.training:
-            # MMEngine's own loops tell it nothing, nor does a hook that switches it in mid-run.
-            if self._is_new and (runner := calling_runner()) is not None:
+            # mmbatch's loops check this at the start, but MMEngine's don't, and a hook may add
+            # this module later.
+            if self._is_first_call and (runner := current_runner()) is not None:
                 smooth_once(runner.model, self)
-            self._is_new = False
-            step = self._steps.read()
+            self._is_first_call = False
+            step, _, repeats = self._steps.read()
             key = make_key(step.seed, 'mix', step.rank, step.iteration)
+            key = make_key(key, repeats) if repeats else key
         return self.draw(key, len(inputs), inputs)
 
 
@@ -95,6 +152,6 @@ def _read_batch(batch: Mapping[str, Any]) -> tuple[Tensor, object]:
     if images is None or targets is None:
         raise InputError(
             "TokenLabelMixup needs a batch with 'inputs' and either 'targets' or 'data_samples', "
-            f'but got the keys {list(batch)}. {_ELSEWHERE}'
+            f'but got the keys {list(batch)}. {_USAGE_HINT}'
         )
     return stack_arrays('images', images) if isinstance(images, (list, tuple)) else images, targets

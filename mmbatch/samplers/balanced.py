@@ -1,4 +1,4 @@
-"""Classes by balance."""
+"""``DistributedBalancedSampler``, which draws rare classes more often."""
 
 from collections.abc import Sized
 
@@ -9,28 +9,53 @@ from mmbatch.plan.layout import Layout
 from mmbatch.plan.schedule import Schedule, parse_schedule
 from mmbatch.plan.shares import Shares
 from mmbatch.registry import DATA_SAMPLERS
-from mmbatch.samplers.indices import IndexSampler, banded_ratios, checked_layout
+from mmbatch.samplers.indices import (
+    AspectRatios,
+    Balance,
+    IndexSampler,
+    Labels,
+    Scheduled,
+    banded_ratios,
+    checked_layout,
+)
 
 
 @DATA_SAMPLERS.register_module()
 class DistributedBalancedSampler(IndexSampler):
-    """Gives each class its share of every epoch, over the whole dataset.
+    """Sampler that draws rare classes more often, so that each class gets its share of an epoch.
+
+    Within a class, no sample is drawn again until all the others have been drawn. Every rank
+    computes the same plan from the seed, so no communication is needed.
 
     Args:
-        dataset: Any dataset with a length. Its parts, if it has any, count as one source.
-        num_replicas: The number of ranks. None takes the process group's.
-        rank: This rank. None takes the process group's.
+        dataset: Any dataset with a length. Concatenated datasets count as one.
+        num_replicas: The number of ranks. None takes the process group's. Default: ``None``.
+        rank: This process's rank. None takes the process group's. Default: ``None``.
         batch_size: One rank's batch size. None takes the loader's or, in a plain ``DataLoader``,
-            the number of classes.
-        balance: A class is drawn in proportion to count ** (1 - balance): 0 is the natural mix and
-            1 equal classes. ``'repeat_factor'`` is LVIS sampling. Takes ``{epoch: value}`` too.
-        labels: A label or a list of labels for each sample, or the data list's field that has them.
-        shuffle: If False, classes take turns and each is walked in order.
-        repeat_threshold: The fraction of images below which a class is repeated.
-        group_by_aspect: Puts like shapes into a batch, which then needs less padding.
-        aspect_ratios: Each sample's width / height, in place of the dataset's fields.
-        epoch_size: The samples in an epoch, over all ranks. None is the dataset's length.
-        seed: None takes the Runner's, or else fresh entropy shared by the ranks.
+            the number of classes. Default: ``None``.
+        balance: A class is drawn in proportion to count ** (1 - balance). So 0 keeps the natural
+            frequencies, and 1 makes all classes equal. ``'repeat_factor'`` is the sampling of LVIS
+            (Gupta et al. 2019). It also takes a schedule, ``{epoch: value}``. Default: ``1.0``.
+        labels: A label or a list of labels for each sample, or the name of the data list's field
+            that holds them. None reads the dataset's own labels. Default: ``None``.
+        shuffle: If False, the classes take turns and each is read in order. Default: ``True``.
+        repeat_threshold: With ``balance='repeat_factor'``, a class is repeated if it is in less
+            than this fraction of the images. Default: ``0.001``.
+        group_by_aspect: Whether to put images of similar shape into one batch, which then needs
+            less padding. Default: ``False``.
+        aspect_ratios: Each sample's width / height, for ``group_by_aspect``. None reads the
+            dataset's annotations. Default: ``None``.
+        epoch_size: The number of samples in an epoch, over all ranks. None is the dataset's
+            length. Default: ``None``.
+        seed: The seed of the order. None takes the Runner's seed or that of Lightning's
+            ``seed_everything``, or else a random one that all ranks share. Default: ``None``.
+
+    Example:
+        >>> import mmbatch
+        >>> labels = [0] * 90 + [1] * 10
+        >>> sampler = mmbatch.DistributedBalancedSampler(range(100), labels=labels, seed=0)
+        >>> sum(labels[index] for index in sampler)
+        50
     """
 
     def __init__(
@@ -40,12 +65,12 @@ class DistributedBalancedSampler(IndexSampler):
         rank: int | None = None,
         *,
         batch_size: int | None = None,
-        balance: object = 1.0,
-        labels: object = None,
+        balance: Scheduled[Balance] = 1.0,
+        labels: Labels | None = None,
         shuffle: bool = True,
         repeat_threshold: float = 0.001,
         group_by_aspect: bool = False,
-        aspect_ratios: object = None,
+        aspect_ratios: AspectRatios | None = None,
         epoch_size: int | None = None,
         seed: int | None = None,
     ) -> None:

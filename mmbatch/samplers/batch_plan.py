@@ -1,5 +1,6 @@
-"""The protocol by which loaders, loops and reports read any plan."""
+"""``BatchPlan``, the base class through which loaders, loops and reports read any sampler."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
@@ -8,9 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 from torch.utils.data import Sampler
 
-from mmbatch.context import Scale
+from mmbatch.context import Scale, foreign
 from mmbatch.errors import InputError
-from mmbatch.hosts.call_stack import loader_reads_ahead
 from mmbatch.plan.batches import PLAN_VERSION, Planner
 from mmbatch.plan.blocks import Block, step_keys
 from mmbatch.plan.hashing import extend_keys
@@ -28,10 +28,10 @@ T = TypeVar('T')
 
 @dataclass(frozen=True)
 class StepTotals:
-    """What some steps hold, over all ranks.
+    """The totals of a number of steps, over all ranks.
 
     Attributes:
-        steps: Those at each of the plan's batch sizes.
+        steps: The number of steps at each of the plan's batch sizes.
         draws: The distinct draws from each source of the plan's shares, if it has any.
     """
 
@@ -41,12 +41,12 @@ class StepTotals:
 
 
 class BatchPlan(Sampler[Any], ABC):
-    """Gives one rank's batches from any step on.
+    """A sampler that can compute one rank's batches from any step on.
 
     Attributes:
-        shares: What it draws by. None if it follows another package's order.
-        scales: Those that it plans, if it does, each with one of ``batch_sizes``.
-        aspect_ratios: Each sample's width / height, if it groups by them.
+        shares: The weights of the sources and classes. None if the order is another package's.
+        scales: The planned scales, if any. Each has its entry in ``batch_sizes``.
+        aspect_ratios: Each sample's width / height, if the plan groups by shape.
     """
 
     dataset: Sized | None
@@ -55,10 +55,10 @@ class BatchPlan(Sampler[Any], ABC):
     scales: Sequence[Scale] = ()
     aspect_ratios: np.ndarray | None = None
     is_training = True
-    #: Whether it reads the samples' annotations to put them into batches.
+    #: Whether a batch sampler of another package reorders the samples, for example by shape.
     regroups = False
-    _planned: tuple[tuple[int, ...], Planner] | None = None
-    _is_read_ahead = False
+    _cached_planner: tuple[tuple[int, ...], Planner] | None = None
+    _is_prefetched = False
 
     @property
     @abstractmethod
@@ -68,12 +68,12 @@ class BatchPlan(Sampler[Any], ABC):
     @property
     @abstractmethod
     def steps(self) -> int:
-        """The batches in an epoch."""
+        """The number of batches in an epoch."""
 
     @property
     @abstractmethod
     def batch_size(self) -> int:
-        """One rank's, at the first scale."""
+        """One rank's batch size, at the first scale."""
 
     @property
     @abstractmethod
@@ -88,7 +88,7 @@ class BatchPlan(Sampler[Any], ABC):
 
     @abstractmethod
     def on_rank(self, rank: int) -> 'BatchPlan':
-        """A copy as ``rank`` has it, whose passes leave this one's alone."""
+        """Return a copy for ``rank``. Reading its batches doesn't affect this plan."""
 
     @property
     def rank(self) -> int:
@@ -130,16 +130,16 @@ class BatchPlan(Sampler[Any], ABC):
 
     @property
     def schedules(self) -> dict[str, Schedule[Any]]:
-        """By the name of the option that gave each."""
+        """The values that change by epoch, keyed by the name of their option."""
         return {}
 
     @property
     def growth(self) -> Growth | None:
-        """Its stages, if its sizes grow."""
+        """The stages of growing sizes, if the plan has any."""
         return None
 
     def offer_epochs(self, epochs: int) -> None:
-        """Plan for a run of this length, unless another has been given."""
+        """Plan for a run of this many epochs, unless the user has given a number."""
 
     def take_batch_size(self, batch_size: int) -> None:
         """Take a loader's batch size, or check that it is the plan's."""
@@ -153,13 +153,17 @@ class BatchPlan(Sampler[Any], ABC):
         """Make the next pass ``epoch``. A position just loaded for that epoch is kept."""
         self.cursor.set_epoch(epoch)
 
+    def seek(self, epoch: int, step: int) -> None:
+        """Make the next pass begin at ``step`` of ``epoch``."""
+        self.cursor.move(epoch, step)
+
     def prepare_pass(self) -> None:
         """Called before a pass begins."""
 
     def state_dict(self) -> dict[str, Any]:
-        """The position of the next item, as plain values. It is the same on all ranks."""
+        """Return the position of the next item, as plain values. It is the same on all ranks."""
         epoch, step, offset = self.cursor.position()
-        if self._is_read_ahead and self.cursor.current and not self.cursor.current.finished:
+        if self._is_prefetched and self.cursor.current and not self.cursor.current.finished:
             raise InputError(
                 "A DataLoader's workers have fetched batches that the run has not trained on, "
                 'which a resume would skip. Use mmbatch.PlannedLoader, and save its state_dict().'
@@ -176,34 +180,46 @@ class BatchPlan(Sampler[Any], ABC):
         """Take the stored seed, and make the next pass go on from the stored position."""
         check_version(state)
         refuse_changes(plan_changes(state['fingerprint'], self.fingerprint()), state['epoch'])
+        self.restore(state)
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Take the seeds and the position from a sampler's or a loader's state, unchecked."""
+        saved, latest = (state['epoch'], state['step'], state.get('offset', 0)), None
+        if 'latest_pass' in state:
+            latest = state['latest_pass'][0], state['latest_pass'][1], 0
+        # torchdata's SamplerWrapper counts the epochs itself, and calls set_epoch only after a pass
+        # has ended. If the state is from the end of its epoch, the next pass must be empty.
+        if 'torchdata.nodes' in sys.modules and foreign().sampler_wrapper_epoch() == saved[0] - 1:
+            saved = saved[0] - 1, self.steps, 0
         self.set_seeds(state['seeds'])
-        self.cursor.move(state['epoch'], state['step'], state['offset'])
+        self.seek(*saved[:2])
+        self.cursor.restore(saved, self.steps, latest)
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[PlannedBatch]:
-        """This rank's batches from step ``start`` of ``epoch``. The position doesn't move."""
+        """Yield this rank's batches from step ``start`` of ``epoch``. The position doesn't move."""
         for chunk in self._batch_chunks(epoch, start):
             yield from chunk
 
     def blocks(self, epoch: int, start: int = 0) -> Iterator[Block]:
-        """As ``batches``, in arrays of many steps."""
+        """Yield the same batches as ``batches``, as arrays that cover many steps."""
         return self._planner().blocks(epoch, start, self.rank)
 
     def shapes(self, block: Block) -> Sequence[Scale | None]:
-        """The planned scale of each of the block's batches."""
+        """Return the planned scale of each of the block's batches."""
         return [None] * len(block.sizes)
 
     def totals(self, epoch: int, steps: int) -> StepTotals:
-        """Of ``steps`` steps from the start of ``epoch`` on, however many they are."""
+        """Return the totals of ``steps`` steps from the start of ``epoch``, in constant time."""
         epochs, step = divmod(steps, self.steps)
-        turns, end = self.scale_schedule, (epoch + epochs, step)
-        taken = turns.before_step(*end) - turns.before_step(epoch, 0)
+        schedule, end = self.scale_schedule, (epoch + epochs, step)
+        taken = schedule.before_step(*end) - schedule.before_step(epoch, 0)
         draws = None
         if self.shares is not None:
             draws = self._planner().drawn(*end) - self._planner().drawn(epoch, 0)
         return StepTotals(int(taken @ self.batch_sizes) * self.world_size, taken, draws)
 
     def mean_batch_size(self, epochs: int) -> float:
-        """One rank's batch size, averaged over the steps of the first ``epochs``."""
+        """Return one rank's batch size, averaged over the steps of the first ``epochs``."""
         taken = self.scale_schedule.before_step(epochs, 0)
         return float(taken @ self.batch_sizes / taken.sum())
 
@@ -211,31 +227,31 @@ class BatchPlan(Sampler[Any], ABC):
         assert self.shares is not None
         seeds, sizes, world_size = self.seeds, self.batch_sizes, self.world_size
         key = (*seeds, *sizes, world_size)
-        if self._planned is None or self._planned[0] != key:
+        if self._cached_planner is None or self._cached_planner[0] != key:
             ratios = self.aspect_ratios
-            self._planned = (
+            self._cached_planner = (
                 key,
                 Planner(self.shares, seeds[-1], self.scale_schedule, sizes, world_size, ratios),
             )
-        return self._planned[1]
+        return self._cached_planner[1]
 
-    def _walk(self, chunks: Callable[[int, int], Iterable[list[T]]], size: int) -> Iterator[T]:
-        """A pass for a loader that is not ours."""
+    def _iterate(self, chunks: Callable[[int, int], Iterable[list[T]]], size: int) -> Iterator[T]:
+        """Return a pass for a loader that is not a ``PlannedLoader``."""
 
         def checked(epoch: int, start: int) -> Iterable[list[T]]:
-            self._is_read_ahead = loader_reads_ahead()
+            self._is_prefetched = foreign().loader_prefetches()
             return chunks(epoch, start)
 
         self.prepare_pass()
-        return self.cursor.walk(checked, size)
+        return self.cursor.iterate(checked, size)
 
     def _batch_chunks(self, epoch: int, start: int) -> Iterator[list[PlannedBatch]]:
         seed, rank = self.seed, self.rank
         for block in self.blocks(epoch, start):
             shared = step_keys(seed, epoch, block.first + np.arange(len(block.sizes)))
-            own = extend_keys(shared, np.array([-2 - rank]))
+            rank_keys = extend_keys(shared, np.array([-2 - rank]))
             indices, chunk, begin = block.indices.tolist(), [], 0
-            columns = np.cumsum(block.sizes).tolist(), shared.tolist(), own.tolist()
+            columns = np.cumsum(block.sizes).tolist(), shared.tolist(), rank_keys.tolist()
             for scale, end, step_key, key in zip(self.shapes(block), *columns, strict=True):
                 batch = PlannedBatch(indices[begin:end])
                 batch.scale, batch.epoch, batch.places = scale, epoch, block.places[begin:end]

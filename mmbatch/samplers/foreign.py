@@ -1,4 +1,4 @@
-"""The one adapter for another package's samplers."""
+"""Lets mmbatch's loader and loops use another package's sampler as a plan."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -24,16 +24,16 @@ _BLOCK_STEPS = 100
 
 
 def keeps_order(batch_sampler: object) -> bool:
-    """Whether it is torch's or torchdata's, which only cut the sampler's order into batches."""
-    kind = type(batch_sampler)
-    return issubclass(kind, BatchSampler) and kind.__module__.startswith('torch')
+    """Return whether a batch sampler is torch's or torchdata's, which never reorder indices."""
+    cls = type(batch_sampler)
+    return issubclass(cls, BatchSampler) and cls.__module__.startswith('torch')
 
 
 class ForeignPlan(BatchPlan):
     """Numbers and seeds a batch sampler's batches. Unknown attributes are read from its sampler.
 
     Args:
-        seed: For a sampler that has none.
+        seed: The seed to use if the sampler has none.
     """
 
     def __init__(self, batch_sampler: Any, seed: int | None = None) -> None:
@@ -42,9 +42,9 @@ class ForeignPlan(BatchPlan):
         self.dataset = getattr(sampler, 'dataset', getattr(sampler, 'data_source', None))
         self.regroups = not keeps_order(batch_sampler)
         self.cursor = Cursor()
-        own = getattr(sampler, 'seed', None)
-        self._seed = Seed(seed if own is None else own)
-        self._left_at = 0
+        sampler_seed = getattr(sampler, 'seed', None)
+        self._seed = Seed(seed if sampler_seed is None else sampler_seed)
+        self._sampler_epoch = 0
         self._rewinder = SamplerRewinder()
 
     def __getattr__(self, name: str) -> object:
@@ -54,7 +54,7 @@ class ForeignPlan(BatchPlan):
 
     @property
     def ranks(self) -> tuple[int, int]:
-        """The sampler's, under MMEngine's or torch's names, or else the process group's."""
+        """The sampler's rank and number of ranks if it has them, or else the process group's."""
         sampler, (rank, size) = self.sampler, get_dist_info()
         size = getattr(sampler, 'world_size', getattr(sampler, 'num_replicas', size))
         return getattr(sampler, 'rank', rank), size
@@ -85,22 +85,22 @@ class ForeignPlan(BatchPlan):
         return type(self.sampler) is DefaultSampler
 
     @property
-    def deals_out(self) -> bool:
+    def is_strided(self) -> bool:
         """Whether rank r gets every W-th index of one order, from r on."""
-        dealing = type(self.sampler) in (DefaultSampler, DistributedSampler)
-        return dealing and not self.regroups
+        is_known = type(self.sampler) in (DefaultSampler, DistributedSampler)
+        return is_known and not self.regroups
 
     @property
     def total_size(self) -> int:
-        """An epoch's samples on all ranks, of which some may get one fewer."""
+        """The samples in an epoch, over all ranks. Some ranks may get one fewer than others."""
         total = len(self.sampler) * self.world_size
-        told = getattr(self.sampler, 'total_size', total)
-        return told if abs(told - total) < self.world_size else total
+        reported = getattr(self.sampler, 'total_size', total)
+        return reported if abs(reported - total) < self.world_size else total
 
     def fingerprint(self) -> Fingerprint:
         batch_size = getattr(self.batch_sampler, 'batch_size', None)
         return {
-            RANKS: None if self.deals_out else self.world_size,
+            RANKS: None if self.is_strided else self.world_size,
             'sampler': type(self.sampler).__name__,
             'batch sampler': type(self.batch_sampler).__name__,
             'shuffle': getattr(self.sampler, 'shuffle', None),
@@ -121,20 +121,24 @@ class ForeignPlan(BatchPlan):
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        self._leave_at(epoch)
+        self._set_sampler_epoch(epoch)
+
+    def seek(self, epoch: int, step: int) -> None:
+        super().seek(epoch, step)
+        self._set_sampler_epoch(epoch)
 
     def prepare_pass(self) -> None:
         # MMEngine's hook and many scripts call set_epoch on the sampler itself.
-        if (epoch := getattr(self.sampler, 'epoch', self._left_at)) != self._left_at:
-            self.set_epoch(epoch)
+        if (epoch := getattr(self.sampler, 'epoch', self._sampler_epoch)) != self._sampler_epoch:
+            self.seek(epoch, self.cursor.next[1] if epoch == self.cursor.next[0] else 0)
 
     def order(self, epoch: int, count: int) -> np.ndarray:
-        """Up to ``count`` of the sampler's indices."""
-        self._leave_at(epoch)
+        """Return up to ``count`` of the sampler's indices for ``epoch``."""
+        self._set_sampler_epoch(epoch)
         sampler = self._rewinder.at_epoch(self.sampler, epoch)
         order = np.fromiter(islice(sampler, count), np.int64)
         # So prepare_pass notices if the user calls the sampler's set_epoch for this epoch again.
-        self._leave_at(epoch + 1)
+        self._set_sampler_epoch(epoch + 1)
         if not len(order):
             raise InputError(
                 f'{type(self.sampler).__name__} gives rank {self.rank} no samples. Let it round up.'
@@ -142,7 +146,7 @@ class ForeignPlan(BatchPlan):
         return order
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[PlannedBatch]:
-        self._leave_at(epoch)
+        self._set_sampler_epoch(epoch)
         seed, (rank, world_size) = self.seed, self.ranks
         batch_sampler = self.batch_sampler
         if (sampler := self._rewinder.at_epoch(self.sampler, epoch)) is not self.sampler:
@@ -158,12 +162,12 @@ class ForeignPlan(BatchPlan):
 
     def blocks(self, epoch: int, start: int = 0) -> Iterator[Block]:
         batches = self.batches(epoch, start)
-        while some := list(islice(batches, _BLOCK_STEPS)):
-            sizes = np.array([len(batch) for batch in some])
-            indices = np.fromiter(chain(*some), np.int64)
-            places = np.fromiter(chain(*(batch.places for batch in some)), np.int64)
+        while chunk := list(islice(batches, _BLOCK_STEPS)):
+            sizes = np.array([len(batch) for batch in chunk])
+            indices = np.fromiter(chain(*chunk), np.int64)
+            places = np.fromiter(chain(*(batch.places for batch in chunk)), np.int64)
             yield Block(start, sizes, np.zeros_like(sizes), indices, places)
-            start += len(some)
+            start += len(chunk)
 
     def totals(self, epoch: int, steps: int) -> StepTotals:
         (epochs, rest), size = divmod(steps, self.steps), self.batch_size
@@ -172,8 +176,8 @@ class ForeignPlan(BatchPlan):
             in_epoch = min(in_epoch, len(self.sampler))
         return StepTotals((epochs * in_epoch + rest * size) * self.world_size, np.array([steps]))
 
-    def _leave_at(self, epoch: int) -> None:
+    def _set_sampler_epoch(self, epoch: int) -> None:
         for owner in (self.sampler, self.batch_sampler):
             if hasattr(owner, 'set_epoch'):
                 owner.set_epoch(epoch)
-        self._left_at = getattr(self.sampler, 'epoch', epoch)
+        self._sampler_epoch = getattr(self.sampler, 'epoch', epoch)

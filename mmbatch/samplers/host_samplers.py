@@ -1,6 +1,7 @@
-"""Puts the hosts' samplers that keep live generators at the start of any epoch.
+"""Moves the multi-source samplers of mmdet and mmpose to the start of any epoch.
 
-Their order depends on all that has been drawn from them, which a checkpoint doesn't hold.
+These samplers keep Python generators, so their order depends on everything drawn from them so far.
+A checkpoint doesn't hold that, so it is computed here from the seed.
 """
 
 import copy
@@ -46,7 +47,7 @@ class SamplerRewinder:
         self._latest: dict[tuple[int, int, int], tuple[int, torch.Tensor]] = {}
 
     def at_epoch(self, sampler: Iterable[int], epoch: int) -> Iterable[int]:
-        """A copy that begins ``epoch``. A sampler of any other kind is returned as it is."""
+        """Return a copy that begins ``epoch``. Any other sampler is returned as it is."""
         method = type(sampler).__iter__
         package = getattr(method, '__module__', '').partition('.')[0]
         rewind = {
@@ -89,8 +90,8 @@ class SamplerRewinder:
                         for place in islice(streams[source, group], quota):
                             yield sampler.cumulative_sizes[source] + members[source][group][place]
 
-        kind = type(copied)
-        copied.__class__ = type(kind.__name__, (kind,), {'__iter__': indices})
+        cls = type(copied)
+        copied.__class__ = type(cls.__name__, (cls,), {'__iter__': indices})
 
     def _sample_sizes(self, copied: object, epoch: int) -> None:
         sampler = cast(_SampleSize, copied)
@@ -110,7 +111,7 @@ class SamplerRewinder:
     def _passes(
         self, source: int, size: int, seed: int, first: int, shuffle: bool = True
     ) -> Iterator[int]:
-        """The hosts' endless passes over ``range(size)``, from their item ``first`` on."""
+        """Yield the hosts' endless passes over ``range(size)``, from their item ``first`` on."""
         if not size:
             raise InputError(
                 f"The sampler's source {source} has no sample, or none of one orientation, so no "

@@ -1,17 +1,18 @@
-"""The sampler of indices behind ``MultiSourceSampler`` and ``DistributedBalancedSampler``."""
+"""The base class of ``MultiSourceSampler`` and ``DistributedBalancedSampler``."""
 
 import copy
-from collections.abc import Iterator, Sequence, Sized
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 from mmengine.dist import get_dist_info
+from torch import Tensor
 
+from mmbatch.context import configured_batch_size
 from mmbatch.datasets.aspect_ratios import find_aspect_ratios
 from mmbatch.datasets.wrappers import find_layout, source_name
 from mmbatch.errors import InputError, check_flag, check_int
 from mmbatch.hosts import has_class_name
-from mmbatch.hosts.call_stack import configured_batch_size
 from mmbatch.plan.classes import Classes
 from mmbatch.plan.grouping import banded
 from mmbatch.plan.layout import Layout
@@ -27,13 +28,20 @@ from mmbatch.samplers.seed import Seed
 from mmbatch.samplers.state import Fingerprint
 
 MAX_SOURCES = 10_000
+T = TypeVar('T')
+#: A value, or a schedule of values: ``{first epoch: value}``.
+Scheduled: TypeAlias = T | Mapping[int, T] | Mapping[str, T]
+Balance = float | Literal['repeat_factor']
+#: A label or a list of labels for each sample, or the name of the data list's field that has them.
+Labels = str | Sequence[Any] | np.ndarray | Tensor
+AspectRatios = Sequence[float] | np.ndarray | Tensor
 
 
 class IndexSampler(BatchPlan):
     """Yields one rank's indices, batch by batch."""
 
     shares: Shares
-    #: The batch size where nobody gives one.
+    #: The batch size to use if neither the user nor the loader gives one.
     default_batch_size: int | None = None
 
     def __init__(
@@ -69,16 +77,16 @@ class IndexSampler(BatchPlan):
 
     @property
     def ranks(self) -> tuple[int, int]:
-        own_rank, in_group = get_dist_info()
-        size = self._replicas or in_group
+        group_rank, group_size = get_dist_info()
+        size = self._replicas or group_size
         if self._rank is not None:
             return check_int('rank', self._rank, 0, size - 1), size
-        if size not in (1, in_group):
+        if size not in (1, group_size):
             raise InputError(
                 f'num_replicas={size} is not the size of the process group, so the rank is '
                 'unknown. Pass rank= as well.'
             )
-        return own_rank % size, size
+        return group_rank % size, size
 
     @property
     def batch_size(self) -> int:
@@ -124,8 +132,8 @@ class IndexSampler(BatchPlan):
 
     @property
     def is_unseeded(self) -> bool:
-        """Whether the same program would give it another seed."""
-        return self._seed.is_entropy
+        """Whether the seed is random, so that the same program would get another one."""
+        return self._seed.is_random
 
     @property
     def shuffle(self) -> bool:
@@ -150,14 +158,14 @@ class IndexSampler(BatchPlan):
 
     def __iter__(self) -> Iterator[int]:
         if has_class_name(self.dataset, 'PlannedDataset'):
-            return self._walk(self._carrying_chunks, self.batch_size)
+            return self._iterate(self._chunks_with_batch, self.batch_size)
         if self._has_partners and not self.shares.is_constant:
             raise InputError(
                 "The pipeline's Mosaic or MixUp can't see the plan, so its partners would not "
                 'follow single_source or a schedule. Launch with `mmbatch train`, set '
                 "train_cfg.type to mmbatch's loop, or use mmbatch.PlannedLoader."
             )
-        return self._walk(self._index_chunks, self.batch_size)
+        return self._iterate(self._index_chunks, self.batch_size)
 
     def fingerprint(self) -> Fingerprint:
         ratios = self.aspect_ratios
@@ -176,7 +184,7 @@ class IndexSampler(BatchPlan):
     def _index_chunks(self, epoch: int, start: int) -> Iterator[list[int]]:
         return (block.indices.tolist() for block in self.blocks(epoch, start))
 
-    def _carrying_chunks(self, epoch: int, start: int) -> Iterator[list[int]]:
+    def _chunks_with_batch(self, epoch: int, start: int) -> Iterator[list[int]]:
         for batch in self.batches(epoch, start):
             first = FirstIndex(batch[0])
             first.batch = batch
@@ -184,7 +192,7 @@ class IndexSampler(BatchPlan):
 
 
 def checked_layout(dataset: Sized) -> Layout:
-    """The dataset's sources, if there is something in them to draw."""
+    """Return the layout of the dataset's sources, after checking that it has samples."""
     if not hasattr(dataset, '__len__'):
         raise InputError(f'The sampler needs a dataset with a length, but got {dataset!r:.80}.')
     check_int("The dataset's length", len(dataset), 0, MAX_SIZE)
@@ -199,7 +207,7 @@ def checked_layout(dataset: Sized) -> Layout:
 
 
 def banded_ratios(dataset: Sized, group_by_aspect: bool, given: object) -> np.ndarray | None:
-    """The band of each sample's aspect ratio, or None without grouping."""
+    """Return the band that each sample's aspect ratio falls in, or None without grouping."""
     if not check_flag('group_by_aspect', group_by_aspect):
         return None
     return banded(find_aspect_ratios(dataset, given))

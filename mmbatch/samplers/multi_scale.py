@@ -1,18 +1,18 @@
-"""Resolution by schedule: batches that carry their scale."""
+"""``MultiScaleSampler``, which plans the resolution of each batch."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from mmengine.dataset import InfiniteSampler
 from mmengine.logging import print_log
 from torch.utils.data import BatchSampler
 
-from mmbatch.context import Scale
+from mmbatch.context import Scale, current_runner
 from mmbatch.datasets.aspect_ratios import find_aspect_ratios
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_int, check_seed
 from mmbatch.hosts import has_class_name
-from mmbatch.hosts.call_stack import calling_runner
 from mmbatch.plan.blocks import Block
 from mmbatch.plan.orders import evaluation_blocks, following_blocks
 from mmbatch.plan.progressive import Growth, heights_in_use, shares_of_compute
@@ -24,7 +24,7 @@ from mmbatch.registry import DATA_SAMPLERS
 from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH, BatchPlan
 from mmbatch.samplers.cursor import MAX_EPOCH
 from mmbatch.samplers.foreign import ForeignPlan
-from mmbatch.samplers.indices import IndexSampler
+from mmbatch.samplers.indices import AspectRatios, IndexSampler
 from mmbatch.samplers.multi_source import in_place_of_infinite
 from mmbatch.samplers.planned_batch import PlannedBatch
 from mmbatch.samplers.state import RANKS, Fingerprint
@@ -32,41 +32,61 @@ from mmbatch.samplers.state import RANKS, Fingerprint
 
 @DATA_SAMPLERS.register_module()
 class MultiScaleSampler(BatchPlan):
-    """A batch sampler whose batches are lists of indices with a ``scale``, (width, height).
+    """Batch sampler that gives each batch a scale, (width, height), which all ranks share.
+
+    Each batch is a list of indices with a ``scale`` attribute. ``ResizeToPlan`` in the pipeline,
+    or ``BatchSyncRandomResize`` after the loader, resizes the images to that scale.
 
     Args:
-        sampler: One of mmbatch's, whose quotas and balance then hold at every batch size, or any
-            other sampler, whose order is followed.
+        sampler: The sampler that picks the samples. If it is one of mmbatch's, its ratio and
+            balance hold at every batch size. Any other sampler's order is followed as it is.
         batch_size: One rank's batch size at the first scale. None takes the sampler's.
-        scales: Sizes of squares, or (width, height) pairs.
-        fix_bs: If False, the batch size changes so that the pixels in a batch don't.
-        divided_factor: Training sizes are multiples of this: (for width, for height), or one int.
-        is_training: If False, yields every sample once, at the first scale.
-        max_w: The widest batch under ``group_by_aspect``. None is 1.5 times the scale's width.
-        group_by_aspect: Puts like shapes together, and fits each batch's width to them.
-        aspect_ratios: Each sample's width / height, in place of the dataset's fields.
-        progressive: ``{epoch: (low, high)}``, the heights in use from each epoch on.
-        grow: Use one scale after another, each for an equal share of the run's pixels (True), or
-            for the shares listed.
-        epochs: Those over which the sizes grow. mmbatch's loops give the run's.
-        seed: The seed of the scales' order and of grouping. None takes the sampler's.
-        first_bs: OpenOCR's name for ``batch_size``.
+            Default: ``None``.
+        scales: The scales, each the side of a square or a (width, height) pair. This argument
+            must be given. Default: ``None``.
+        fix_bs: If False, the batch size changes with the scale, so that every batch has about the
+            same number of pixels. Default: ``True``.
+        divided_factor: In training, widths and heights are rounded down to multiples of these two
+            numbers. One number serves for both. Default: ``(8, 16)``.
+        is_training: If False, every sample is yielded once, at the first scale. Default: ``True``.
+        max_w: The greatest width under ``group_by_aspect``. None is 1.5 times the scale's width.
+            Default: ``None``.
+        group_by_aspect: Whether to put images of similar shape into one batch, and to fit the
+            batch's width to them. Default: ``False``.
+        aspect_ratios: Each sample's width / height, for ``group_by_aspect``. None reads the
+            dataset's annotations. Default: ``None``.
+        progressive: ``{epoch: (low, high)}``, the range of heights in use from each epoch on.
+            Default: ``None``.
+        grow: Whether to use one scale after another. With True, each scale gets an equal share of
+            the run's pixels. A list gives the shares. Default: ``False``.
+        epochs: The number of epochs over which the sizes grow. mmbatch's train loops set it to the
+            length of the run. Default: ``None``.
+        seed: The seed for the order of the scales and for grouping. None takes the sampler's.
+            Default: ``None``.
+        first_bs: OpenOCR's name for ``batch_size``. Default: ``None``.
+
+    Example:
+        >>> import mmbatch
+        >>> samples = mmbatch.MultiSourceSampler(range(10), 2, seed=0)
+        >>> sampler = mmbatch.MultiScaleSampler(samples, scales=[64, 32], fix_bs=False)
+        >>> sorted((batch.scale, len(batch)) for batch in sampler)
+        [((32, 32), 8), ((64, 64), 2)]
     """
 
     def __init__(
         self,
-        sampler: Any,
+        sampler: Iterable[int],
         batch_size: int | None = None,
-        scales: object = None,
+        scales: Sequence[int | Sequence[int]] | np.ndarray | None = None,
         fix_bs: bool = True,
-        divided_factor: object = (8, 16),
+        divided_factor: int | Sequence[int] = (8, 16),
         is_training: bool = True,
         max_w: int | None = None,
         *,
         group_by_aspect: bool = False,
-        aspect_ratios: object = None,
-        progressive: object = None,
-        grow: object = False,
+        aspect_ratios: AspectRatios | None = None,
+        progressive: Mapping[int, Sequence[int]] | Mapping[str, Sequence[int]] | None = None,
+        grow: bool | Sequence[float] = False,
         epochs: int | None = None,
         seed: int | None = None,
         first_bs: int | None = None,
@@ -103,7 +123,7 @@ class MultiScaleSampler(BatchPlan):
 
         if type(sampler) is InfiniteSampler:
             sampler = in_place_of_infinite(sampler, size)
-        self.sampler = sampler
+        self.sampler: Any = sampler
         self._inner: IndexSampler | ForeignPlan
         if isinstance(sampler, IndexSampler):
             if sampler.aspect_ratios is not None:
@@ -121,7 +141,7 @@ class MultiScaleSampler(BatchPlan):
         if check_flag('group_by_aspect', group_by_aspect):
             self.aspect_ratios = find_aspect_ratios(self.dataset, aspect_ratios)
         table = self._table()
-        self._built_by_runner = calling_runner() is not None
+        self._built_by_runner = current_runner() is not None
         if self._built_by_runner and is_training:
             print_log(table, 'current')
 
@@ -172,7 +192,7 @@ class MultiScaleSampler(BatchPlan):
         return self._growth
 
     def compute_spent(self, iteration: int) -> float:
-        """The part of the pixels of ``epochs`` that the first ``iteration`` batches hold."""
+        """Return the fraction of the run's pixels that lie in the first ``iteration`` batches."""
         if (growth := self.growth) is None:
             raise InputError('compute_spent is for growing sizes. Give the sampler grow=True.')
         steps = self.steps
@@ -209,10 +229,13 @@ class MultiScaleSampler(BatchPlan):
                 "have one size. Launch with `mmbatch train`, set train_cfg.type to mmbatch's loop, "
                 "or wrap the dataset: dict(type='mmbatch.PlannedDataset', dataset=...)."
             )
-        return self._walk(self._batch_chunks, 1)
+        return self._iterate(self._batch_chunks, 1)
 
     def set_epoch(self, epoch: int) -> None:
         self._inner.set_epoch(epoch)
+
+    def seek(self, epoch: int, step: int) -> None:
+        self._inner.seek(epoch, step)
 
     def prepare_pass(self) -> None:
         self._inner.prepare_pass()
@@ -224,7 +247,7 @@ class MultiScaleSampler(BatchPlan):
 
     def fingerprint(self) -> Fingerprint:
         inner, ratios, in_use = self._inner, self.aspect_ratios, self.in_use
-        splits_alike = isinstance(inner, IndexSampler) or (inner.deals_out and ratios is None)
+        splits_alike = isinstance(inner, IndexSampler) or (inner.is_strided and ratios is None)
         stages = dict(zip(in_use.epochs, map(list, in_use.values), strict=True))
         limits = [self._scales.max_w, *self._scales.divisors]
         return {

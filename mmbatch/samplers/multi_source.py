@@ -1,16 +1,17 @@
-"""Sources by ratio."""
+"""``MultiSourceSampler``, which draws from several datasets in a given ratio."""
 
-from collections.abc import Sized
+from collections.abc import Mapping, Sequence, Sized
 from functools import partial
 
+import numpy as np
 from mmengine.dataset import InfiniteSampler
 from mmengine.logging import print_log
 
+from mmbatch.context import current_runner
 from mmbatch.datasets.labels import find_labels
 from mmbatch.datasets.source_names import given_names
 from mmbatch.datasets.wrappers import concat_parts, source_name, wrapper_chain
 from mmbatch.errors import check_flag, check_int, check_number
-from mmbatch.hosts.call_stack import calling_runner
 from mmbatch.hosts.mmengine.runner import has_train_loop
 from mmbatch.plan.classes import parse_balance
 from mmbatch.plan.schedule import parse_schedule
@@ -18,54 +19,90 @@ from mmbatch.plan.shares import Shares
 from mmbatch.plan.weights import source_weights
 from mmbatch.registry import DATA_SAMPLERS
 from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH
-from mmbatch.samplers.indices import IndexSampler, banded_ratios, checked_layout, classes_by_source
+from mmbatch.samplers.indices import (
+    AspectRatios,
+    Balance,
+    IndexSampler,
+    Labels,
+    Scheduled,
+    banded_ratios,
+    checked_layout,
+    classes_by_source,
+)
+
+Ratio = Sequence[float] | Mapping[str, float] | np.ndarray
 
 
 @DATA_SAMPLERS.register_module()
 class MultiSourceSampler(IndexSampler):
-    """Gives every rank's batch its share of each source, rounded down or up without bias.
+    """Sampler that fills each batch from several datasets (the sources) in a given ratio.
+
+    Every rank's batch gets its share of each source. If a share is not a whole number of samples,
+    it is rounded down in some batches and up in others, so that the ratio holds over time. Every
+    rank computes the same plan from the seed, so no communication is needed.
 
     ``source_ratio``, ``temperature`` and ``balance`` also take a schedule, ``{epoch: value}``.
 
     Args:
-        dataset: A ``CombinedDataset`` or ``ConcatDataset``, bare or wrapped, whose parts are the
-            sources. Any other dataset is one source.
-        batch_size: One rank's batch size. None takes the loader's, if that is a config's or ours.
-        source_ratio: The sources' shares, in their order or by their ``source_name``. None draws
-            in proportion to size.
-        shuffle: If False, each source is walked in order and a batch is sorted by source.
-        round_up: Whether an epoch's steps are rounded up or down.
-        seed: None takes the Runner's, or else fresh entropy shared by the ranks.
-        temperature: Draws in proportion to size ** (1 / temperature).
-        balance: Class balance inside each source, as in ``DistributedBalancedSampler``.
-        labels: A label or a list of labels for each sample, or the data list's field that has them.
-        repeat_threshold: The threshold of ``balance='repeat_factor'``.
-        single_source: Takes each global batch from one source, and shares out the steps.
-        num_repeats: Repeated augmentation: the copies of each draw in its global batch.
-        group_by_aspect: Puts like shapes into a batch, which then needs less padding.
-        aspect_ratios: Each sample's width / height, in place of the dataset's fields.
-        epoch_size: The samples in an epoch, over all ranks. None is the dataset's length.
-        num_replicas: The number of ranks. None takes the process group's.
-        rank: This rank. None takes the process group's.
+        dataset: A ``ConcatDataset`` or mmpose's ``CombinedDataset``, whose parts are the sources.
+            It may be inside wrappers such as ``RepeatDataset``. Any other dataset is one source.
+        batch_size: One rank's batch size. None takes it from the loader's config, or from
+            ``PlannedLoader``. Default: ``None``.
+        source_ratio: The share of each source, as a list or as a dict by ``source_name``. None
+            draws in proportion to the sources' sizes. Default: ``None``.
+        shuffle: If False, each source is read in order, and a batch is sorted by source.
+            Default: ``True``.
+        round_up: Whether the number of steps in an epoch is rounded up or down. Every batch is
+            full either way. Default: ``True``.
+        seed: The seed of the order. None takes the Runner's seed or that of Lightning's
+            ``seed_everything``, or else a random one that all ranks share. Default: ``None``.
+        temperature: In place of ``source_ratio``, draws each source in proportion to
+            size ** (1 / temperature). Default: ``None``.
+        balance: The class balance inside each source, as in ``DistributedBalancedSampler``.
+            Default: ``0.0``.
+        labels: A label or a list of labels for each sample, or the name of the data list's field
+            that holds them. None reads the dataset's own labels. Default: ``None``.
+        repeat_threshold: With ``balance='repeat_factor'``, a class is repeated if it is in less
+            than this fraction of the images. Default: ``0.001``.
+        single_source: Whether all ranks take a step's samples from one source. The ratio then
+            applies to the steps. Default: ``False``.
+        num_repeats: For repeated augmentation, the number of copies of each sample in its global
+            batch. Default: ``1``.
+        group_by_aspect: Whether to put images of similar shape into one batch, which then needs
+            less padding. Default: ``False``.
+        aspect_ratios: Each sample's width / height, for ``group_by_aspect``. None reads the
+            dataset's annotations. Default: ``None``.
+        epoch_size: The number of samples in an epoch, over all ranks. None is the dataset's
+            length. Default: ``None``.
+        num_replicas: The number of ranks. None takes the process group's. Default: ``None``.
+        rank: This process's rank. None takes the process group's. Default: ``None``.
+
+    Example:
+        >>> import mmbatch
+        >>> from torch.utils.data import ConcatDataset
+        >>> dataset = ConcatDataset([['large'] * 90, ['small'] * 10])
+        >>> sampler = mmbatch.MultiSourceSampler(dataset, 4, source_ratio=[3, 1], seed=0)
+        >>> sorted(next(iter(mmbatch.PlannedLoader(dataset, sampler))))
+        ['large', 'large', 'large', 'small']
     """
 
     def __init__(
         self,
         dataset: Sized,
         batch_size: int | None = None,
-        source_ratio: object = None,
+        source_ratio: Scheduled[Ratio] | None = None,
         shuffle: bool = True,
         round_up: bool = True,
         seed: int | None = None,
         *,
-        temperature: object = None,
-        balance: object = 0.0,
-        labels: object = None,
+        temperature: Scheduled[float] | None = None,
+        balance: Scheduled[Balance] = 0.0,
+        labels: Labels | None = None,
         repeat_threshold: float = 0.001,
         single_source: bool = False,
         num_repeats: int = 1,
         group_by_aspect: bool = False,
-        aspect_ratios: object = None,
+        aspect_ratios: AspectRatios | None = None,
         epoch_size: int | None = None,
         num_replicas: int | None = None,
         rank: int | None = None,
@@ -105,12 +142,12 @@ class MultiSourceSampler(IndexSampler):
 
 
 def _is_mid_run() -> bool:
-    """Whether a hook is building this sampler."""
-    return (runner := calling_runner()) is not None and has_train_loop(runner)
+    """Return whether a hook is building this sampler during training."""
+    return (runner := current_runner()) is not None and has_train_loop(runner)
 
 
 def in_place_of_infinite(sampler: InfiniteSampler, batch_size: int) -> MultiSourceSampler:
-    """The same endless passes over the dataset, from a sampler that can jump to any step."""
+    """Return a replacement for MMEngine's ``InfiniteSampler`` that can jump to any step."""
     print_log(
         "InfiniteSampler can't jump to a step, so mmbatch.MultiSourceSampler takes its place: "
         'the same endless passes over the dataset, shuffled in another way.',

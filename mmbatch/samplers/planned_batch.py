@@ -12,8 +12,8 @@ class PlannedBatch(list[Any]):
 
     Attributes:
         key: 64 random bits that depend on the seed, the epoch, the step and the rank.
-        places: Each sample's place in the global batch, which no number of ranks changes.
-        step_key: As ``key``, but the same on all ranks. With a place, it seeds a sample.
+        places: Each sample's place in the global batch, whatever the number of ranks.
+        step_key: Like ``key``, but the same on all ranks. This and a place seed one sample.
     """
 
     __slots__ = ('epoch', 'key', 'places', 'scale', 'step_key')
@@ -23,8 +23,15 @@ class PlannedBatch(list[Any]):
     places: np.ndarray | range
     step_key: int
 
+    def with_items(self, items: list[Any]) -> 'PlannedBatch':
+        """Return a batch of the same step that holds ``items``."""
+        batch = PlannedBatch(items)
+        for name in self.__slots__:
+            setattr(batch, name, getattr(self, name))
+        return batch
+
 
 class FirstIndex(int):
-    """A batch's first index, which takes the batch through a plain loader's ``sampler=``."""
+    """A batch's first index, which carries the whole batch through a plain ``DataLoader``."""
 
     batch: PlannedBatch

@@ -1,11 +1,11 @@
-"""Checks a stored plan against the present one."""
+"""Compares a stored plan with the present one."""
 
 from collections.abc import Mapping
 
 from mmbatch.errors import InputError
 from mmbatch.plan.batches import PLAN_VERSION
 
-#: Plain values by their names, one of which changes whenever the batches of a seed would.
+#: Named plain values. If the same seed would give other batches, at least one of them changes.
 Fingerprint = dict[str, object]
 #: A fingerprint's key, for plans whose global batches depend on the number of ranks.
 RANKS = 'number of ranks'
@@ -24,7 +24,7 @@ def check_version(state: object) -> None:
 
 
 def plan_changes(stored: Fingerprint, present: Fingerprint) -> str:
-    """What differs between two fingerprints, a line each. Empty if nothing does."""
+    """Return one line for each difference between two fingerprints."""
     return '\n'.join(
         f'  {name}: was {stored.get(name)!r:.300}, is now {present.get(name)!r:.300}'
         for name in {**stored, **present}

@@ -1,4 +1,6 @@
+import copy
 import json
+import operator
 import os
 import pickle
 import random
@@ -11,7 +13,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, get_worker_info
+from PIL import Image
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset, get_worker_info
+from torchvision.datasets import ImageFolder
 
 from mmbatch import (
     BatchSyncRandomResize,
@@ -100,13 +104,17 @@ def test_a_state_saved_after_an_epoch_begins_the_next():
     assert epochs(resumed, 1) == epochs(make())[6:]
 
 
+def with_whole_epochs(state):
+    """JSON has made strings of a stored state's epochs."""
+    for name in ('source shares', 'balance'):
+        state['fingerprint'][name] = {int(k): v for k, v in state['fingerprint'][name].items()}
+    return state
+
+
 def test_a_stored_state_of_version_1_goes_on_as_its_run_did():
     """Every release must pass this on the stored file as it is."""
     stored = json.loads(Path(__file__).with_name('loader-v1.json').read_text())
-    state, loader = stored['state'], make()
-    for name in ('source shares', 'balance'):  # JSON made strings of the epochs.
-        state['fingerprint'][name] = {int(k): v for k, v in state['fingerprint'][name].items()}
-    loader.load_state_dict(state)
+    (loader := make()).load_state_dict(with_whole_epochs(stored['state']))
     assert [labels.tolist() for _, labels in loader] == stored['batches']
 
 
@@ -141,7 +149,7 @@ def test_a_look_at_a_batch_changes_neither_the_run_nor_its_state(at, options):
     assert [*trained(looking()), *trained(loader)] == epochs(make())
 
 
-def test_passes_that_are_left_early_move_on_and_so_do_repeated_looks():
+def test_passes_that_are_left_early_move_on():
     loader, expected = make(), [step[0] for step in epochs(make(), 4)]
     kept = iter(loader)
     next(kept)
@@ -149,8 +157,106 @@ def test_passes_that_are_left_early_move_on_and_so_do_repeated_looks():
         expected[6:8],
         expected[12:14],
     ]
+
+
+def test_a_loop_that_takes_every_batch_by_a_look_goes_through_the_plan():
+    loader, expected = make(), [step[0] for step in epochs(make())]
+    taken = [next(iter(loader))[1].tolist() for _ in range(21)]
+    assert taken == [expected[0]] * 9 + expected
+
+
+def manuals_loop(loader, after_step=lambda: None, after_epoch=lambda: None, last=3):
+    steps = []
+    for epoch in range(loader.position[0], last):
+        loader.set_epoch(epoch)
+        for step in trained(loader):
+            steps.append(step)
+            after_step()
+        after_epoch()
+    return steps
+
+
+@pytest.mark.parametrize('taken', [0, 3])
+def test_five_looks_cost_nothing_with_or_without_set_epoch(taken):
+    def looked_at():
+        loader = make()
+        loader.seek(0, taken)
+        state = loader.state_dict()
+        for _ in range(5):
+            next(iter(loader))
+        assert loader.state_dict() == state
+        return loader
+
+    expected = epochs(make(), 3)[taken:]
+    assert manuals_loop(looked_at()) == epochs(looked_at(), 3) == expected
+
+
+@pytest.mark.parametrize('taken', [0, 3])
+def test_a_whole_pass_before_the_loop_skips_no_epoch(taken):
+    first, loader, expected = make(), make(), epochs(make(), 3)[taken:]
+    first.seek(0, taken)
+    loader.load_state_dict(first.state_dict())
+    list(loader)
+    with pytest.raises(ValueError, match=rf'seek\(0, {taken}\)'):
+        manuals_loop(loader)
+    loader.seek(0, taken)
+    assert manuals_loop(loader) == expected
+
+    # A loop that counts the epochs itself needs no seek.
     loader = make()
-    assert len({tuple(next(iter(loader))[1].tolist()) for _ in range(6)}) >= 3
+    loader.load_state_dict(first.state_dict())
+    list(loader)
+    loader.set_epoch(0)
+    assert epochs(loader, 3) == expected
+
+
+def test_a_loop_that_calls_set_epoch_after_each_pass_trains_every_epoch():
+    loader, steps = make(), []
+    for epoch in range(2):
+        steps += trained(loader)
+        loader.set_epoch(epoch + 1)
+    assert steps == epochs(make())
+
+
+@pytest.mark.parametrize('when', ['after_step', 'after_epoch'])
+@pytest.mark.parametrize('length', [1, 2, None])
+def test_an_extra_pass_between_steps_or_epochs_moves_neither_the_run_nor_its_state(when, length):
+    def measure_and_save():
+        position = loader.position
+        list(islice(loader, length))
+        assert loader.position == position
+        states.append(loader.state_dict())
+
+    loader, states, expected = make(), [], epochs(make())
+    assert manuals_loop(loader, **{when: measure_and_save}, last=2) == expected
+    for state in states[::5]:
+        (resumed := make()).load_state_dict(state)
+        assert manuals_loop(resumed, last=2) == expected[6 * state['epoch'] + state['step'] :]
+
+
+def test_a_run_that_calls_set_epoch_only_once_resumes_where_it_stopped():
+    loader, resumed = make(), make()
+    loader.set_epoch(0)
+    epochs(loader)
+    list(islice(loader, 2))
+    resumed.load_state_dict(loader.state_dict())
+    assert epochs(resumed, 1) == epochs(make(), 3)[14:]
+
+
+def test_a_loop_that_stops_after_one_step_saves_that_step():
+    loader = make()
+    loader.set_epoch(1)
+    next(iter(loader))
+    assert loader.position == (1, 1)
+
+
+def test_a_stored_state_of_a_repeated_loader_goes_on_as_its_run_did():
+    """Every release must pass this on the stored file as it is."""
+    stored = json.loads(Path(__file__).with_name('loader-v1-latest-pass.json').read_text())
+    for epoch, batches in stored['batches'].items():
+        (loader := make()).load_state_dict(with_whole_epochs(stored['state']))
+        loader.set_epoch(int(epoch))
+        assert [labels.tolist() for _, labels in loader] == batches
 
 
 def test_the_global_generators_are_neither_read_nor_changed():
@@ -183,6 +289,89 @@ def test_a_pass_that_was_left_open_does_not_freeze_the_draws_of_a_later_loop():
     next(kept)
     resize = BatchSyncRandomResize((8, 64), 1, 8)
     assert len({resize(torch.zeros(1, 1, 8, 8))[0].shape for _ in range(100)}) > 4
+
+
+def test_a_kept_iterator_does_not_freeze_the_mixing_of_another_loaders_batches():
+    kept = iter(make())
+    next(kept)
+    mixup = TokenLabelMixup(num_classes=24)
+    weights = {mixup(*batch)[1].max().item() for batch in DataLoader(DATASET, 4)}
+    assert len(weights) == 6
+
+
+def test_two_views_of_one_batch_get_one_size():
+    resize = BatchSyncRandomResize((8, 64), 2, 8)
+    sides = [{resize(images)[0].shape[-1] for _ in range(2)} for images, _ in make()]
+    assert all(len(one) == 1 for one in sides) and len(set().union(*sides)) > 1
+
+
+def scaled(side):
+    sampler = MultiScaleSampler(MultiSourceSampler(DATASET, 4, seed=0), scales=[side])
+    return PlannedLoader(DATASET, sampler)
+
+
+def test_each_of_two_loaders_keeps_its_own_scale_or_the_error_says_to_name_it():
+    loaders = scaled(32), scaled(48)
+    # A copy of a model, such as a moving average, belongs to the same loader.
+    resizes = [copy.deepcopy(BatchSyncRandomResize(loader=loader)) for loader in loaders]
+    for batches in zip(*loaders, strict=True):
+        pairs = zip(resizes, batches, strict=True)
+        assert [resize(images)[0].shape[-1] for resize, (images, _) in pairs] == [32, 48]
+    for augment in (BatchSyncRandomResize(), TokenLabelMixup(num_classes=24)):
+        with pytest.raises(ValueError, match='Give .* loader='):
+            for first, _ in zip(*loaders, strict=True):
+                augment(*first)
+    with pytest.raises(TypeError, match='must be an mmbatch.PlannedLoader'):
+        TokenLabelMixup(loader=DataLoader(DATASET))
+
+
+def test_mixing_follows_its_own_loader_beside_another():
+    loader, other = make(), make(seed=1)
+    mixup, alone = TokenLabelMixup(num_classes=24, loader=loader), TokenLabelMixup(num_classes=24)
+    beside = [mixup(*batch)[1].tolist() for batch, _ in zip(loader, other, strict=True)]
+    assert beside == [alone(*batch)[1].tolist() for batch in make()]
+
+
+def test_a_loader_that_was_left_open_earlier_does_not_take_over_the_scale():
+    kept, resize = iter(scaled(16)), BatchSyncRandomResize()
+    next(kept)
+    assert [resize(images)[0].shape[-1] for images, _ in scaled(32)] == [32] * 6
+
+
+def test_an_open_evaluation_loader_does_not_take_over_the_scale():
+    sampler = MultiScaleSampler(range(24), 4, [16], is_training=False)
+    others, resize = iter(PlannedLoader(DATASET, sampler)), BatchSyncRandomResize()
+    for images, _ in islice(scaled(32), 1):
+        next(others)
+        assert resize(images)[0].shape[-1] == 32
+
+
+class Transformed(Noisy):
+    cache = 'of the user'
+    transform = staticmethod(int)
+
+    def __getitem__(self, index):
+        return self.transform(index)
+
+
+@pytest.mark.parametrize('workers', [0, 1])
+def test_the_loaders_dataset_is_the_users(workers):
+    dataset = Subset(Transformed(range(8)), range(4))
+    loader = PlannedLoader(dataset, MultiSourceSampler(dataset, 4), num_workers=workers)
+    assert loader.dataset is dataset and loader.dataset.dataset.cache == 'of the user'
+    assert next(iter(loader)).sum() == 6
+    loader.dataset.dataset.transform = operator.neg
+    assert next(iter(loader)).sum() == -6
+
+
+def test_image_folders_whose_class_ids_differ_are_refused(tmp_path):
+    for source, classes in dict(day='ant bee cat dog', night='bee dog').items():
+        for name in classes.split():
+            (tmp_path / source / name).mkdir(parents=True)
+            Image.new('RGB', (4, 4)).save(tmp_path / source / name / '0.png')
+    dataset = ConcatDataset([ImageFolder(tmp_path / source) for source in ('day', 'night')])
+    with pytest.raises(ValueError, match="'bee' is class 1 in .*day, but class 0 in .*night"):
+        PlannedLoader(dataset, MultiSourceSampler(dataset, 2))
 
 
 def test_set_epoch_on_a_wrapped_sampler_of_torchs_is_followed():
@@ -230,6 +419,24 @@ def test_torchdatas_nodes_resume_it():
     list(islice(first, 3))
     second.load_state_dict(first.state_dict())
     assert epochs(second) == epochs(make())[3:]
+
+
+@pytest.mark.parametrize('scales', [None, [32]])
+@pytest.mark.parametrize('where', ['mid-epoch', 'last item', 'after the epoch'])
+def test_a_sampler_inside_torchdatas_wrapper_resumes_with_the_following_epochs(where, scales):
+    nodes = pytest.importorskip('torchdata.nodes')
+
+    def build():
+        sampler = MultiSourceSampler(DATASET, 4, seed=0)
+        sampler = MultiScaleSampler(sampler, scales=scales) if scales else sampler
+        return nodes.Loader(nodes.SamplerWrapper(sampler)), len(sampler)
+
+    (whole, length), (first, _), (second, _) = build(), build(), build()
+    expected = [item for _ in range(4) for item in whole]
+    taken = [*first, *islice(first, {'mid-epoch': 3, 'last item': length}.get(where))]
+    second.load_state_dict(first.state_dict())
+    taken += [item for _ in range(4 - len(taken) // length) for item in second]
+    assert taken == expected
 
 
 class Bytes(Noisy):
