@@ -57,6 +57,8 @@ def installed_hashes():
     from pkgutil import resolve_name
 
     from mmbatch import compat
+    from mmbatch.engine.launch.swaps import MODULE_METHODS
+    from mmbatch.engine.loops.loader import BATCH_SAMPLER_METHODS
     from mmbatch.hosts import HOSTS
     from mmbatch.tracing.dataset import DATASET_METHODS, REPLACED_CLASSES
     from mmbatch.tracing.tested import reachable_functions
@@ -70,6 +72,10 @@ def installed_hashes():
         module = TRANSFORM_MODULES.get(host.package, f'{host.package}.datasets.transforms')
         names = ' '.join(host.trace_modes.values()).split()
         roots += [(f'{module}.{name}', TRANSFORM_METHODS) for name in names]
+        for name in host.replaceable_modules.split():
+            roots.append((f'{host.package}.models.data_preprocessors.{name}', MODULE_METHODS))
+        for name in host.aspect_ratio_samplers.split():
+            roots.append((f'{host.package}.datasets.{name}', BATCH_SAMPLER_METHODS))
     entries = set()
     for name, methods in roots:
         try:

@@ -27,7 +27,10 @@ from mmbatch.errors import InputError, check_flag
 from mmbatch.hosts import find_host
 from mmbatch.hosts.mmengine.preprocessors import host_resize_options
 from mmbatch.hosts.mmengine.runner import unbuilt_train_configs, unwrapped_model
+from mmbatch.tracing.tested import clear_cache, why_untested
 
+#: The methods whose code must be on the tested list for a module to be swapped.
+MODULE_METHODS = ('__call__', 'forward')
 _PREPROCESSOR = 'model.data_preprocessor'
 
 
@@ -44,6 +47,7 @@ def swap_parts(runner: Runner, trains: bool = True) -> None:
 
     With ``train_cfg.swap=False``, only the loop and the batch sampler are swapped.
     """
+    clear_cache()
     loop, loader = unbuilt_train_configs(runner) if trains else ({}, {})
     swaps = [*_swap_loop(loop), *_swap_batch_sampler(loader)]
     if _is_enabled(runner.cfg):
@@ -63,6 +67,7 @@ def swap_modules(model: nn.Module, cfg: Config) -> list[Swap]:
     preprocessor = getattr(model, 'data_preprocessor', None)
     if not (_is_enabled(cfg) and isinstance(config, dict) and isinstance(preprocessor, nn.Module)):
         return []
+    clear_cache()
     swaps = list(_swap_batch_resizes(getattr(preprocessor, 'batch_augments', None)))
     if _is_replaceable(preprocessor) and _packs_single_images(cfg, preprocessor):
         swaps.append(_swap_preprocessor(preprocessor, config))
@@ -117,6 +122,8 @@ def _swap_batch_resizes(augments: object) -> Iterator[Swap]:
             name = type(stock).__name__
             try:
                 _refuse_edited(stock)
+                if stock._forward_hooks or stock._forward_pre_hooks:
+                    raise InputError('It has forward hooks.')
                 augments[index] = getattr(mmbatch, name)(**host_resize_options(stock))
                 outcome = f'-> mmbatch.{name}'
             except InputError as reason:
@@ -147,7 +154,9 @@ def _is_replaceable(module: nn.Module) -> bool:
 
 
 def _refuse_edited(module: nn.Module) -> None:
-    pass
+    """Raise if the module's code was edited or patched, as a swap would lose the change."""
+    if reason := why_untested(module, *MODULE_METHODS):
+        raise InputError(reason)
 
 
 def _packs_single_images(cfg: Config, preprocessor: nn.Module) -> bool:

@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from mmbatch.datasets.pipelines import bind_transforms
 from mmbatch.errors import InputError
 from mmbatch.evaluation.by_source import evaluate_by_source
-from mmbatch.hosts import names_with_role
+from mmbatch.hosts import find_host, names_with_role
 from mmbatch.hosts.private_names import require_private_names
 from mmbatch.loading.fast_collate import fast_collate
 from mmbatch.loading.loader import PlannedLoader, options_of
@@ -21,6 +21,10 @@ from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.foreign import ForeignPlan, keeps_order
 from mmbatch.samplers.indices import banded_ratios
 from mmbatch.samplers.multi_source import MultiSourceSampler, in_place_of_infinite
+from mmbatch.tracing.tested import why_untested
+
+#: The methods whose code must be on the tested list for a batch sampler to be swapped.
+BATCH_SAMPLER_METHODS = ('__iter__', '__len__')
 
 
 def can_be_planned(loader: object) -> bool:
@@ -31,10 +35,12 @@ def can_be_planned(loader: object) -> bool:
 
 def can_group_instead(sampler_cls: type, batch_sampler_cls: type) -> bool:
     """Return whether the sampler's ``group_by_aspect`` can replace the host's batch sampler."""
-    return sampler_cls in (
-        MultiSourceSampler,
-        DistributedBalancedSampler,
-    ) and batch_sampler_cls.__name__ in names_with_role('aspect_ratio_samplers')
+    return (
+        sampler_cls in (MultiSourceSampler, DistributedBalancedSampler)
+        and batch_sampler_cls.__name__ in names_with_role('aspect_ratio_samplers')
+        and find_host(batch_sampler_cls.__module__) is not None
+        and not why_untested(batch_sampler_cls, *BATCH_SAMPLER_METHODS)
+    )
 
 
 def plan_training(

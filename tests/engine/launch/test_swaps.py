@@ -3,11 +3,13 @@
 import copy
 import json
 import random
+import re
 import secrets
 import subprocess
 import sys
 from itertools import islice
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -17,9 +19,11 @@ from mmengine.runner import Runner
 
 import mmbatch
 from benchmarks.stock_pipelines import CONFIGS, lay_out, stock_config
+from mmbatch import compat
 from mmbatch.cli.main import main
 from mmbatch.engine.launch.swaps import swap_parts
 from mmbatch.engine.launcher import build_runner, load_config
+from mmbatch.errors import InputError
 from mmbatch.report.dry_run import dry_run
 from tests.harness.configs import write_config
 from tests.harness.in_process import log_of, recorded_steps, train
@@ -108,6 +112,33 @@ def test_a_part_whose_options_ours_would_refuse_is_kept_and_the_log_says_why(tmp
     runner = built(CONFIGS['YOLOX'], tmp_path, **{f'{PREPROCESSOR}.mask_pad_value': -1})
     assert swapped_keys(runner) == [LOOP, COLLATE, RESIZE]
     assert 'DetDataPreprocessor is left alone: mask_pad_value must be' in log_of(runner)
+
+
+@pytest.mark.parametrize(
+    ('name', 'edited', 'method', 'swapped'),
+    [
+        ('YOLOX', 'mmdet.models.DetDataPreprocessor', 'pad_gt_masks', RESIZE),
+        ('YOLOX', 'mmdet.models.BatchSyncRandomResize', '_get_random_size', PREPROCESSOR),
+        ('RTMO', 'mmpose.models.PoseDataPreprocessor', 'forward', RESIZE),
+        ('RTMO', 'mmengine.model.ImgDataPreprocessor', 'forward', RESIZE),
+    ],
+)
+def test_a_module_that_the_user_has_changed_is_left_alone(
+    tmp_path, monkeypatch, name, edited, method, swapped
+):
+    compat.apply()
+    monkeypatch.setattr(resolve_name(edited), method, lambda *args: None)
+    runner = built(CONFIGS[name], tmp_path)
+    assert swapped_keys(runner) == [LOOP, COLLATE, swapped]
+    assert re.search(rf'is left alone: .*\.{method} ', log_of(runner))
+
+
+def test_a_batch_sampler_that_the_user_has_changed_is_not_dropped(tmp_path, monkeypatch):
+    cfg = with_stock_batches(tmp_path, dict(type='mmbatch.MultiSourceSampler'))
+    stock = resolve_name('mmdet.datasets.AspectRatioBatchSampler')
+    monkeypatch.setattr(stock, '__iter__', lambda sampler: iter([]))
+    with pytest.raises(InputError, match='AspectRatioBatchSampler, regroups'):
+        build_runner(cfg).train()
 
 
 def test_a_loader_that_a_hook_rebuilds_from_the_config_gets_the_same_swaps(tmp_path):
