@@ -7,6 +7,7 @@ from mmengine import dist
 from torch import distributed
 
 from mmbatch.errors import InputError
+from mmbatch.hosts.private_names import require_private_names
 
 T = TypeVar('T')
 
@@ -50,6 +51,7 @@ def on_rank_0(action: Callable[[], T], failure: str = '{}.') -> T:
 def group_store() -> 'distributed.Store | None':
     """None until there is a process group."""
     if distributed.is_available() and distributed.is_initialized():
+        require_private_names('sharing a seed')
         return distributed.distributed_c10d._get_default_store()
     return None
 

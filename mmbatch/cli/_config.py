@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from mmbatch import compat
 from mmbatch.errors import InputError
+from mmbatch.hosts.private_names import require_private_names
 
 if TYPE_CHECKING:
     from mmengine.config import Config
@@ -82,6 +83,7 @@ def launching(args: argparse.Namespace) -> Iterator['Config']:
 def _parse_option(option: str) -> tuple[str, object]:
     from mmengine.config import DictAction
 
+    require_private_names('reading configs')
     key, equals, text = option.partition('=')
     if not key or not equals:
         raise InputError(

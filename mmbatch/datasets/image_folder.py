@@ -12,6 +12,7 @@ from mmengine.logging import print_log
 from mmbatch.datasets.class_names import number_labels, read_classes
 from mmbatch.datasets.label_list import SPLITS, read_label_list
 from mmbatch.errors import InputError, check_flag
+from mmbatch.hosts.private_names import require_private_names
 from mmbatch.registry import DATASETS
 from mmbatch.storage.image_files import UNSUPPORTED_SUFFIXES, walk_images
 from mmbatch.storage.images import read_image_scale
@@ -78,6 +79,7 @@ class ImageFolder(BaseDataset):
         self._classes, self._chosen = classes, indices
         self._labels = np.empty(0, np.int64)
         self.has_given_classes = False
+        require_private_names('ImageFolder')
         super().__init__(ann_file=listed, data_root=root, pipeline=list(pipeline), **kwargs)
 
     def load_data_list(self) -> list[dict[str, object]]:

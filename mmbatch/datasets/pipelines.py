@@ -5,9 +5,10 @@ from typing import Any
 
 from mmbatch.datasets.wrappers import concat_parts, iter_datasets, wrapper_chain
 from mmbatch.hosts import has_class_name, has_role
+from mmbatch.hosts.private_names import require_private_names
 
 
-def pipeline_owners(dataset: object) -> list[object]:
+def pipeline_owners(dataset: object) -> list[Any]:
     """Return the outermost datasets that run a pipeline, such as a ``ConcatDataset``'s parts."""
     found = wrapper_chain(dataset)
     owner = next((layer for layer in found if hasattr(layer, 'pipeline')), None)
@@ -19,6 +20,7 @@ def pipeline_owners(dataset: object) -> list[object]:
 def own_transforms(dataset: Any) -> list[Any]:
     """Return the transforms that this dataset itself runs, except those that a hook turned off."""
     if has_role(dataset, 'mixing_wrappers'):
+        require_private_names('reading datasets', dataset)
         named = zip(dataset.pipeline, dataset.pipeline_types, strict=False)
         return [
             transform for transform, name in named if name not in (dataset._skip_type_keys or ())
@@ -51,13 +53,6 @@ def with_nested(transforms: list[Any]) -> Iterator[Any]:
 def has_results_cache(transform: object) -> bool:
     """Return whether a transform mixes in earlier samples, as mmdet's ``CachedMosaic`` does."""
     return hasattr(transform, 'results_cache') and getattr(transform, 'use_cached', True)
-
-
-def transforms_with_results_cache(dataset: object) -> list[str]:
-    """Return the names of the transforms whose cache of earlier samples a resume can't replay."""
-    transforms = with_nested(pipeline_transforms(dataset))
-    replays = getattr(dataset, 'replays', lambda transform: False)
-    return sorted({type(t).__name__ for t in transforms if has_results_cache(t) and not replays(t)})
 
 
 def _children(container: object) -> list[Any]:

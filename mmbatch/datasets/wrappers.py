@@ -14,6 +14,7 @@ from torch.utils.data import Subset
 
 from mmbatch.errors import InputError
 from mmbatch.hosts import has_class_name, has_role
+from mmbatch.hosts.private_names import require_private_names
 from mmbatch.plan.layout import Layout, ListedLayout, RepeatedLayout
 from mmbatch.plan.ragged import Ragged
 
@@ -144,6 +145,7 @@ def sampled_data_infos(dataset: Any, most: int = 64) -> Iterator[dict[str, Any]]
 
 
 def _part_sizes(inner: Any) -> list[int]:
+    require_private_names('reading datasets', inner)
     # CombinedDataset's own lengths include sample_ratio_factor.
     return list(getattr(inner, '_lens', None) or map(len, inner.datasets))
 

@@ -9,6 +9,7 @@ from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
 from mmbatch import compat
+from mmbatch.context import use_runner
 from mmbatch.engine.launch.checks import TRAINING_DATA, check_data, check_host
 from mmbatch.engine.launch.config import load_config, use_source_names
 from mmbatch.engine.launch.errors import explaining_mistakes
@@ -56,7 +57,8 @@ def train(cfg: Config) -> Runner:
         runner.register_hook(TrainChecks())
         if isinstance(runner, Runner):
             use_safe_checkpoint_hooks(runner)  # A loop that is not mmbatch's gets them too.
-        runner.train()
+        with use_runner(runner):
+            runner.train()
     return runner
 
 
@@ -93,8 +95,9 @@ def evaluate(cfg: Config, allow_missing_weights: bool = False) -> dict[str, Any]
     with explaining_mistakes():
         runner = build_runner(cfg, trains=False)
         runner.register_hook(EvaluationChecks(allow_missing_weights))
-        plan_evaluation(runner.test_loop)
-        return runner.test()
+        with use_runner(runner):
+            plan_evaluation(runner.test_loop)
+            return runner.test()
 
 
 def build_runner(cfg: Config, trains: bool = True) -> Runner:

@@ -5,6 +5,7 @@ from typing import Any
 
 from mmbatch.context import foreign
 from mmbatch.hosts.host import Host
+from mmbatch.hosts.private_names import require_private_names
 
 HOST = Host('lightning', sharding_wrappers='_DatasetSamplerWrapper')
 _FIT_LOOP_MODULES = ('lightning.pytorch.loops.fit_loop', 'pytorch_lightning.loops.fit_loop')
@@ -21,8 +22,9 @@ def take_undelivered_state(loader: object) -> dict[str, Any] | None:
     if sys.modules.keys().isdisjoint(_FIT_LOOP_MODULES):
         return None
     for loop in foreign().callers(*_FIT_LOOP_MODULES):
-        states = getattr(loop, '_combined_loader_states_to_load', None)
-        if states and loop.restarting:
+        if loop.restarting:
+            require_private_names('Lightning', loop)
+        if loop.restarting and (states := loop._combined_loader_states_to_load):
             loaders = (one for one in loop._combined_loader.flattened if hasattr(one, 'state_dict'))
             for index, one in enumerate(loaders):
                 if one is loader:

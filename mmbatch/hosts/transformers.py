@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mmbatch.context import BatchInfo
+from mmbatch.hosts.private_names import require_private_names
 from mmbatch.patching import replaced
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class PlannedTrainerMixin(_Trainer):
     """
 
     def __init__(self, *args: Any, train_loader: PlannedLoader, **kwargs: Any) -> None:
+        require_private_names('PlannedTrainerMixin', self)
         super().__init__(*args, **kwargs)
         self.train_loader = train_loader
         self._waiting: deque[BatchInfo] = deque()

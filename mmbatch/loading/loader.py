@@ -12,8 +12,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from mmbatch.context import BatchInfo
 from mmbatch.datasets.class_ids import check_class_names
+from mmbatch.datasets.pipelines import pipeline_owners
 from mmbatch.errors import InputError, InputTypeError
 from mmbatch.hosts.lightning import take_undelivered_state
+from mmbatch.hosts.private_names import require_private_names
 from mmbatch.loading.damaged_files import DamagedFiles
 from mmbatch.loading.fetching import Fetcher
 from mmbatch.loading.fingerprint import dataset_fingerprint
@@ -117,6 +119,7 @@ class PlannedLoader:
         recent_partners: bool = False,
         **options: Any,
     ) -> None:
+        require_private_names('PlannedLoader')
         plan = batch_sampler if sampler is None else sampler
         if not isinstance(plan, BatchPlan) or None not in (sampler, batch_sampler):
             raise InputTypeError(
@@ -138,6 +141,8 @@ class PlannedLoader:
         if batch_size is not None:
             plan.take_batch_size(batch_size)
         self.sampler, self.planned_dataset, self._dataset = plan, planned, dataset
+        self.speed_settings = settings
+        self._had_pipeline = hasattr(dataset, 'pipeline')
         self.batch_sampler: object = plan
         self.damaged = DamagedFiles()
         checked = DataLoader(planned, num_workers=num_workers, collate_fn=collate_fn, **options)
@@ -155,7 +160,8 @@ class PlannedLoader:
     @property
     def dataset(self) -> Any:
         """The dataset that the loader was given."""
-        return self.planned_dataset
+        self._pass_on_pipeline()
+        return self._dataset
 
     @property
     def batch_size(self) -> int:
@@ -292,6 +298,7 @@ class PlannedLoader:
         """Return the workers for a pass. Only one pass at a time can share the persistent ones."""
         if shared and self._iterator is not None:
             return self._iterator
+        self._pass_on_pipeline()
         self.planned_dataset.prepare(self.sampler, self.num_workers * (self.prefetch_factor or 0))
         persistent = shared and self.persistent_workers
         options = {**options_of(self), 'persistent_workers': persistent}
@@ -299,6 +306,18 @@ class PlannedLoader:
         if persistent:
             self._iterator = fetcher
         return fetcher
+
+    def _pass_on_pipeline(self) -> None:
+        """Give a pipeline that a hook has assigned to a wrapper to the datasets inside it.
+
+        mmdet's ``PipelineSwitchHook`` assigns to the outermost dataset, even if that is a
+        ``ConcatDataset``, which never runs a pipeline.
+        """
+        attributes = getattr(self._dataset, '__dict__', {})
+        if self.reserved and not self._had_pipeline and 'pipeline' in attributes:
+            pipeline = attributes.pop('pipeline')
+            for owner in pipeline_owners(self._dataset):
+                owner.pipeline = pipeline
 
     def _warn_if_seed_is_lost(self) -> None:
         plan, is_first, self._has_begun = self.sampler, not self._has_begun, True

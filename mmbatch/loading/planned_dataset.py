@@ -13,7 +13,13 @@ from mmengine.structures import BaseDataElement
 from torch.utils.data import Dataset, get_worker_info
 
 from mmbatch.context import PLANNED_SCALE, SampleContext, current_sample, scale_not_taken
-from mmbatch.datasets.pipelines import bind_transforms, pipeline_owners
+from mmbatch.datasets.pipelines import (
+    bind_transforms,
+    has_results_cache,
+    pipeline_owners,
+    pipeline_transforms,
+    with_nested,
+)
 from mmbatch.datasets.source_marker import SourceMarker
 from mmbatch.datasets.wrappers import leaf_datasets
 from mmbatch.errors import InputError
@@ -129,18 +135,18 @@ class PlannedDataset(Dataset[Any]):
             self._cache = self._settings.make_cache(size, 2 * steps * max(plan.batch_sizes))
 
     @property
-    def options(self) -> SpeedSettings:
-        return self._settings
-
-    @property
     def reads_recent(self) -> bool:
         """Whether the pipeline takes partners from the samples of the last few steps."""
         settings = self._settings
-        return settings.recent_partners or (settings.swap and bool(replayed_transforms(self)))
+        return (
+            settings.swap and bool(replayed_transforms(self.dataset))
+        ) or settings.recent_partners
 
-    def replays(self, transform: object) -> bool:
-        """Return whether a transform gets the plan's recent samples in place of its own cache."""
-        return self._settings.swap and transform in replayed_transforms(self)
+    def unreplayable_transforms(self) -> list[str]:
+        """Return the names of the transforms whose cache of samples a resume can't rebuild."""
+        replayed = replayed_transforms(self.dataset) if self._settings.swap else []
+        cached = filter(has_results_cache, with_nested(pipeline_transforms(self.dataset)))
+        return sorted({type(one).__name__ for one in cached if one not in replayed})
 
     def __len__(self) -> int:
         return len(self.dataset)

@@ -12,6 +12,7 @@ from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
 
 from mmbatch.errors import InputError, check_choice, check_flag, check_int, check_number
+from mmbatch.hosts.private_names import require_private_names
 from mmbatch.models.backbones import Backbone, Grid, build_backbone
 from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
 from mmbatch.models.mix_token import (
@@ -108,6 +109,7 @@ class TokenLabelClassifier(BaseModel):
         net = build_backbone(backbone, num_classes, check_flag('pretrained', pretrained), timm_args)
         if net.num_classes < 1:
             raise InputError(f'{backbone} has no class head of its own, so give num_classes.')
+        require_private_names('TokenLabelClassifier')
         super().__init__(_build_preprocessor(data_preprocessor, net), init_cfg)
         self.backbone, self.num_classes = net, net.num_classes
         self.token_head: nn.Linear | None = None

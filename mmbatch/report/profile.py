@@ -86,7 +86,7 @@ def _timed(transform: Any, clock: _Clock) -> object:
 
 def _time(original: PlannedLoader, batches: int, options: dict[str, Any]) -> dict[str, float]:
     """Return each transform's ms for a sample, in a second pass, when all caches are warm."""
-    settings = vars(replace(original.dataset.options, **options))
+    settings = vars(replace(original.speed_settings, **options))
     loader = PlannedLoader(
         original.dataset, original.sampler, collate_fn=original.collate_fn, **settings
     )

@@ -1,5 +1,6 @@
 """Counts how many samples of each source and each class a stage gives the model."""
 
+from collections.abc import Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +18,6 @@ from mmbatch.datasets.wrappers import (
     sources_of,
 )
 from mmbatch.errors import InputError
-from mmbatch.loading.planned_dataset import PlannedDataset
 from mmbatch.plan.classes import REPEAT_FACTOR, Balance, Classes
 from mmbatch.report.stages import Stage, collect_samples
 from mmbatch.samplers.batch_plan import BatchPlan
@@ -50,7 +50,7 @@ class SampleCounts:
         class_sizes: The number of samples in the dataset that have each of ``labels``.
     """
 
-    def __init__(self, plan: BatchPlan, dataset: PlannedDataset) -> None:
+    def __init__(self, plan: BatchPlan, dataset: Sized) -> None:
         self.layout = find_layout(dataset)
         joined = sources_of(dataset)
         self.sources = []

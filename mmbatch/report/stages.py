@@ -3,7 +3,7 @@
 A stage is a range of epochs in which the loader and every schedule stay the same.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from mmbatch.datasets.pipelines import pipeline_transforms
-from mmbatch.loading.planned_dataset import PlannedDataset
 from mmbatch.models.batch_resize import BatchSyncRandomResize
 from mmbatch.plan.schedule import Schedule
 from mmbatch.report.dry_run import DryRun
@@ -36,7 +35,8 @@ class Stage:
     length: int
     causes: tuple[str, ...]
     plan: BatchPlan
-    dataset: PlannedDataset
+    dataset: Sized
+
     transforms: list[Any]
     resizer: BatchSyncRandomResize | None
 

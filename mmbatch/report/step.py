@@ -11,7 +11,6 @@ from mmengine.config import Config
 from torch import is_tensor
 
 from mmbatch.context import current_sample
-from mmbatch.datasets.pipelines import transforms_with_results_cache
 from mmbatch.datasets.source_names import find_source
 from mmbatch.datasets.wrappers import leaf_datasets, sources_of
 from mmbatch.errors import InputError, check_int
@@ -97,7 +96,7 @@ def iter_batches_at(
         plan, dataset = run.loop.dataloader.sampler, run.loop.dataloader.dataset
         epochs, within = divmod(step - 1 - span.first, plan.steps)
         notes = list(dry_run_notes(run, plan))
-        if cached := transforms_with_results_cache(dataset):
+        if cached := run.loop.dataloader.planned_dataset.unreplayable_transforms():
             notes.append(
                 f'{" and ".join(cached)} mix in earlier samples, which are not loaded here. The '
                 "samples are the run's, but the pixels are not."

@@ -22,6 +22,7 @@ from mmbatch.datasets.wrappers import (
 )
 from mmbatch.errors import InputError, InputTypeError
 from mmbatch.hosts import PARTNER_METHODS, has_class_name, has_role
+from mmbatch.hosts.private_names import require_private_names
 from mmbatch.plan.partners import Partners
 from mmbatch.plan.shares import Shares
 from mmbatch.registry import TRANSFORMS
@@ -112,6 +113,7 @@ def follow_shares(dataset: Any, shares: Shares | None, takes_recent: bool = Fals
     context = SampleContext(None, dataset=dataset, partners=Partners(shares) if shares else None)
     if shares and has_class_name(dataset, 'PlannedDataset'):
         dataset.partners = context.partners
+        require_private_names('planned partners')
         if hasattr(core := wrapper_chain(dataset)[-1], '_rand_another'):
             core._rand_another = _Refetch(core)
     found, owners = False, iter_datasets(dataset) if takes_recent else wrapper_chain(dataset)

@@ -14,7 +14,7 @@ from mmbatch.datasets.wrappers import concat_parts, iter_datasets, wrapper_chain
 from mmbatch.hosts import PARTNER_METHODS, has_role, listed_trace_mode
 from mmbatch.samplers.partners import unwrapped
 from mmbatch.tracing.boxes import BOX_METHODS
-from mmbatch.tracing.lazy_ops import traced, traced_methods
+from mmbatch.tracing.lazy_ops import traced_methods
 from mmbatch.tracing.masks import MASK_METHODS
 from mmbatch.tracing.proxy import attribute_view, make_proxy, unproxied
 from mmbatch.tracing.sample import make_real
@@ -86,8 +86,7 @@ def _name(instance: object) -> str:
 
 def _verdicts(dataset: object) -> list[tuple[object, str | None]]:
     """Return each transform in ``dataset``, with why it is left alone or with None."""
-    if forget_if_patched():
-        traced.cache_clear()
+    forget_if_patched()
     return list(_dataset_verdicts(dataset, None, None))
 
 

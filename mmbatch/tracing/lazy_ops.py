@@ -21,6 +21,7 @@ from mmbatch.ops.lazy.layers import Canvas, Color
 from mmbatch.tracing.masks import LazyBitmapMasks, decode_rle
 from mmbatch.tracing.sample import quick_copy
 from mmbatch.tracing.source_hash import nested_code
+from mmbatch.tracing.tested import code_caches
 
 #: The modules whose functions need real arrays, except those that have a replacement.
 _IMAGE_MODULES = ('cv2', 'mmcv', 'PIL.Image')
@@ -199,3 +200,4 @@ _REPLACEMENTS: dict[int, object] = {
     id(copy): SimpleNamespace(copy=copy.copy, deepcopy=quick_copy),
     id(np): _LAZY_NUMPY,
 }
+code_caches.append(traced)

@@ -29,6 +29,8 @@ _IMPLICIT_METHODS = ('__init__', '__call__', '__getitem__', '__setitem__', '__le
 _NESTED = {'transforms', 'pre_transform', 'resize', 'encoder', 'pipeline', 'dataset'}
 #: For each checked class, module and function: how to read its contents, and what they were.
 _watched: dict[int, tuple[Callable[[], Collection[object]], list[object]]] = {}
+#: Other cached functions whose results depend on the hosts' code.
+code_caches: list[Any] = []
 
 
 def why_untested(instance: object, *methods: str, skip: str = '') -> str | None:
@@ -46,19 +48,19 @@ def why_untested(instance: object, *methods: str, skip: str = '') -> str | None:
     for name, value in getattr(instance, '__dict__', {}).items():
         if name in names and name not in _NESTED and callable(value):
             is_trusted = all(_is_trusted(_module_of(part)) for part in _callables(value))
-            if not is_trusted or (hasattr(cls, name) and _package_of(value) != 'mmbatch'):
+            if not is_trusted or (name in dir(cls) and _package_of(value) != 'mmbatch'):
                 return f'{cls.__name__}.{name} is set on the instance.'
     return None
 
 
-def forget_if_patched() -> bool:
-    """Forget all results if any class, module or function has changed. Return whether one has."""
+def forget_if_patched() -> None:
+    """Forget all results if any class, module or function has changed."""
     for read, before in _watched.values():
         if len(now := read()) != len(before) or not all(map(is_, now, before)):
             _watched.clear()
-            _check_class.cache_clear()
-            return True
-    return False
+            for cached in (_check_class, *code_caches):
+                cached.cache_clear()
+            return
 
 
 def reachable_functions(

@@ -40,7 +40,7 @@ class ImageTransform:
     def image(self, results: Results) -> np.ndarray:
         """Return the sample's image as an array."""
         image = self._require_image(results)
-        return image.view() if isinstance(image, LazyImage) else image
+        return image.render() if isinstance(image, LazyImage) else image
 
     def layer(self, results: Results) -> Layer:
         """Return the sample's image as a lazy layer, to be wrapped for ``apply_move``."""

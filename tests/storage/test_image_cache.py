@@ -114,7 +114,7 @@ def test_a_loaders_workers_share_it_and_notice_a_changed_file(tmp_path, start):
     dataset = ImageFolder(tmp_path, [dict(type='mmbatch.LoadImage'), first_pixel])
     options = dict(num_workers=1, multiprocessing_context=start, persistent_workers=True)
     loader = PlannedLoader(dataset, MultiSourceSampler(dataset, 2), collate_fn=sorted, **options)
-    assert list(loader) == [[7, 7]] and used(loader.dataset.cache) >= 2 * 200 * 200 * 3
+    assert list(loader) == [[7, 7]] and used(loader.planned_dataset._cache) >= 2 * 200 * 200 * 3
     write_image(tmp_path / 'a/1.png', np.full((200, 200, 3), 9, np.uint8))
     assert list(loader) == [[7, 9]]
     assert 'memfd:mmbatch-images' in Path('/proc/self/maps').read_text()
@@ -122,7 +122,7 @@ def test_a_loaders_workers_share_it_and_notice_a_changed_file(tmp_path, start):
 
 def test_a_cap_of_0_turns_it_off():
     loader = PlannedLoader(range(4), MultiSourceSampler(range(4), 2), image_cache_gb=0)
-    assert len(list(loader)) == 2 and loader.dataset.cache is None
+    assert len(list(loader)) == 2 and loader.planned_dataset._cache is None
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def test_each_operation_gives_timms_pixels(name, strength, monkeypatch):
         img, ours = NOISY, COLOR_OPS[name](NOISY, strength)
     else:
         matrix = np.array([*GEOMETRIC_OPS[name](strength, 160, 120), [0, 0, 1]], float)
-        img, ours = IMAGE, LazyImage(Warped(Pixels(IMAGE), (160, 120), matrix, FILL)).view()
+        img, ours = IMAGE, LazyImage(Warped(Pixels(IMAGE), (160, 120), matrix, FILL)).render()
     expected = np.asarray(operation(Image.fromarray(img[..., ::-1])), int)[..., ::-1]
     assert np.abs(expected - img).mean() > 1.5
     assert np.abs(expected - ours).mean() < (1 if name in COLOR_OPS else 2)

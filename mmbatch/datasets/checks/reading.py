@@ -11,6 +11,7 @@ from mmbatch.datasets.checks.coco_labels import CocoDataset, coco_labels
 from mmbatch.datasets.checks.labels import Finding, Labels
 from mmbatch.datasets.wrappers import data_info, metainfo_of
 from mmbatch.hosts import has_class_name
+from mmbatch.hosts.private_names import require_private_names
 
 #: An id, a box, (K, 3) keypoints and a class id.
 _Annotation = tuple[object, object, np.ndarray | None, int]
@@ -18,6 +19,7 @@ _Annotation = tuple[object, object, np.ndarray | None, int]
 
 def read_labels(dataset: Sized, trains: bool) -> Labels:
     """Read the dataset's labels. ``trains`` says whether they go to a loss or to an evaluator."""
+    require_private_names('reading datasets', dataset)
     is_pose = has_class_name(dataset, 'BaseCocoStyleDataset')
     stock, reader = ('BaseCocoStyleDataset', '_load_annotations')
     if not is_pose:

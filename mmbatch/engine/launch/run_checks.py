@@ -12,6 +12,7 @@ from torch import nn
 
 from mmbatch.datasets.checks.labels import KINDS
 from mmbatch.datasets.checks.survey import TEST, TRAINING, VALIDATION, Survey, survey
+from mmbatch.datasets.class_ids import check_class_ids
 from mmbatch.datasets.wrappers import iter_datasets
 from mmbatch.distributed import on_rank_0
 from mmbatch.engine.launch.pose_checks import check_pose_training
@@ -41,7 +42,7 @@ class TrainChecks(Hook):
         if validates:
             _check_evaluation(runner.val_loop, class_lists)
         else:
-            _check_class_ids(class_lists)
+            check_class_ids(class_lists)
 
 
 class EvaluationChecks(Hook):
@@ -177,17 +178,4 @@ def _check_evaluation(loop: object, trained_on: ClassLists) -> None:
                 check_pose_evaluation(part.dataset, evaluator.metrics)
     else:
         check_pose_evaluation(dataset, getattr(evaluator, 'metrics', ()))
-    _check_class_ids(trained_on, _class_lists(dataset))
-
-
-def _check_class_ids(*class_lists: ClassLists) -> None:
-    """Refuse a class name that has two ids. A test set may use other names for the same ids."""
-    first: dict[str, tuple[int, str]] = {}
-    for source, classes in (entry for each in class_lists for entry in each.items()):
-        for class_id, name in enumerate(map(str, classes)):
-            known, origin = first.setdefault(name, (class_id, source))
-            if known != class_id and origin != source:
-                raise InputError(
-                    f'{name!r} is class {known} in {origin}, but class {class_id} in {source}. '
-                    'Give every ImageFolder the classes= that the model is trained with.'
-                )
+    check_class_ids(trained_on, _class_lists(dataset))

@@ -27,7 +27,7 @@ from mmbatch.errors import InputError, check_flag
 from mmbatch.hosts import find_host
 from mmbatch.hosts.mmengine.preprocessors import host_resize_options
 from mmbatch.hosts.mmengine.runner import unbuilt_train_configs, unwrapped_model
-from mmbatch.tracing.tested import clear_cache, why_untested
+from mmbatch.tracing.tested import forget_if_patched, why_untested
 
 #: The methods whose code must be on the tested list for a module to be swapped.
 MODULE_METHODS = ('__call__', 'forward')
@@ -47,7 +47,7 @@ def swap_parts(runner: Runner, trains: bool = True) -> None:
 
     With ``train_cfg.swap=False``, only the loop and the batch sampler are swapped.
     """
-    clear_cache()
+    forget_if_patched()
     loop, loader = unbuilt_train_configs(runner) if trains else ({}, {})
     swaps = [*_swap_loop(loop), *_swap_batch_sampler(loader)]
     if _is_enabled(runner.cfg):
@@ -67,7 +67,7 @@ def swap_modules(model: nn.Module, cfg: Config) -> list[Swap]:
     preprocessor = getattr(model, 'data_preprocessor', None)
     if not (_is_enabled(cfg) and isinstance(config, dict) and isinstance(preprocessor, nn.Module)):
         return []
-    clear_cache()
+    forget_if_patched()
     swaps = list(_swap_batch_resizes(getattr(preprocessor, 'batch_augments', None)))
     if _is_replaceable(preprocessor) and _packs_single_images(cfg, preprocessor):
         swaps.append(_swap_preprocessor(preprocessor, config))
@@ -150,7 +150,9 @@ def _swap_preprocessor(stock: nn.Module, config: Mapping[str, object]) -> Swap:
 def _is_replaceable(module: nn.Module) -> bool:
     """Return whether a host's table lists this exact class. A subclass is not listed."""
     host = find_host(type(module).__module__)
-    return host is not None and type(module).__name__ in host.replaceable_modules.split()
+    is_listed = host is not None and type(module).__name__ in host.replaceable_modules.split()
+    # Before mmpose 1.2, PoseDataPreprocessor has no forward of its own, and gives other results.
+    return is_listed and 'forward' in vars(type(module))
 
 
 def _refuse_edited(module: nn.Module) -> None:

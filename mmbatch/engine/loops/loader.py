@@ -7,6 +7,7 @@ from mmengine.logging import print_log
 from mmengine.runner import BaseLoop
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from mmbatch.context import current_runner
 from mmbatch.datasets.pipelines import bind_transforms
 from mmbatch.errors import InputError
 from mmbatch.evaluation.by_source import evaluate_by_source
@@ -100,11 +101,15 @@ def _swap_batch_sampler(loader: DataLoader) -> None:
     stock, sampler = loader.batch_sampler, getattr(loader.batch_sampler, 'sampler', None)
     if sampler is not None and can_group_instead(type(sampler), type(stock)):
         if sampler.aspect_ratios is None:
-            sampler.aspect_ratios = banded_ratios(sampler.dataset, True, None)
+            runner = current_runner()
+            loader_cfg = runner.cfg.get('train_dataloader') if runner else None
+            options = (loader_cfg or {}).get('sampler') or {}
+            groups, ratios = options.get('group_by_aspect', True), options.get('aspect_ratios')
+            sampler.aspect_ratios = banded_ratios(sampler.dataset, groups, ratios)
         # DataLoader refuses a plain assignment to this attribute.
         vars(loader)['batch_sampler'] = BatchSampler(sampler, vars(stock)['batch_size'], False)
         print_log(
-            f'{type(sampler).__name__} groups by aspect ratio in place of {type(stock).__name__}.',
+            f'{type(sampler).__name__} takes the place of {type(stock).__name__}.',
             'current',
         )
 

@@ -4,7 +4,6 @@ import numpy as np
 from mmengine.hooks import Hook, LoggerHook
 from mmengine.runner import Runner
 
-from mmbatch.datasets.pipelines import transforms_with_results_cache
 from mmbatch.datasets.source_names import given_names
 from mmbatch.datasets.wrappers import source_name
 from mmbatch.loading.loader import PlannedLoader
@@ -39,7 +38,7 @@ class PlanLogHook(Hook):
         loader, batch = runner.train_dataloader, runner.train_loop.batch_info
         if loader is not self._loader:
             self._log_sources(runner, loader, batch.step.epoch)
-        if loader.dataset.options.swap and not (batch.step.step and self._swapped is not None):
+        if loader.speed_settings.swap and not (batch.step.step and self._swapped is not None):
             self._log_swaps(runner, loader.dataset)
         if self._shares is not None:
             self._indices += batch.indices
@@ -90,7 +89,7 @@ class PlanLogHook(Hook):
                 for source, share in enumerate(self._shares.at(epoch))
             ]
             runner.logger.info('\n'.join(['The sources and their planned shares:', *lines]))
-        if not self._warned and (cached := transforms_with_results_cache(loader.dataset)):
+        if not self._warned and (cached := loader.planned_dataset.unreplayable_transforms()):
             self._warned = True
             runner.logger.warning(
                 f'{" and ".join(cached)} mix in earlier samples, which a resume cannot replay. It '

@@ -62,10 +62,6 @@ class Mixer:
             )
         self.seed = None if seed is None else check_seed(seed)
         self.mixup_enabled = True
-        self._finish_init()
-
-    def _finish_init(self) -> None:
-        """A subclass's own set-up, so that it needn't repeat the arguments."""
 
     def draw(self, key: int | None, count: int, images: Tensor) -> MixDraw:
         """Draw the mix of ``count`` images with the shape and the device of ``images``.

@@ -70,16 +70,16 @@ def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None
             swap_modules(model, cfg)
             configs[TRAINING] = plain_training_data(cfg)
         datasets = {split: build_dataset(config) for split, config in configs.items() if config}
-        surveys, losses = survey(datasets), []
-        with _progress('Reading images', count_files(surveys)) as advance:
-            read_files(surveys, workers, advance)
+        checks, losses = survey(datasets), []
+        with _progress('Reading images', count_files(checks)) as advance:
+            read_files(checks, workers, advance)
         if model is not None:
-            dataset, trained = datasets[TRAINING], [s for s in surveys if s.split == TRAINING]
+            dataset, trained = datasets[TRAINING], [s for s in checks if s.split == TRAINING]
             with _progress('Computing losses', len(dataset)) as advance:
                 losses = measure_losses(
                     model, dataset, trained, cfg.train_dataloader, workers, advance
                 )
-    return Checked(surveys, losses)
+    return Checked(checks, losses)
 
 
 @contextmanager
