@@ -6,11 +6,14 @@ INSTALLED = $(VENV)/.installed
 PEERS = .peers/.installed
 DEMO = work_dirs/yoloxpose_stick_figures
 WHEELS = .device/wheels
+QUICK = $(addprefix tests/, plan samplers ops storage label_maps datasets transforms tracing loading \
+	models engine/loops engine/checkpoint/test_saving.py test_layout.py) \
+	--ignore tests/models/test_compile.py
 MACHINE ?= $(shell uname -m)
 DOWNLOAD = $(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest $(WHEELS) \
 	--platform manylinux2014_$(MACHINE)
 
-.PHONY: install test lint demo bench peers check-device device-wheels
+.PHONY: install test test-quick lint demo bench peers check-device device-wheels
 
 install: $(INSTALLED)
 
@@ -36,6 +39,10 @@ $(PEERS): requirements/peers.txt | $(INSTALLED)
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadscope --no-loadscope-reorder
+
+# About a minute. It leaves out the tests that train real models or start several ranks.
+test-quick: install
+	$(BIN)/python -m pytest -n 2 --dist loadscope --no-loadscope-reorder $(QUICK)
 
 lint: install
 	$(BIN)/ruff check

@@ -19,7 +19,7 @@ from mmengine.registry import DATASETS, DefaultScope
 
 from benchmarks.harness import DATA, Figure, peak_growth
 from mmbatch import compat
-from mmbatch.datasets.checks.survey import survey
+from mmbatch.datasets.checks.annotations import check_datasets
 from mmbatch.report.check.result import check
 
 MOST_COST, PHOTOS = 1.3, 3000
@@ -152,7 +152,7 @@ def before_the_first_step(folder):
         str(path), data_mode='bottomup', data_prefix=dict(img=str(folder)), lazy_init=True
     )
     peer = timed(lambda: json.loads(path.read_bytes()))[0]
-    ours, (one,) = timed(lambda: survey({'training': dataset}))
+    ours, (one,) = timed(lambda: check_datasets({'training': dataset}))
     assert one.labels.used.sum() == people and not one.labels.findings
     work = f'The checks before the first step, on {path.stat().st_size / 1e6:.0f} MB'
     return Figure(work, '`json.loads` alone', f'{peer:.1f} s', f'{ours:.1f} s', '10 s', ours <= 10)

@@ -46,7 +46,7 @@ def launched(cfg, **loader):
             run = stack.enter_context(dry_run(cfg))
             next(run.spans())
         ours = run.loop.dataloader
-        ours.reserved = False
+        ours.in_train_loop = False
         yield ours, ours.dataset.dataset
 
 
@@ -54,9 +54,9 @@ def same_samples(ours, exactly):
     """Before any timing, as the two timed loaders draw different samples."""
     own = dict(collate_fn=ours.collate_fn, swap=False, image_cache_gb=0)
     stock = PlannedLoader(ours.dataset.dataset, ours.sampler.on_rank(0), **own)
-    ours.reserved = True
+    ours.in_train_loop = True
     first = [next(iter(loader))['inputs'] for loader in (stock, ours)]
-    ours.reserved = False
+    ours.in_train_loop = False
     for theirs, mine in zip(*first, strict=True):
         gap = avg_pool2d(theirs.float(), 4) - avg_pool2d(mine.float(), 4)
         assert not exactly or gap.abs().mean() < 2

@@ -10,12 +10,7 @@ from collections.abc import Callable
 
 from mmbatch.errors import InputError
 from mmbatch.hosts import mmcv, mmpose
-from mmbatch.hosts.mmcv import mmcv_is_compiled as mmcv_is_compiled
 from mmbatch.hosts.mmengine import checkpoints, files
-from mmbatch.hosts.mmengine.checkpoints import load_plain_values as load_plain_values
-from mmbatch.hosts.mmengine.checkpoints import return_step_counts as return_step_counts
-from mmbatch.hosts.torch import let_gloo_settle as let_gloo_settle
-from mmbatch.hosts.torch import reduce_unused_parameters as reduce_unused_parameters
 from mmbatch.patching import when_imported
 
 

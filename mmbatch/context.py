@@ -61,7 +61,7 @@ class BatchInfo:
     resized_to: Scale | None = None
     calls: Counter[Hashable] = field(default_factory=Counter)
 
-    def settle(self) -> None:
+    def check_resized(self) -> None:
         """Raise an error if nothing resized the batch. Call this when the step is over."""
         if self.needs_resize:
             raise scale_not_taken(self.step.scale)

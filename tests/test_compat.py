@@ -10,6 +10,7 @@ from mmengine.logging import HistoryBuffer
 from mmengine.optim import OneCycleParamScheduler
 
 from mmbatch import compat
+from mmbatch.hosts.mmcv import mmcv_is_compiled
 from tests.harness.processes import environment
 
 safe_by_default = pytest.mark.skipif(torch.__version__ < '2.6', reason='needs torch 2.6 or later')
@@ -37,8 +38,8 @@ def test_an_mmcv_operator_works_if_compiled_and_else_says_how_to_get_it():
     from mmengine.utils.dl_utils import mmcv_full_available
 
     boxes, scores = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 5]]), torch.tensor([0.1, 0.9])
-    assert mmcv_full_available() == compat.mmcv_is_compiled()
-    if compat.mmcv_is_compiled():
+    assert mmcv_full_available() == mmcv_is_compiled()
+    if mmcv_is_compiled():
         assert nms(boxes, scores, 0.5)[1].tolist() == [1]
     else:
         with pytest.raises(compat.MissingOperatorError, match=r"(?s)'nms'.*conda-forge"):

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import mmbatch
+from tests.harness.configs import toy_config
+from tests.harness.in_process import train
 from tests.harness.processes import environment
 
 PACKAGE = Path(mmbatch.__file__).parent
@@ -16,16 +18,30 @@ SOURCES = {
 }
 
 
-def test_three_modules_read_the_call_stack_and_none_mocks():
+def test_one_module_reads_the_call_stack_and_three_read_an_errors_traceback():
     reading = re.compile(r'currentframe|_getframe|walk_tb|extract_tb|walk_stack|inspect\.stack')
     assert {name for name, source in SOURCES.items() if reading.search(source)} == {
         'hosts/call_stack.py',
         'engine/launch/config.py',
         'engine/launch/errors.py',
+        'loading/damaged_files.py',
     }
     assert not [
         name for name, source in SOURCES.items() if re.search('(import|from) unittest', source)
     ]
+
+
+def test_no_module_imports_the_one_that_reads_the_call_stack():
+    importing = [name for name, source in SOURCES.items() if 'mmbatch.hosts.call_stack' in source]
+    assert importing == ['context.py']
+
+
+def test_a_run_under_the_launcher_never_reads_the_call_stack(tmp_path, monkeypatch):
+    monkeypatch.delattr('mmbatch.hosts.call_stack._frames')
+    config = toy_config(tmp_path)
+    config.train_dataloader.sampler.batch_size = None
+    runner = train(config, launched=True)
+    assert (runner.iter, runner.train_dataloader.sampler.seed) == (15, 7)
 
 
 def test_the_hosts_tables_and_compat_import_no_heavy_package():

@@ -21,11 +21,11 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
 def read_classifier(args: argparse.Namespace) -> 'Classifier':
     from mmbatch.engine.classifier.trained import Classifier
     from mmbatch.engine.launch.config import load_config
-    from mmbatch.engine.launch.errors import explaining_mistakes
+    from mmbatch.engine.launch.errors import explain_errors
 
     compat.apply()
     # Standard output is for the command's result, and MMEngine logs there.
-    with redirect_stdout(sys.stderr), explaining_mistakes():
+    with redirect_stdout(sys.stderr), explain_errors():
         config = load_config(args.config) if args.config else None
         classifier = Classifier.read(os.path.expanduser(args.checkpoint), config)
     for note in classifier.notes:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from mmbatch import compat
 from mmbatch.errors import InputError
 from mmbatch.hosts.private_names import require_private_names
+from mmbatch.hosts.torch import let_gloo_settle
 
 if TYPE_CHECKING:
     from mmengine.config import Config
@@ -75,7 +75,7 @@ def launching(args: argparse.Namespace) -> Iterator['Config']:
     try:
         yield cfg
     finally:
-        compat.let_gloo_settle()
+        let_gloo_settle()
     if args.launcher != 'none' and distributed.is_initialized():
         distributed.destroy_process_group()
 

@@ -16,6 +16,7 @@ from mmbatch import compat
 from mmbatch.cli import _pip
 from mmbatch.cli._device import why_unusable
 from mmbatch.cli._pip import HOSTS, IMPORT_ERRORS, MMCV, REQUIRED, pip_commands, release_of
+from mmbatch.hosts.mmcv import mmcv_is_compiled
 
 
 class Finding(NamedTuple):
@@ -111,7 +112,7 @@ def _check_package(
 
 def _check_extras() -> Iterator[Finding]:
     if 'mmcv' in sys.modules:
-        if not compat.mmcv_is_compiled():
+        if not mmcv_is_compiled():
             text = 'no compiled operators. YOLOX-Pose, RTMO, RTMPose and classifiers need none.'
             yield Finding('note', 'mmcv', text)
         if find_spec('pkg_resources') is None:

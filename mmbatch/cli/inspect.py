@@ -72,8 +72,8 @@ def _report(args: argparse.Namespace) -> tuple[dict[str, object], list[Path]]:
 
         return profile(cfg, args.profile, args.world_size), []
     from mmbatch.report.display.figure import draw_summary
-    from mmbatch.report.display.picture import draw_step
-    from mmbatch.report.display.tiles import describe_step
+    from mmbatch.report.display.image_grid import draw_step
+    from mmbatch.report.display.panels import describe_step
     from mmbatch.report.step import batch_of_source, iter_batches_at
     from mmbatch.report.summary import summarise
 

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     from rich.progress import MofNCompleteColumn, Progress
 
     from mmbatch.engine.labelling import find_images, label_images
-    from mmbatch.engine.launch.errors import explaining_mistakes
+    from mmbatch.engine.launch.errors import explain_errors
     from mmbatch.storage.images import check_scale
 
     scale = None if args.size is None else check_scale('--size', args.size)
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     shard, (device, workers) = _read_shard(args.shard), read_device(args)
     folder, output = os.path.expanduser(args.images), Path(args.output).expanduser()
     images = find_images(folder)
-    with explaining_mistakes():
+    with explain_errors():
         teacher = _load_teacher(args)
     if args.weights and not args.classes:
         _check_class_order(teacher, images)
@@ -169,9 +169,9 @@ def _load_teacher(args: argparse.Namespace) -> 'Teacher':
 
 
 def _folders(images: list[str]) -> list[str]:
-    from mmbatch.storage.text import normal_name
+    from mmbatch.storage.text import normalize_accents
 
-    return sorted({normal_name(name.partition('/')[0]) for name in images if '/' in name})
+    return sorted({normalize_accents(name.partition('/')[0]) for name in images if '/' in name})
 
 
 def _check_class_order(teacher: 'Teacher', images: list[str]) -> None:

@@ -8,11 +8,11 @@ from mmbatch.errors import InputError
 from mmbatch.storage.text import (
     as_class_id,
     column_title,
-    loose_name,
+    fold_name,
+    normalize_name,
     read_lines,
-    trimmed,
-    typed_name,
-    unquoted,
+    strip_empty_cells,
+    unquote_cell,
 )
 
 _WORD = 'class(es)?|labels?|names?|category|categories'
@@ -38,9 +38,9 @@ def read_class_file(path: str, labels: Collection[str]) -> list[str]:
         return [line for _, line in lines]
     if lines and re.match(r'\s*[\[{]\s*(["\']|\d+:|$)', lines[0][1]):
         raise InputError(f'{path} holds JSON or Python, but must have one class name on each line.')
-    used = {loose_name(label) for label in labels}
-    lines = [(number, text) for number, line in lines if (text := trimmed(line))]
-    lines = [(n, text) for n, text in lines if text[0] != '#' or loose_name(text) in used]
+    used = {fold_name(label) for label in labels}
+    lines = [(number, text) for number, line in lines if (text := strip_empty_cells(line))]
+    lines = [(n, text) for n, text in lines if text[0] != '#' or fold_name(text) in used]
     ids = [as_class_id(label) for label in labels]
     # The number of classes that the labels need, if they are ids.
     count = max(filter(None, ids), default=0) + 1 if ids and None not in ids else None
@@ -50,13 +50,13 @@ def read_class_file(path: str, labels: Collection[str]) -> list[str]:
         lines = lines[1:]
     lines = column or lines
     names = [_name(text) for _, text in lines]
-    if used & {loose_name(name) for name in names}:
+    if used & {fold_name(name) for name in names}:
         return names
     return _numbered_names(lines, bool(used) and count is None, path) or names
 
 
 def _name(text: str) -> str:
-    return typed_name(unquoted(text) or text)
+    return normalize_name(unquote_cell(text) or text)
 
 
 def _name_column(lines: Lines, path: str) -> Lines | None:
@@ -97,12 +97,12 @@ def _name_column(lines: Lines, path: str) -> Lines | None:
 
 
 def _is_a_title(lines: Lines, used: set[str], count: int | None, path: str) -> bool:
-    number, name = lines[0][0], loose_name(_name(lines[0][1]))
+    number, name = lines[0][0], fold_name(_name(lines[0][1]))
     rest = [text for _, text in lines[1:]]
     # pandas calls a column that has no name 0.
     header = _HEADER.fullmatch(name) or (name == '0' and not any(map(str.isdecimal, rest)))
     has_gap = lines[1][0] > number + 1 and len(rest) > 1 and lines[-1][0] - lines[1][0] < len(rest)
-    above_a_header = _HEADER.fullmatch(loose_name(rest[0])) and loose_name(rest[0]) not in used
+    above_a_header = _HEADER.fullmatch(fold_name(rest[0])) and fold_name(rest[0]) not in used
     if not (header or has_gap or above_a_header or _MAY_BE_A_TITLE.fullmatch(name)):
         return False
     if (count is None and name in used) or (count == len(lines) and '0' in used):

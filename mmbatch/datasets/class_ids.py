@@ -8,7 +8,7 @@ from mmbatch.datasets.image_folder import ImageFolder
 from mmbatch.datasets.wrappers import concat_parts, given_name, wrapper_chain
 from mmbatch.errors import InputError
 from mmbatch.hosts import find_host, has_class_name
-from mmbatch.storage.text import loose_name, normal_name
+from mmbatch.storage.text import fold_name, normalize_accents
 
 #: For each source's name, its classes: a list in the order of the ids, or each name's id.
 Numberings = Mapping[str, Sequence[str] | Mapping[str, int]]
@@ -63,7 +63,7 @@ def _check_shared_ids(numberings: Mapping[str, Mapping[str, int]], fix: str) -> 
         for origin in dict.fromkeys(first_source.setdefault(name, source) for name in ids):
             for class_id, name in names[source].items():
                 other = names[origin].get(class_id, name)
-                if other not in ids and loose_name(other) != loose_name(name):
+                if other not in ids and fold_name(other) != fold_name(name):
                     raise InputError(
                         f'Class {class_id} is {other!r} in {origin}, but {name!r} in {source}. '
                         f'{fix}'
@@ -113,7 +113,7 @@ def _class_ids(dataset: Any) -> dict[str, int]:
         # Users also relabel a folder by rewriting its samples, which outdates class_to_idx.
         for path, label, *_ in dataset.samples[:: len(dataset.samples) // 256 + 1]:
             folder = os.path.relpath(path, dataset.root).partition(os.sep)[0]
-            if not isinstance(label, int) or ids.get(normal_name(folder)) != label:
+            if not isinstance(label, int) or ids.get(normalize_accents(folder)) != label:
                 return {}
     return ids
 
@@ -126,7 +126,7 @@ def _as_ids(classes: object) -> dict[str, int]:
     ids: dict[str, int] = {}
     for name, class_id in pairs:
         if isinstance(class_id, int):
-            ids.setdefault(normal_name(str(name)), class_id)
+            ids.setdefault(normalize_accents(str(name)), class_id)
     return ids
 
 

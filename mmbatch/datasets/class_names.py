@@ -8,7 +8,7 @@ from mmbatch.datasets.class_file import read_class_file
 from mmbatch.errors import InputError
 from mmbatch.label_maps.manifest import Manifest
 from mmbatch.storage.image_files import is_hidden, walk_images
-from mmbatch.storage.text import NUMBER, as_class_id, loose_name, normal_name
+from mmbatch.storage.text import NUMBER, as_class_id, fold_name, normalize_accents
 
 MAX_CLASS_ID = 2**24
 
@@ -17,7 +17,7 @@ def class_folders(folder: str) -> list[str]:
     """Return the sorted names of the sub-folders that hold an image."""
     paths = {name: os.path.join(folder, name) for name in os.listdir(folder) if not is_hidden(name)}
     return sorted(
-        normal_name(name)
+        normalize_accents(name)
         for name, path in paths.items()
         if os.path.isdir(path) and any(walk_images(path))
     )
@@ -44,7 +44,7 @@ def read_classes(
         names = class_folders(path)
     if not names:
         raise InputError(f'classes={given!r} names no class.')
-    names = [normal_name(name) for name in names]
+    names = [normalize_accents(name) for name in names]
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise InputError(f'classes holds {name!r} {count} times. Give each class its own name.')
@@ -72,9 +72,9 @@ def number_labels(
         classes = sorted(labels)
         if may_be_ids:
             _check_typed_names(classes, numbers, labels)
-    loose = {loose_name(name): class_id for class_id, name in enumerate(classes)}
+    loose = {fold_name(name): class_id for class_id, name in enumerate(classes)}
     exact = {name: class_id for class_id, name in enumerate(classes)}
-    ids = {label: exact.get(label, loose.get(loose_name(label), -1)) for label in labels}
+    ids = {label: exact.get(label, loose.get(fold_name(label), -1)) for label in labels}
     if unknown := sorted(label for label, class_id in ids.items() if class_id < 0):
         raise InputError(
             f'{labels[unknown[0]]} has the class {unknown[0]!r}, which is not among the '
@@ -96,7 +96,7 @@ def _check_typed_names(
         )
     first: dict[str, str] = {}
     for name in names:
-        if (other := first.setdefault(loose_name(name), name)) != name:
+        if (other := first.setdefault(fold_name(name), name)) != name:
             raise InputError(
                 f'{origins[name]} has one of the labels {other!r} and {name!r}. Spell them alike, '
                 'or list the names in classes.'

@@ -11,7 +11,7 @@ import numpy as np
 
 from mmbatch.errors import InputError
 from mmbatch.storage.image_files import IMAGE_SUFFIXES
-from mmbatch.storage.text import loose_name
+from mmbatch.storage.text import fold_name
 
 _FORMAT = 'a list of {"image_id": ..., "bbox": [x, y, width, height], "score": ...}'
 
@@ -82,7 +82,7 @@ class Detections:
 
 def _key(name: object) -> str:
     """Normalise an id or a path, as tools differ in suffix, letter case, and 7, 007 or 7.0."""
-    text = loose_name(str(name)).replace('\\', '/').removeprefix('./')
+    text = fold_name(str(name)).replace('\\', '/').removeprefix('./')
     stem, suffix = os.path.splitext(text)
     text = stem if suffix in IMAGE_SUFFIXES or (suffix == '.0' and stem.isdecimal()) else text
     return str(int(text)) if text.isdecimal() else text

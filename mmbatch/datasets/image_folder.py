@@ -16,7 +16,7 @@ from mmbatch.hosts.private_names import require_private_names
 from mmbatch.registry import DATASETS
 from mmbatch.storage.image_files import UNSUPPORTED_SUFFIXES, walk_images
 from mmbatch.storage.images import read_image_scale
-from mmbatch.storage.text import normal_name
+from mmbatch.storage.text import normalize_accents
 
 # Only a longer data list is serialised. That saves the workers' memory, but costs a full garbage
 # collection.
@@ -158,7 +158,9 @@ class ImageFolder(BaseDataset):
 
     def _scan(self, *, classes_given: bool) -> list[tuple[str, str]]:
         names = list(walk_images(self.folder))
-        entries = [(name, normal_name(name.partition('/')[0])) for name in names if '/' in name]
+        entries = [
+            (name, normalize_accents(name.partition('/')[0])) for name in names if '/' in name
+        ]
         if not entries:
             raise InputError(
                 f'{self.folder} has no class folder with an image in it. Lay it out as '

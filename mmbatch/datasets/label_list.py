@@ -10,7 +10,14 @@ from typing import NamedTuple
 from mmbatch.datasets.list_header import Header, names_a_label_column, read_header
 from mmbatch.errors import InputError
 from mmbatch.storage.image_files import ALL_SUFFIXES
-from mmbatch.storage.text import as_class_id, loose_name, read_lines, trimmed, typed_name, unquoted
+from mmbatch.storage.text import (
+    as_class_id,
+    fold_name,
+    normalize_name,
+    read_lines,
+    strip_empty_cells,
+    unquote_cell,
+)
 
 SPLITS = {'train', 'training', 'val', 'valid', 'validation', 'dev', 'eval', 'test', 'testing'}
 _SUFFIX = '|'.join(map(re.escape, ALL_SUFFIXES))
@@ -42,9 +49,9 @@ class LabelList:
 
     def check_suspect_labels(self, classes: Collection[str]) -> None:
         """Raise for a label that looks like a mistake, unless it is one of ``classes``."""
-        known = {loose_name(name) for name in classes}
+        known = {fold_name(name) for name in classes}
         for label, message in self.suspects.items():
-            if loose_name(label) not in known:
+            if fold_name(label) not in known:
                 raise InputError(message)
 
 
@@ -88,14 +95,14 @@ class ListedFiles:
         if folder not in self.loose:
             self.loose[folder] = {}
             for present in self.exact[folder]:
-                self.loose[folder].setdefault(loose_name(present), []).append(present)
-        matches = self.loose[folder].get(loose_name(name), [])
+                self.loose[folder].setdefault(fold_name(present), []).append(present)
+        matches = self.loose[folder].get(fold_name(name), [])
         return matches[0] if len(matches) == 1 else None
 
 
 def read_label_list(path: str, folder: str) -> LabelList:
     """Read the list at ``path``, whose images are in ``folder``."""
-    lines = [(number, line) for number, line in read_lines(path) if trimmed(line)]
+    lines = [(number, line) for number, line in read_lines(path) if strip_empty_cells(line)]
     first = next((i for i, (_, line) in enumerate(lines) if _is_a_row(line)), len(lines))
     above, header = lines[:first], None
     files = ListedFiles(folder)
@@ -122,7 +129,9 @@ def read_label_list(path: str, folder: str) -> LabelList:
 
 def _is_a_row(line: str) -> bool:
     if line.lstrip().startswith('#'):
-        return bool(_ENTRY.fullmatch(trimmed(line))) and not line.lstrip().startswith('# ')
+        return bool(_ENTRY.fullmatch(strip_empty_cells(line))) and not line.lstrip().startswith(
+            '# '
+        )
     return bool(_NAMES_AN_IMAGE.search(line))
 
 
@@ -142,7 +151,7 @@ def _rows(
                 f'Line {number} of {path} names {cells[0][:200]!r}, which is not in {files.root}. '
                 'Paths are relative to data_root joined with data_prefix.'
             )
-        label = cells[1] if cells[1].isdecimal() else typed_name(cells[1])
+        label = cells[1] if cells[1].isdecimal() else normalize_name(cells[1])
         if seen.setdefault(image, label) != label:
             raise InputError(
                 f'Line {number} of {path} labels {image} {label!r}, but an earlier line labels it '
@@ -153,7 +162,7 @@ def _rows(
 
 def _split_line(line: str) -> tuple[str, str, bool] | None:
     """Return a line's path and label, and whether only spaces separate them."""
-    if (entry := _ENTRY.fullmatch(trimmed(line))) is None:
+    if (entry := _ENTRY.fullmatch(strip_empty_cells(line))) is None:
         return None
     _, image, gap, label = entry.groups()
     separator = gap.strip() or gap.strip(' \xa0')
@@ -161,7 +170,7 @@ def _split_line(line: str) -> tuple[str, str, bool] | None:
         return None
     if label.isdecimal():
         return image, label, False
-    if (inside := unquoted(label)) is not None:
+    if (inside := unquote_cell(label)) is not None:
         return (image, inside, False) if inside else None
     if _SEVERAL_COLUMNS.fullmatch(label) or (',' in label and separator in ('', ',')):
         return None
@@ -193,14 +202,14 @@ def _malformed_line(number: int, line: str, path: str, header: Header | None = N
 
 def _names_an_image(line: str, files: ListedFiles) -> bool:
     """Return whether the line begins with an image's path that lacks its suffix."""
-    line = trimmed(line).replace('"', '')
+    line = strip_empty_cells(line).replace('"', '')
     stems = (line[: gap.start()] for gap in re.finditer(r'[\s,;|]+|$', line[:500]))
     return any(files.find(stem + suffix) for stem in stems for suffix in ALL_SUFFIXES)
 
 
 def _is_a_broken_row(line: str, labels: Collection[str], files: ListedFiles) -> bool:
     """Return whether a line above the first valid row is a malformed row, and not a title."""
-    cells = re.split(r'[\s,;|]+', trimmed(line).replace('"', ''))
+    cells = re.split(r'[\s,;|]+', strip_empty_cells(line).replace('"', ''))
     if _NAMES_A_FILE.search(line) or _names_an_image(line, files):
         return True
     # pandas numbers the columns that have no name.
@@ -218,8 +227,8 @@ def _suspect_labels(rows: list[_Row], path: str) -> Iterator[tuple[str, str]]:
     firsts = {row.label: row for row in reversed(rows)}
     lengths = {len(row.label.split()) if row.spaced else 1 for row in firsts.values()}
     for row in sorted(firsts.values()):
-        folders = loose_name(row.image.replace('_', ' ')).split('/')[:-1]
-        if loose_name(row.label) in folders:
+        folders = fold_name(row.image.replace('_', ' ')).split('/')[:-1]
+        if fold_name(row.label) in folders:
             continue
         words, parts = row.label.split(), re.split(r' ?[,;|] ?', row.label)
         if _MISSING.fullmatch(row.label):

@@ -10,7 +10,7 @@ from mmengine.dataset import BaseDataset
 from mmbatch.datasets.masks import IGNORED, MaskClasses, values_in_masks
 from mmbatch.datasets.wrappers import data_info, per_sample
 from mmbatch.errors import InputError, InputTypeError
-from mmbatch.plan.classes import NOTHING_TO_LEARN
+from mmbatch.plan.classes import IGNORED_LABEL
 from mmbatch.plan.ragged import Ragged
 
 _COLLECTION_TYPES = (list, tuple, set, frozenset, np.ndarray)
@@ -73,7 +73,7 @@ def _read_masks(dataset: Sized, classes: MaskClasses) -> Ragged:
             'If the pipeline maps the values to classes, pass labels= to the sampler.'
         )
     found = np.column_stack([found, ~found.any(axis=1)])
-    return Ragged(np.append(ids, NOTHING_TO_LEARN)[found.nonzero()[1]], found.sum(axis=1))
+    return Ragged(np.append(ids, IGNORED_LABEL)[found.nonzero()[1]], found.sum(axis=1))
 
 
 def _stored_labels(dataset: Sized) -> object:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mmbatch.errors import InputError
 from mmbatch.storage.image_files import ALL_SUFFIXES
-from mmbatch.storage.text import column_title, unquoted
+from mmbatch.storage.text import column_title, unquote_cell
 
 # Patterns for a column's name in lower case and without punctuation, the best first.
 _FILE_NAMES = (
@@ -85,4 +85,4 @@ def _cells(line: str, separator: str) -> list[str]:
     if separator == ' ':
         line = line.strip().replace('\t', ' ')
     (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
-    return [unquoted(cell) or cell for cell in map(str.strip, cells)]
+    return [unquote_cell(cell) or cell for cell in map(str.strip, cells)]

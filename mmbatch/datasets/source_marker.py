@@ -16,7 +16,7 @@ from mmbatch.errors import InputError
 SOURCE_INDEX, SOURCE_NAME = 'source_index', 'source_name'
 
 
-class Indexed(Protocol):
+class MapDataset(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> object: ...
@@ -38,18 +38,18 @@ class SourceMarker:
         source = int(self._layout.source_of(np.array([index]))[0])
         if source not in self._names:
             self._names[source] = source_name(self._dataset, source)
-        for element in elements_in(sample.get('data_samples')):
+        for element in iter_data_samples(sample.get('data_samples')):
             element.set_field(source, SOURCE_INDEX, field_type='metainfo')
             element.set_field(self._names[source], SOURCE_NAME, field_type='metainfo')
 
 
-def elements_in(packed: object) -> Iterator[BaseDataElement]:
+def iter_data_samples(packed: object) -> Iterator[BaseDataElement]:
     """Yield the data sample, or the data samples of its branches or views."""
     if isinstance(packed, BaseDataElement):
         yield packed
     elif isinstance(packed, (Mapping, list, tuple)):
         for inner in packed.values() if isinstance(packed, Mapping) else packed:
-            yield from elements_in(inner)
+            yield from iter_data_samples(inner)
 
 
 class MarkedDataset(Dataset[object]):
@@ -58,7 +58,7 @@ class MarkedDataset(Dataset[object]):
     All other attributes are the wrapped dataset's.
     """
 
-    def __init__(self, dataset: Indexed) -> None:
+    def __init__(self, dataset: MapDataset) -> None:
         self.dataset, self._marker = dataset, SourceMarker(dataset)
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ from mmbatch import compat
 from mmbatch.context import use_runner
 from mmbatch.engine.launch.checks import TRAINING_DATA, check_data, check_host
 from mmbatch.engine.launch.config import load_config, use_source_names
-from mmbatch.engine.launch.errors import explaining_mistakes
+from mmbatch.engine.launch.errors import explain_errors
 from mmbatch.engine.launch.numbers import check_numbers
 from mmbatch.engine.launch.ranks import join_ranks
 from mmbatch.errors import InputError
@@ -52,7 +52,7 @@ def train(cfg: Config) -> Runner:
     _require_keys(cfg, 'train', 'model', 'train_dataloader', 'train_cfg', 'optim_wrapper')
     check_host(cfg)
     check_data(cfg, *TRAINING_DATA)
-    with explaining_mistakes():
+    with explain_errors():
         runner = build_runner(cfg)
         runner.register_hook(TrainChecks())
         if isinstance(runner, Runner):
@@ -92,7 +92,7 @@ def evaluate(cfg: Config, allow_missing_weights: bool = False) -> dict[str, Any]
     _require_keys(cfg, 'test', 'model', 'test_dataloader', 'test_cfg', 'test_evaluator')
     check_host(cfg)
     check_data(cfg, 'test_dataloader', 'test_evaluator')
-    with explaining_mistakes():
+    with explain_errors():
         runner = build_runner(cfg, trains=False)
         runner.register_hook(EvaluationChecks(allow_missing_weights))
         with use_runner(runner):

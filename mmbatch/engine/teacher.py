@@ -16,9 +16,9 @@ from mmbatch.engine.checkpoint.reading import read_checkpoint, read_config_value
 from mmbatch.engine.launch.nodes import nested_dicts
 from mmbatch.errors import InputError
 from mmbatch.models.token_label_classifier import TokenLabelClassifier
-from mmbatch.models.token_settings import RECORD
+from mmbatch.models.token_settings import SETTINGS_KEY
 from mmbatch.storage.images import check_scale
-from mmbatch.storage.text import normal_name
+from mmbatch.storage.text import normalize_accents
 
 _WEIGHT_FILES = ('.pth', '.pt', '.ckpt', '.bin', '.safetensors', '.tar')
 _SAFE_TYPE = re.compile(r'(mm(batch|pretrain|det|pose)\.)?\w+')
@@ -68,7 +68,7 @@ class Teacher:
 
     def class_of(self, image: str) -> int | None:
         """Return the id of the class that an image's top folder is named after, or None."""
-        return self._ids.get(normal_name(image.partition('/')[0]))
+        return self._ids.get(normalize_accents(image.partition('/')[0]))
 
     def subset(self, classes: list[str]) -> 'Teacher':
         """Return a teacher that has only these classes, in this order."""
@@ -95,7 +95,7 @@ class Teacher:
         """Return the SHA-256 of the weights."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self.model.state_dict().items()):
-            if name != RECORD:
+            if name != SETTINGS_KEY:
                 digest.update(tensor.cpu().float().contiguous().numpy().tobytes())
         return digest.hexdigest()
 

@@ -13,7 +13,7 @@ from mmengine.logging import MessageHub, print_log
 from mmengine.structures import BaseDataElement
 from torch import Tensor
 
-from mmbatch.datasets.source_marker import SOURCE_INDEX, elements_in
+from mmbatch.datasets.source_marker import SOURCE_INDEX, iter_data_samples
 from mmbatch.evaluation.ground_truth import joined_id
 from mmbatch.hosts.mmengine.structures import copy_element
 
@@ -99,7 +99,7 @@ class SourceEvaluator(Evaluator):
 def _source_numbers(outputs: Sequence[BaseDataElement], batch: object) -> list[int]:
     """Return each output's source, or -1. The batch comes first: a model may drop the marks."""
     given = batch.get('data_samples') if isinstance(batch, Mapping) else None
-    for samples in (list(elements_in(given)), outputs):
+    for samples in (list(iter_data_samples(given)), outputs):
         found = [getattr(sample, SOURCE_INDEX, None) for sample in samples[: len(outputs)]]
         if len(found) == len(outputs) and None not in found:
             return found  # type: ignore[return-value]

@@ -86,7 +86,7 @@ class PlannedTrainerMixin(_Trainer):
         latest, loader.batch_info = loader.batch_info, info
         try:
             loss = super().training_step(*args, **kwargs)
-            info.settle()
+            info.check_resized()
         finally:
             loader.batch_info = latest
         return loss

@@ -16,8 +16,7 @@ from mmbatch.loading.planned_dataset import Loaded, PlannedDataset, Request
 from mmbatch.loading.seeding import preserve_rng_state
 from mmbatch.loading.workers import shield_workers
 from mmbatch.plan.hashing import make_key
-from mmbatch.samplers.batch_plan import BatchPlan
-from mmbatch.samplers.planned_batch import PlannedBatch
+from mmbatch.samplers.batch_plan import BatchPlan, PlannedBatch
 from mmbatch.samplers.recent import recent_steps
 
 NO_BATCH = (

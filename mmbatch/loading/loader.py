@@ -44,7 +44,7 @@ def options_of(loader: object) -> dict[str, Any]:
 def active_loader() -> 'PlannedLoader | None':
     """Return the loader that a batch augment belongs to if the user has not named one."""
     loaders = list(_ACTIVE)
-    if of_train_loop := [loader for loader in loaders if loader.reserved]:
+    if of_train_loop := [loader for loader in loaders if loader.in_train_loop]:
         return of_train_loop[-1]
     loaders = [loader for loader in loaders if loader._is_training] or loaders[-1:]
     if len(loaders) > 1:
@@ -83,7 +83,7 @@ class PlannedLoader:
 
     Attributes:
         planned_dataset: The wrapper around ``dataset`` that the workers read.
-        reserved: Whether the loader belongs to one of mmbatch's train loops. That loop iterates
+        in_train_loop: Whether the loader belongs to one of mmbatch's train loops. The loop iterates
             with ``take`` and counts the damaged files. Other passes leave the position alone.
 
     Example:
@@ -102,7 +102,7 @@ class PlannedLoader:
     num_workers: int
     persistent_workers: bool
     prefetch_factor: int | None
-    reserved = False
+    in_train_loop = False
 
     def __init__(
         self,
@@ -194,7 +194,7 @@ class PlannedLoader:
 
     def _batches(self) -> Iterator[Any]:
         plan = self.sampler
-        if self.reserved:
+        if self.in_train_loop:
             batches = self._fetcher(shared=False).fetch(plan.on_rank(plan.rank), plan.epoch, 0)
         else:
             if (state := take_undelivered_state(self)) is not None:
@@ -221,7 +221,7 @@ class PlannedLoader:
         passes[active] = None
         try:
             for info, data in fetcher.fetch(plan, *active.start[:2], endless):
-                if info.damaged and not self.reserved:
+                if info.damaged and not self.in_train_loop:
                     self.damaged.add(info.damaged, warnings.warn)
                     if self.damaged.are_too_many(self.dataset):
                         raise InputError(self.damaged.refusal())
@@ -229,7 +229,7 @@ class PlannedLoader:
                 self.batch_info = passes[active] = info
                 self._is_training = plan.is_training and torch.is_grad_enabled()
                 yield info, data
-                info.settle()
+                info.check_resized()
             active.finished = True
         finally:
             if _ACTIVE is not None:  # At exit, Python may have cleared this module already.
@@ -314,7 +314,7 @@ class PlannedLoader:
         ``ConcatDataset``, which never runs a pipeline.
         """
         attributes = getattr(self._dataset, '__dict__', {})
-        if self.reserved and not self._had_pipeline and 'pipeline' in attributes:
+        if self.in_train_loop and not self._had_pipeline and 'pipeline' in attributes:
             pipeline = attributes.pop('pipeline')
             for owner in pipeline_owners(self._dataset):
                 owner.pipeline = pipeline
@@ -322,7 +322,7 @@ class PlannedLoader:
     def _warn_if_seed_is_lost(self) -> None:
         plan, is_first, self._has_begun = self.sampler, not self._has_begun, True
         is_resumed = is_first and plan.is_training and plan.epoch > 0
-        if is_resumed and getattr(plan.picker, 'is_unseeded', False):
+        if is_resumed and getattr(plan.index_sampler, 'is_unseeded', False):
             warnings.warn(
                 f'The loader begins at epoch {plan.epoch} with no seed and no state, so its order '
                 "doesn't go on from an earlier run's. Lightning restores no state from an epoch's "

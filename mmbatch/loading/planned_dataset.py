@@ -29,9 +29,8 @@ from mmbatch.loading.speed_settings import SpeedSettings
 from mmbatch.plan.hashing import extend_keys, make_key
 from mmbatch.plan.partners import Partners
 from mmbatch.registry import DATASETS
-from mmbatch.samplers.batch_plan import BatchPlan
+from mmbatch.samplers.batch_plan import BatchPlan, FirstIndex, PlannedBatch
 from mmbatch.samplers.partners import follow_shares
-from mmbatch.samplers.planned_batch import FirstIndex, PlannedBatch
 from mmbatch.samplers.recent import RecentDraws, recent_steps
 from mmbatch.storage.image_cache import ImageCache
 from mmbatch.tracing.dataset import replayed_transforms, swapped_dataset

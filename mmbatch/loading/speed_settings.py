@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from mmbatch.errors import check_flag, check_number
-from mmbatch.storage.free_memory import default_cap
-from mmbatch.storage.image_cache import ImageCache, is_supported
+from mmbatch.storage.image_cache import ImageCache, default_cap, is_supported
 
 _GB, _MAX_GB = 10**9, 10**4
 

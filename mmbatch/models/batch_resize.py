@@ -15,11 +15,11 @@ from mmbatch.errors import InputError, InputTypeError, check_choice, check_int
 from mmbatch.loading.loader import PlannedLoader
 from mmbatch.models.resize_samples import resize_samples
 from mmbatch.models.step_reader import StepReader
-from mmbatch.ops.checks import check_span, describe
+from mmbatch.ops.checks import check_range, describe
 from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.resizing.batches import MAX_SIDE, MODES, resize_images
 from mmbatch.ops.resizing.image import Shape
-from mmbatch.plan.hashing import below, extend_keys, make_key
+from mmbatch.plan.hashing import extend_keys, make_key, uniform_ints
 from mmbatch.plan.progressive import heights_in_use
 from mmbatch.registry import MODELS
 
@@ -134,7 +134,7 @@ class BatchSyncRandomResize(nn.Module):
         """Return the random height for each of ``iterations``, which lie in ``epoch``."""
         in_use = np.array([self.heights[place] for place in self.in_use.at(epoch)])
         keys = extend_keys(make_key(seed, 'height'), iterations // self.interval)
-        return in_use[below(keys, len(in_use))]
+        return in_use[uniform_ints(keys, len(in_use))]
 
     def extra_repr(self) -> str:
         return f'heights={list(self.heights) or "planned"}, interval={self.interval}'
@@ -192,7 +192,7 @@ def _heights(limits: Sequence[int] | None, sizes: object, divisor: int) -> tuple
         return tuple(check_int(name, size, 1, MAX_SIDE) for size in _items('random_sizes', sizes))
     if limits is None:
         return ()
-    check_span('random_size_range', limits, 1, MAX_SIDE)
+    check_range('random_size_range', limits, 1, MAX_SIDE)
     low, high = (check_int('An end of random_size_range', end) for end in limits)
     heights = tuple(range(low + -low % divisor, high + 1, divisor))
     if not heights:

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 from torch import Tensor, nn
 
 from mmbatch.models.backbones import Backbone, Grid
-from mmbatch.ops.eager import fix_shape, uncompiled
+from mmbatch.ops.eager import mark_static_shape, uncompiled
 
 #: x1, y1, x2, y2, in tokens.
 Box = tuple[int, int, int, int]
@@ -46,7 +46,9 @@ def find_token_layout(backbone: Backbone, images: Tensor) -> TokenLayout:
 def mixed_features(backbone: Backbone, images: Tensor, layout: TokenLayout, box: Box) -> Tensor:
     """Return the backbone's features, with ``box`` swapped within each pair of samples."""
     if layout.embedded:
-        with _after_embedding(backbone, lambda x: fix_shape(swap_tokens(x, layout.grid, box))):
+        with _after_embedding(
+            backbone, lambda x: mark_static_shape(swap_tokens(x, layout.grid, box))
+        ):
             return backbone(images)
     # A CNN has no tokens before its last stage, so swap the pixels that the tokens cover.
     (rows, cols), (height, width) = layout.grid, images.shape[2:]

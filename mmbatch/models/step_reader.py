@@ -48,7 +48,7 @@ class StepReader:
         if loader is None or (batch := loader.batch_info) is None:
             return self._count_step(), None, 0
         caller = id(self), threading.get_ident()  # DataParallel's replicas share this object.
-        repeats = 0 if loader.reserved else batch.calls[caller]
+        repeats = 0 if loader.in_train_loop else batch.calls[caller]
         batch.calls[caller] += 1
         step = batch.step if self.seed is None else replace(batch.step, seed=self.seed)
         return step, batch, repeats

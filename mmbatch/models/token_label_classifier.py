@@ -25,12 +25,12 @@ from mmbatch.models.mix_token import (
 from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.models.token_settings import (
-    RECORD,
+    SETTINGS_KEY,
     TokenSettings,
     settings_from_tensor,
     settings_to_tensor,
 )
-from mmbatch.ops.eager import fix_shape, uncompiled
+from mmbatch.ops.eager import mark_static_shape, uncompiled
 from mmbatch.ops.mixing.draw import draw_patches
 from mmbatch.ops.tokens.targets import TokenTargets
 from mmbatch.registry import MODELS
@@ -259,7 +259,9 @@ class TokenLabelClassifier(BaseModel):
         if shape not in self._layouts:
             self._layouts[shape] = find_token_layout(self.backbone, inputs)
         if self._layouts[shape].embedded:
-            fix_shape(inputs)  # torch can't compile a position embedding's resize to any size.
+            mark_static_shape(
+                inputs
+            )  # torch can't compile a position embedding's resize to any size.
         return self._layouts[shape]
 
     def _uses_mix_token(self, inputs: Tensor) -> bool:
@@ -272,12 +274,12 @@ class TokenLabelClassifier(BaseModel):
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.token_head is not None:
-            destination[prefix + RECORD] = settings_to_tensor(self.settings, self.mix_token)
+            destination[prefix + SETTINGS_KEY] = settings_to_tensor(self.settings, self.mix_token)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, *others: object
     ) -> None:
-        record = state_dict.pop(prefix + RECORD, None)  # The caller passes a copy.
+        record = state_dict.pop(prefix + SETTINGS_KEY, None)  # The caller passes a copy.
         if self.token_head is not None and f'{prefix}token_head.weight' in state_dict:
             settings, mixing = settings_from_tensor(record)
             settings = settings.override(*self._given_settings)

@@ -8,7 +8,7 @@ from torch import Tensor
 from mmbatch.errors import InputError, check_choice, check_number
 
 #: The key under which a state dict stores the settings.
-RECORD = 'token_settings'
+SETTINGS_KEY = 'token_settings'
 _CLASS_TARGETS = ('label', 'teacher')
 _MIX_TOKEN = (False, True, None)
 
@@ -53,8 +53,8 @@ def settings_from_tensor(record: Tensor | None) -> tuple[TokenSettings, bool | N
         values.append(_MIX_TOKEN.index(True))
     if len(values) != 4 or values[0] not in (0, 1) or values[3] not in (0, 1, 2):
         raise InputError(
-            f"The checkpoint's {RECORD} must be a class target of 0 or 1, a temperature, a vote "
-            f'and a mix_token of 0 to 2, but is {record.tolist()!s:.80}.'
+            f"The checkpoint's {SETTINGS_KEY} must be a class target of 0 or 1, a temperature, a "
+            f'vote and a mix_token of 0 to 2, but is {record.tolist()!s:.80}.'
         )
     target, temperature, vote, mixing = values
     settings = TokenSettings().override(_CLASS_TARGETS[int(target)], temperature, vote)

@@ -14,7 +14,7 @@ def check_grid(name: str, value: object) -> tuple[int, int]:
     return check_sides(name, value, _MAX_SIDE, 'height, width')
 
 
-def check_span(name: str, given: object, least: float, most: float) -> tuple[float, float]:
+def check_range(name: str, given: object, least: float, most: float) -> tuple[float, float]:
     """Return (low, high) as floats if they lie in order from ``least`` to ``most``."""
     if not isinstance(given, (list, tuple)) or len(given) != 2:
         raise InputTypeError(f'{name} must be (low, high), but got {given!r}.')

@@ -69,7 +69,7 @@ def check_device(device: str | torch.device) -> list[DeviceCheck]:
     return checks
 
 
-def maker(device: torch.device, dtype: torch.dtype) -> TensorFactory:
+def tensor_factory(device: torch.device, dtype: torch.dtype) -> TensorFactory:
     generator = torch.Generator().manual_seed(0)
 
     def make(*shape: int) -> Tensor:
@@ -95,11 +95,13 @@ def _compare(
     device: torch.device,
     dtypes: Sequence[torch.dtype],
 ) -> DeviceCheck:
-    expected = reference(maker(CPU, torch.float32))
+    expected = reference(tensor_factory(CPU, torch.float32))
     labels = [str(dtype).removeprefix('torch.') for dtype in dtypes]
     for dtype, label in zip(dtypes, labels, strict=True):
         try:
-            results = [result.detach().cpu().float() for result in run(maker(device, dtype))]
+            results = [
+                result.detach().cpu().float() for result in run(tensor_factory(device, dtype))
+            ]
         except Exception as error:  # A vendor's kernel can raise anything.
             reason = f'{type(error).__name__}: {error}'.splitlines()[0]
             return DeviceCheck(name, False, f'fails in {label}: {reason}')

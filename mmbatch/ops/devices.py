@@ -40,7 +40,7 @@ def empty_to_move(shape: Sequence[int], dtype: torch.dtype, device: torch.device
     return empty(shape, dtype)
 
 
-def lies_pageable(tensor: Tensor, device: torch.device) -> bool:
+def is_pageable(tensor: Tensor, device: torch.device) -> bool:
     """Whether ``tensor`` is on the host, and not pinned for ``device``."""
     return tensor.is_cpu and not (device.type in _PINNING and tensor.is_pinned())
 

@@ -27,7 +27,7 @@ def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     return call
 
 
-def fix_shape(tensor: torch.Tensor) -> torch.Tensor:
+def mark_static_shape(tensor: torch.Tensor) -> torch.Tensor:
     """Mark all axes but the first as static, so that each shape is compiled separately.
 
     Call this function from uncompiled code.

@@ -8,7 +8,7 @@ import numpy as np
 from mmbatch.plan.balance import BalancedSource
 from mmbatch.plan.blocks import Block, spans, step_keys
 from mmbatch.plan.grouping import group_by_aspect
-from mmbatch.plan.hashing import below, extend_keys, make_key
+from mmbatch.plan.hashing import extend_keys, make_key, uniform_ints
 from mmbatch.plan.permutation import Permutations
 from mmbatch.plan.quotas import Quotas
 from mmbatch.plan.ragged import runs, starts_of
@@ -98,7 +98,7 @@ class Planner:
         lanes = np.full(len(scales), rank)
         if self._shares.shuffle:
             # With fixed lanes, a rare source would always land on the same rank.
-            lanes = (lanes + below(keys, self._world_size)) % self._world_size
+            lanes = (lanes + uniform_ints(keys, self._world_size)) % self._world_size
         places, cells, offsets = self._slice(counts, sizes, lanes, keys)
         widest = None
         if self._ratios is None:

@@ -9,7 +9,7 @@ from mmbatch.plan.ragged import Ragged, starts_of
 
 REPEAT_FACTOR = 'repeat_factor'
 #: The label of a sample that is in no class, such as one whose every pixel is ignored.
-NOTHING_TO_LEARN = -(2**63)
+IGNORED_LABEL = -(2**63)
 Balance = float | str
 
 
@@ -49,7 +49,7 @@ class Classes:
             pairs = pairs[np.append(True, pairs[1:] != pairs[:-1])]
             classes, self.members = np.divmod(pairs, self.num_items)
         self.sizes, self.overlap = np.bincount(classes), len(classes) > self.num_items
-        if self.names[:1].tolist() == [NOTHING_TO_LEARN]:
+        if self.names[:1].tolist() == [IGNORED_LABEL]:
             self.members = self.members[self.sizes[0] :]
             self.names, self.sizes = self.names[1:], self.sizes[1:]
             if not len(self.sizes):

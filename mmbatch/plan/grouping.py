@@ -13,7 +13,7 @@ _TOLERANCE = 0.05
 _BANDS = np.array([0.25, 0.354, 0.5, 0.707, 1, 1.414, 2, 2.828, 4])
 
 
-def banded(ratios: np.ndarray) -> np.ndarray:
+def quantize_ratios(ratios: np.ndarray) -> np.ndarray:
     """Replace each aspect ratio by one value for its band, so that a band is batched at random.
 
     Sorting by exact ratios would fill a batch with the copies of an image that is drawn often.

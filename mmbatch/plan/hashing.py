@@ -39,7 +39,7 @@ def extend_keys(keys: int | np.ndarray, numbers: np.ndarray) -> np.ndarray:
     return result
 
 
-def below(keys: np.ndarray, limit: int) -> np.ndarray:
+def uniform_ints(keys: np.ndarray, limit: int) -> np.ndarray:
     """Turn keys into int64 numbers that are uniform on [0, limit)."""
     return (keys % np.uint64(limit)).view(np.int64)
 

@@ -12,7 +12,7 @@ from mmbatch.plan.ranks import interleaved_places
 from mmbatch.plan.scale_schedule import ScaleSchedule
 
 
-def following_blocks(
+def blocks_from_order(
     order: np.ndarray,
     schedule: ScaleSchedule,
     batch_sizes: Sequence[int],

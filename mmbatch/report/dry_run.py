@@ -13,21 +13,23 @@ from mmengine.logging import MMLogger
 from mmengine.runner import Runner
 from mmengine.visualization import Visualizer
 
+from mmbatch.context import use_runner
 from mmbatch.datasets.pipelines import pipeline_transforms
 from mmbatch.engine.checkpoint.reading import read_checkpoint
 from mmbatch.engine.checkpoint.replay import allows_replay, hooks_to_replay
 from mmbatch.engine.checkpoint.save_and_restore import KEY
 from mmbatch.engine.launch.checks import check_host
-from mmbatch.engine.launch.errors import explaining_mistakes, failed_to_build
+from mmbatch.engine.launch.errors import explain_errors, failed_to_build
 from mmbatch.engine.launcher import build_runner
 from mmbatch.engine.loops.train import IterBasedTrainLoop, PlannedLoop
 from mmbatch.errors import InputError, check_int
 from mmbatch.hosts import find_host
-from mmbatch.hosts.mmengine.runner import pretend_rank
+from mmbatch.hosts.mmengine.runner import set_rank
+from mmbatch.hosts.private_names import require_private_names
 from mmbatch.loading.fetching import NO_BATCH
 from mmbatch.loading.loader import PlannedLoader, State
 from mmbatch.patching import replaced
-from mmbatch.report.mocks import Anything, NoModel, PretendedGroup, pretended_ranks
+from mmbatch.report.mocks import MockModel, MockProcessGroup, NullObject, mock_ranks
 from mmbatch.samplers.state import check_version
 
 MAX_WORLD_SIZE = 2**16
@@ -115,7 +117,7 @@ class DryRun(Runner):
     """
 
     loop: PlannedLoop
-    group: PretendedGroup
+    group: MockProcessGroup
     recorded: RecordedRun | None
     unfollowed: dict[str, dict[str, str]]
 
@@ -138,7 +140,7 @@ class DryRun(Runner):
 
     def model_arguments(self, epoch: int, step: int, iteration: int, rank: int) -> object:
         """Load a step's batch in this process and preprocess it, as ``rank`` does."""
-        pretend_rank(self, rank)
+        set_rank(self, rank)
         self.group.rank, loader = rank, self.loop.dataloader
         vars(loader).update(_NO_WORKERS)
         self.message_hub.update_info('iter', iteration)
@@ -148,7 +150,7 @@ class DryRun(Runner):
             for batch_info, data in loader.take():
                 self.loop.enter_step(batch_info)
                 arguments = self.model.data_preprocessor(data, True)
-                batch_info.settle()
+                batch_info.check_resized()
                 return arguments
         raise InputError(NO_BATCH)
 
@@ -168,10 +170,10 @@ class DryRun(Runner):
             if list(map(id, before)) != list(map(id, self._data_parts())):
                 self._switches.append(name)
 
-    def build_model(self, model: Mapping[str, object]) -> NoModel:
-        return NoModel(model)
+    def build_model(self, model: Mapping[str, object]) -> MockModel:
+        return MockModel(model)
 
-    def wrap_model(self, model_wrapper_cfg: object, model: NoModel) -> NoModel:
+    def wrap_model(self, model_wrapper_cfg: object, model: MockModel) -> MockModel:
         return model
 
     def build_visualizer(self, visualizer: object = None) -> Visualizer:
@@ -198,6 +200,7 @@ def dry_run(
     cfg: Config, world_size: int | None = None, checkpoint: str | None = None, rank: int = 0
 ) -> Iterator[DryRun]:
     """Build the datasets and the loop of ``cfg``, as ``rank`` would. The default seed is 0."""
+    require_private_names('inspecting')
     if missing := [key for key in ('train_dataloader', 'train_cfg') if cfg.get(key) is None]:
         raise InputError(f'The config {cfg.filename} trains nothing: it sets no {missing[0]}.')
     recorded = None if checkpoint is None else RecordedRun.read(checkpoint)
@@ -215,17 +218,18 @@ def dry_run(
     cfg.experiment_name = f'inspect_{secrets.token_hex(4)}'
     with (
         tempfile.TemporaryDirectory() as cfg.work_dir,
-        pretended_ranks(world_size, rank) as group,
-        explaining_mistakes(),
+        mock_ranks(world_size, rank) as group,
+        explain_errors(),
     ):
         run: Any = build_runner(cfg)
         run.group, run.recorded, run.loop = group, recorded, _require_planned_loop(run.train_loop)
         run.unfollowed = dict(_skipped_hooks(run))
-        run.optim_wrapper = Anything()
+        run.optim_wrapper = NullObject()
         if recorded:
             run.loop.dataloader.sampler.set_seeds(recorded.state['seeds'])
         try:
-            yield run
+            with use_runner(run):
+                yield run
         finally:
             # A last iteration left in the hub would stop the clock of later batch augments.
             run.message_hub.runtime_info.clear()

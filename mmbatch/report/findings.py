@@ -46,7 +46,7 @@ def dry_run_notes(run: DryRun, plan: BatchPlan) -> Iterator[str]:
         why = ', and '.join(reasons.values())
         yield f'{name} {why}. If it changes the data there, the run will differ.'
     if not plan.is_pure:
-        cls = type(plan.picker)
+        cls = type(plan.index_sampler)
         package = cls.__module__.partition('.')[0]
         yield (
             f"{cls.__name__} is {package}'s sampler, which may keep state between epochs. Only "

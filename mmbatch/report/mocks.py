@@ -12,16 +12,16 @@ from mmbatch.hosts import find_host
 from mmbatch.patching import replaced
 
 
-class Anything:
+class NullObject:
     """Mock on which a hook may read, set or call anything, with no effect."""
 
-    def __getattr__(self, name: str) -> 'Anything':
+    def __getattr__(self, name: str) -> 'NullObject':
         if name == 'module' or name.startswith('__'):
             raise AttributeError(name)
-        return vars(self).setdefault(name, Anything())
+        return vars(self).setdefault(name, NullObject())
 
-    def __call__(self, *args: object, **kwargs: object) -> 'Anything':
-        return Anything()
+    def __call__(self, *args: object, **kwargs: object) -> 'NullObject':
+        return NullObject()
 
     __getitem__ = __call__
 
@@ -32,7 +32,7 @@ class Anything:
         return iter(())
 
 
-class NoModel(Anything):
+class MockModel(NullObject):
     """Mock of a model. Only its data preprocessor is real."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -71,7 +71,7 @@ def _timm_statistics(backbone: object) -> dict[str, list[float]]:
     return {k: [255 * value for value in getattr(known, k)] for k in ('mean', 'std') if known}
 
 
-class PretendedGroup(Anything):
+class MockProcessGroup(NullObject):
     """Mock of ``torch.distributed`` for MMEngine, with a chosen rank and world size."""
 
     def __init__(self, world_size: int, rank: int) -> None:
@@ -85,9 +85,9 @@ class PretendedGroup(Anything):
 
 
 @contextmanager
-def pretended_ranks(world_size: int, rank: int) -> Iterator[PretendedGroup]:
+def mock_ranks(world_size: int, rank: int) -> Iterator[MockProcessGroup]:
     """Make MMEngine report a process group, in which every collective call does nothing."""
-    group = PretendedGroup(world_size, rank)
+    group = MockProcessGroup(world_size, rank)
     with (
         replaced(import_module('mmengine.dist.utils'), 'torch_dist', group),
         replaced(import_module('mmengine.dist.dist'), 'get_world_size', lambda group=None: 1),

@@ -74,7 +74,7 @@ class SampleCounts:
         """Return the sources' shares that the config asks for, or None if it asks for none."""
         if self._shares:
             return self._shares.at(epoch) if self._sees_sources else None
-        ratio: Any = getattr(self._plan.picker, 'source_ratio', None)
+        ratio: Any = getattr(self._plan.index_sampler, 'source_ratio', None)
         return None if np.shape(ratio) != (len(self.sources),) else np.divide(ratio, np.sum(ratio))
 
     def count(self, indices: np.ndarray) -> StageCounts:

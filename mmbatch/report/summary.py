@@ -140,7 +140,7 @@ def _stage_row(stage: Stage, samples: int) -> Row:
         'steps_per_epoch': stage.length,
         'samples': samples,
         'causes': list(stage.causes),
-        'sampler': type(stage.plan.picker).__name__,
+        'sampler': type(stage.plan.index_sampler).__name__,
         'balance': shares.balance.at(stage.epoch) if shares else 0,
     }
 

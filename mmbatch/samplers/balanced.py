@@ -15,8 +15,8 @@ from mmbatch.samplers.indices import (
     IndexSampler,
     Labels,
     Scheduled,
-    banded_ratios,
     checked_layout,
+    quantized_ratios,
 )
 
 
@@ -86,7 +86,7 @@ class DistributedBalancedSampler(IndexSampler):
             check_number('repeat_threshold', repeat_threshold, 0, 1),
             check_flag('shuffle', shuffle),
         )
-        ratios = banded_ratios(dataset, group_by_aspect, aspect_ratios)
+        ratios = quantized_ratios(dataset, group_by_aspect, aspect_ratios)
         super().__init__(
             dataset, shares, batch_size, True, epoch_size, seed, num_replicas, rank, ratios
         )

@@ -19,11 +19,40 @@ from mmbatch.plan.scale_schedule import ScaleSchedule
 from mmbatch.plan.schedule import Schedule
 from mmbatch.plan.shares import Shares
 from mmbatch.samplers.cursor import Cursor
-from mmbatch.samplers.planned_batch import PlannedBatch
 from mmbatch.samplers.state import Fingerprint, check_version, plan_changes, refuse_changes
 
 MAX_GLOBAL_BATCH = 2**24
 T = TypeVar('T')
+
+
+class PlannedBatch(list[Any]):
+    """One rank's batch: its indices or, once ``PlannedDataset`` has loaded them, its samples.
+
+    Attributes:
+        key: 64 random bits that depend on the seed, the epoch, the step and the rank.
+        places: Each sample's place in the global batch, whatever the number of ranks.
+        step_key: Like ``key``, but the same on all ranks. This and a place seed one sample.
+    """
+
+    __slots__ = ('epoch', 'key', 'places', 'scale', 'step_key')
+    scale: Scale | None
+    epoch: int
+    key: int
+    places: np.ndarray | range
+    step_key: int
+
+    def with_items(self, items: list[Any]) -> 'PlannedBatch':
+        """Return a batch of the same step that holds ``items``."""
+        batch = PlannedBatch(items)
+        for name in self.__slots__:
+            setattr(batch, name, getattr(self, name))
+        return batch
+
+
+class FirstIndex(int):
+    """A batch's first index, which carries the whole batch through a plain ``DataLoader``."""
+
+    batch: PlannedBatch
 
 
 @dataclass(frozen=True)
@@ -119,7 +148,7 @@ class BatchPlan(Sampler[Any], ABC):
         return ScaleSchedule(self.steps)
 
     @property
-    def picker(self) -> object:
+    def index_sampler(self) -> object:
         """The sampler that picks the samples."""
         return self
 

@@ -13,10 +13,9 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from mmbatch.errors import InputError
 from mmbatch.plan.blocks import Block
 from mmbatch.plan.hashing import make_key
-from mmbatch.samplers.batch_plan import BatchPlan, StepTotals
+from mmbatch.samplers.batch_plan import BatchPlan, PlannedBatch, StepTotals
 from mmbatch.samplers.cursor import Cursor
 from mmbatch.samplers.host_samplers import SamplerRewinder
-from mmbatch.samplers.planned_batch import PlannedBatch
 from mmbatch.samplers.seed import Seed
 from mmbatch.samplers.state import RANKS, Fingerprint
 
@@ -77,7 +76,7 @@ class ForeignPlan(BatchPlan):
             self.sampler.seed = seeds[-1]
 
     @property
-    def picker(self) -> object:
+    def index_sampler(self) -> object:
         return self.sampler
 
     @property

@@ -14,16 +14,15 @@ from mmbatch.datasets.wrappers import find_layout, source_name
 from mmbatch.errors import InputError, check_flag, check_int
 from mmbatch.hosts import has_class_name
 from mmbatch.plan.classes import Classes
-from mmbatch.plan.grouping import banded
+from mmbatch.plan.grouping import quantize_ratios
 from mmbatch.plan.layout import Layout
 from mmbatch.plan.permutation import MAX_SIZE
 from mmbatch.plan.ragged import Ragged
 from mmbatch.plan.scale_schedule import ScaleSchedule
 from mmbatch.plan.shares import Shares, digest
-from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH, BatchPlan
+from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH, BatchPlan, FirstIndex
 from mmbatch.samplers.cursor import Cursor
 from mmbatch.samplers.partners import follow_shares
-from mmbatch.samplers.planned_batch import FirstIndex
 from mmbatch.samplers.seed import Seed
 from mmbatch.samplers.state import Fingerprint
 
@@ -206,11 +205,11 @@ def checked_layout(dataset: Sized) -> Layout:
     return layout
 
 
-def banded_ratios(dataset: Sized, group_by_aspect: bool, given: object) -> np.ndarray | None:
+def quantized_ratios(dataset: Sized, group_by_aspect: bool, given: object) -> np.ndarray | None:
     """Return the band that each sample's aspect ratio falls in, or None without grouping."""
     if not check_flag('group_by_aspect', group_by_aspect):
         return None
-    return banded(find_aspect_ratios(dataset, given))
+    return quantize_ratios(find_aspect_ratios(dataset, given))
 
 
 def classes_by_source(layout: Layout, labels: Ragged) -> dict[int, Classes]:

@@ -14,19 +14,18 @@ from mmbatch.datasets.aspect_ratios import find_aspect_ratios
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_int, check_seed
 from mmbatch.hosts import has_class_name
 from mmbatch.plan.blocks import Block
-from mmbatch.plan.orders import evaluation_blocks, following_blocks
+from mmbatch.plan.orders import blocks_from_order, evaluation_blocks
 from mmbatch.plan.progressive import Growth, heights_in_use, shares_of_compute
 from mmbatch.plan.scale_schedule import ScaleSchedule
 from mmbatch.plan.scales import Scales
 from mmbatch.plan.schedule import Schedule
 from mmbatch.plan.shares import digest
 from mmbatch.registry import DATA_SAMPLERS
-from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH, BatchPlan
+from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH, BatchPlan, PlannedBatch
 from mmbatch.samplers.cursor import MAX_EPOCH
 from mmbatch.samplers.foreign import ForeignPlan
 from mmbatch.samplers.indices import AspectRatios, IndexSampler
 from mmbatch.samplers.multi_source import in_place_of_infinite
-from mmbatch.samplers.planned_batch import PlannedBatch
 from mmbatch.samplers.state import RANKS, Fingerprint
 
 
@@ -208,7 +207,7 @@ class MultiScaleSampler(BatchPlan):
         return ScaleSchedule(self.steps, len(self.scales), self.in_use, self.seed)
 
     @property
-    def picker(self) -> object:
+    def index_sampler(self) -> object:
         return self.sampler
 
     @property
@@ -270,7 +269,9 @@ class MultiScaleSampler(BatchPlan):
         if isinstance(self._inner, IndexSampler):
             return super().blocks(epoch, start)
         order = self._inner.order(epoch, self.totals(epoch, self.steps).samples // self.world_size)
-        return following_blocks(order, self.scale_schedule, self.batch_sizes, ratios, epoch, *where)
+        return blocks_from_order(
+            order, self.scale_schedule, self.batch_sizes, ratios, epoch, *where
+        )
 
     def shapes(self, block: Block) -> list[Scale]:
         # Ranks that group on their own would shrink to different heights.

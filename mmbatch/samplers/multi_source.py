@@ -25,9 +25,9 @@ from mmbatch.samplers.indices import (
     IndexSampler,
     Labels,
     Scheduled,
-    banded_ratios,
     checked_layout,
     classes_by_source,
+    quantized_ratios,
 )
 
 Ratio = Sequence[float] | Mapping[str, float] | np.ndarray
@@ -134,7 +134,7 @@ class MultiSourceSampler(IndexSampler):
             check_int('num_repeats', num_repeats, 1, MAX_GLOBAL_BATCH),
         )
         round_up = check_flag('round_up', round_up)
-        ratios = banded_ratios(dataset, group_by_aspect, aspect_ratios)
+        ratios = quantized_ratios(dataset, group_by_aspect, aspect_ratios)
         super().__init__(
             dataset, shares, batch_size, round_up, epoch_size, seed, num_replicas, rank, ratios
         )

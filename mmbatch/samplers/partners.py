@@ -146,8 +146,8 @@ def mixes_by_plan(transform: object) -> list['_PlannedMethod']:
 def _fetching_method(transform: object) -> str | None:
     if has_results_cache(transform):
         return None
-    picker = next((name for name in PARTNER_METHODS if hasattr(transform, name)), None)
-    return picker or ('transform' if has_role(transform, 'mixing_transforms') else None)
+    partner_method = next((name for name in PARTNER_METHODS if hasattr(transform, name)), None)
+    return partner_method or ('transform' if has_role(transform, 'mixing_transforms') else None)
 
 
 class _PlannedMethod:

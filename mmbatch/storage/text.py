@@ -12,19 +12,19 @@ NUMBER = re.compile(r'[-+]?\d+([.,]\d*)?([eE][-+]?\d{1,2})?')
 _INVISIBLE = re.compile('[\xad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff\x1a\0]')
 
 
-def normal_name(name: str) -> str:
+def normalize_accents(name: str) -> str:
     """Normalise accents to NFC, because macOS stores a letter and its accent separately."""
     return unicodedata.normalize('NFC', name)
 
 
-def typed_name(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Normalise accents, remove invisible characters, and collapse each run of white space."""
-    return ' '.join(normal_name(_INVISIBLE.sub('', name)).split())
+    return ' '.join(normalize_accents(_INVISIBLE.sub('', name)).split())
 
 
-def loose_name(name: str) -> str:
+def fold_name(name: str) -> str:
     """Normalise a name for comparisons that ignore letter case, spacing and Unicode forms."""
-    return typed_name(name).casefold()
+    return normalize_name(name).casefold()
 
 
 def as_class_id(label: str) -> int | None:
@@ -33,7 +33,7 @@ def as_class_id(label: str) -> int | None:
     return int(number) if number >= 0 and number.is_integer() else None
 
 
-def unquoted(text: str) -> str | None:
+def unquote_cell(text: str) -> str | None:
     """Return the text between the quotes, or None if ``text`` is not one quoted cell."""
     if cell := re.fullmatch(r"""(["'])((?:(?!\1).|\1\1)*)\1""", text):
         return cell[2].replace(cell[1] * 2, cell[1]).strip()
@@ -57,7 +57,7 @@ def read_lines(path: str) -> list[tuple[int, str]]:
     return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
 
 
-def trimmed(line: str) -> str:
+def strip_empty_cells(line: str) -> str:
     """Return a line without the empty cells at its end."""
     line = line.strip().rstrip(',;| \t')
     if not line.endswith('"'):

@@ -18,7 +18,7 @@ from mmbatch.context import Scale, take_planned_scale
 from mmbatch.errors import check_choice, check_int, check_number
 from mmbatch.hosts import FIELD_KINDS
 from mmbatch.hosts.mmengine.structures import Results
-from mmbatch.ops.checks import check_span
+from mmbatch.ops.checks import check_range
 from mmbatch.ops.lazy.geometry import Cropped, Mirrored, Trimmed
 from mmbatch.ops.lazy.layers import Window
 from mmbatch.ops.resizing.image import INTERPOLATIONS
@@ -129,8 +129,8 @@ class RandomResizedCrop(_Crop):
         interpolation: str = 'bicubic',
     ) -> None:
         super().__init__(scale, interpolation)
-        self.crop_ratio_range = check_span('crop_ratio_range', crop_ratio_range, _TINY, 1)
-        self.aspect_ratio_range = check_span('aspect_ratio_range', aspect_ratio_range, _TINY, 1e9)
+        self.crop_ratio_range = check_range('crop_ratio_range', crop_ratio_range, _TINY, 1)
+        self.aspect_ratio_range = check_range('aspect_ratio_range', aspect_ratio_range, _TINY, 1e9)
 
     def __call__(self, results: Results) -> Results:
         layer, scale = self.layer(results), take_planned_scale() or self.scale
@@ -238,7 +238,7 @@ class RandomErasing(ImageTransform):
 
     def __init__(self, prob: float = 0.25, area_range: tuple[float, float] = (0.02, 1 / 3)) -> None:
         self.prob = check_number('prob', prob, 0, 1)
-        self.area_range = check_span('area_range', area_range, _TINY, 1)
+        self.area_range = check_range('area_range', area_range, _TINY, 1)
 
     def __call__(self, results: Results) -> Results:
         img = self.image(results)

@@ -21,7 +21,7 @@ from mmbatch.label_maps.manifest import Manifest
 from mmbatch.label_maps.store import MapStore
 from mmbatch.registry import TRANSFORMS
 from mmbatch.storage.images import read_image
-from mmbatch.storage.text import normal_name
+from mmbatch.storage.text import normalize_accents
 from mmbatch.transforms.geometry import LABEL_MAP, guard_transforms, start_recording_moves
 from mmbatch.transforms.pipeline_lookup import find_pipeline
 
@@ -82,7 +82,7 @@ class LoadLabelMap:
         """Guard the pipeline's transforms, and compare the dataset's classes with the teacher's."""
         if self.manifest and (classes := getattr(dataset, 'metainfo', {}).get('classes')):
             self._check_classes(
-                self.manifest.class_difference([normal_name(str(c)) for c in classes])
+                self.manifest.class_difference([normalize_accents(str(c)) for c in classes])
             )
         guard_transforms(pipeline)
         self._bound = True
@@ -159,7 +159,7 @@ def _id_difference(manifest: Manifest, names: Sequence[str], labels: Sequence[in
     for name, label in zip(names, labels, strict=True):
         used.setdefault(name.partition('/')[0], set()).add(label)
     for folder, ids in used.items():
-        class_id = teacher_ids.get(normal_name(folder))
+        class_id = teacher_ids.get(normalize_accents(folder))
         if class_id is not None and class_id not in ids:
             return f'{folder!r} is class {class_id} to the teacher and {min(ids)} in the list'
     return None

@@ -106,7 +106,7 @@ def test_a_config_that_imports_its_classes_is_inspected(tmp_path, capsys):
 
 
 def test_a_large_batch_is_listed_whole_and_drawn_on_pages(capsys, monkeypatch):
-    monkeypatch.setattr('mmbatch.report.display.picture.PAGE', 8)
+    monkeypatch.setattr('mmbatch.report.display.image_grid.PAGE', 8)
     arguments = ['--step', '3', '--world-size', '2', '--output', 'out/b.png', '--json']
     assert main(['inspect', 'run.py', *arguments]) == 0
     step = json.loads(capsys.readouterr().out)

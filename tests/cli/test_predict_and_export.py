@@ -14,11 +14,11 @@ from mmengine.evaluator import BaseMetric
 from mmengine.registry import METRICS
 from PIL import Image
 
-from mmbatch import compat
 from mmbatch.cli.main import main
 from mmbatch.cli.predict import as_text
 from mmbatch.demo.shapes import draw_shapes
 from mmbatch.engine.launcher import evaluate, load_config, train
+from mmbatch.hosts.mmengine.checkpoints import load_plain_values
 from tests.harness import ROOT
 from tests.harness.processes import environment
 
@@ -87,7 +87,7 @@ class Run:
         return evaluate(cfg)['kept/scores']
 
     def edited(self, folder, edit):
-        stored = dict(compat.load_plain_values(str(self.checkpoint)))
+        stored = dict(load_plain_values(str(self.checkpoint)))
         edit(stored)
         del stored['message_hub']
         torch.save(stored, path := folder / 'edited.pth')

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from mmbatch import compat
+from mmbatch.datasets.checks.annotations import check_datasets
 from mmbatch.datasets.checks.coco_file import check_coco_file, read_coco_file
-from mmbatch.datasets.checks.survey import survey
 from mmbatch.engine.launch.pose_checks import check_pose_training
 from mmbatch.errors import InputError
 from mmbatch.evaluation.pose_checks import check_pose_evaluation
@@ -81,7 +81,7 @@ def test_published_files_are_not_refused(real_data, kind, file):
     datasets = pytest.importorskip('mmpose.datasets.datasets')
     dataset = getattr(datasets, kind)(str(real_data / 'pose-samples' / file), serialize_data=False)
     assert len(dataset) > 0
-    for one in survey({'training': dataset, 'validation': dataset}):
+    for one in check_datasets({'training': dataset, 'validation': dataset}):
         assert one.labels.used.any()
         assert {f.kind for f in one.labels.findings if f.level == 'fault'} <= {'missing_file'}
     check_pose_training(dataset, model=None)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from mmbatch import TokenLabelCrossEntropy, TokenLabelMixup, fast_collate
 from mmbatch.loading.seeding import seed_process
 from mmbatch.ops.buffer_pool import CPU
-from mmbatch.ops.device_check import OPERATIONS, check_device, maker
+from mmbatch.ops.device_check import OPERATIONS, check_device, tensor_factory
 from mmbatch.ops.devices import move
 from tests.device.work import FORMS, loaded_batch, preprocessor, received, training_step
 from tests.ops.definitions import assert_close, random_maps
@@ -106,10 +106,10 @@ def test_token_targets_work_in_deterministic_mode():
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
     try:
-        results = OPERATIONS['token targets'](maker(DEVICE, torch.float32))
+        results = OPERATIONS['token targets'](tensor_factory(DEVICE, torch.float32))
     finally:
         torch.use_deterministic_algorithms(before)
-    expected = OPERATIONS['token targets'](maker(CPU, torch.float32))
+    expected = OPERATIONS['token targets'](tensor_factory(CPU, torch.float32))
     assert_close([result.cpu() for result in results], expected, 1e-4)
 
 

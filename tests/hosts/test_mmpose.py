@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from mmbatch.engine.launcher import load_config
-from mmbatch.report.display.picture import draw_step
-from mmbatch.report.display.tiles import describe_step
+from mmbatch.report.display.image_grid import draw_step
+from mmbatch.report.display.panels import describe_step
 from mmbatch.report.step import batches_at
 from mmbatch.report.summary import summarise
 from tests.harness.in_process import inspected_pixels, recorded_steps

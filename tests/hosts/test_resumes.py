@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler
 from mmbatch import compat
 from mmbatch.engine.launcher import load_config
 from mmbatch.hosts import HOSTS
+from mmbatch.hosts.mmcv import mmcv_is_compiled
 from mmbatch.samplers.foreign import ForeignPlan
 from tests.engine.checkpoint.test_resume import assert_goes_on_as
 from tests.engine.loops.test_train import LOADER
@@ -110,7 +111,7 @@ def _small(value):
 )
 def test_soft_teacher_resumes_with_its_hook_and_either_sampler(tmp_path, sampler):
     host('mmdet.models')
-    if not compat.mmcv_is_compiled():
+    if not mmcv_is_compiled():
         pytest.skip("Faster R-CNN needs mmcv's compiled operators")
     name = 'mmdet::soft_teacher/soft-teacher_faster-rcnn_r50-caffe_fpn_180k_semi-0.1-coco.py'
     options = {

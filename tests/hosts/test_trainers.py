@@ -52,7 +52,7 @@ def run(folder, trainer, code, copies=()):
     if not (find_spec(trainer) or (APART / trainer).exists()):
         pytest.skip(f'needs {trainer}')
     folder.mkdir(exist_ok=True)
-    ending = 'mmbatch.compat.let_gloo_settle()'
+    ending = 'mmbatch.hosts.torch.let_gloo_settle()'
     (folder / 'run.py').write_text(f'import {__name__}\n{__name__}.watch()\n{code}\n{ending}')
     variables = {'COPIES': ' '.join(map(str, copies)), 'ACCELERATE_USE_CPU': 'true'}
     statuses = run_script(['run.py'], folder, folder, 2, LOCAL_WORLD_SIZE='2', **variables)

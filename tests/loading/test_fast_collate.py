@@ -17,7 +17,7 @@ from torchvision import tv_tensors
 
 from mmbatch import compat
 from mmbatch.loading.fast_collate import fast_collate
-from mmbatch.samplers.planned_batch import PlannedBatch
+from mmbatch.samplers.batch_plan import PlannedBatch
 from tests.harness.same import assert_same
 
 compat.apply()

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from mmbatch.errors import InputError
 from mmbatch.loading.mixing_collate import FastCollateTokenLabelMixup, token_label_collate
 from mmbatch.ops.tokens.label_maps import LabelMaps
-from mmbatch.samplers.planned_batch import PlannedBatch
+from mmbatch.samplers.batch_plan import PlannedBatch
 from tests.ops import definitions
 from tests.ops.definitions import assert_close, random_maps
 

@@ -12,10 +12,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from mmbatch import compat
+from mmbatch.hosts.mmengine.checkpoints import return_step_counts
 from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
 from mmbatch.ops.buffer_pool import CPU
-from mmbatch.ops.device_check import OPERATIONS, check_device, maker
+from mmbatch.ops.device_check import OPERATIONS, check_device, tensor_factory
 from mmbatch.ops.roi.align import choose_backend
 from tests.device import work
 from tests.ops import mock_torch_npu
@@ -131,7 +131,7 @@ def step_count_after_a_resume(device, **options):
     weight = torch.ones(2, device=device)
     optimizer = torch.optim.AdamW([weight], **options)
     optimizer.state[weight]['step'] = torch.full((), 7.0, device=device)
-    compat.return_step_counts(optimizer)
+    return_step_counts(optimizer)
     step = optimizer.state[weight]['step']
     return step.device.type, step.item()
 
@@ -145,7 +145,7 @@ def main():
         report['pageable'] = refusal(lambda: torch.ones(1).to(device, non_blocking=True))
         with Npu.no_reading():
             for run in OPERATIONS.values():
-                run(maker(device, torch.float16))
+                run(tensor_factory(device, torch.float16))
             report['reading'] = refusal(lambda: torch.ones(1, device=device).item())
         report['checks'] = check_device(device)
         for kind in ('maps', 'teacher'):
@@ -169,7 +169,7 @@ def main():
 
         torch.use_deterministic_algorithms(True)
         mock_torch_npu.calls.clear()
-        OPERATIONS['token targets'](maker(device, torch.float32))
+        OPERATIONS['token targets'](tensor_factory(device, torch.float32))
         report['deterministic'] = mock_torch_npu.calls
     print(json.dumps(report))
 

@@ -12,7 +12,7 @@ import torch
 from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops import device_check, roi_align
-from mmbatch.ops.device_check import OPERATIONS, TOLERANCES, check_device, maker
+from mmbatch.ops.device_check import OPERATIONS, TOLERANCES, check_device, tensor_factory
 from mmbatch.ops.roi import backends as roi_backends
 from tests.device.work import FORMS
 from tests.ops import mock_torch_npu
@@ -85,8 +85,8 @@ def test_the_mock_has_the_schemas_of_the_real_torch_npu():
 @pytest.mark.parametrize('dtype', TOLERANCES)
 def test_the_training_step_reads_nothing_back_so_it_runs_on_meta_tensors(dtype):
     for run in OPERATIONS.values():
-        assert all(result.is_meta for result in run(maker(META, dtype)))
-    make, maps = maker(META, dtype), random_maps(0, 3, 200)
+        assert all(result.is_meta for result in run(tensor_factory(META, dtype)))
+    make, maps = tensor_factory(META, dtype), random_maps(0, 3, 200)
     moved = maps._make(part.to(META) for part in maps)
     online = moved._replace(scores=make(3, 200, 5, 5), classes=None)
     mixup = TokenLabelMixup(1, 1, mode='elem', num_classes=200, patch_size=4, seed=0)
@@ -110,7 +110,7 @@ def test_no_running_sum_of_floats_is_taken_as_deterministic_cuda_refuses_it(monk
         return cumsum(tensor, *args)
 
     monkeypatch.setattr(torch.Tensor, 'cumsum', watched)
-    OPERATIONS['token targets'](maker(META, torch.float32))
+    OPERATIONS['token targets'](tensor_factory(META, torch.float32))
     assert floats and not any(floats)
 
 

@@ -8,7 +8,7 @@ from mmengine.registry import TRANSFORMS
 
 from mmbatch.engine.launcher import load_config
 from mmbatch.errors import InputError
-from mmbatch.report.display.tiles import describe_step
+from mmbatch.report.display.panels import describe_step
 from mmbatch.report.step import batches_at
 from mmbatch.report.summary import summarise
 from tests.harness import token_runs

@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmbatch import ImageFolder, MultiSourceSampler, PlannedLoader
-from mmbatch.storage.free_memory import default_cap
-from mmbatch.storage.image_cache import ImageCache, is_supported
+from mmbatch.storage.image_cache import ImageCache, default_cap, is_supported
 from tests.harness.token_runs import write_image
 
 pytestmark = pytest.mark.skipif(not is_supported(), reason='the cache needs Linux')

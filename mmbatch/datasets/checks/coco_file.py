@@ -78,7 +78,7 @@ class CocoFile:
 
 
 @contextmanager
-def no_search_for_cycles() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pause the garbage collector, which would scan the annotations many times as they load."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -89,7 +89,7 @@ def no_search_for_cycles() -> Iterator[None]:
             gc.enable()
 
 
-@no_search_for_cycles()
+@gc_paused()
 def read_coco_file(path: str) -> CocoFile | None:
     """Read a COCO file. Return None if it has another format, or is not a local file."""
     if not (os.path.isfile(path) and path.lower().endswith('.json')):

@@ -52,7 +52,7 @@ def lists_only_its_folder(dataset: Sized) -> bool:
     return not has_targets and not getattr(dataset, 'ann_file', None)
 
 
-def names_in_file(dataset: object, count: int) -> list[str]:
+def keypoint_names_in_file(dataset: object, count: int) -> list[str]:
     """Return the keypoints' names in the annotation file, if a category has ``count`` of them."""
     categories = cast(list[dict[str, list[str]]], metainfo_of(dataset).get('CLASSES') or [])
     listed = (category.get('keypoints') or () for category in categories)
@@ -62,7 +62,9 @@ def names_in_file(dataset: object, count: int) -> list[str]:
 def _keypoint_names(dataset: object, count: int) -> Sequence[str]:
     """Return the keypoints' names. The file's come first: the metainfo may be the model's."""
     known = cast(dict[int, str], metainfo_of(dataset).get('keypoint_id2name', {})).values()
-    return names_in_file(dataset, count) or (list(map(str, known)) if len(known) == count else ())
+    return keypoint_names_in_file(dataset, count) or (
+        list(map(str, known)) if len(known) == count else ()
+    )
 
 
 def is_on_this_machine(dataset: object, labels: Labels) -> bool:

@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from mmbatch import compat
 from mmbatch.errors import InputError
+from mmbatch.hosts.mmengine.checkpoints import load_plain_values
 
 
 def read_checkpoint(path: str) -> Mapping[str, Any]:
@@ -42,7 +42,7 @@ def _load(path: str) -> object:
         from safetensors.torch import load_file
 
         return load_file(path)
-    return compat.load_plain_values(path)
+    return load_plain_values(path)
 
 
 def _literal(node: ast.expr) -> Any:

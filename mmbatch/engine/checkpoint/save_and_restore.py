@@ -25,7 +25,6 @@ from mmengine import dist
 from mmengine.hooks import Hook
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
-from mmbatch import compat
 from mmbatch.distributed import on_rank_0
 from mmbatch.engine.checkpoint.divergence import DivergenceCheck
 from mmbatch.engine.checkpoint.index import BEST, absolute
@@ -34,6 +33,7 @@ from mmbatch.engine.checkpoint.optimizers import consolidated_optimizers, optim_
 from mmbatch.engine.checkpoint.rank_state import gather_rank_states, restore_rank_state
 from mmbatch.engine.checkpoint.replay import preserve_training_state
 from mmbatch.errors import InputError
+from mmbatch.hosts.mmengine.checkpoints import return_step_counts
 from mmbatch.hosts.mmengine.runner import is_resuming, unwrapped_model
 from mmbatch.loading.loader import State
 
@@ -215,7 +215,7 @@ class SaveAndRestoreHook(Hook):
         if not loop.iter:
             return
         for wrapper in optim_wrappers(loop.runner).values():
-            compat.return_step_counts(zero_shard(wrapper) or wrapper.optimizer)
+            return_step_counts(zero_shard(wrapper) or wrapper.optimizer)
         for component in COMPONENTS:
             component(loop).load_state_dict(state)
 

@@ -18,6 +18,7 @@ from mmbatch.engine.checkpoint.replay import allows_replay
 from mmbatch.engine.checkpoint.serialization import GENERATORS
 from mmbatch.hosts import HOSTS, find_host
 from mmbatch.hosts.mmengine.runner import unwrapped_model
+from mmbatch.hosts.private_names import require_private_names
 
 #: An attribute of these types refers to another part of the run, and is not the object's state.
 _SHARED_TYPES = (Runner, Hook, MessageHub, logging.Logger, Visualizer, BaseOptimWrapper, nn.Module)
@@ -66,6 +67,7 @@ def state_attributes(obj: object) -> dict[str, object]:
 
 def declared_state(obj: object) -> list[str]:
     """Return the attributes that the host's table lists as this object's state, not options."""
+    require_private_names('resuming host modules', obj)
     hosts = ((find_host(base.__module__), base.__name__) for base in type(obj).__mro__)
     return [
         name
@@ -83,13 +85,10 @@ def has_state_dict(obj: object) -> bool:
 def unrestorable_parts(runner: Runner) -> list[str]:
     """Describe the parts of this run whose state no checkpoint holds."""
     loader, found = runner.train_dataloader, []
-    sampler = loader.sampler.picker
+    sampler = loader.sampler.index_sampler
     is_known = _is_from_host(sampler) and _package(sampler) != 'torch'
     if not is_known and type(sampler) is not DistributedSampler:
         found.append(f'{type(sampler).__name__}, unless its seed and set_epoch decide its order')
-    for transform in with_nested(pipeline_transforms(loader.dataset)) if loader.num_workers else ():
-        if any(isinstance(value, GENERATORS) for value in state_attributes(transform).values()):
-            found.append(f"{type(transform).__name__}'s own generator, which each worker copies")
     in_model = set(runner.model.modules())
     for hook in filter(_is_tracked, runner.hooks):
         saves = type(hook).before_save_checkpoint is not Hook.before_save_checkpoint

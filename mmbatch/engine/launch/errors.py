@@ -18,7 +18,7 @@ from mmbatch.errors import InputError
 
 
 @contextmanager
-def explaining_mistakes() -> Iterator[None]:
+def explain_errors() -> Iterator[None]:
     """Turn an error that a user's mistake caused into an ``InputError`` that gives the fix."""
     try:
         yield

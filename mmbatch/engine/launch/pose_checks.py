@@ -7,7 +7,7 @@ from typing import Protocol, cast
 import numpy as np
 from mmengine.logging import print_log
 
-from mmbatch.datasets.checks.reading import names_in_file
+from mmbatch.datasets.checks.reading import keypoint_names_in_file
 from mmbatch.datasets.checks.sides import side_and_part
 from mmbatch.datasets.wrappers import (
     concat_parts,
@@ -123,7 +123,7 @@ def _count_keypoints(source: _Source, combined: object, names: Mapping[int, str]
 def _check_mapping(
     source: _Source, count: int, converter: Converter, names: Mapping[int, str]
 ) -> None:
-    file_names = names_in_file(source, count)
+    file_names = keypoint_names_in_file(source, count)
     for start, end in converter.mapping:
         if np.max(start) >= count or end >= converter.num_keypoints:
             raise InputError(

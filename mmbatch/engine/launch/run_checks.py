@@ -10,8 +10,14 @@ from mmengine.logging import MMLogger
 from mmengine.runner import Runner
 from torch import nn
 
+from mmbatch.datasets.checks.annotations import (
+    TEST,
+    TRAINING,
+    VALIDATION,
+    DatasetCheck,
+    check_datasets,
+)
 from mmbatch.datasets.checks.labels import KINDS
-from mmbatch.datasets.checks.survey import TEST, TRAINING, VALIDATION, Survey, survey
 from mmbatch.datasets.class_ids import check_class_ids
 from mmbatch.datasets.wrappers import iter_datasets
 from mmbatch.distributed import on_rank_0
@@ -95,7 +101,7 @@ def _check_labels(datasets: Mapping[str, object], logger: MMLogger) -> None:
 
     def check() -> None:
         try:
-            _log_findings(survey(datasets, folders=False), logger)
+            _log_findings(check_datasets(datasets, folders=False), logger)
         except InputError:
             raise
         except Exception as error:  # A dataset of the user's may list its samples in any way.
@@ -104,7 +110,7 @@ def _check_labels(datasets: Mapping[str, object], logger: MMLogger) -> None:
     on_rank_0(check)
 
 
-def _log_findings(surveys: list[Survey], logger: MMLogger) -> None:
+def _log_findings(surveys: list[DatasetCheck], logger: MMLogger) -> None:
     for source in surveys:
         for finding in source.labels.findings:
             if finding.kind == 'not_finite' and (finding.stops or source.split == TEST):
@@ -125,7 +131,7 @@ def _log_findings(surveys: list[Survey], logger: MMLogger) -> None:
         logger.log(level, '\n'.join(['The labels, checked without reading an image:', *lines]))
 
 
-def _describe_labels(source: Survey) -> list[str]:
+def _describe_labels(source: DatasetCheck) -> list[str]:
     labels = source.labels
     counts = Counter((finding.level, finding.kind) for finding in labels.findings)
     first = {(f.level, f.kind): f for f in reversed(labels.findings)}

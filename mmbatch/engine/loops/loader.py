@@ -20,7 +20,7 @@ from mmbatch.loading.workers import shield_workers
 from mmbatch.samplers.balanced import DistributedBalancedSampler
 from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.foreign import ForeignPlan, keeps_order
-from mmbatch.samplers.indices import banded_ratios
+from mmbatch.samplers.indices import quantized_ratios
 from mmbatch.samplers.multi_source import MultiSourceSampler, in_place_of_infinite
 from mmbatch.tracing.tested import why_untested
 
@@ -76,7 +76,7 @@ def plan_training(
             'The train loader has a MultiScaleSampler with is_training=False, which neither '
             'shuffles nor keeps the ratio. Set is_training=True.'
         )
-    planned.reserved = True
+    planned.in_train_loop = True
     return planned
 
 
@@ -105,7 +105,7 @@ def _swap_batch_sampler(loader: DataLoader) -> None:
             loader_cfg = runner.cfg.get('train_dataloader') if runner else None
             options = (loader_cfg or {}).get('sampler') or {}
             groups, ratios = options.get('group_by_aspect', True), options.get('aspect_ratios')
-            sampler.aspect_ratios = banded_ratios(sampler.dataset, groups, ratios)
+            sampler.aspect_ratios = quantized_ratios(sampler.dataset, groups, ratios)
         # DataLoader refuses a plain assignment to this attribute.
         vars(loader)['batch_sampler'] = BatchSampler(sampler, vars(stock)['batch_size'], False)
         print_log(

@@ -15,8 +15,7 @@ from mmengine.runner import BaseLoop, Runner
 from torch import nn
 from torch.utils.data import DataLoader
 
-from mmbatch import compat
-from mmbatch.context import BatchInfo
+from mmbatch.context import BatchInfo, use_runner
 from mmbatch.engine.checkpoint.attributes import AttributeTracker
 from mmbatch.engine.checkpoint.hook import save_now, use_safe_checkpoint_hooks
 from mmbatch.engine.checkpoint.replay import hooks_to_replay
@@ -29,6 +28,7 @@ from mmbatch.engine.loops.preemption import Preemption
 from mmbatch.errors import InputError, check_choice
 from mmbatch.hosts.mmengine.preprocessors import build_listed_augments
 from mmbatch.hosts.mmengine.runner import run_seed, seeds_differ_by_rank, set_nominal_batch_size
+from mmbatch.hosts.torch import reduce_unused_parameters
 from mmbatch.loading.loader import PlannedLoader
 from mmbatch.loading.seeding import seed_process
 from mmbatch.loading.speed_settings import SpeedSettings
@@ -74,9 +74,10 @@ class PlannedLoop(BaseLoop):
                 "Set train_cfg.type to MMEngine's own loop."
             )
         if isinstance(dataloader, dict):
-            dataloader = runner.build_dataloader(
-                dataloader, runner.seed, seeds_differ_by_rank(runner)
-            )
+            with use_runner(runner, dataloader):
+                dataloader = runner.build_dataloader(
+                    dataloader, runner.seed, seeds_differ_by_rank(runner)
+                )
         if can_be_planned(dataloader):
             loop = super().__new__(cls)
             loop._built_loader = dataloader
@@ -130,13 +131,13 @@ class PlannedLoop(BaseLoop):
     def run(self) -> nn.Module:
         """Train from the start or from the loaded checkpoint, and return the model."""
         runner = self.runner
-        compat.reduce_unused_parameters(runner.model)
+        reduce_unused_parameters(runner.model)
         checkpoints = use_safe_checkpoint_hooks(runner)
         plan_evaluation(runner.val_loop)
         # Fingerprint the data now. That takes seconds, which a save after SIGTERM may not have.
         self._loader.state_dict()
         self.has_begun = False
-        with self._preemption.listening():
+        with use_runner(runner), self._preemption.listening():
             try:
                 if not self._iter:  # A resumed run begins in the course of its restore.
                     self.begin_training()
@@ -216,7 +217,7 @@ class PlannedLoop(BaseLoop):
         )
         self.enter_step(batch_info)
         self.run_iter(*arguments)
-        batch_info.settle()
+        batch_info.check_resized()
         has_new_damage, must_stop = self._preemption.end_step()
         if has_new_damage:
             self._count_damaged_files(batch_info)

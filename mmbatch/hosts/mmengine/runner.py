@@ -23,7 +23,7 @@ def run_seed(runner: Runner) -> int:
     return int(runner.seed) - runner.rank * seeds_differ_by_rank(runner)
 
 
-def pretend_rank(runner: Runner, rank: int) -> None:
+def set_rank(runner: Runner, rank: int) -> None:
     """Give ``runner`` the rank and the seed that it would have in the process of ``rank``."""
     runner._seed = run_seed(runner) + rank * seeds_differ_by_rank(runner)
     runner._rank = rank

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from mmbatch.errors import check_choice, check_flag, check_number
-from mmbatch.ops.checks import check_span
+from mmbatch.ops.checks import check_range
 
 Patch = tuple[int, int, int, int]
 
@@ -43,7 +43,7 @@ class MixDraw:
         return np.array([one.share for one in self.blends], np.float32)
 
 
-def common(blends: Sequence[Blend]) -> Blend | None:
+def common_blend(blends: Sequence[Blend]) -> Blend | None:
     """Return the blend that all samples have, or None if their blends differ."""
     return blends[0] if blends.count(blends[0]) == len(blends) else None
 
@@ -64,7 +64,7 @@ class MixRule:
         self.mixup_alpha = check_number('mixup_alpha', mixup_alpha, 0, 1e9)
         self.cutmix_alpha = check_number('cutmix_alpha', cutmix_alpha, 0, 1e9)
         self.cutmix_minmax = (
-            None if cutmix_minmax is None else check_span('cutmix_minmax', cutmix_minmax, 0, 1)
+            None if cutmix_minmax is None else check_range('cutmix_minmax', cutmix_minmax, 0, 1)
         )
         self.prob = check_number('prob', prob, 0, 1)
         self.switch_prob = check_number('switch_prob', switch_prob, 0, 1)

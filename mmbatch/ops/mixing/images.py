@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mmbatch.ops.devices import at_least_float32, blocks, move
-from mmbatch.ops.mixing.draw import UNMIXED, Blend, common
+from mmbatch.ops.mixing.draw import UNMIXED, Blend, common_blend
 
 # Up to this share, recovering an image from its blend loses about one digit of float32.
 _RECOVERABLE_SHARE = 0.9
@@ -80,14 +80,14 @@ def _region(images: Tensor, blend: Blend | None) -> Tensor:
 
 def _copy_for_partners(images: Tensor, blends: Sequence[Blend]) -> Tensor | None:
     """Copy the pixels that the partners need from ``images``, in the partners' order."""
-    blend = common(blends)
+    blend = common_blend(blends)
     return None if blend == UNMIXED else _region(images, blend).flip(0)
 
 
 def _blend_in(images: Tensor, partner_pixels: Tensor | None, blends: Sequence[Blend]) -> None:
     if partner_pixels is None:
         return
-    blend = common(blends)
+    blend = common_blend(blends)
     if blend is not None and blend.patch is not None:
         _region(images, blend).copy_(partner_pixels)
         return

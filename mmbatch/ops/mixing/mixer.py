@@ -11,7 +11,7 @@ from mmbatch.errors import InputError, check_int, check_number, check_seed
 from mmbatch.ops.checks import Size, check_grid, describe
 from mmbatch.ops.devices import at_least_float32, move, softmax
 from mmbatch.ops.eager import uncompiled
-from mmbatch.ops.mixing.draw import UNMIXED, MixDraw, MixRule, common
+from mmbatch.ops.mixing.draw import UNMIXED, MixDraw, MixRule, common_blend
 from mmbatch.ops.mixing.images import partner_shares
 from mmbatch.ops.tokens.label_maps import LabelMaps, as_tensor, boxes_in_cells, stack_targets
 from mmbatch.ops.tokens.pooling import crop_logits, full_maps, has_few_classes, token_probabilities
@@ -124,7 +124,7 @@ class Mixer:
         if grid == (1, 1):
             return TokenTargets(labels, crops)
         cover = None
-        if common(mix.blends) != UNMIXED:
+        if common_blend(mix.blends) != UNMIXED:
             cover = partner_shares(mix.blends, mix.shape, grid, mix.device)[..., None]
         if check_number('temperature', temperature, 0.01, 100) != 1:
             scores = scores / temperature

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmbatch.ops.buffer_pool import empty
-from mmbatch.ops.devices import empty_to_move, lies_pageable, move
+from mmbatch.ops.devices import empty_to_move, is_pageable, move
 from mmbatch.ops.resizing.batches import OPENCV_MODES, fill_margins, for_each_image, resize_images
 
 #: (C, H, W) images of any sizes, or a stacked (B, C, H, W) batch.
@@ -54,7 +54,7 @@ class Stacker:
         parts = [images] if isinstance(images, Tensor) else [image[None] for image in images]
         # Copy uint8 to the device, which is a quarter of the size of float32.
         dtype = torch.uint8 if all(part.dtype == torch.uint8 for part in parts) else torch.float32
-        gathers = len(parts) > 1 and all(lies_pageable(part, self.device) for part in parts)
+        gathers = len(parts) > 1 and all(is_pageable(part, self.device) for part in parts)
         shape = (len(images), parts[0].shape[1], *padded)
         batch = (empty_to_move if gathers else empty)(shape, dtype, self.device)
         count = len(parts[0])

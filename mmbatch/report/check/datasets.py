@@ -8,8 +8,8 @@ from typing import cast
 from mmengine.config import Config
 from mmengine.registry import DATASETS
 
-from mmbatch.datasets.checks.coco_file import no_search_for_cycles
-from mmbatch.datasets.source_marker import Indexed
+from mmbatch.datasets.checks.coco_file import gc_paused
+from mmbatch.datasets.source_marker import MapDataset
 from mmbatch.engine.launch.nodes import nested_dicts, type_name
 from mmbatch.hosts import HOSTS, names_with_role
 
@@ -21,8 +21,8 @@ _NO_REPEATS = {name: value for host in HOSTS for name, value in host.no_repeat_o
 _DETERMINISTIC = dict(item for host in HOSTS for item in host.deterministic_options.items())
 
 
-@no_search_for_cycles()
-def build_dataset(config: Mapping[str, object]) -> Indexed:
+@gc_paused()
+def build_dataset(config: Mapping[str, object]) -> MapDataset:
     """Build the dataset with each sample once, however often its wrappers would repeat it."""
     config = copy.deepcopy(config)
     for _, node in nested_dicts(config, ''):

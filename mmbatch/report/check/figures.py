@@ -6,26 +6,26 @@ from pathlib import Path
 
 import numpy as np
 
+from mmbatch.datasets.checks.annotations import DatasetCheck
 from mmbatch.datasets.checks.labels import KINDS
-from mmbatch.datasets.checks.survey import Survey
 from mmbatch.datasets.masks import MaskClasses, decode_mask
 from mmbatch.errors import InputError
-from mmbatch.report.check.checked import Checked
+from mmbatch.report.check.description import CheckResult
 from mmbatch.report.display.canvas import shorten
+from mmbatch.report.display.image_grid import draw_page
 from mmbatch.report.display.legend import Legend, legend_of
-from mmbatch.report.display.picture import draw_page
+from mmbatch.report.display.panels import Panel, shrink
 from mmbatch.report.display.targets import Targets
-from mmbatch.report.display.tiles import Panel, shrink
 from mmbatch.report.formatting import number
 from mmbatch.storage.images import read_image
 
 _MAX_IMAGES = 24
 
 #: A dataset, an image's index in it, the annotations to draw (None for all), and a caption.
-_Entry = tuple[Survey, int, Sequence[int] | None, str]
+_Entry = tuple[DatasetCheck, int, Sequence[int] | None, str]
 
 
-def draw_figures(checked: Checked, path: Path, missing_chars: set[str]) -> list[Path]:
+def draw_figures(checked: CheckResult, path: Path, missing_chars: set[str]) -> list[Path]:
     """Save a figure of the findings at ``path``, and one of the highest losses beside it.
 
     A figure with nothing to show is left out. Return the paths that were saved.
@@ -46,7 +46,7 @@ def draw_figures(checked: Checked, path: Path, missing_chars: set[str]) -> list[
     return saved
 
 
-def _finding_entries(checked: Checked) -> list[list[_Entry]]:
+def _finding_entries(checked: CheckResult) -> list[list[_Entry]]:
     groups: dict[tuple[str, str], list[_Entry]] = {}
     for check, finding in checked.findings():
         if finding.image is not None and not finding.kind.endswith('_file'):
@@ -57,7 +57,7 @@ def _finding_entries(checked: Checked) -> list[list[_Entry]]:
     return list(groups.values())
 
 
-def _loss_entries(checked: Checked) -> Iterator[list[_Entry]]:
+def _loss_entries(checked: CheckResult) -> Iterator[list[_Entry]]:
     for losses in checked.losses:
         check, group = losses.check, list[_Entry]()
         for index in np.argsort(-losses.values, kind='stable')[:_MAX_IMAGES].tolist():

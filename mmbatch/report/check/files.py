@@ -9,8 +9,8 @@ from itertools import repeat
 
 import numpy as np
 
+from mmbatch.datasets.checks.annotations import TRAINING, VALIDATION, DatasetCheck
 from mmbatch.datasets.checks.labels import Finding
-from mmbatch.datasets.checks.survey import TRAINING, VALIDATION, Survey
 from mmbatch.datasets.masks import MaskClasses, decode_mask, present_values
 from mmbatch.datasets.pipelines import pipeline_transforms
 from mmbatch.errors import DamagedFileError, InputError
@@ -22,23 +22,25 @@ from mmbatch.transforms.classification import LoadImage
 _CHUNK_SIZE, _LARGE_FILE_BYTES = 64, 100_000
 
 #: A file's path, with each dataset that uses it and its index among that dataset's images.
-_Job = tuple[str, list[tuple[Survey, int]]]
+_Job = tuple[str, list[tuple[DatasetCheck, int]]]
 
 
 @dataclass
 class _ChunkResult:
     """The findings in a chunk of jobs, and a thumbnail for each job in ``jobs``."""
 
-    findings: list[tuple[Survey, Finding]] = field(default_factory=list)
+    findings: list[tuple[DatasetCheck, Finding]] = field(default_factory=list)
     jobs: list[_Job] = field(default_factory=list)
     thumbnails: list[np.ndarray] = field(default_factory=list)
 
 
-def count_files(checks: Sequence[Survey]) -> int:
+def count_files(checks: Sequence[DatasetCheck]) -> int:
     return sum(map(len, _jobs(checks)))
 
 
-def read_files(checks: Sequence[Survey], workers: int, advance: Callable[[int], object]) -> None:
+def read_files(
+    checks: Sequence[DatasetCheck], workers: int, advance: Callable[[int], object]
+) -> None:
     """Read the files, and add what is wrong with them to each dataset's findings.
 
     ``advance`` is called with the number of files that have just been read.
@@ -81,9 +83,9 @@ def read_files(checks: Sequence[Survey], workers: int, advance: Callable[[int], 
         pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the files that are left.
 
 
-def _jobs(checks: Sequence[Survey]) -> tuple[list[_Job], list[_Job]]:
+def _jobs(checks: Sequence[DatasetCheck]) -> tuple[list[_Job], list[_Job]]:
     """Return the files of the validation data, and those that only the training data has."""
-    users: dict[str, list[tuple[Survey, int]]] = {}
+    users: dict[str, list[tuple[DatasetCheck, int]]] = {}
     counts = []
     for split in (VALIDATION, TRAINING):
         for check in (check for check in checks if check.split == split and check.is_local):
@@ -106,7 +108,7 @@ def _decode(path: str) -> tuple[np.ndarray, tuple[int, int]]:
     return image, (image.shape[1], image.shape[0])
 
 
-def _read_error_finding(path: str, error: InputError, check: Survey, image: int) -> Finding:
+def _read_error_finding(path: str, error: InputError, check: DatasetCheck, image: int) -> Finding:
     if not os.path.exists(path):
         return Finding('missing_file', 'fault', 'does not exist', image)
     message = str(error).removeprefix(f"Can't read the image {path}: ").removeprefix('it ')

@@ -17,10 +17,10 @@ from mmengine.registry import MODELS
 from torch.utils.data import DataLoader, Dataset
 
 from mmbatch.context import SampleContext, Scale, current_sample
+from mmbatch.datasets.checks.annotations import DatasetCheck
 from mmbatch.datasets.checks.labels import Finding
-from mmbatch.datasets.checks.survey import Survey
 from mmbatch.datasets.pipelines import bind_transforms
-from mmbatch.datasets.source_marker import Indexed, elements_in
+from mmbatch.datasets.source_marker import MapDataset, iter_data_samples
 from mmbatch.datasets.wrappers import data_info
 from mmbatch.engine.checkpoint.reading import read_checkpoint
 from mmbatch.engine.launch.nodes import nested_dicts
@@ -43,7 +43,7 @@ class Losses:
         annotations: The annotation's id by the sample's index, where a sample is one annotation.
     """
 
-    check: Survey
+    check: DatasetCheck
     values: np.ndarray
     images: np.ndarray
     annotations: dict[int, object]
@@ -85,8 +85,8 @@ def load_model(cfg: Config, checkpoint: str) -> BaseModel:
 
 def measure_losses(
     model: BaseModel,
-    dataset: Indexed,
-    checks: Sequence[Survey],
+    dataset: MapDataset,
+    checks: Sequence[DatasetCheck],
     loader: Mapping[str, Any],
     workers: int,
     advance: Callable[[int], object],
@@ -126,7 +126,7 @@ def measure_losses(
     return found
 
 
-def _add_failure(check: Survey, image: int, failure: str) -> None:
+def _add_failure(check: DatasetCheck, image: int, failure: str) -> None:
     """Add a finding for a sample that gave no loss, unless its image has a fault already."""
     findings = check.labels.findings
     if image >= 0 and not any(f.image == image and f.level == 'fault' for f in findings):
@@ -144,7 +144,7 @@ def _identity(sample: object) -> object:
 class _SamplesOrErrors(Dataset[object]):
     """Dataset that returns the error's text in place of a sample that fails to load."""
 
-    def __init__(self, dataset: Indexed, scale: Scale | None) -> None:
+    def __init__(self, dataset: MapDataset, scale: Scale | None) -> None:
         self._dataset, self._scale = dataset, scale
 
     def __len__(self) -> int:
@@ -190,4 +190,4 @@ def _loss(model: BaseModel, sample: object, file: str) -> float | str:
 
 def _files_of(sample: object) -> Iterator[str]:
     packed = sample.get('data_samples') if isinstance(sample, Mapping) else None
-    return (os.fspath(one.img_path) for one in elements_in(packed) if one.get('img_path'))
+    return (os.fspath(one.img_path) for one in iter_data_samples(packed) if one.get('img_path'))

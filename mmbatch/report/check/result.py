@@ -10,22 +10,22 @@ from rich import progress
 from rich.console import Console
 
 from mmbatch import compat
-from mmbatch.datasets.checks.survey import TRAINING, VALIDATION, survey
+from mmbatch.datasets.checks.annotations import TRAINING, VALIDATION, check_datasets
 from mmbatch.engine.launch.checks import check_data, check_host
 from mmbatch.engine.launch.config import use_source_names
-from mmbatch.engine.launch.errors import explaining_mistakes
+from mmbatch.engine.launch.errors import explain_errors
 from mmbatch.engine.launch.swaps import swap_modules
 from mmbatch.errors import InputError, check_int
 from mmbatch.loading.workers import usable_cores
-from mmbatch.report.check.checked import Checked
 from mmbatch.report.check.datasets import build_dataset, plain_training_data
+from mmbatch.report.check.description import CheckResult
 from mmbatch.report.check.files import count_files, read_files
 from mmbatch.report.check.losses import load_model, measure_losses
 
 _LOADERS = {TRAINING: 'train_dataloader', VALIDATION: 'val_dataloader'}
 
 
-def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None) -> Checked:
+def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None) -> CheckResult:
     """Check the labels and files of a config's data, as ``mmbatch check`` does.
 
     Args:
@@ -64,13 +64,13 @@ def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None
     compat.apply()
     check_host(cfg)
     check_data(cfg, *_LOADERS.values())
-    with DefaultScope.overwrite_default_scope(cfg.get('default_scope')), explaining_mistakes():
+    with DefaultScope.overwrite_default_scope(cfg.get('default_scope')), explain_errors():
         model = None if checkpoint is None else load_model(cfg, checkpoint)
         if model is not None:
             swap_modules(model, cfg)
             configs[TRAINING] = plain_training_data(cfg)
         datasets = {split: build_dataset(config) for split, config in configs.items() if config}
-        checks, losses = survey(datasets), []
+        checks, losses = check_datasets(datasets), []
         with _progress('Reading images', count_files(checks)) as advance:
             read_files(checks, workers, advance)
         if model is not None:
@@ -79,7 +79,7 @@ def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None
                 losses = measure_losses(
                     model, dataset, trained, cfg.train_dataloader, workers, advance
                 )
-    return Checked(checks, losses)
+    return CheckResult(checks, losses)
 
 
 @contextmanager

@@ -183,8 +183,9 @@ def test_what_cannot_be_restored_is_named_at_the_resume(tmp_path):
     assert not unrestored(train(with_hooks(tmp_path, *hooks, **options)))
     options[LOADER + 'num_workers'] = 1
     warning = unrestored(train(with_hooks(tmp_path, *hooks, **options), tmp_path / 'iter_13.pth'))
-    names = 'KeepsAnObject.thing', 'KeepsAnObject.teacher', 'OwnDraws', 'OwnOrder', 'last call'
+    names = 'KeepsAnObject.thing', 'KeepsAnObject.teacher', 'OwnOrder', 'last call'
     assert [name for name in names if name not in warning] == []
+    assert 'OwnDraws' not in warning  # Its generator is seeded for each sample.
 
 
 def test_a_hook_whose_change_is_lost_may_make_it_again(tmp_path):

@@ -7,8 +7,8 @@ from itertools import accumulate
 import pytest
 import torch
 
-from mmbatch import compat
 from mmbatch.errors import InputError
+from mmbatch.hosts.mmengine.checkpoints import load_plain_values
 from mmbatch.report.summary import summarise
 from tests.engine.loops.test_train import NO_SAVES, both_loops, scaled
 from tests.harness.configs import toy_config, write_config
@@ -115,8 +115,7 @@ def test_two_ranks_grow_together_and_resume_to_the_same_weights(tmp_path):
     finish('train', path, tmp_path / 'whole', ranks=2)
     finish('train', path, tmp_path / 'again', '--resume', tmp_path / 'whole/iter_8.pth', ranks=2)
     whole, again = (
-        compat.load_plain_values(str(tmp_path / name / 'iter_15.pth'))
-        for name in ('whole', 'again')
+        load_plain_values(str(tmp_path / name / 'iter_15.pth')) for name in ('whole', 'again')
     )
     torch.testing.assert_close(again['state_dict'], whole['state_dict'], rtol=0, atol=0)
     assert whole['mmbatch']['fingerprint']['grow'] == {0: [0], 3: [1], 4: [2]}

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 
 from mmbatch.report.display.canvas import canvas, shorten
 from mmbatch.report.display.legend import SIDE_COLORS, Color, text_color
-from mmbatch.report.display.tiles import Panel
+from mmbatch.report.display.panels import Panel
 from mmbatch.report.formatting import Values, step_headline
 
 PAGE = 64

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
-from mmbatch.datasets.checks.coco_file import no_search_for_cycles
+from mmbatch.datasets.checks.coco_file import gc_paused
 from mmbatch.datasets.checks.geometry import are_all_fractions, geometry_findings
 from mmbatch.datasets.checks.labels import Finding, Labels, indices_of
 from mmbatch.datasets.checks.reading import is_on_this_machine, lists_only_its_folder, read_labels
@@ -17,7 +17,7 @@ TRAINING, VALIDATION, TEST = 'training', 'validation', 'test'
 
 
 @dataclass(frozen=True)
-class Survey:
+class DatasetCheck:
     """The labels and findings of one leaf dataset. A concatenated source has several.
 
     Attributes:
@@ -31,8 +31,8 @@ class Survey:
     is_local: bool
 
 
-@no_search_for_cycles()
-def survey(datasets: Mapping[str, object], folders: bool = True) -> list[Survey]:
+@gc_paused()
+def check_datasets(datasets: Mapping[str, object], folders: bool = True) -> list[DatasetCheck]:
     """Check the dataset of each split. The findings are in each result's ``labels``.
 
     With ``folders=False``, datasets of class folders are skipped, as only their pixels can be
@@ -51,7 +51,7 @@ def survey(datasets: Mapping[str, object], folders: bool = True) -> list[Survey]
                     labels.findings.insert(0, Finding('malformed', 'fault', message, stops=True))
                 is_local = is_on_this_machine(dataset, labels)
                 labels.findings += _missing_files(labels) if is_local else ()
-                found.append(Survey(split, name, dataset, labels, is_local))
+                found.append(DatasetCheck(split, name, dataset, labels, is_local))
     _find_shared_files(found)
     return found
 
@@ -76,10 +76,10 @@ def _missing_files(labels: Labels) -> Iterator[Finding]:
             yield Finding('missing_file', 'fault', f'has no mask at {mask}', image)
 
 
-def _find_shared_files(checks: Sequence[Survey]) -> None:
+def _find_shared_files(checks: Sequence[DatasetCheck]) -> None:
     real_folder = lru_cache(maxsize=4096)(os.path.realpath)
 
-    def files(check: Survey) -> Iterator[tuple[int, tuple[str, str]]]:
+    def files(check: DatasetCheck) -> Iterator[tuple[int, tuple[str, str]]]:
         for image in indices_of(check.labels.used):
             folder, _, name = check.labels.files[image].rpartition(os.sep)
             yield image, (real_folder(folder), name)

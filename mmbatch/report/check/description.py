@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mmbatch.datasets.checks.annotations import DatasetCheck
 from mmbatch.datasets.checks.labels import KINDS, Finding
-from mmbatch.datasets.checks.survey import Survey
 from mmbatch.report.check.losses import Losses
 from mmbatch.report.formatting import Values
 
@@ -15,11 +15,11 @@ VERSION = 1
 
 
 @dataclass(frozen=True)
-class Checked:
-    checks: list[Survey]
+class CheckResult:
+    checks: list[DatasetCheck]
     losses: list[Losses]
 
-    def findings(self) -> list[tuple[Survey, Finding]]:
+    def findings(self) -> list[tuple[DatasetCheck, Finding]]:
         """Return the findings without duplicates: faults first, and then sorted by kind.
 
         A missing file would otherwise appear twice, from the annotations and from reading it.
@@ -30,7 +30,7 @@ class Checked:
 
     def describe(self, notes: Sequence[str] = ()) -> dict[str, object]:
         """Return the plain values that ``mmbatch check --json`` prints, with ``notes`` added."""
-        sources: dict[tuple[str, str], list[Survey]] = {}
+        sources: dict[tuple[str, str], list[DatasetCheck]] = {}
         for check in self.checks:
             sources.setdefault((check.split, check.source), []).append(check)
         findings = [_finding_row(*pair) for pair in self.findings()]
@@ -43,7 +43,7 @@ class Checked:
             'notes': [*filter(None, map(_note, self.checks)), *notes],
         }
 
-    def _source_row(self, parts: Sequence[Survey]) -> Values:
+    def _source_row(self, parts: Sequence[DatasetCheck]) -> Values:
         levels = [f.level for each in parts for f in set(each.labels.findings)]
         losses = [each for each in self.losses if any(each.check is part for part in parts)]
         ranking = [row for each in losses for row in _loss_rows(each)]
@@ -62,7 +62,7 @@ class Checked:
         }
 
 
-def _finding_row(check: Survey, finding: Finding) -> Values:
+def _finding_row(check: DatasetCheck, finding: Finding) -> Values:
     index = finding.annotation
     return {
         'level': finding.level,
@@ -79,7 +79,7 @@ def _json_id(given: object) -> int | str:
     return int(given) if isinstance(given, (int, np.integer)) else str(given)
 
 
-def _dropped_rows(check: Survey) -> Iterator[Values]:
+def _dropped_rows(check: DatasetCheck) -> Iterator[Values]:
     labels = check.labels
     for reason, indices in labels.dropped.items():
         images = np.unique(labels.image[indices])
@@ -108,7 +108,7 @@ def _loss_rows(losses: Losses) -> Iterator[Values]:
         }
 
 
-def _note(check: Survey) -> str | None:
+def _note(check: DatasetCheck) -> str | None:
     source = f'{check.split} source {check.source}'
     if len(check.dataset) and not check.labels.files:
         return f'The {source} lists no image files, so it was not checked.'
