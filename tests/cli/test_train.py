@@ -116,7 +116,7 @@ def refusal(capsys):
         ([], ['custom_imports.imports=[no_such_module]'], ['no_such_module', 'PYTHONPATH']),
         ([], ['custom_hooks.5.priority=1'], ['custom_hooks.5.priority']),
         ([], ['train_cfg=None'], ['must set train_cfg']),
-        ([], ['train_cfg.max_epoch=3'], ["no option 'max_epoch'"]),
+        ([], ['train_cfg.max_epoch=3'], ['TrainLoop', "unexpected keyword argument 'max_epoch'"]),
         ([], ['train_dataloader.batchsize=3'], ["no option 'batchsize'"]),
         ([], ['max_epochs=3'], ['change nothing', 'train_cfg.max_epochs']),
         ([], ['work_dir'], ['KEY=VALUE']),

@@ -100,6 +100,7 @@ from accelerate import skip_first_batches
 
 class Trainer:
     state = SimpleNamespace(epoch=1.5)
+    _save_optimizer_and_scheduler = _load_optimizer_and_scheduler = None
 
     def train(self):
         return list(skip_first_batches(self.get_train_dataloader(), 2))

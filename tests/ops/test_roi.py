@@ -25,7 +25,7 @@ CPU = torch.device('cpu')
 @pytest.fixture(scope='module', params=[None, *roi_backends.BACKENDS])
 def backend(request):
     if request.param == 'mmcv':
-        from mmbatch.compat import mmcv_is_compiled
+        from mmbatch.hosts.mmcv import mmcv_is_compiled
 
         if not mmcv_is_compiled():
             pytest.skip('needs mmcv with its compiled operators')

@@ -7,7 +7,7 @@ from mmengine.hooks import Hook
 from mmengine.registry import DATASETS, HOOKS
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from mmbatch import PlannedDataset
+from mmbatch import PlannedLoader
 from mmbatch.engine import launcher
 from mmbatch.engine.loops.loader import plan_training
 from tests.harness.configs import toy_config
@@ -34,7 +34,7 @@ def test_two_epochs_of_four_steps_validate_twice_and_end(tmp_path):
     assert (ids >= 1000).sum(axis=1).tolist() == [1] * 8
     assert len(set(ids[:4].ravel())) == len(set(ids[4:].ravel())) == 16
     assert calls_of(runner).count('after_val_epoch') == 2
-    assert isinstance(runner.train_dataloader.dataset, PlannedDataset)
+    assert isinstance(runner.train_dataloader, PlannedLoader)
 
 
 @both_loops
