@@ -7,12 +7,11 @@ import argparse
 import sys
 from contextlib import redirect_stdout
 
-from mmbatch.cli import _output
-from mmbatch.cli._config import add_config_arguments, read_config
+from mmbatch.cli import _arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser)
+    _arguments.add_config_arguments(parser)
     parser.add_argument(
         '--checkpoint', help="also give each source's loss with these weights, and rank its samples"
     )
@@ -22,21 +21,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar='N',
         help='files to read at once (default: one for each core)',
     )
-    _output.add_output_arguments(parser, 'check.png')
+    _arguments.add_output_arguments(parser, 'check.png')
 
 
 def run(args: argparse.Namespace) -> int:
-    _output.check_output(args)
+    _arguments.check_output(args)
     missing_chars: set[str] = set()
     # Configs and datasets may print, which would break the JSON on stdout.
     with redirect_stdout(sys.stderr):
-        cfg = read_config(args)
+        cfg = _arguments.read_config(args)
         from mmbatch.report.check.figures import draw_figures
         from mmbatch.report.check.result import check
-        from mmbatch.report.check.table import print_check
+        from mmbatch.report.display.tables import print_check
 
         checked = check(cfg, args.checkpoint, args.workers)
-        figures = draw_figures(checked, _output.figure_path(args, cfg, 'check'), missing_chars)
-    result = checked.describe([_output.font_note(missing_chars)] if missing_chars else [])
-    _output.print_report(args, {'config': cfg.filename, **result}, figures, print_check)
+        figures = draw_figures(checked, _arguments.figure_path(args, cfg, 'check'), missing_chars)
+    result = checked.describe([_arguments.font_note(missing_chars)] if missing_chars else [])
+    _arguments.print_report(args, {'config': cfg.filename, **result}, figures, print_check)
     return 1 if result['faults'] else 0

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from mmbatch.cli._checkpoint import add_checkpoint_arguments, read_classifier
+from mmbatch.cli._arguments import add_checkpoint_arguments, read_classifier
 from mmbatch.errors import InputError
 
 

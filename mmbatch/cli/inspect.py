@@ -8,13 +8,12 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from mmbatch.cli import _output
-from mmbatch.cli._config import add_config_arguments, read_config
+from mmbatch.cli import _arguments
 from mmbatch.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser)
+    _arguments.add_config_arguments(parser)
     parser.add_argument(
         '--world-size',
         type=int,
@@ -44,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar='MS',
         help='time the pipeline, and count the workers that a step of MS ms needs (default: 100)',
     )
-    _output.add_output_arguments(parser, 'inspect.png, step_N.png or source.png')
+    _arguments.add_output_arguments(parser, 'inspect.png, step_N.png or source.png')
 
 
 def run(args: argparse.Namespace) -> int:
@@ -54,19 +53,21 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(
             '--profile times the first batches of the run. Leave --step and --source out.'
         )
-    _output.check_output(args)
+    _arguments.check_output(args)
     # Configs, datasets and hooks may print, which would break the JSON on stdout.
     with redirect_stdout(sys.stderr):
         report, figures = _report(args)
     from mmbatch.report.display.tables import print_profile, print_step, print_summary
 
     tables = print_summary if 'stages' in report else print_step
-    _output.print_report(args, report, figures, tables if args.profile is None else print_profile)
+    _arguments.print_report(
+        args, report, figures, tables if args.profile is None else print_profile
+    )
     return 0
 
 
 def _report(args: argparse.Namespace) -> tuple[dict[str, object], list[Path]]:
-    cfg = read_config(args)
+    cfg = _arguments.read_config(args)
     if args.profile is not None:
         from mmbatch.report.profile import profile
 
@@ -79,7 +80,7 @@ def _report(args: argparse.Namespace) -> tuple[dict[str, object], list[Path]]:
 
     is_summary = args.step is None and args.source is None
     name = 'inspect' if is_summary else 'source' if args.step is None else f'step_{args.step}'
-    paths = [_output.figure_path(args, cfg, name)]
+    paths = [_arguments.figure_path(args, cfg, name)]
     missing_chars: set[str] = set()
     if is_summary:
         report = summarise(cfg, args.world_size, args.checkpoint)
@@ -92,5 +93,5 @@ def _report(args: argparse.Namespace) -> tuple[dict[str, object], list[Path]]:
         report, panels = describe_step(args.step, batches, args.source)
         paths = draw_step(report, panels, paths[0], missing_chars)
     if missing_chars:
-        report['findings'].append({'level': 'note', 'text': _output.font_note(missing_chars)})
+        report['findings'].append({'level': 'note', 'text': _arguments.font_note(missing_chars)})
     return report, paths

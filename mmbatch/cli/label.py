@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmbatch.cli._device import add_device_arguments, read_device
+from mmbatch.cli._arguments import add_device_arguments, read_device
 from mmbatch.errors import InputError, check_int
 
 if TYPE_CHECKING:

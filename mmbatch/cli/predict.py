@@ -9,8 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from mmbatch.cli._checkpoint import add_checkpoint_arguments, read_classifier
-from mmbatch.cli._device import add_device_arguments, read_device
+from mmbatch.cli._arguments import (
+    add_checkpoint_arguments,
+    add_device_arguments,
+    read_classifier,
+    read_device,
+)
 from mmbatch.errors import InputError, check_int
 
 _MONTH = (

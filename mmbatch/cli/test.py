@@ -2,7 +2,7 @@
 
 import argparse
 
-from mmbatch.cli._config import add_run_arguments, launching
+from mmbatch.cli._arguments import add_run_arguments, launching
 from mmbatch.errors import InputError
 
 

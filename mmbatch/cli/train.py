@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from mmbatch.cli._config import add_run_arguments, launching
+from mmbatch.cli._arguments import add_run_arguments, launching
 from mmbatch.errors import InputError
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from mmbatch.datasets.pipelines import (
     pipeline_transforms,
     with_nested,
 )
-from mmbatch.datasets.source_marker import SourceMarker
+from mmbatch.datasets.source_names import SourceMarker
 from mmbatch.datasets.wrappers import leaf_datasets
 from mmbatch.errors import InputError
 from mmbatch.loading.damaged_files import damaged_file, replacement_indices

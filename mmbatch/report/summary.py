@@ -10,8 +10,14 @@ from mmengine.config import Config
 from mmbatch.hosts.mmengine.runner import nominal_batch_size
 from mmbatch.report.dry_run import DryRun, configured_seed, dry_run
 from mmbatch.report.findings import find_mistakes
-from mmbatch.report.sample_counts import SampleCounts, StageCounts, class_names
-from mmbatch.report.sizes import COUNTED_HEIGHTS, count_scales, measure_padding
+from mmbatch.report.sample_counts import (
+    COUNTED_HEIGHTS,
+    SampleCounts,
+    StageCounts,
+    class_names,
+    count_scales,
+    measure_padding,
+)
 from mmbatch.report.stages import Stage, collect_samples, collection_cost, find_stages
 
 #: The version of the JSON's layout.

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torchvision
 
-from mmbatch.cli import _diagnosis
+from mmbatch.cli import doctor
 from mmbatch.cli.main import main
 from tests.harness.configs import TOY_CONFIG
 from tests.harness.processes import environment
@@ -39,12 +39,12 @@ def test_where_mmpose_cannot_be_imported_the_samplers_work_and_doctor_has_the_fi
     (tmp_path / 'xtcocotools/__init__.py').write_text(f'raise ValueError({BUILT_FOR_NUMPY_1!r})')
     code = f"""
 import mmbatch
-from mmbatch.cli import _diagnosis
+from mmbatch.cli import doctor
 from mmbatch.cli.main import main
 print(sorted(mmbatch.MultiSourceSampler(range(4), batch_size=2, seed=0)))
 print('train:', main(['train', {str(TOY_CONFIG)!r}, '--cfg-options', 'default_scope=mmpose']))
 for name in ('mmpretrain', 'mmdet', 'mmseg', 'timm'):
-    del _diagnosis.HOSTS[name]
+    del doctor.HOSTS[name]
 print('doctor:', main(['doctor']))
 """
     done = subprocess.run(
@@ -81,8 +81,8 @@ def test_a_broken_requirement_is_the_last_finding_and_has_its_fix(
 ):
     (tmp_path / 'patient.py').write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(_diagnosis, 'REQUIRED', {'patient': ((2, 1), ['install newer'])})
-    *_, finding = _diagnosis.diagnose()
+    monkeypatch.setattr(doctor, 'REQUIRED', {'patient': ((2, 1), ['install newer'])})
+    *_, finding = doctor.diagnose()
     sys.modules.pop('patient', None)
     assert (finding.status, finding.subject) == ('PROBLEM', 'patient')
     assert fix in '\n'.join(finding.fix)
@@ -100,10 +100,10 @@ def findings_with(tmp_path, monkeypatch):
             (folder / 'RECORD').write_text(f'{module}/__init__.py,,\n{module}/version.py,,\n')
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.delenv('ASCEND_HOME_PATH', raising=False)
-        monkeypatch.setattr(_diagnosis, 'REQUIRED', {'absent': ((), _diagnosis.HOSTS['mmdet'][1])})
+        monkeypatch.setattr(doctor, 'REQUIRED', {'absent': ((), doctor.HOSTS['mmdet'][1])})
         return {
             finding.subject: finding._replace(fix=[c.partition(' pip ')[2] for c in finding.fix])
-            for finding in _diagnosis.diagnose(device=device)
+            for finding in doctor.diagnose(device=device)
         }
 
     return findings

@@ -7,8 +7,8 @@ from typing import Protocol, cast
 import numpy as np
 from mmengine.logging import print_log
 
-from mmbatch.datasets.checks.reading import keypoint_names_in_file
-from mmbatch.datasets.checks.sides import side_and_part
+from mmbatch.datasets.checks.annotations import keypoint_names_in_file
+from mmbatch.datasets.checks.geometry import side_and_part
 from mmbatch.datasets.wrappers import (
     concat_parts,
     data_info,

@@ -10,7 +10,7 @@ from mmbatch.datasets.checks.annotations import DatasetCheck
 from mmbatch.datasets.checks.labels import KINDS
 from mmbatch.datasets.masks import MaskClasses, decode_mask
 from mmbatch.errors import InputError
-from mmbatch.report.check.description import CheckResult
+from mmbatch.report.check.result import CheckResult
 from mmbatch.report.display.canvas import shorten
 from mmbatch.report.display.image_grid import draw_page
 from mmbatch.report.display.legend import Legend, legend_of

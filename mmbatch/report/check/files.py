@@ -1,4 +1,4 @@
-"""Decodes every image and mask once, on several threads, and keeps only a thumbnail."""
+"""Reads every image and mask once, and finds damaged files and copies of validation images."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import repeat
 
+import cv2
 import numpy as np
 
 from mmbatch.datasets.checks.annotations import TRAINING, VALIDATION, DatasetCheck
@@ -14,15 +15,52 @@ from mmbatch.datasets.checks.labels import Finding
 from mmbatch.datasets.masks import MaskClasses, decode_mask, present_values
 from mmbatch.datasets.pipelines import pipeline_transforms
 from mmbatch.errors import DamagedFileError, InputError
-from mmbatch.report.check.duplicates import SAMPLED_SIDE, ThumbnailIndex, thumbnail
 from mmbatch.storage.image_files import IMAGE_SUFFIXES
 from mmbatch.storage.images import read_image, read_image_scale
 from mmbatch.transforms.classification import LoadImage
 
+_SIDE, SAMPLED_SIDE = 12, 72
+#: The largest difference between copies, as a share of the image's contrast.
+_MAX_DIFFERENCE = 0.13
+#: In grey levels. Images with less contrast are blank, and would all match each other.
+_MIN_CONTRAST = 2
 _CHUNK_SIZE, _LARGE_FILE_BYTES = 64, 100_000
 
 #: A file's path, with each dataset that uses it and its index among that dataset's images.
 _Job = tuple[str, list[tuple[DatasetCheck, int]]]
+
+
+def thumbnail(image: np.ndarray) -> np.ndarray:
+    """Return 144 grey levels. Pixels are sampled, as averaging all takes as long as decoding."""
+    sampled = cv2.resize(image, (SAMPLED_SIDE,) * 2, interpolation=cv2.INTER_LINEAR)
+    gray = cv2.cvtColor(sampled, cv2.COLOR_BGR2GRAY)
+    return cv2.resize(gray, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA).ravel()
+
+
+class ThumbnailIndex:
+    """Nearest-neighbour search among the thumbnails of the original images."""
+
+    def __init__(self, thumbnails: Sequence[np.ndarray]) -> None:
+        self._originals = _centered(thumbnails)
+        self._half_square_norms = np.square(self._originals).sum(1) / 2
+
+    def find_copies(self, thumbnails: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
+        """Yield the index of each thumbnail that is a copy, with the index of its original."""
+        if not thumbnails:
+            return
+        queries = _centered(thumbnails)
+        similarity = queries @ self._originals.T
+        similarity -= self._half_square_norms
+        nearest = similarity.argmax(1)
+        noise = np.sqrt(np.square(queries - self._originals[nearest]).mean(1))
+        contrast = queries.std(1)
+        is_copy = (noise <= _MAX_DIFFERENCE * contrast) & (contrast >= _MIN_CONTRAST)
+        for index in np.flatnonzero(is_copy):
+            yield int(index), int(nearest[index])
+
+
+def _centered(thumbnails: Sequence[np.ndarray]) -> np.ndarray:
+    return np.array(thumbnails, np.float32) - 128
 
 
 @dataclass

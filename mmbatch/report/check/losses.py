@@ -1,4 +1,4 @@
-"""Computes a trained model's loss on each training sample by itself."""
+"""Computes a trained model's loss on each training sample by itself, without augmentation."""
 
 import copy
 import math
@@ -20,17 +20,22 @@ from mmbatch.context import SampleContext, Scale, current_sample
 from mmbatch.datasets.checks.annotations import DatasetCheck
 from mmbatch.datasets.checks.labels import Finding
 from mmbatch.datasets.pipelines import bind_transforms
-from mmbatch.datasets.source_marker import MapDataset, iter_data_samples
+from mmbatch.datasets.source_names import MapDataset, iter_data_samples
 from mmbatch.datasets.wrappers import data_info
 from mmbatch.engine.checkpoint.reading import read_checkpoint
-from mmbatch.engine.launch.nodes import nested_dicts
+from mmbatch.engine.launch.nodes import nested_dicts, type_name
 from mmbatch.errors import InputError
-from mmbatch.hosts import HOSTS, has_class_name
+from mmbatch.hosts import HOSTS, has_class_name, names_with_role
 from mmbatch.loading.seeding import seed_cpu_generators
 from mmbatch.samplers.multi_scale import MultiScaleSampler
 
 #: If this many samples fail before any gives a loss, the cause is not in the samples.
 _MAX_FAILURES = 50
+Options = dict[str, object]
+_COLOR_CHANGES = names_with_role('color_transforms') - {'Normalize'}
+_AUGMENTATIONS = names_with_role('augmentations') | _COLOR_CHANGES
+_CLASS_PACKERS = names_with_role('class_packers')
+_DETERMINISTIC = dict(item for host in HOSTS for item in host.deterministic_options.items())
 
 
 @dataclass(frozen=True)
@@ -191,3 +196,37 @@ def _loss(model: BaseModel, sample: object, file: str) -> float | str:
 def _files_of(sample: object) -> Iterator[str]:
     packed = sample.get('data_samples') if isinstance(sample, Mapping) else None
     return (os.fspath(one.img_path) for one in iter_data_samples(packed) if one.get('img_path'))
+
+
+def plain_training_data(cfg: Config) -> Mapping[str, object]:
+    """Return the training dataset's config without mixing or augmentation, which disturb a loss."""
+    config = copy.deepcopy(cfg.train_dataloader.dataset)
+    nodes = [cast(Options, node) for _, node in nested_dicts(config, '') if node.get('pipeline')]
+    val_pipeline = _classifier_val_pipeline(cfg)
+    for node in nodes:
+        transforms = cast(list[Options], node['pipeline'])
+        is_classifier = _name(transforms[-1]) in _CLASS_PACKERS
+        if val_pipeline and is_classifier and _name(transforms[0]).startswith('Load'):
+            node['pipeline'] = copy.deepcopy(val_pipeline)
+        else:
+            kept = (transform for transform in transforms if _name(transform) not in _AUGMENTATIONS)
+            node['pipeline'] = [_make_deterministic(transform) for transform in kept]
+    return config
+
+
+def _classifier_val_pipeline(cfg: Config) -> list[Options] | None:
+    """Return a classifier's validation pipeline, which gives all that its loss needs, or None."""
+    for _, node in nested_dicts(cfg.get('val_dataloader'), ''):
+        names = [_name(transform) for transform in cast(list[object], node.get('pipeline') or ())]
+        if names and names[-1] in _CLASS_PACKERS and 'MultiCropViews' not in names:
+            return cast(list[Options], node['pipeline'])
+    return None
+
+
+def _make_deterministic(transform: Options) -> Options:
+    options = _DETERMINISTIC.get(_name(transform))
+    return {**transform, **options} if options else transform
+
+
+def _name(transform: object) -> str:
+    return type_name(transform.get('type') if isinstance(transform, Mapping) else type(transform))

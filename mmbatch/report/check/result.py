@@ -1,28 +1,148 @@
 """Checks a config's data: its labels, its files and, with a checkpoint, each sample's loss."""
 
 import copy
-from collections.abc import Callable, Iterator
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import cast
 
+import numpy as np
 from mmengine.config import Config
-from mmengine.registry import DefaultScope
+from mmengine.registry import DATASETS, DefaultScope
 from rich import progress
 from rich.console import Console
 
 from mmbatch import compat
-from mmbatch.datasets.checks.annotations import TRAINING, VALIDATION, check_datasets
+from mmbatch.datasets.checks.annotations import TRAINING, VALIDATION, DatasetCheck, check_datasets
+from mmbatch.datasets.checks.coco_file import gc_paused
+from mmbatch.datasets.checks.labels import KINDS, Finding
+from mmbatch.datasets.source_names import MapDataset
 from mmbatch.engine.launch.checks import check_data, check_host
 from mmbatch.engine.launch.config import use_source_names
 from mmbatch.engine.launch.errors import explain_errors
+from mmbatch.engine.launch.nodes import nested_dicts
 from mmbatch.engine.launch.swaps import swap_modules
 from mmbatch.errors import InputError, check_int
+from mmbatch.hosts import HOSTS
 from mmbatch.loading.workers import usable_cores
-from mmbatch.report.check.datasets import build_dataset, plain_training_data
-from mmbatch.report.check.description import CheckResult
 from mmbatch.report.check.files import count_files, read_files
-from mmbatch.report.check.losses import load_model, measure_losses
+from mmbatch.report.check.losses import (
+    Losses,
+    Options,
+    load_model,
+    measure_losses,
+    plain_training_data,
+)
+from mmbatch.report.formatting import Values
 
+#: The version of the JSON's layout.
+VERSION = 1
+_NO_REPEATS = {name: value for host in HOSTS for name, value in host.no_repeat_options.items()}
 _LOADERS = {TRAINING: 'train_dataloader', VALIDATION: 'val_dataloader'}
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    checks: list[DatasetCheck]
+    losses: list[Losses]
+
+    def findings(self) -> list[tuple[DatasetCheck, Finding]]:
+        """Return the findings without duplicates: faults first, and then sorted by kind.
+
+        A missing file would otherwise appear twice, from the annotations and from reading it.
+        """
+        pairs = [(check, f) for check in self.checks for f in dict.fromkeys(check.labels.findings)]
+        order = {kind: index for index, kind in enumerate(KINDS)}
+        return sorted(pairs, key=lambda pair: (pair[1].level != 'fault', order[pair[1].kind]))
+
+    def describe(self, notes: Sequence[str] = ()) -> dict[str, object]:
+        """Return the plain values that ``mmbatch check --json`` prints, with ``notes`` added."""
+        sources: dict[tuple[str, str], list[DatasetCheck]] = {}
+        for check in self.checks:
+            sources.setdefault((check.split, check.source), []).append(check)
+        findings = [_finding_row(*pair) for pair in self.findings()]
+        return {
+            'version': VERSION,
+            'faults': sum(row['level'] == 'fault' for row in findings),
+            'doubts': sum(row['level'] == 'doubt' for row in findings),
+            'sources': [self._source_row(parts) for parts in sources.values()],
+            'findings': findings,
+            'notes': [*filter(None, map(_note, self.checks)), *notes],
+        }
+
+    def _source_row(self, parts: Sequence[DatasetCheck]) -> Values:
+        levels = [f.level for each in parts for f in set(each.labels.findings)]
+        losses = [each for each in self.losses if any(each.check is part for part in parts)]
+        ranking = [row for each in losses for row in _loss_rows(each)]
+        known = [row['loss'] for row in ranking if row['loss'] is not None]
+        return {
+            'split': parts[0].split,
+            'name': parts[0].source,
+            'samples': sum(len(each.dataset) for each in parts),
+            'images': sum(int(each.labels.used.sum()) for each in parts),
+            'annotations': sum(len(each.labels.ids) for each in parts),
+            'faults': levels.count('fault'),
+            'doubts': levels.count('doubt'),
+            'dropped': [row for each in parts for row in _dropped_rows(each)],
+            'loss': float(np.mean(known)) if known else None,
+            'ranking': sorted(ranking, key=lambda row: (row['loss'] is None, -(row['loss'] or 0))),
+        }
+
+
+def _finding_row(check: DatasetCheck, finding: Finding) -> Values:
+    index = finding.annotation
+    return {
+        'level': finding.level,
+        'kind': finding.kind,
+        'split': check.split,
+        'source': check.source,
+        'file': check.labels.file_of(finding),
+        'annotation': None if index is None else _json_id(check.labels.ids[index]),
+        'text': finding.text,
+    }
+
+
+def _json_id(given: object) -> int | str:
+    return int(given) if isinstance(given, (int, np.integer)) else str(given)
+
+
+def _dropped_rows(check: DatasetCheck) -> Iterator[Values]:
+    labels = check.labels
+    for reason, indices in labels.dropped.items():
+        images = np.unique(labels.image[indices])
+        yield {
+            'what': 'annotation',
+            'reason': reason,
+            'count': len(indices),
+            'files': [labels.files[image] for image in images[images >= 0]],
+            'annotations': [_json_id(labels.ids[index]) for index in indices],
+        }
+    for reason, indices in labels.dropped_images.items():
+        files = [labels.files[index] for index in indices]
+        yield {'what': 'image', 'reason': reason, 'count': len(indices), 'files': files}
+
+
+def _loss_rows(losses: Losses) -> Iterator[Values]:
+    files = losses.check.labels.files
+    for index, (loss, image) in enumerate(zip(losses.values.tolist(), losses.images, strict=True)):
+        yield {
+            'index': index,
+            'file': files[image] if image >= 0 else None,
+            'annotation': _json_id(losses.annotations[index])
+            if index in losses.annotations
+            else None,
+            'loss': loss if np.isfinite(loss) else None,
+        }
+
+
+def _note(check: DatasetCheck) -> str | None:
+    source = f'{check.split} source {check.source}'
+    if len(check.dataset) and not check.labels.files:
+        return f'The {source} lists no image files, so it was not checked.'
+    if not check.is_local:
+        return f'The images of the {source} are on a server, and were not read.'
+    return None
 
 
 def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None) -> CheckResult:
@@ -96,3 +216,21 @@ def _progress(title: str, total: int) -> Iterator[Callable[[int], object]]:
     ) as bar:
         task = bar.add_task(title, total=total)
         yield lambda count: bar.advance(task, count)
+
+
+@gc_paused()
+def build_dataset(config: Mapping[str, object]) -> MapDataset:
+    """Build the dataset with each sample once, however often its wrappers would repeat it."""
+    config = copy.deepcopy(config)
+    for _, node in nested_dicts(config, ''):
+        cast(Options, node).pop('with_sizes', None)  # It would stop at the first damaged file.
+        if 'dataset' in node or 'datasets' in node:
+            cast(Options, node).update({k: v for k, v in _NO_REPEATS.items() if k in node})
+    gc.freeze()  # Each dataset runs the garbage collector, which would scan all of torch.
+    try:
+        dataset = DATASETS.build(config)
+        if hasattr(dataset, 'full_init'):
+            dataset.full_init()
+    finally:
+        gc.unfreeze()
+    return dataset

@@ -10,7 +10,7 @@ from typing import cast
 
 from matplotlib import colormaps
 
-from mmbatch.datasets.checks.sides import side_and_part
+from mmbatch.datasets.checks.geometry import side_and_part
 from mmbatch.datasets.masks import IGNORED, MaskClasses
 from mmbatch.datasets.wrappers import leaf_datasets, metainfo_of
 from mmbatch.report.sample_counts import class_names

@@ -1,13 +1,18 @@
-"""Prints what ``inspect`` reports as tables: a summary, a step or a profile."""
+"""Prints the results of ``inspect`` and ``check`` as tables.
 
-from collections.abc import Iterable, Sequence
+Users' text is shown literally, without rich's markup.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mmbatch.report.display.console import first_and_last, plain_console, print_table
+from mmbatch.datasets.checks.labels import KINDS
 from mmbatch.report.formatting import (
     Values,
     format_epochs,
@@ -15,12 +20,15 @@ from mmbatch.report.formatting import (
     headline,
     number,
     percent,
+    pluralize,
     share_changes,
     step_headline,
 )
 
 _MAX_STAGES, _MAX_CLASSES, _MAX_SCALES = 6, 12, 30
 _RUNS = {'stock': 'Stock', 'swapped': 'Swapped', 'cached': 'And cached'}
+_MAX_EXAMPLES, _MAX_LOSSES = 3, 5
+T = TypeVar('T')
 
 
 def print_summary(summary: Values) -> None:
@@ -176,3 +184,97 @@ def print_profile(report: Values) -> None:
         'Swapped transforms only record what they do. The pixels are decoded and computed in the '
         'transform that packs them, or in the first transform that is left alone.'
     )
+
+
+def print_check(result: Values) -> None:
+    console, sources = plain_console(), result['sources']
+    rows = [
+        (
+            source['name'],
+            source['split'],
+            f'{source["images"]:,}',
+            f'{source["annotations"]:,}' if source['annotations'] else '',
+            f'{source["faults"]:,}',
+            f'{source["doubts"]:,}',
+            '' if source['loss'] is None else number(source['loss']),
+        )
+        for source in sources
+    ]
+    headers = 'Source', 'Used in', 'Images', 'Annotations', 'Faults', 'Doubts', 'Mean loss'
+    print_table(console, 'Sources', headers, rows, left=2)
+    if dropped := list(_dropped_rows(sources)):
+        print_table(console, 'Dropped', ('Source', 'What', 'Why', 'As in'), dropped, left=4)
+    if highest := list(_loss_rows(sources)):
+        print_table(console, 'Highest losses', ('Source', 'File', 'Loss'), highest, left=2)
+    groups: dict[tuple[str, str], list[Values]] = {}
+    for finding in result['findings']:
+        groups.setdefault((finding['level'], finding['kind']), []).append(finding)
+    for (level, kind), group in groups.items():
+        style = 'bold red' if level == 'fault' else 'bold yellow'
+        console.print(f'\n{level.title()}: {KINDS[kind]} ({len(group):,})', style=style)
+        for finding in group[:_MAX_EXAMPLES]:
+            console.print(f'  {finding["file"]}: {finding["text"]}', soft_wrap=True)
+        if group[_MAX_EXAMPLES:]:
+            console.print(f'  and {len(group) - _MAX_EXAMPLES:,} more, which --json lists')
+    for note in result['notes']:
+        console.print(f'\nNote: {note}')
+    faults, doubts = pluralize(result['faults'], 'fault'), pluralize(result['doubts'], 'doubt')
+    console.print(f'\n{faults}, {doubts}.')
+
+
+def _dropped_rows(sources: Sequence[Values]) -> Iterator[Sequence[str]]:
+    for source in sources:
+        for position, row in enumerate(source['dropped']):
+            name = '' if position else f'{source["name"]}, {source["split"]}'
+            example = os.path.basename(next(iter(row['files']), ''))
+            yield name, pluralize(row['count'], row['what']), row['reason'], example
+
+
+def _loss_rows(sources: Sequence[Values]) -> Iterator[Sequence[str]]:
+    for source in sources:
+        for row in source['ranking'][:_MAX_LOSSES]:
+            file = row['file'] or f'index {row["index"]}'
+            file += '' if row['annotation'] is None else f', annotation {row["annotation"]}'
+            if row['loss'] is not None:
+                yield source['name'], file, number(row['loss'])
+        if failed := sum(row['loss'] is None for row in source['ranking']):
+            yield source['name'], f'({pluralize(failed, "sample")} rejected or failed)', '-'
+
+
+def plain_console() -> Console:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:  # In a file or a pipe, no name is broken over lines.
+        console.width = 10_000
+    return console
+
+
+def first_and_last(items: Sequence[T], limit: int) -> Sequence[T]:
+    """Return at most ``limit`` items: the first half and the last half."""
+    return items if len(items) <= limit else [*items[: limit // 2], *items[-limit // 2 :]]
+
+
+def print_table(
+    console: Console,
+    title: str,
+    headers: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    left: int = 1,
+    limit: int | None = None,
+) -> None:
+    """Print a table whose first ``left`` columns are aligned left, and the others right.
+
+    Empty columns are left out. So are the middle rows, if there are more than ``limit``.
+    """
+    shown = list(first_and_last(rows, limit or len(rows)))
+    used = [column for column in range(len(headers)) if any(row[column] for row in shown)]
+    if len(shown) < len(rows):
+        shown.insert(len(shown) // 2, [f'({len(rows) - len(shown):,} more)', *[''] * len(headers)])
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in used:
+        table.add_column(
+            headers[column], justify='left' if column < left else 'right', overflow='fold'
+        )
+    for row in shown:
+        table.add_row(*(Text(row[column]) for column in used))
+    console.print(Text(f'\n{title}' if title else '', 'bold'))
+    console.print(table)
