@@ -69,9 +69,8 @@ class PlannedPartners:
     """
 
     def __init__(self, transform: dict[str, Any] | Callable[[dict[str, Any]], Any]) -> None:
-        self.transform = (
-            ALL_TRANSFORMS.build(transform) if isinstance(transform, dict) else transform
-        )
+        is_config = isinstance(transform, dict)
+        self.transform: Any = ALL_TRANSFORMS.build(transform) if is_config else transform
         if not callable(self.transform):
             raise InputTypeError(
                 f"PlannedPartners wraps one transform, such as dict(type='Mosaic'), but got "
@@ -124,23 +123,18 @@ def follow_shares(dataset: Any, shares: Shares | None, takes_recent: bool = Fals
             vars(transform).setdefault(name, _PlannedMethod(transform, name))
         for method in mixes_by_plan(transform):
             method.context, found = context, True
-    for inner in iter_datasets(dataset):
-        # A mode-switch hook turns transforms off by these names.
-        for index, transform in enumerate(
-            inner.pipeline if has_role(inner, 'mixing_wrappers') else ()
-        ):
+    for wrapper in (one for one in iter_datasets(dataset) if has_role(one, 'mixing_wrappers')):
+        for index, transform in enumerate(wrapper.pipeline):
             if isinstance(transform, PlannedPartners):
-                inner.pipeline_types[index] = type(transform.transform).__name__
+                # A mode-switch hook turns transforms off by these names.
+                wrapper.pipeline_types[index] = type(transform.transform).__name__
     return found
 
 
 def mixes_by_plan(transform: object) -> list['_PlannedMethod']:
     """Return the transform's methods that fetch partners by the plan."""
-    return [
-        value
-        for value in getattr(transform, '__dict__', {}).values()
-        if isinstance(value, _PlannedMethod)
-    ]
+    attributes = getattr(transform, '__dict__', {}).values()
+    return [value for value in attributes if isinstance(value, _PlannedMethod)]
 
 
 def _fetching_method(transform: object) -> str | None:
@@ -164,7 +158,7 @@ class _PlannedMethod:
         self.was_called = False
 
     def __call__(self, argument: Any, method: Any = None) -> Any:
-        """``argument`` is a dataset or a sample. ``method`` replaces the transform's own."""
+        """Call the wrapped method, or ``method`` in its place, with a dataset or a sample."""
         self.was_called = True
         method = method or getattr(self.transform, self.name)
         if method is self:
@@ -271,11 +265,8 @@ def _takes_recent(context: SampleContext) -> bool:
 def recent_index(dataset: BaseDataset) -> int:
     """Return one of the rank's recent draws. While there are too few, draw by the shares."""
     context = current_sample.get()
-    if (
-        context
-        and context.recent
-        and (index := context.recent.draw(dataset, context.index)) is not None
-    ):
+    recent = context and context.recent
+    if context and recent and (index := recent.draw(dataset, context.index)) is not None:
         return index
     if context and _has_shares_over(context, dataset):
         return _draw(context, dataset)

@@ -56,9 +56,8 @@ def any_index(outer: Any, inner: Sized) -> int:
     """Return a random index of ``inner``, but none that a ``Subset`` in ``outer`` holds out."""
     if any(isinstance(dataset, Subset) for dataset in iter_datasets(outer)):
         for count in (_DRAWS, 16 * len(outer)):  # ``inner`` may be a small part of ``outer``.
-            if found := _indices_in(
-                outer, np.random.randint(len(outer), size=count).tolist(), inner
-            ):
+            indices = np.random.randint(len(outer), size=count).tolist()
+            if found := _indices_in(outer, indices, inner):
                 return found[0]
     return np.random.randint(len(inner))
 

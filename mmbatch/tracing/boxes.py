@@ -55,12 +55,9 @@ BOX_METHODS = ('__init__', *(name for name, value in vars(NumpyBoxes).items() if
 def use_numpy_boxes(boxes: Any) -> None:
     """Add the mixin to the class of ``boxes``, if they are mmdet's tested ``HorizontalBoxes``."""
     cls = type(boxes)
-    if (
-        cls.__name__ == 'HorizontalBoxes'
-        and cls.__module__.startswith('mmdet.')
-        and (boxes.tensor.dtype, boxes.tensor.ndim) == (torch.float32, 2)
-        and not why_untested(boxes, *BOX_METHODS)
-    ):
+    is_mmdet = cls.__name__ == 'HorizontalBoxes' and cls.__module__.startswith('mmdet.')
+    is_usual = is_mmdet and (boxes.tensor.dtype, boxes.tensor.ndim) == (torch.float32, 2)
+    if is_usual and not why_untested(boxes, *BOX_METHODS):
         boxes.__class__ = _with_mixin(boxes.__class__)
 
 

@@ -93,7 +93,12 @@ def _verdicts(dataset: object) -> list[tuple[object, str | None]]:
 def _dataset_verdicts(
     dataset: Any, no_proxy: str | None, no_partners: str | None
 ) -> Iterator[tuple[object, str | None]]:
-    """The two reasons are why a wrapper of ``dataset`` has no proxy, or reads by untested code."""
+    """Yield the verdicts for ``dataset`` and the datasets inside it.
+
+    Args:
+        no_proxy: Why a wrapper around ``dataset`` can't have a proxy, if that is so.
+        no_partners: Why partners can't bypass a wrapper's ``__getitem__``, if that is so.
+    """
     no_proxy = no_proxy or _why_no_proxy(dataset)
     no_partners = no_partners or _why_reading_is_untested(dataset)
     for inner in wrapper_chain(dataset)[1:2] or concat_parts(dataset):
@@ -118,7 +123,7 @@ def _transform_verdicts(
 
 
 def _why_no_proxy(dataset: object) -> str | None:
-    """A proxy is an instance of a subclass, and shares only the attributes in ``__dict__``."""
+    """Return why ``dataset`` can't have a proxy, which subclasses it and shares ``__dict__``."""
     cls = type(dataset)
     for name in ('pipeline', 'dataset', 'datasets'):
         if hasattr(cls, name):
@@ -152,7 +157,7 @@ def _why_not_compose(pipeline: object) -> str | None:
 
 
 def _why_no_partners(dataset: object) -> str | None:
-    """Partners go straight from ``get_data_info`` to the pipeline, as in ``BaseDataset``."""
+    """Return why partners can't go straight from ``get_data_info`` to the pipeline, or None."""
     if getattr(type(dataset), 'prepare_data', None) is not BaseDataset.prepare_data:
         return f"{_name(dataset)} does not use BaseDataset's prepare_data."
     return None

@@ -66,9 +66,7 @@ def _deferred_image(transform: Any, path: str, cache_key: str) -> Any:
 
     def crop(window: Window, decoded: np.ndarray | None) -> np.ndarray:
         if decoded is None or decoded.shape[1::-1] != size:
-            raise InputError(
-                f'{path} changed while it was read, or the size in its header is wrong.'
-            )
+            raise InputError(f'{path} changed while it was read, or its header has the wrong size.')
         return window.of(decoded)
 
     def read(window: Window) -> np.ndarray:

@@ -7,7 +7,7 @@ are the host's own, whatever the options. The host's function and module are nev
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -16,7 +16,7 @@ import cv2
 import numpy as np
 
 from mmbatch.ops.lazy.geometry import Resized, Warped, shift_origin
-from mmbatch.ops.lazy.image import LazyImage, as_color, rendered
+from mmbatch.ops.lazy.image import LazyImage, as_color, call_on_arrays, rendered
 from mmbatch.ops.lazy.layers import Canvas, Color
 from mmbatch.tracing.masks import LazyBitmapMasks, decode_rle
 from mmbatch.tracing.sample import quick_copy
@@ -87,13 +87,9 @@ class _ImageModule:
         real = getattr(self._module, name)
         found = replacement_for(real)
         if found is real and callable(real) and not isinstance(real, type):
-            found = _with_real_arrays(real)
+            found = partial(call_on_arrays, LazyImage.pixels, real)
         setattr(self, name, found)
         return found
-
-
-def _with_real_arrays(function: Callable[..., object]) -> Callable[..., object]:
-    return lambda *args, **kwargs: function(*rendered(args), **rendered(kwargs))
 
 
 def _is_pending(image: object) -> bool:
@@ -101,56 +97,35 @@ def _is_pending(image: object) -> bool:
 
 
 def _resize(src: Any, dsize: Any, dst: Any = None, **options: Any) -> object:
-    if not (
-        _is_pending(src)
-        and dsize
-        and min(dsize) > 0
-        and dst is None
-        and options.keys() <= {'interpolation'}
-    ):
+    is_usual = dst is None and options.keys() <= {'interpolation'}
+    if not (_is_pending(src) and is_usual and dsize and min(dsize) > 0):
         return cv2.resize(rendered(src), dsize, dst, **options)
     size = int(dsize[0]), int(dsize[1])
     if size == src.layer.size:
         return src.copy()
-    return LazyImage(
-        Resized(src.layer, size, options.get('interpolation', cv2.INTER_LINEAR)), src.dtype
-    )
+    interpolation = options.get('interpolation', cv2.INTER_LINEAR)
+    return LazyImage(Resized(src.layer, size, interpolation), src.dtype)
 
 
-def _lazy_warp(real: Callable[..., object]) -> Callable[..., object]:
-    def warp(src: Any, matrix: np.ndarray, dsize: Sequence[int], **options: Any) -> object:
-        color = _border_color(options.get('borderValue', 0))
-        is_usual = (
-            options.keys() <= {'flags', 'borderValue'}
-            and options.get('flags', 1) == cv2.INTER_LINEAR
-        )
-        (a, b, c), (d, e, f), *last = matrix.tolist()
-        if not (
-            _is_pending(src)
-            and color
-            and is_usual
-            and last in ([], [[0, 0, 1]])
-            and 1e-12 < abs(a * e - b * d) < 1e12
-        ):
-            return real(rendered(src), matrix, dsize, **options)
-        affine = shift_origin(np.array([[a, b, c], [d, e, f], [0, 0, 1]], float), 0.5)
-        return LazyImage(
-            Warped(src.layer, (int(dsize[0]), int(dsize[1])), affine, color), src.dtype
-        )
-
-    return warp
+def _warp(real: Any, src: Any, matrix: np.ndarray, dsize: Sequence[int], **options: Any) -> object:
+    """Replace ``real``, which is ``cv2.warpAffine`` or ``cv2.warpPerspective``."""
+    color = _border_color(options.get('borderValue', 0))
+    is_linear = options.get('flags', cv2.INTER_LINEAR) == cv2.INTER_LINEAR
+    is_usual = is_linear and options.keys() <= {'flags', 'borderValue'}
+    (a, b, c), (d, e, f), *last = matrix.tolist()
+    is_invertible_affine = last in ([], [[0, 0, 1]]) and 1e-12 < abs(a * e - b * d) < 1e12
+    if not (_is_pending(src) and color and is_usual and is_invertible_affine):
+        return real(rendered(src), matrix, dsize, **options)
+    affine = shift_origin(np.array([[a, b, c], [d, e, f], [0, 0, 1]], float), 0.5)
+    return LazyImage(Warped(src.layer, (int(dsize[0]), int(dsize[1])), affine, color), src.dtype)
 
 
 def _copy_make_border(
     src: Any, top: int, bottom: int, left: int, right: int, border_type: int, value: Any = 0
 ) -> object:
     color = _border_color(value)
-    if not (
-        _is_pending(src)
-        and color
-        and border_type == cv2.BORDER_CONSTANT
-        and min(top, bottom, left, right) >= 0
-    ):
+    is_usual = border_type == cv2.BORDER_CONSTANT and min(top, bottom, left, right) >= 0
+    if not (_is_pending(src) and color and is_usual):
         return cv2.copyMakeBorder(rendered(src), top, bottom, left, right, border_type, value=value)
     width, height = src.layer.size
     size = int(width + left + right), int(height + top + bottom)
@@ -164,9 +139,9 @@ def _border_color(value: Any) -> Color | None:
 
 @cache
 def _channels_of_scalar() -> np.ndarray:
-    return cv2.copyMakeBorder(
-        np.zeros((1, 1, 3), np.uint8), 1, 0, 0, 0, cv2.BORDER_CONSTANT, value=1
-    )[0, 0]
+    """Return 1 for each channel that OpenCV fills if a border's value is one number."""
+    pixel = np.zeros((1, 1, 3), np.uint8)
+    return cv2.copyMakeBorder(pixel, 1, 0, 0, 0, cv2.BORDER_CONSTANT, value=1)[0, 0]
 
 
 def _full(shape: Any, fill_value: Any, dtype: Any = None, **options: Any) -> object:
@@ -193,8 +168,8 @@ vars(_LAZY_NUMPY).update(vars(np), full=_full, ones=_ones)
 #: The keys are the ``id`` of the originals.
 _REPLACEMENTS: dict[int, object] = {
     id(cv2.resize): _resize,
-    id(cv2.warpAffine): _lazy_warp(cv2.warpAffine),
-    id(cv2.warpPerspective): _lazy_warp(cv2.warpPerspective),
+    id(cv2.warpAffine): partial(_warp, cv2.warpAffine),
+    id(cv2.warpPerspective): partial(_warp, cv2.warpPerspective),
     id(cv2.copyMakeBorder): _copy_make_border,
     id(copy.deepcopy): quick_copy,
     id(copy): SimpleNamespace(copy=copy.copy, deepcopy=quick_copy),

@@ -1,6 +1,7 @@
 """A lazy version of mmdet's ``BitmapMasks``, and a faster decoder of COCO's masks."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,38 +10,31 @@ from mmbatch.ops.lazy.mask import LazyMask, nearest_indices, shifted_indices
 from mmbatch.tracing.tested import why_untested
 
 
+@dataclass(eq=False, repr=False)
 class LazyBitmapMasks:
     """Records resizes, crops, flips, pads and shifts. Any other method runs on the real masks.
 
-    Args:
+    Attributes:
         host_class: mmdet's ``BitmapMasks``.
     """
 
-    def __init__(
-        self, host_class: type, lazy_masks: Sequence[LazyMask], height: int, width: int
-    ) -> None:
-        self.host_class, self.lazy_masks, self.height, self.width = (
-            host_class,
-            lazy_masks,
-            int(height),
-            int(width),
-        )
+    host_class: type
+    lazy_masks: Sequence[LazyMask]
+    height: int
+    width: int
 
     @classmethod
     def create(cls, host_class: type, masks: Sequence[Any], height: int, width: int) -> object:
         """Replace the call ``host_class(masks, height, width)``. Some masks may be lazy already."""
         fits = all(mask.dtype == np.uint8 and mask.shape == (height, width) for mask in masks)
         if fits and not why_untested(host_class, *MASK_METHODS):
-            lazy_masks = [
-                mask if type(mask) is LazyMask else LazyMask.from_array(mask) for mask in masks
-            ]
-            return cls(host_class, lazy_masks, height, width)
+            lazy = [m if type(m) is LazyMask else LazyMask.from_array(m) for m in masks]
+            return cls(host_class, lazy, int(height), int(width))
         return host_class([np.asarray(mask) for mask in masks], height, width)
 
     def real(self) -> Any:
-        masks = self.host_class(
-            [], self.height, self.width
-        )  # The constructor would copy the masks.
+        """Return the host's masks. They are drawn in place, as its constructor would copy them."""
+        masks = self.host_class([], self.height, self.width)
         masks.masks = np.zeros((len(self), self.height, self.width), np.uint8)
         for mask, blank in zip(self.lazy_masks, masks.masks, strict=True):
             mask.draw(blank)
@@ -61,16 +55,16 @@ class LazyBitmapMasks:
     def cat(self, parts: Sequence[Any]) -> object:
         shapes = {(part.height, part.width) for part in parts}
         if len(shapes) == 1 and all(isinstance(part, LazyBitmapMasks) for part in parts):
-            return LazyBitmapMasks(
-                self.host_class, [mask for part in parts for mask in part.lazy_masks], *shapes.pop()
-            )
+            joined = [mask for part in parts for mask in part.lazy_masks]
+            return LazyBitmapMasks(self.host_class, joined, *shapes.pop())
         real = [part.real() if isinstance(part, LazyBitmapMasks) else part for part in parts]
         return real[0].cat(real)
 
     def resize(self, out_shape: tuple[int, int], interpolation: str = 'nearest') -> object:
         if interpolation != 'nearest':
             return self.real().resize(out_shape, interpolation)
-        return self._remap(nearest_indices, out_shape)
+        rows = nearest_indices(self.height, out_shape[0])
+        return self._take(rows, nearest_indices(self.width, out_shape[1]))
 
     def rescale(self, scale: object, interpolation: str = 'nearest') -> object:
         empty = self.host_class([], self.height, self.width).rescale(scale)
@@ -79,7 +73,7 @@ class LazyBitmapMasks:
     def pad(self, out_shape: tuple[int, int], pad_val: int = 0) -> object:
         if pad_val or out_shape[0] < self.height or out_shape[1] < self.width:
             return self.real().pad(out_shape, pad_val)
-        return self._remap(shifted_indices, out_shape)
+        return self.translate(out_shape, 0)
 
     def flip(self, flip_direction: str = 'horizontal') -> 'LazyBitmapMasks':
         rows = np.arange(self.height)[:: 1 if flip_direction == 'horizontal' else -1]
@@ -92,11 +86,7 @@ class LazyBitmapMasks:
         return self._take(np.arange(y1, y2), np.arange(x1, x2))
 
     def translate(
-        self,
-        out_shape: tuple[int, int],
-        offset: Any,
-        direction: str = 'horizontal',
-        **options: object,
+        self, out_shape: tuple[int, int], offset: Any, direction: str = 'horizontal', **options: Any
     ) -> object:
         # The onedl fork adds the direction 'both', with the offset (dx, dy).
         dx, dy = {'horizontal': (offset, 0), 'vertical': (0, offset)}.get(direction, offset)
@@ -104,11 +94,6 @@ class LazyBitmapMasks:
             return self.real().translate(out_shape, offset, direction, **options)
         rows = shifted_indices(self.height, out_shape[0], int(dy))
         return self._take(rows, shifted_indices(self.width, out_shape[1], int(dx)))
-
-    def _remap(
-        self, indices: Callable[[int, int], np.ndarray], shape: tuple[int, int]
-    ) -> 'LazyBitmapMasks':
-        return self._take(indices(self.height, shape[0]), indices(self.width, shape[1]))
 
     def _take(self, rows: np.ndarray, columns: np.ndarray) -> 'LazyBitmapMasks':
         moved = [mask.take(rows, columns) for mask in self.lazy_masks]

@@ -16,7 +16,7 @@ _MIN_LENGTH = 5
 
 
 class PlannedResultsCache:
-    """A list that is always full, and whose entries depend only on the plan.
+    """A list whose length is constant, and whose entries depend only on the plan.
 
     One worker loads a whole batch, so the batch's earlier samples are kept, as the host keeps them.
     The other entries would come from earlier batches, which a resumed run has not seen. Each of
@@ -39,11 +39,8 @@ class PlannedResultsCache:
         sample = current_sample.get()
         batch = sample and sample.recent
         kept = self._kept if batch is not None and batch is self._batch else ()
-        self._batch, self._length, self._load_partner = (
-            batch,
-            max(length, _MIN_LENGTH),
-            load_partner,
-        )
+        self._batch, self._load_partner = batch, load_partner
+        self._length = max(length, _MIN_LENGTH)
         # The transforms never read the last entry, which is the sample itself.
         self._kept = deque(kept, self._length - 1)
         self._entries = dict(enumerate(self._kept))
@@ -71,4 +68,4 @@ class PlannedResultsCache:
         self._kept.append(entry)
 
     def pop(self, index: int) -> None:
-        pass
+        """Do nothing, as ``append`` has dropped the oldest entry already."""

@@ -8,7 +8,7 @@ Many users edit their clone of a host, or patch it at run time, so a class's nam
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, partial, partialmethod
 from operator import attrgetter, is_
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -48,7 +48,9 @@ def why_untested(instance: object, *methods: str, skip: str = '') -> str | None:
     for name, value in getattr(instance, '__dict__', {}).items():
         if name in names and name not in _NESTED and callable(value):
             is_trusted = all(_is_trusted(_module_of(part)) for part in _callables(value))
-            if not is_trusted or (name in dir(cls) and _package_of(value) != 'mmbatch'):
+            if not is_trusted or (
+                name in dir(cls) and not _module_of(value).startswith('mmbatch.')
+            ):
                 return f'{cls.__name__}.{name} is set on the instance.'
     return None
 
@@ -75,7 +77,12 @@ def reachable_functions(
     classes, names, seen = [cls], {*methods, *_ATTRIBUTE_HOOKS}, set()
 
     def visit(label: str, value: object) -> None:
-        for part in _callables(value):
+        parts = list(_callables(value))
+        # A patch may hold no code of the user's, as in `Resize.transform = torch.nn.Identity()`.
+        is_replaced = label in TESTED_HASHES and all(map(_is_library_code, parts))
+        if is_replaced or isinstance(value, partialmethod):
+            found.append((label, 'patched'))
+        for part in parts:
             if (label, id(part)) in seen:
                 continue
             seen.add((label, id(part)))
@@ -85,9 +92,8 @@ def reachable_functions(
             elif not _is_trusted(module):
                 is_function = isinstance(part, FunctionType)
                 found.append((label, function_hash(part) if is_function else None))
-            if isinstance(part, FunctionType) and (
-                _is_host(module) or module.startswith('mmbatch')
-            ):
+            is_followed = _is_host(module) or module.startswith('mmbatch')
+            if is_followed and isinstance(part, FunctionType):
                 _watch(part, partial(attrgetter('__code__', '__defaults__'), part))
                 used = {name for code in nested_code(part.__code__) for name in code.co_names}
                 names.update(used - {skip, 'full_init'})  # full_init runs before any sample.
@@ -107,8 +113,9 @@ def reachable_functions(
     while counts != (len(classes), len(names)):  # Repeat until a pass finds nothing new.
         counts = len(classes), len(names)
         for met in list(classes):
-            # The object itself exists already, so its constructor does not matter.
-            wanted = names - {'__init__'} if met is cls else {*names, *_IMPLICIT_METHODS}
+            wanted = {*names, *_IMPLICIT_METHODS}
+            if met is cls:  # The object exists already, so its constructor counts only on request.
+                wanted = names - {'__init__'} | {*methods}
             for base in met.__mro__[:-1]:
                 _watch(base, vars(base).values)
                 for name in wanted & vars(base).keys():
@@ -151,7 +158,7 @@ def _callables(value: Any, depth: int = 8) -> Iterator[Any]:
         inner = [value.func]
     elif type(value).__name__ == 'cache_randomness':  # mmcv's decorator is a class.
         inner = [value.func, type(value).__call__, type(value).__get__]
-    elif callable(value):
+    elif callable(value) or hasattr(type(value), '__get__'):
         yield value
         inner = [] if isinstance(value, type) else [getattr(value, '__wrapped__', None)]
     for part in inner if depth else ():
@@ -165,8 +172,9 @@ def _module_of(value: object) -> str:
     return str((value if isinstance(value, type) else type(value)).__module__)
 
 
-def _package_of(value: object) -> str:
-    return _module_of(value).partition('.')[0]
+def _is_library_code(value: object) -> bool:
+    module = _module_of(value)
+    return _is_trusted(module) and module.partition('.')[0] != 'mmbatch'
 
 
 def _is_trusted(module: str) -> bool:

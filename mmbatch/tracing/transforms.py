@@ -48,7 +48,7 @@ Transform = Callable[[Results], Any]
 #: The methods by which a pipeline or a dataset calls a transform.
 TRANSFORM_METHODS = ('__call__', *PARTNER_METHODS)
 NOT_LISTED = 'mmbatch has no faster version of it.'
-_MAX_REJECTED = 1000
+_RECENT_TRIES, _MAX_REJECTED = 100, 1100
 # A dataset may build new transforms for each sample.
 _MAX_REMEMBERED = 1000
 
@@ -168,12 +168,14 @@ class Swapper:
         return load_image(transform, results, defer)
 
     def _load_partner(self, transforms: Sequence[object]) -> Results:
-        """Run one of the plan's recent draws through ``transforms``."""
-        dataset = self._partner_source
-        assert dataset is not None
-        for _ in range(_MAX_REJECTED):
-            results = self.run(transforms, dataset.get_data_info(recent_index(dataset)))
-            if results is not None:
+        """Run one of the plan's recent draws through ``transforms``.
+
+        They may reject all recent draws. The dataset then picks others, as for any rejected sample.
+        """
+        dataset: Any = self._partner_source
+        for attempt in range(_MAX_REJECTED):
+            index = recent_index(dataset) if attempt < _RECENT_TRIES else dataset._rand_another()
+            if (results := self.run(transforms, dataset.get_data_info(index))) is not None:
                 return results
         raise RuntimeError(f'The pipeline rejected {_MAX_REJECTED} partners in a row.')
 
@@ -194,17 +196,15 @@ class Swapper:
                 sample.set_field(value, key, field_type='metainfo')
         for part in sample.values():
             fields = getattr(part, '__dict__', {})
-            fields.update(
-                {key: as_real(fields[key]) for key in fields.keys() & {'bboxes', 'masks'}}
-            )
+            fields.update({key: as_real(value) for key, value in fields.items()})
         return packed
 
 
+@dataclass
 class LeftAlone:
     """Runs a transform as it is, on real arrays."""
 
-    def __init__(self, transform: Transform) -> None:
-        self.transform = transform
+    transform: Transform
 
     def __call__(self, results: Results) -> Any:
         return self.transform(make_real(results))
@@ -215,7 +215,7 @@ class _Traced:
 
     def __init__(self, transform: Any, proxy: Any) -> None:
         self.transform, self.proxy = transform, proxy
-        # Not proxy.transform, as follow_shares may have set an attribute of that name.
+        # follow_shares may have set `transform` on the instance, so take the class's method.
         self._traced_call = partial(type(proxy).transform, proxy)
 
     def __call__(self, results: Results) -> Any:
@@ -227,20 +227,19 @@ class _Traced:
         return self._traced_call(results)
 
 
+@dataclass
 class _Cached(LeftAlone):
     """Runs ``CachedMosaic`` or ``CachedMixUp``. Inside another transform, it is left alone."""
 
-    def __init__(self, transform: Transform, proxy: Any) -> None:
-        self.transform, self._proxy = transform, proxy
+    proxy: Any
 
     def mix(self, results: Results, load_partner: Callable[[], Results]) -> Any:
         # An image that can't be lazy, such as one of floats, still gets the plan's partners.
         if make_lazy(results, force=True):
             # Render it once, for this sample and for all samples that mix it in.
             results['img'] = results['img'].flattened()
-        proxy = self._proxy
-        with proxy.results_cache.for_sample(proxy.max_cached_images, load_partner):
-            return proxy.transform(results)
+        with self.proxy.results_cache.for_sample(self.proxy.max_cached_images, load_partner):
+            return self.proxy.transform(results)
 
 
 def _recolor(transform: Any, results: Results) -> Any:

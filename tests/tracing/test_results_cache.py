@@ -83,6 +83,16 @@ def test_boxes_may_be_plain_arrays(greys):
     assert_alike([sample['gt_bboxes'] for sample in sum(batches(dataset, size=3), [])], usual)
 
 
+def keep_the_first_image(results):
+    return results if results['sample_idx'] == 0 else None
+
+
+def test_partners_are_found_even_if_the_pipeline_rejects_all_recent_draws(greys):
+    dataset = flat(greys, [keep_the_first_image, BLEND])
+    for sample in sum(batches(dataset, seed=1, size=4), []):
+        assert sample['gt_bboxes_labels'].tolist() == [0, 0]
+
+
 class Relabelling(BaseDataset):
     def prepare_data(self, index):
         info = self.get_data_info(index)

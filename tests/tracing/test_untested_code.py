@@ -2,13 +2,14 @@
 
 import inspect
 import shutil
-from functools import partial, wraps
+from functools import partial, partialmethod, wraps
 from pathlib import Path
 from pkgutil import resolve_name
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mmengine.dataset import BaseDataset, Compose, ConcatDataset, RepeatDataset
@@ -111,6 +112,8 @@ def test_a_line_added_to_a_clone_of_resize_is_kept(folder, edit, line):
          'BitmapMasks'),
         ('mmdet.structures.bbox.HorizontalBoxes.rescale_', 'boxes * scale_factor',
          'boxes * scale_factor + 1', 'HorizontalBoxes'),
+        ('mmdet.structures.bbox.BaseBoxes.__init__', 'self.tensor = data',
+         'self.tensor = data.round()', 'HorizontalBoxes'),
     ],
 )  # fmt: skip
 def test_an_edit_to_any_function_that_would_run_is_kept(folder, edit, name, old, new, left_alone):
@@ -156,6 +159,38 @@ def test_a_patch_is_kept_even_after_the_stock_code_has_run(folder, monkeypatch, 
     monkeypatch.setattr(target, name, patch)
     assert not swap_table(dataset)['Resize']
     assert_swap_changes_nothing(dataset)
+
+
+class Darkening:
+    """A descriptor that is not callable itself, as many class-based decorators are not."""
+
+    def __get__(self, instance, owner):
+        return darken
+
+
+@pytest.mark.parametrize(
+    ('cls', 'name', 'patch'),
+    [
+        ('Resize', '_resize_seg', partialmethod(lambda _, r, by: darken(r), by=2)),
+        ('Resize', '_resize_img', Darkening()),
+        ('YOLOXHSVRandomAug', 'transform', Darkening()),
+        ('YOLOXHSVRandomAug', 'transform', partialmethod(lambda _, results: results)),
+        ('YOLOXHSVRandomAug', 'transform', torch.nn.Identity()),
+    ],
+)
+def test_a_patch_that_is_not_a_function_is_kept(folder, monkeypatch, cls, name, patch):
+    dataset = detection(folder, HSV, RESIZE if cls == 'Resize' else PAD)
+    if name == '_resize_img':  # The later methods need the scale factor.
+        dataset.pipeline.transforms.insert(2, lambda results: results | dict(scale_factor=(1, 1)))
+    monkeypatch.setattr(resolve_name(f'{DET}.{cls}'), name, patch)
+    assert not swap_table(dataset)[cls]
+    assert_swap_changes_nothing(dataset)
+
+
+def test_masks_that_are_packed_under_another_name_are_the_hosts(folder, monkeypatch):
+    dataset = detection(folder, RESIZE, PACK)
+    monkeypatch.setitem(dataset.pipeline.transforms[-1].mapping_table, 'gt_masks', 'segments')
+    check(dataset, 0)
 
 
 def test_the_log_says_what_is_left_alone_and_why(folder, edit):

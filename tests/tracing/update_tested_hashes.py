@@ -135,7 +135,7 @@ def main(folder):
         options = dict(env=environment_with(row, folder), cwd=ROOT)
         printed = subprocess.check_output([sys.executable, '-m', __spec__.name], **options)
         found = set(map(tuple, json.loads(printed.splitlines()[-1])))
-        if unhashed := [name for name, digest in found if digest is None]:
+        if unhashed := [name for name, digest in found if digest in (None, 'patched')]:
             sys.exit(f'{row}: no source for {unhashed}')
         print(f'{row}: {len(found - entries)} new hashes', flush=True)
         if found - entries:

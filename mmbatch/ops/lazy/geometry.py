@@ -100,9 +100,8 @@ class Fitted:
 
     def render(self, window: Window) -> np.ndarray:
         pixels, shapes = self.layer.render(whole(self.layer)), (self.inner[::-1], self.size[::-1])
-        return window.of(
-            fit_array(pixels, *shapes, self.interpolation, self.antialias, self.padding)
-        )
+        fitted = fit_array(pixels, *shapes, self.interpolation, self.antialias, self.padding)
+        return window.of(fitted)
 
 
 @dataclass
@@ -194,15 +193,9 @@ class Warped:
         if not (source.is_empty or covered.is_empty):
             shifted = matrix[:2].copy()
             shifted[:, 2] += matrix[:2, :2] @ source[:2] - covered[:2]
-            cv2.warpAffine(
-                layer.render(source),
-                shifted,
-                covered.size,
-                covered.moved(-window.x1, -window.y1).of(pixels),
-                cv2.INTER_LINEAR,
-                cv2.BORDER_CONSTANT,
-                self.color,
-            )
+            below, target = layer.render(source), covered.moved(-window.x1, -window.y1).of(pixels)
+            # OpenCV's defaults are bilinear interpolation and a constant border.
+            cv2.warpAffine(below, shifted, covered.size, target, borderValue=self.color)
         return pixels
 
 
@@ -211,6 +204,5 @@ def _bounds(matrix: np.ndarray, window: Window) -> Window:
     (a, b, c), (d, e, f) = matrix[:2].tolist()
     corners = [(x, y) for x in window[::2] for y in window[1::2]]
     xs, ys = [a * x + b * y + c for x, y in corners], [d * x + e * y + f for x, y in corners]
-    return Window(
-        math.floor(min(xs)) - 1, math.floor(min(ys)) - 1, int(max(xs)) + 3, int(max(ys)) + 3
-    )
+    left, top = math.floor(min(xs)), math.floor(min(ys))
+    return Window(left - 1, top - 1, int(max(xs)) + 3, int(max(ys)) + 3)

@@ -1,6 +1,6 @@
 """``LazyImage``, which takes the place of a NumPy image in code that crops, pastes and blends."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -163,12 +163,8 @@ class LazyImage(NDArrayOperatorsMixin):
     __rmul__ = __mul__
 
     def __add__(self, other: Any) -> Any:
-        if (
-            isinstance(other, LazyImage)
-            and len(self._halved) == len(other._halved) == 1
-            and other.shape == self.shape
-            and not (self._is_real() or other._is_real())
-        ):
+        are_halves = isinstance(other, LazyImage) and len(self._halved) == len(other._halved) == 1
+        if are_halves and other.shape == self.shape and not (self._is_real() or other._is_real()):
             dtype = np.promote_types(self.dtype, other.dtype)
             return _half_sum(self._halved + other._halved, dtype)
         return super().__add__(other)
@@ -177,7 +173,7 @@ class LazyImage(NDArrayOperatorsMixin):
         return np.array(self.render(), dtype) if copy else np.asarray(self.to_array(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        return _call_on_arrays(getattr(ufunc, method), args, kwargs)
+        return call_on_arrays(LazyImage.to_array, getattr(ufunc, method), *args, **kwargs)
 
     def __array_function__(
         self, function: Callable[..., object], _: object, args: Any, kwargs: Mapping[str, Any]
@@ -185,7 +181,8 @@ class LazyImage(NDArrayOperatorsMixin):
         axis = kwargs.get('axis')
         if function is np.flip and axis in (0, 1, (0, 1)) and self.is_pending:
             return self._view(_mirror(self._layer, axis != 0, axis != 1), _FLIP_KEYS[axis])
-        return _call_on_arrays(function, args, kwargs)
+        # NumPy may write to the arguments or return views of them, so copies would not do.
+        return call_on_arrays(LazyImage.to_array, function, *args, **kwargs)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -240,31 +237,25 @@ def _half_sum(layers: tuple[Layer, ...], dtype: np.dtype) -> LazyImage:
     return image
 
 
-def _mirror(layer: Layer, horizontal: bool, vertical: bool) -> Layer:
+def _mirror(layer: Any, horizontal: bool, vertical: bool) -> Layer:
     if not (horizontal or vertical):
         return layer
-    if (
-        isinstance(layer, Resized)
-        and layer.interpolation == cv2.INTER_LINEAR
-        and layer.size > layer.layer.size
-    ):  # There are fewer pixels to mirror before an enlargement.
+    is_linear = isinstance(layer, Resized) and layer.interpolation == cv2.INTER_LINEAR
+    if is_linear and layer.size > layer.layer.size:
+        # There are fewer pixels to mirror before an enlargement.
         return replace(layer, layer=Mirrored(layer.layer, horizontal, vertical))
     return Mirrored(layer, horizontal, vertical)
 
 
-def _call_on_arrays(
-    function: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> object:
-    """Call a NumPy function, which may write to its arguments or return views of them."""
-    return function(*rendered(args, LazyImage.to_array), **rendered(kwargs, LazyImage.to_array))
+def call_on_arrays(convert: Any, function: Any, /, *args: Any, **kwargs: Any) -> object:
+    """Call ``function`` with ``convert(image)`` in place of each lazy image in its arguments."""
+    return function(*rendered(args, convert), **rendered(kwargs, convert))
 
 
 def as_color(value: Any) -> Color | None:
     """Return one or three whole numbers from 0 to 255 as a colour, and None for anything else."""
     values = np.ravel(value).tolist()
-    if len(values) not in (1, 3) or not all(
-        0 <= each <= 255 and each == int(each) for each in values
-    ):
+    if len(values) not in (1, 3) or not all(0 <= v <= 255 and v == int(v) for v in values):
         return None
     blue, green, red = map(int, values * (3 // len(values)))
     return blue, green, red

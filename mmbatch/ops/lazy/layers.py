@@ -42,9 +42,11 @@ class Window(NamedTuple):
         return Window(self.x1 + x, self.y1 + y, self.x2 + x, self.y2 + y)
 
     def within(self, other: 'Window') -> 'Window':
+        """Return the intersection of the two windows."""
         return Window(*map(max, self[:2], other[:2]), *map(min, self[2:], other[2:]))
 
     def of(self, pixels: np.ndarray) -> np.ndarray:
+        """Return this window of an image, as a view."""
         return pixels[self.y1 : self.y2, self.x1 : self.x2]
 
 
@@ -99,10 +101,10 @@ class Canvas:
     pasted: Sequence[tuple[Layer, int, int]] = ()
 
     def render(self, window: Window) -> np.ndarray:
-        visible = [
-            (layer, x, y, whole(layer).moved(x, y).within(window)) for layer, x, y in self.pasted
-        ]
-        visible = [entry for entry in visible if not entry[3].is_empty]
+        visible = []
+        for layer, x, y in self.pasted:
+            if not (part := whole(layer).moved(x, y).within(window)).is_empty:
+                visible.append((layer, x, y, part))
         if visible and visible[-1][3] == window:
             layer, x, y, _ = visible[-1]
             return layer.render(window.moved(-x, -y))
