@@ -37,11 +37,19 @@ def resize_samples(samples: Any, old: Shape, new: Shape) -> Any:
 
 
 def _is_labels(targets: object, shape: Shape) -> bool:
-    """Return whether these are labels (B,), soft labels (B, C) or LV-ViT's packed label maps."""
+    """Return whether these are labels (B,), soft labels (B, C) or LV-ViT's packed label maps.
+
+    A tuple such as (labels, weights) counts too. Its arrays differ in dtype or in their number of
+    axes, unlike those in a list with one target for each sample.
+    """
     if isinstance(targets, (list, tuple)):
-        return all(isinstance(target, (int, float)) for target in targets)
+        if all(isinstance(target, (int, float, str)) for target in targets):
+            return True
+        if not all(_is_labels(target, shape) for target in targets):
+            return False
+        return len({(getattr(t, 'dtype', None), getattr(t, 'ndim', None)) for t in targets}) > 1
     if not isinstance(targets, (Tensor, np.ndarray)) or is_tv_tensor(targets):
-        return False
+        return isinstance(targets, (int, float, str))
     if targets.ndim == 5:
         return targets.shape[1] == 3 and targets.shape[-2:] != shape
     return targets.ndim < 2 or (targets.ndim == 2 and not may_be_coordinates(targets))

@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
+from mmbatch.context import foreign
 from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.label_maps.files import (
@@ -23,7 +24,6 @@ from mmbatch.registry import TRANSFORMS
 from mmbatch.storage.images import read_image
 from mmbatch.storage.text import normalize_accents
 from mmbatch.transforms.geometry import LABEL_MAP, guard_transforms, start_recording_moves
-from mmbatch.transforms.pipeline_lookup import find_pipeline
 
 #: Before a run, up to this many images with unknown names are read to see whether they have maps.
 _MAX_UNKNOWN_CHECKED = 200
@@ -69,7 +69,8 @@ class LoadLabelMap:
         self._bound = False
 
     def __call__(self, results: Results) -> Results:
-        if not self._bound and (found := find_pipeline(self))[0] is not None:
+        # A user's own dataset may keep its Compose anywhere, so that nothing has called bind_to.
+        if not self._bound and (found := foreign().calling_pipeline())[0] is not None:
             self.bind_to(*found)
         start_recording_moves(results)
         name = results.get('img_name') or '/'.join(PurePath(results['img_path']).parts[-2:])
@@ -104,7 +105,7 @@ class LoadLabelMap:
         wanted = map_names(names)
         if outside := [image for image in names if image.startswith('../')]:
             raise InputError(
-                f'{outside[0]} is outside the image folder, so it has no class_id in {self.root}. '
+                f'{outside[0]} is outside the image folder, so it has no place in {self.root}. '
                 'Set data_root to a folder that holds all the images.'
             )
         if missing := wanted.keys() - present_maps(self.root, wanted):

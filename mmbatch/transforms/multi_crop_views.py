@@ -5,6 +5,7 @@ import os
 import numpy as np
 from mmengine.dataset import BaseDataset
 
+from mmbatch.context import foreign
 from mmbatch.datasets.detections import Detections
 from mmbatch.errors import InputError, check_choice, check_flag, check_int, check_number
 from mmbatch.hosts import FIELD_KINDS
@@ -13,7 +14,6 @@ from mmbatch.ops.resizing.image import INTERPOLATIONS
 from mmbatch.ops.resizing.views import make_views
 from mmbatch.registry import TRANSFORMS
 from mmbatch.transforms.geometry import MOVES, REDUCTION
-from mmbatch.transforms.pipeline_lookup import find_pipeline
 
 MAX_ASPECT = 200
 _BOX_KEYS = ('bboxes', 'gt_bboxes', 'bbox')
@@ -114,7 +114,7 @@ class MultiCropViews:
     def _boxes(self, results: Results, width: int, height: int) -> np.ndarray:
         if self.detections is not None:
             if not self._bound:
-                self.bind_to(*find_pipeline(self))
+                self.bind_to(*foreign().calling_pipeline())
             boxes = self.detections.of(results) / results.get(REDUCTION, 1)
             origin = self.detections.path
         else:

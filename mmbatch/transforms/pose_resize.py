@@ -1,14 +1,15 @@
 """Adapts ``ResizeToPlan`` to mmpose's bottom-up pipelines."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from mmbatch.context import current_sample
-from mmbatch.datasets.wrappers import wrapper_chain
+from mmbatch.datasets.wrappers import concat_parts, wrapper_chain
 from mmbatch.errors import InputError
 from mmbatch.hosts import FIELD_KINDS, has_class_name
 from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.ops.resizing.targets import Stretch
-from mmbatch.transforms.pipeline_lookup import transforms_after
 
 _FIXED_TARGETS = {name for name, kind in FIELD_KINDS.items() if kind in ('encoded', 'cropped')}
 
@@ -55,7 +56,7 @@ def check_pipeline(
             'Top-down models, and codecs with a fixed input_size, need a fixed scale.'
         )
     context = current_sample.get()
-    following = transforms_after(transform, context.dataset) if context else None
+    following = _transforms_after(transform, context.dataset) if context else None
     # mmpose's RandomFlip misreads input_size as (h, w), but works without that key. Only prediction
     # needs the key, so training drops it if a flip follows, or if the pipeline is unknown.
     is_oblong = full[0] != full[1]
@@ -78,3 +79,30 @@ def check_pipeline(
                 f'but the planned scale is {full[::-1]}. Train it at one scale or, if it makes '
                 'only heatmaps, move ResizeToPlan after GenerateTarget.'
             )
+
+
+def _transforms_after(transform: object, dataset: object) -> list[object] | None:
+    """Return the transforms that run after ``transform``, or None if ``dataset`` doesn't run it."""
+    outer: list[object] = []
+    for wrapper in wrapper_chain(dataset):
+        transforms = list(_flatten(getattr(wrapper, 'pipeline', [])))
+        if transform in transforms:
+            return transforms[transforms.index(transform) + 1 :] + outer
+        outer = transforms + outer
+    for source in concat_parts(wrapper):
+        if (inner := _transforms_after(transform, source)) is not None:
+            return inner + outer
+    return None
+
+
+def _flatten(transform: object) -> Iterator[object]:
+    """Yield a transform, or each one of a list, followed by the transforms that it wraps."""
+    if isinstance(transform, list):
+        for inner in transform:
+            yield from _flatten(inner)
+        return
+    yield transform
+    attributes = getattr(transform, '__dict__', {})
+    for name in ('transforms', 'transform'):
+        if name in attributes:
+            yield from _flatten(attributes[name])

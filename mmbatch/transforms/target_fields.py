@@ -42,8 +42,25 @@ def resize_field(name: str, target: Any, stretch: Stretch, seg_pad_value: int) -
         return stretch.areas(target)
     if kind == 'polygons':
         return stretch.polygons(target)
+    if isinstance(target, (Tensor, np.ndarray)):
+        if name == 'mask' and target.ndim < 2:  # It selects tokens or samples, and not pixels.
+            return target
+        _check_map_shape(name, target, stretch.old)
     fill = seg_pad_value if kind == 'classes' else 0
     return resize_maps(name, target, stretch, kind == 'heatmaps', fill)
+
+
+def _check_map_shape(name: str, maps: Array, image_shape: tuple[int, int]) -> None:
+    """Raise if the last two axes of ``maps`` are probably not a height and a width."""
+    if maps.shape[-2:] == image_shape:
+        return
+    # The hosts' keys may hold maps at a stride. A plain 'mask' of another size may be a text's.
+    if name == 'mask' or (maps.ndim > 2 and maps.shape[-3:-1] == image_shape):
+        raise InputError(
+            f'A resize takes {name!r} as (..., H, W) for an image of {image_shape}, but got '
+            f"{describe(maps)}. Move any channels to the front. If it doesn't cover the image, "
+            f"store it under the key 'raw_{name}'."
+        )
 
 
 def _check_columns(name: str, boxes: Array, stretch: Stretch) -> None:

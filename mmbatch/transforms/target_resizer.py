@@ -38,10 +38,11 @@ _GEOMETRY_KEY = re.compile(
     r'contours|rois|masks?)(_ignore|_?[23]d|_xyxy|_xywh)?$'
 )
 _NON_GEOMETRY_KEY = re.compile(
-    r'^(img|label_map)$|^num_|'
+    r'^(img|label_map)$|^num_|(^|_)(attention|attn|text|tokens?)_masks?$|'
     r'(^|_)(label|score|weight|visible|id|flag|logit|feat|feature|embedding|mat|matrix|shape)s?$'
 )
 _MAX_SOFT_LABEL = 1.01  # Mixing in half precision can round a little above 1.
+_MAX_COORDINATES = 399  # COCO-WholeBody's 133 keypoints, each with x, y and a visibility.
 _ARRAYS = (Tensor, np.ndarray)
 _PLAIN_TYPES = {bool, int, float, str, type(None)}
 _SCALARS = (*_PLAIN_TYPES, np.generic, bytes, PurePath, Enum)
@@ -159,24 +160,27 @@ def _unknown_target(caller: str, value: object, key: object) -> InputError:
         f"{caller} can't tell whether {subject} is in the image's pixel coordinates, or how to "
         "resize it. If it is, wrap it in one of torchvision's tv_tensors, or store it as an array "
         'under the key bboxes, points, polygons, masks or heatmaps, in a dict or in data samples. '
-        f"To keep it unchanged, store it under the key 'raw_{key or 'target'}'."
+        f"To keep it unchanged, as for a regression target, use the key 'raw_{key or 'target'}'."
     )
 
 
 def may_be_coordinates(rows: Array) -> bool:
     """Return whether a vector (C,) or a batch of them (B, C) may hold pixel coordinates.
 
-    Soft labels have the same shape, but never exceed 1. Whole numbers count as class ids, unless
-    a batch has two or four columns.
+    A row of coordinates is a box with its score, or points of two or three numbers each. Soft
+    labels have the same shape, but never exceed 1. Whole numbers count as class ids, unless a batch
+    has two or four columns.
     """
-    if not rows.ndim or rows.shape[-1] < 2 or 0 in rows.shape:
+    if not rows.ndim or 0 in rows.shape or (columns := rows.shape[-1]) > _MAX_COORDINATES:
         return False
-    if not is_float(rows) and (rows.ndim < 2 or rows.shape[-1] not in (2, 4)):
+    if not (columns == 5 or columns % 2 == 0 or (columns % 3 == 0 and columns > 3)):
+        return False
+    if not is_float(rows) and (rows.ndim < 2 or columns not in (2, 4)):
         return False
     if isinstance(rows, np.ndarray):
         return rows.dtype.kind in 'iuf' and bool(rows.max() > _MAX_SOFT_LABEL)
     # Reading a value waits for the device, so do that only for rows as short as a box.
-    is_readable = rows.is_cpu or (rows.shape[-1] <= 8 and not rows.is_meta)
+    is_readable = rows.is_cpu or (columns <= 8 and not rows.is_meta)
     return is_readable and bool(rows.max() > _MAX_SOFT_LABEL)
 
 

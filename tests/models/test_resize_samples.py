@@ -231,3 +231,34 @@ def test_a_photo_with_nested_targets_is_decoded_at_its_full_size(tmp_path):
     assert load(dict(img_path=path, info=dict(year=1)))['img_shape'] == (64, 64)
     for target in (dict(boxes=BOXES), [dict(bbox=[1, 2, 3, 4])], boxes()):
         assert load(dict(img_path=path, target=target))['img_shape'] == (512, 512)
+
+
+def test_the_other_targets_of_a_classifier_or_a_regressor_are_unchanged():
+    labels, weights = torch.tensor([3, 4]), torch.tensor([0.5, 2.5])
+    tokens = dict(input_ids=torch.full((2, 77), 900), attention_mask=torch.ones(2, 77).long())
+    multi_hot, names = (noise(2, 6) > 0.5).float(), ['a.jpg', 'b.jpg']
+    angles, logits = noise(2, 3) * 90, noise(2, 1000) * 9
+    together = [(labels, weights), [multi_hot, weights, names], (labels, labels.flip(0), 0.3)]
+    for target in (tokens, tokens['input_ids'], multi_hot, names, angles, logits, *together):
+        assert batch_resize(target) is target
+    for text in (tokens, dict(mask=torch.ones(77))):
+        assert in_pipeline(text) is text
+    assert batch_resize(dict(raw_target=BOXES))['raw_target'] is BOXES
+
+
+@pytest.mark.parametrize('columns', [2, 4, 5, 6, 51, 136])
+def test_rows_of_coordinates_are_refused_also_beside_labels(columns):
+    rows = noise(2, columns) * 20
+    for target in (rows, (torch.tensor([3, 4]), rows), list(rows)):
+        with pytest.raises(InputError, match="can't tell whether"):
+            batch_resize(target)
+
+
+@every_place
+@pytest.mark.parametrize(
+    'target',
+    [dict(mask=np.ones((*OLD, 1))), dict(masks=np.ones((*OLD, 3))), dict(mask=torch.ones(2, 77))],
+)
+def test_a_mask_whose_last_axes_are_not_the_images_is_refused(resize, target):
+    with pytest.raises(InputError, match=r"as \(\.\.\., H, W\).*channels.*'raw_mask"):
+        resize(target)

@@ -329,13 +329,12 @@ def test_tokens_name_their_color_whether_or_not_the_loader_reads_exif(
         assert_tokens_name_their_color(images.flip(1), token_targets(batch, (8, 8)))
 
 
-def test_under_a_planned_loader_a_plain_datasets_pipeline_is_guarded_without_the_stack(
-    painted, monkeypatch
-):
+@pytest.mark.parametrize('keep', [lambda compose: compose, lambda compose: lambda x: compose(x)])
+def test_under_a_planned_loader_a_pipeline_is_guarded_wherever_the_dataset_keeps_it(painted, keep):
     class Plain(torch.utils.data.Dataset):
         def __init__(self, *transforms):
             load_map = Compose([mmbatch.LoadLabelMap(painted / 'maps')])
-            self.transform = Compose([LoadImage(), load_map, *transforms])
+            self.transform = keep(Compose([LoadImage(), load_map, *transforms]))
 
         def __len__(self):
             return 1
@@ -347,7 +346,6 @@ def test_under_a_planned_loader_a_plain_datasets_pipeline_is_guarded_without_the
         sampler = mmbatch.MultiSourceSampler(dataset, 1, seed=0)
         return next(iter(mmbatch.PlannedLoader(dataset, sampler, collate_fn=list)))[0]
 
-    monkeypatch.delattr('mmbatch.hosts.call_stack.calling_pipeline')
     assert 'label_map' in first(Plain(CROP))
     with pytest.raises(InputError, match='transform mirror '):
         first(Plain(mirror))

@@ -349,16 +349,13 @@ def test_boxes_on_an_image_that_was_moved_are_refused(folder, transform):
         MultiCropViews(16)(transform(loaded))
 
 
-def test_under_a_planned_loader_a_plain_dataset_gets_its_detections_without_the_stack(
-    tmp_path, monkeypatch
-):
+def test_under_a_planned_loader_a_plain_dataset_gets_its_detections(tmp_path):
     transform = MultiCropViews(8, detections=save(tmp_path / 'found.json', [detection(1)]))
 
     class Plain(torch.utils.data.TensorDataset):
         def __getitem__(self, index):
             return transform(dict(img=noise(), img_id=1, img_path='1.png'))['img']
 
-    monkeypatch.delattr('mmbatch.hosts.call_stack.calling_pipeline')
     dataset = Plain(torch.zeros(1))
     [[views]] = PlannedLoader(dataset, MultiSourceSampler(dataset, 1, seed=0), collate_fn=list)
     assert len(views) == 3
