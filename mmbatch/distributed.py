@@ -1,4 +1,4 @@
-"""Work that rank 0 does for all ranks, which then go on or fail together."""
+"""Helpers that run a piece of work on one rank, and give its result or error to all ranks."""
 
 from collections.abc import Callable
 from typing import TypeVar, cast
@@ -17,14 +17,14 @@ class StorageError(InputError, OSError):
 
 
 def from_rank_0(value: T) -> T:
-    """Rank 0's ``value``. All ranks must call this."""
+    """Return rank 0's ``value`` on every rank. All ranks must call this."""
     shared = [value]
     dist.broadcast_object_list(shared)
     return shared[0]
 
 
 def on_rank_0(action: Callable[[], T], failure: str = '{}.') -> T:
-    """Rank 0 acts, and every rank gets its result or an error.
+    """Call ``action`` on rank 0, and return its result or raise its error on every rank.
 
     Args:
         failure: The message for an error from the system, with ``{}`` where the reason goes.
@@ -37,8 +37,8 @@ def on_rank_0(action: Callable[[], T], failure: str = '{}.') -> T:
         except InputError as refusal:
             error, cause = refusal, refusal.__cause__
         except OSError as fault:
-            told = failure.replace('{}', fault.strerror or str(fault), 1)
-            error, cause = StorageError(told), fault
+            message = failure.replace('{}', fault.strerror or str(fault), 1)
+            error, cause = StorageError(message), fault
         except Exception as bug:
             from_rank_0((None, InputError(f'Rank 0 has failed: {bug!r}')))
             raise
@@ -49,7 +49,7 @@ def on_rank_0(action: Callable[[], T], failure: str = '{}.') -> T:
 
 
 def group_store() -> 'distributed.Store | None':
-    """None until there is a process group."""
+    """Return the process group's key-value store, or None if there is no group yet."""
     if distributed.is_available() and distributed.is_initialized():
         require_private_names('sharing a seed')
         return distributed.distributed_c10d._get_default_store()
@@ -57,12 +57,12 @@ def group_store() -> 'distributed.Store | None':
 
 
 def map_over_ranks(name: str, count: int, work: Callable[[int], bytes]) -> list[bytes]:
-    """``work(0)`` to ``work(count - 1)``, each done by the first rank that comes to it.
+    """Return ``work(0)`` to ``work(count - 1)``, with the calls shared out among the ranks.
 
-    All ranks that ask get the same results, and get them at about the same time.
+    Each call is made by the first rank that is free. Every rank gets the same results.
 
     Args:
-        name: The same on all ranks, and that of no other job.
+        name: The job's name. It must be the same on all ranks, and differ from other jobs' names.
     """
     if (store := group_store()) is None:
         return [work(part) for part in range(count)]

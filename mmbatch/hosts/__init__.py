@@ -6,7 +6,7 @@ neither torch, NumPy nor MMEngine, so that ``mmbatch doctor`` runs without them.
 
 A config of an unknown host already trains, with its own transforms. To add a host:
 
-1. Write ``hosts/<package>.py`` with ``HOST = Host('<package>', ...)``, and add it to ``HOSTS``
+1. Write ``hosts/<package>.py`` with ``HOST = Host('<package>', ...)``, and add it to ``_MODULES``
    below. ``hosts/host.py`` describes each field. Start with the dataset wrappers, ``labels`` and
    ``fields``, which the samplers and the resizes read. Note the comment on ``LABEL_FIELDS``.
 2. List the attributes in which its hooks and modules keep state, in ``stateful_attributes``.
@@ -19,35 +19,16 @@ A config of an unknown host already trains, with its own transforms. To add a ho
 """
 
 from functools import cache
+from importlib import import_module
 
-from mmbatch.hosts import (
-    accelerate,
-    builtin,
-    lightning,
-    mmcv,
-    mmdet,
-    mmengine,
-    mmpose,
-    mmpretrain,
-    mmseg,
-    mmyolo,
-    torch,
-)
 from mmbatch.hosts.host import Host, Role, TraceMode
 
-HOSTS = (
-    builtin.HOST,
-    torch.HOST,
-    mmengine.HOST,
-    mmcv.HOST,
-    mmpose.HOST,
-    mmdet.HOST,
-    mmseg.HOST,
-    mmpretrain.HOST,
-    mmyolo.HOST,
-    lightning.HOST,
-    accelerate.HOST,
-)
+#: The modules of this package that have a ``HOST`` table.
+_MODULES = (
+    'builtin', 'torch', 'mmengine', 'mmcv', 'mmpose', 'mmdet', 'mmseg', 'mmpretrain', 'mmyolo',
+    'lightning', 'accelerate',
+)  # fmt: skip
+HOSTS: list[Host] = [import_module(f'{__name__}.{name}').HOST for name in _MODULES]
 PARTNER_METHODS = tuple(host.partner_method for host in HOSTS if host.partner_method)
 #: The fields that hold labels. Checkpoints store a hash of them, so a change here breaks resumes.
 LABEL_FIELDS = sorted(name for host in HOSTS for name in host.labels.split())

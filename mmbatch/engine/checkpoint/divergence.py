@@ -1,7 +1,11 @@
-"""Refuses to save a run whose weights or optimiser state are no longer finite."""
+"""Stops a run that has diverged, before it saves a checkpoint or removes an earlier one.
+
+``LossCheckHook`` checks the loss at each step. ``DivergenceCheck`` checks the weights and the
+optimiser's state at each save.
+"""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from itertools import chain
 
 from mmengine import dist
 from mmengine.runner import Runner
@@ -17,19 +21,18 @@ from mmbatch.errors import InputError
 from mmbatch.hosts.mmengine.runner import unwrapped_model
 
 
-@dataclass
 class DivergenceCheck:
     """Tells a diverged tensor from one that is infinite by design, as an attention mask is."""
 
-    _finite: set[str] = field(default_factory=set)
-    _infinite: set[str] = field(default_factory=set)
-    _nan: set[str] = field(default_factory=set)
+    def __init__(self) -> None:
+        self._finite: set[str] = set()
+        self._infinite: set[str] = set()
+        self._nan: set[str] = set()
 
     def record_built(self, model: nn.Module) -> None:
         """Record the buffers that are not finite by design. Call before a checkpoint is loaded."""
-        for name, buffer in _float_tensors(dict(model.named_buffers())):
-            if not buffer.isfinite().all():
-                (self._nan if buffer.isnan().any() else self._infinite).add(name)
+        for name, buffer in _not_finite(dict(model.named_buffers())):
+            (self._nan if buffer.isnan().any() else self._infinite).add(name)
 
     def record_started(self, model: nn.Module) -> None:
         """Record which tensors are infinite when training begins."""
@@ -39,7 +42,8 @@ class DivergenceCheck:
 
     def check(self, runner: Runner, filename: str) -> None:
         """Raise an error on all ranks if any rank has diverged. All ranks must call this."""
-        for rank, tensor_name in enumerate(dist.all_gather_object(self._find(runner))):
+        first = next(chain(self._in_models(runner), _in_optimizers(runner)), None)
+        for rank, tensor_name in enumerate(dist.all_gather_object(first)):
             if tensor_name is not None:
                 where = f' on rank {rank}' * (runner.world_size > 1)
                 raise InputError(
@@ -48,42 +52,39 @@ class DivergenceCheck:
                     'learning rate or set optim_wrapper.clip_grad, and go on with --resume.'
                 )
 
-    def _find(self, runner: Runner) -> str | None:
-        """Describe the first of this rank's tensors that has diverged, if there is one."""
-        model = unwrapped_model(runner)
-        by_design, buffers = set(), dict(model.named_buffers(remove_duplicate=False))
-        for name, tensor in _float_tensors(model.state_dict()):
-            if not tensor.isfinite().all():
-                # A buffer that the first step creates has no earlier value to compare with.
-                is_new = name in buffers and name not in self._finite
-                may_be_infinite = is_new or name in self._infinite
-                if name not in self._nan and (not may_be_infinite or tensor.isnan().any()):
-                    return f"the model's {name}"
-                by_design.add(name)
-        # An average of infinities is NaN.
-        by_design |= self._infinite | self._nan
+    def _in_models(self, runner: Runner) -> Iterator[str]:
+        """Describe each tensor of this rank's model and EMA models that has diverged."""
+        model, by_design = unwrapped_model(runner), self._infinite | self._nan
+        buffers = dict(model.named_buffers(remove_duplicate=False))
+        for name, tensor in _not_finite(model.state_dict()):
+            # A buffer that the first step creates has no earlier value to compare with.
+            may_be_infinite = name in self._infinite or (name in buffers and name not in self._finite)
+            if name not in self._nan and (not may_be_infinite or tensor.isnan().any()):
+                yield f"the model's {name}"
+            by_design.add(name)
         for average in ema_models(runner):
-            for key, tensor in _float_tensors(average.state_dict()):
-                name = key.removeprefix('module.')
-                if name not in by_design and not tensor.isfinite().all():
-                    return f'the moving average of {name}'
-        return _find_in_optimizers(runner, model)
+            for key, _ in _not_finite(average.state_dict()):
+                # An average of infinities is NaN, so any value is allowed for these names.
+                if (name := key.removeprefix('module.')) not in by_design:
+                    yield f'the moving average of {name}'
 
 
-def _find_in_optimizers(runner: Runner, model: nn.Module) -> str | None:
-    wrappers = optim_wrappers(runner).values()
+def _in_optimizers(runner: Runner) -> Iterator[str]:
+    """Describe each of this rank's optimiser states and pending gradients that has diverged."""
+    model, wrappers = unwrapped_model(runner), optim_wrappers(runner).values()
     for wrapper in wrappers:
         states = (zero_shard(wrapper) or wrapper.optimizer).state
         for name, parameter in model.named_parameters():
-            for key, tensor in _float_tensors(states.get(parameter, {})):
-                if not tensor.isfinite().all():
-                    return f"the optimiser's {key} of {name}"
+            for key, _ in _not_finite(states.get(parameter, {})):
+                yield f"the optimiser's {key} of {name}"
     # A loss scaler skips the step that such a gradient belongs to.
     if is_accumulating(runner) and not any(hasattr(w, 'loss_scaler') for w in wrappers):
-        for name, gradient in _float_tensors({n: p.grad for n, p in model.named_parameters()}):
-            if not gradient.isfinite().all():
-                return f'the accumulated gradient of {name}'
-    return None
+        for name, _ in _not_finite({n: p.grad for n, p in model.named_parameters()}):
+            yield f'the accumulated gradient of {name}'
+
+
+def _not_finite(values: Mapping[str, object]) -> Iterator[tuple[str, Tensor]]:
+    return ((name, t) for name, t in _float_tensors(values) if not t.isfinite().all())
 
 
 def _float_tensors(values: Mapping[str, object]) -> Iterator[tuple[str, Tensor]]:

@@ -10,25 +10,26 @@ from torch import Tensor, distributed, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
+from mmbatch.patching import replaced
+
 
 class CpuRunner(Runner):
     """Runner that can wrap its model for several CPU processes."""
 
     def wrap_model(self, model_wrapper_cfg: ConfigDict | None, model: nn.Module) -> nn.Module:
-        if self.distributed:
-            # Runner.wrap_model would convert the layers last, to a class that refuses the CPU.
-            if self.cfg.pop('sync_bn', None) is not None:
-                model = convert_sync_batchnorm(model)
-            for module in model.modules():
-                # A config's SyncBN is MMEngine's subclass of torch's class.
-                if type(module).forward is nn.SyncBatchNorm.forward:
-                    module.__class__ = CpuSyncBatchNorm  # type: ignore[assignment]
-            stock_defaults = {
-                'broadcast_buffers': False,
-                'find_unused_parameters': self.cfg.get('find_unused_parameters', False),
-            }
-            model_wrapper_cfg = {**(model_wrapper_cfg or stock_defaults), 'device_ids': None}
-        wrapped = super().wrap_model(model_wrapper_cfg, model)
+        if not self.distributed:
+            return super().wrap_model(model_wrapper_cfg, model)
+        if self.cfg.get('sync_bn') is not None:
+            model = convert_sync_batchnorm(model)
+        for module in model.modules():
+            # A config's SyncBN is MMEngine's subclass of torch's class.
+            if type(module).forward is nn.SyncBatchNorm.forward:
+                module.__class__ = CpuSyncBatchNorm  # type: ignore[assignment]
+        unused = self.cfg.get('find_unused_parameters', False)
+        options = model_wrapper_cfg or {'broadcast_buffers': False, 'find_unused_parameters': unused}
+        # If MMEngine saw sync_bn, it would convert the layers back to the class that refuses the CPU.
+        with replaced(self, 'cfg', {**self.cfg, 'sync_bn': None}):
+            wrapped = super().wrap_model({**options, 'device_ids': None}, model)
         if isinstance(wrapped, DistributedDataParallel) and self.world_size > 2:
             wrapped.register_comm_hook(None, _mean_in_rank_order)
         return wrapped

@@ -32,6 +32,7 @@ from mmbatch.tracing.tested import forget_if_patched, why_untested
 #: The methods whose code must be on the tested list for a module to be swapped.
 MODULE_METHODS = ('__call__', 'forward')
 _PREPROCESSOR = 'model.data_preprocessor'
+_TITLE = 'mmbatch replaces these parts (--no-swap keeps all but the loop and the batch sampler):'
 
 
 class Swap(NamedTuple):
@@ -54,11 +55,8 @@ def swap_parts(runner: Runner, trains: bool = True) -> None:
         swaps += _swap_collate(loader)
     swaps += swap_modules(unwrapped_model(runner), runner.cfg)
     if swaps:
-        title = (
-            'mmbatch replaces these parts (--no-swap keeps all but the loop and the batch sampler):'
-        )
         rows = [f'  {key:<42} {stock} {outcome}' for key, stock, outcome in swaps]
-        runner.logger.info('\n'.join([title, *rows]))
+        runner.logger.info('\n'.join([_TITLE, *rows]))
 
 
 def swap_modules(model: nn.Module, cfg: Config) -> list[Swap]:
@@ -68,7 +66,9 @@ def swap_modules(model: nn.Module, cfg: Config) -> list[Swap]:
     if not (_is_enabled(cfg) and isinstance(config, dict) and isinstance(preprocessor, nn.Module)):
         return []
     forget_if_patched()
-    swaps = list(_swap_batch_resizes(getattr(preprocessor, 'batch_augments', None)))
+    swaps, augments = [], getattr(preprocessor, 'batch_augments', None)
+    if isinstance(augments, nn.ModuleList):
+        swaps = [_swap_resize(augments, i) for i, one in enumerate(augments) if _is_replaceable(one)]
     if _is_replaceable(preprocessor) and _packs_single_images(cfg, preprocessor):
         swaps.append(_swap_preprocessor(preprocessor, config))
     return swaps
@@ -114,21 +114,17 @@ def _swap_collate(loader: dict[str, Any]) -> Iterator[Swap]:
         yield Swap('train_dataloader.collate_fn', 'pseudo_collate', '-> mmbatch.fast_collate')
 
 
-def _swap_batch_resizes(augments: object) -> Iterator[Swap]:
-    if not isinstance(augments, nn.ModuleList):
-        return
-    for index, stock in enumerate(list(augments)):
-        if _is_replaceable(stock):
-            name = type(stock).__name__
-            try:
-                _refuse_edited(stock)
-                if stock._forward_hooks or stock._forward_pre_hooks:
-                    raise InputError('It has forward hooks.')
-                augments[index] = getattr(mmbatch, name)(**host_resize_options(stock))
-                outcome = f'-> mmbatch.{name}'
-            except InputError as reason:
-                outcome = f'is left alone: {reason}'
-            yield Swap(f'{_PREPROCESSOR}.batch_augments.{index}', name, outcome)
+def _swap_resize(augments: nn.ModuleList, index: int) -> Swap:
+    stock, key = augments[index], f'{_PREPROCESSOR}.batch_augments.{index}'
+    name = type(stock).__name__
+    try:
+        _refuse_edited(stock)
+        if stock._forward_hooks or stock._forward_pre_hooks:
+            raise InputError('It has forward hooks.')
+        augments[index] = getattr(mmbatch, name)(**host_resize_options(stock))
+    except InputError as reason:
+        return Swap(key, name, f'is left alone: {reason}')
+    return Swap(key, name, f'-> mmbatch.{name}')
 
 
 def _swap_preprocessor(stock: nn.Module, config: Mapping[str, object]) -> Swap:
@@ -140,10 +136,10 @@ def _swap_preprocessor(stock: nn.Module, config: Mapping[str, object]) -> Swap:
     options = {k: v for k, v in config.items() if k not in ('type', '_scope_', 'batch_augments')}
     try:
         _refuse_edited(stock)
-        ours = getattr(mmbatch, name)(**options)  # Raises if it doesn't support these options.
+        # mmbatch's class raises here if it doesn't support these options.
+        stock.__class__ = type(getattr(mmbatch, name)(**options))
     except (InputError, TypeError) as reason:
         return Swap(_PREPROCESSOR, name, f'is left alone: {reason}')
-    stock.__class__ = type(ours)
     return Swap(_PREPROCESSOR, name, f'-> mmbatch.{name}')
 
 

@@ -1,6 +1,7 @@
 """Turns the DataLoaders that MMEngine builds into ``PlannedLoader``s."""
 
 from functools import partial
+from typing import Any
 
 from mmengine.dataset import InfiniteSampler, pseudo_collate
 from mmengine.logging import print_log
@@ -98,20 +99,20 @@ def plan_evaluation(loop: BaseLoop | None) -> None:
 
 
 def _swap_batch_sampler(loader: DataLoader) -> None:
-    stock, sampler = loader.batch_sampler, getattr(loader.batch_sampler, 'sampler', None)
-    if sampler is not None and can_group_instead(type(sampler), type(stock)):
-        if sampler.aspect_ratios is None:
-            runner = current_runner()
-            loader_cfg = runner.cfg.get('train_dataloader') if runner else None
-            options = (loader_cfg or {}).get('sampler') or {}
-            groups, ratios = options.get('group_by_aspect', True), options.get('aspect_ratios')
-            sampler.aspect_ratios = quantized_ratios(sampler.dataset, groups, ratios)
-        # DataLoader refuses a plain assignment to this attribute.
-        vars(loader)['batch_sampler'] = BatchSampler(sampler, vars(stock)['batch_size'], False)
-        print_log(
-            f'{type(sampler).__name__} takes the place of {type(stock).__name__}.',
-            'current',
-        )
+    stock: Any = loader.batch_sampler
+    sampler: Any = getattr(stock, 'sampler', None)
+    if not can_group_instead(type(sampler), type(stock)):
+        return
+    if sampler.aspect_ratios is None:
+        # The sampler doesn't remember whether its config turned the grouping off, or gave ratios.
+        runner = current_runner()
+        loader_cfg = runner.cfg.get('train_dataloader') if runner else None
+        options = (loader_cfg or {}).get('sampler') or {}
+        groups, ratios = options.get('group_by_aspect', True), options.get('aspect_ratios')
+        sampler.aspect_ratios = quantized_ratios(sampler.dataset, groups, ratios)
+    # DataLoader refuses a plain assignment to this attribute.
+    vars(loader)['batch_sampler'] = BatchSampler(sampler, stock.batch_size, drop_last=False)
+    print_log(f'{type(sampler).__name__} takes the place of {type(stock).__name__}.', 'current')
 
 
 def _swap_collate(loader: DataLoader) -> None:
