@@ -14,8 +14,7 @@ import cv2
 from mmengine.registry import DATASETS, DefaultScope
 
 from benchmarks.stock_pipelines import lay_out
-from mmbatch.engine.launch.config import load_config, require_package
-from mmbatch.engine.launch.nodes import nested_dicts
+from mmbatch.engine.launch.config import load_config, nested_dicts, require_package
 from mmbatch.errors import InputError
 from mmbatch.tracing.dataset import replayed_transforms, swap_table, swapped_dataset
 from tests.tracing.test_same_samples import assert_alike, samples

@@ -9,7 +9,7 @@ import mmbatch
 from mmbatch import compat
 from mmbatch.cli.main import main
 from mmbatch.demo.stick_figures import draw_sets
-from mmbatch.engine.launch.nodes import nested_dicts
+from mmbatch.engine.launch.config import nested_dicts
 from mmbatch.engine.launcher import load_config
 from tests.harness import ROOT
 from tests.harness.example_parts import build

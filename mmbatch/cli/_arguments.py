@@ -21,7 +21,7 @@ from mmbatch.hosts.torch import let_gloo_settle
 if TYPE_CHECKING:
     from mmengine.config import Config
 
-    from mmbatch.engine.classifier.trained import Classifier
+    from mmbatch.engine.classifier import Classifier
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,8 +60,8 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_config(args: argparse.Namespace) -> 'Config':
     """Load the config that the command line names, and apply its ``--cfg-options``."""
+    from mmbatch.engine.launch.checks import check_numbers
     from mmbatch.engine.launch.config import load_config
-    from mmbatch.engine.launch.numbers import check_numbers
 
     cfg = load_config(args.config, dict(map(_parse_option, args.cfg_options)))
     if args.no_swap and cfg.get('train_cfg'):
@@ -115,7 +115,7 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_classifier(args: argparse.Namespace) -> 'Classifier':
-    from mmbatch.engine.classifier.trained import Classifier
+    from mmbatch.engine.classifier import Classifier
     from mmbatch.engine.launch.config import load_config
     from mmbatch.engine.launch.errors import explain_errors
 

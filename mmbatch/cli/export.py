@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from mmbatch.engine.classifier.exporting import export
+    from mmbatch.engine.exporting import export
 
     folder = Path(args.folder).expanduser()
     try:

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from mmbatch.engine.classifier.predicting import list_images, predict
+    from mmbatch.engine.classifier import list_images, predict
 
     top_k = check_int('--top-k', args.top_k)
     batch_size = check_int('--batch-size', args.batch_size)

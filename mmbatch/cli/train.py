@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 def _use_mixed_precision(cfg: 'Config') -> None:
     from mmengine.device import get_device
 
-    from mmbatch.engine.launch.nodes import type_name
+    from mmbatch.engine.launch.config import type_name
 
     if get_device() in ('cpu', 'mps'):
         raise InputError(
@@ -73,7 +73,7 @@ def _scale_learning_rate(cfg: 'Config') -> None:
 
 
 def _resume(cfg: 'Config', checkpoint: str) -> None:
-    from mmbatch.engine.checkpoint.index import POINTER
+    from mmbatch.engine.checkpoint.manager import POINTER
     from mmbatch.engine.launcher import work_dir_of
 
     if checkpoint != 'auto':

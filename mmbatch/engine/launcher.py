@@ -10,10 +10,9 @@ from mmengine.runner import Runner
 
 from mmbatch import compat
 from mmbatch.context import use_runner
-from mmbatch.engine.launch.checks import TRAINING_DATA, check_data, check_host
+from mmbatch.engine.launch.checks import TRAINING_DATA, check_data, check_host, check_numbers
 from mmbatch.engine.launch.config import load_config, use_source_names
 from mmbatch.engine.launch.errors import explain_errors
-from mmbatch.engine.launch.numbers import check_numbers
 from mmbatch.engine.launch.ranks import join_ranks
 from mmbatch.errors import InputError
 from mmbatch.hosts import find_host

@@ -13,7 +13,7 @@ from mmengine.config.utils import MODULE2PACKAGE
 from mmengine.registry import MODELS, DefaultScope
 
 from mmbatch.engine.checkpoint.reading import read_checkpoint, read_config_values
-from mmbatch.engine.launch.nodes import nested_dicts
+from mmbatch.engine.launch.config import nested_dicts
 from mmbatch.errors import InputError
 from mmbatch.models.token_label_classifier import TokenLabelClassifier
 from mmbatch.models.token_settings import SETTINGS_KEY

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from mmengine.config import Config
 
 from mmbatch.engine.launch.checks import TRAINING_DATA, check_data
-from mmbatch.engine.launch.nodes import type_name
+from mmbatch.engine.launch.config import type_name
 from mmbatch.errors import InputError
 from mmbatch.hosts import has_class_name, has_role
 from mmbatch.models.batch_resize import BatchSyncRandomResize

@@ -4,11 +4,15 @@
 optimiser's state at each save.
 """
 
+import math
+import os
+import shlex
 from collections.abc import Iterator, Mapping
 from itertools import chain
 
 from mmengine import dist
-from mmengine.runner import Runner
+from mmengine.hooks import Hook
+from mmengine.runner import Runner, find_latest_checkpoint
 from torch import Tensor, nn
 
 from mmbatch.engine.checkpoint.optimizers import (
@@ -18,7 +22,11 @@ from mmbatch.engine.checkpoint.optimizers import (
     zero_shard,
 )
 from mmbatch.errors import InputError
-from mmbatch.hosts.mmengine.runner import unwrapped_model
+from mmbatch.hosts.mmengine.runner import run_seed, unwrapped_model
+
+#: A loss scaler skips a step whose loss is not finite.
+#: After this many in a row, the run has stopped learning.
+_MAX_SKIPPED_STEPS = 100
 
 
 class DivergenceCheck:
@@ -58,7 +66,9 @@ class DivergenceCheck:
         buffers = dict(model.named_buffers(remove_duplicate=False))
         for name, tensor in _not_finite(model.state_dict()):
             # A buffer that the first step creates has no earlier value to compare with.
-            may_be_infinite = name in self._infinite or (name in buffers and name not in self._finite)
+            may_be_infinite = name in self._infinite or (
+                name in buffers and name not in self._finite
+            )
             if name not in self._nan and (not may_be_infinite or tensor.isnan().any()):
                 yield f"the model's {name}"
             by_design.add(name)
@@ -96,3 +106,52 @@ def _float_tensors(values: Mapping[str, object]) -> Iterator[tuple[str, Tensor]]
             if item.is_floating_point() or item.is_complex():
                 dense = item.coalesce().values() if item.is_sparse else item
                 yield name, dense.float() if dense.element_size() == 1 else dense
+
+
+class LossCheckHook(Hook):
+    """Checks the loss that MMEngine has already logged, so it adds no wait for the device."""
+
+    priority = 'HIGH'
+
+    def __init__(self) -> None:
+        self._in_a_row = 0
+
+    def after_train_iter(self, runner: Runner, *_: object, **__: object) -> None:
+        logged = runner.message_hub.log_scalars.get('train/loss')
+        if logged is None or math.isfinite(loss := logged.current()):
+            self._in_a_row = 0
+            return
+        self._in_a_row += 1
+        if _has_loss_scaler(runner) and self._in_a_row < _MAX_SKIPPED_STEPS:
+            return
+        step = runner.iter + 2 - self._in_a_row
+        since = f', and at all {self._in_a_row - 1} since' * (self._in_a_row > 1)
+        raise InputError(
+            f'The loss is {loss} at step {step}{since}. The checkpoints before it are kept. The '
+            'cause is in that batch or the one before it, or else the learning rate is too high. '
+            f'To see the batch:\n  {_inspect_command(runner, step)}'
+        )
+
+
+def _has_loss_scaler(runner: Runner) -> bool:
+    for wrapper in optim_wrappers(runner).values():
+        scaler = getattr(wrapper, 'loss_scaler', None)
+        is_apex = hasattr(wrapper, 'opt_level')
+        if not (scaler.is_enabled() if scaler else is_apex):
+            return False
+    return True
+
+
+def _inspect_command(runner: Runner, step: int) -> str:
+    """Return the command that shows a step's batch, from the config in the work folder."""
+    name = os.path.basename(runner.cfg.filename or f'{runner.timestamp}.py')
+    words = ['mmbatch', 'inspect', os.path.join(runner.work_dir, name), '--step', str(step)]
+    if runner.world_size > 1:
+        words += ['--world-size', str(runner.world_size), '--rank', str(runner.rank)]
+    seed = run_seed(runner)
+    # last_checkpoint may be an earlier run's. Use it only if the sampler has a seed of its own.
+    if runner.train_dataloader.sampler.seed != seed and (
+        last := find_latest_checkpoint(runner.work_dir)
+    ):
+        return shlex.join([*words, '--checkpoint', last])
+    return shlex.join([*words, '--cfg-options', f'randomness.seed={seed}'])

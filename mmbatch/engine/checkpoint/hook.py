@@ -15,7 +15,7 @@ from mmengine import hooks as stock
 from mmengine.runner import Runner
 
 from mmbatch.distributed import from_rank_0, on_rank_0
-from mmbatch.engine.checkpoint.index import BEST, Entry, absolute, is_inside
+from mmbatch.engine.checkpoint.manager import BEST, Entry, absolute, is_inside
 from mmbatch.engine.checkpoint.save_and_restore import SaveAndRestoreHook
 from mmbatch.patching import replaced
 

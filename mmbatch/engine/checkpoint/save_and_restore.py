@@ -27,8 +27,7 @@ from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from mmbatch.distributed import on_rank_0
 from mmbatch.engine.checkpoint.divergence import DivergenceCheck
-from mmbatch.engine.checkpoint.index import BEST, absolute
-from mmbatch.engine.checkpoint.manager import CheckpointManager
+from mmbatch.engine.checkpoint.manager import BEST, CheckpointManager, absolute
 from mmbatch.engine.checkpoint.optimizers import consolidated_optimizers, optim_wrappers, zero_shard
 from mmbatch.engine.checkpoint.rank_state import gather_rank_states, restore_rank_state
 from mmbatch.engine.checkpoint.replay import preserve_training_state

@@ -1,8 +1,8 @@
-"""Reads a config, whose base configs may be in any installed package."""
+"""Reads a config, whose base configs may be in any installed package, and searches its dicts."""
 
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from importlib.util import find_spec
 from os import PathLike
@@ -13,7 +13,6 @@ from mmengine.config import Config
 from mmengine.utils import import_modules_from_strings
 
 from mmbatch import compat
-from mmbatch.engine.launch.nodes import nested_dicts
 from mmbatch.errors import InputError
 from mmbatch.hosts.mmengine.files import reading_configs
 from mmbatch.hosts.private_names import require_private_names
@@ -163,3 +162,19 @@ def _error_location(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame for frame in frames if frame.name == '<module>']
     return f' ({lines[0].filename}, line {lines[0].lineno})' if lines else ''
+
+
+def nested_dicts(value: object, where: str) -> Iterator[tuple[str, Mapping[str, object]]]:
+    """Yield each dict in ``value``, with its dotted key. ``where`` is the key of ``value``."""
+    if isinstance(value, Mapping):
+        yield where, value
+        for key, item in value.items():
+            yield from nested_dicts(item, f'{where}.{key}')
+    elif isinstance(value, (list, tuple)):
+        for position, item in enumerate(value):
+            yield from nested_dicts(item, f'{where}.{position}')
+
+
+def type_name(type_: object) -> str:
+    """Return the name in a config's ``type``, a class or a string, without its scope or module."""
+    return str(getattr(type_, '__name__', type_)).rpartition('.')[2]

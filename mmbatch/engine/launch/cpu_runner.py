@@ -26,8 +26,11 @@ class CpuRunner(Runner):
             if type(module).forward is nn.SyncBatchNorm.forward:
                 module.__class__ = CpuSyncBatchNorm  # type: ignore[assignment]
         unused = self.cfg.get('find_unused_parameters', False)
-        options = model_wrapper_cfg or {'broadcast_buffers': False, 'find_unused_parameters': unused}
-        # If MMEngine saw sync_bn, it would convert the layers back to the class that refuses the CPU.
+        options = model_wrapper_cfg or {
+            'broadcast_buffers': False,
+            'find_unused_parameters': unused,
+        }
+        # Hide sync_bn, or MMEngine would convert the layers to the class that refuses the CPU.
         with replaced(self, 'cfg', {**self.cfg, 'sync_bn': None}):
             wrapped = super().wrap_model({**options, 'device_ids': None}, model)
         if isinstance(wrapped, DistributedDataParallel) and self.world_size > 2:

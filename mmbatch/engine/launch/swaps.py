@@ -20,7 +20,7 @@ from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from torch import nn
 
 import mmbatch
-from mmbatch.engine.launch.nodes import nested_dicts, type_name
+from mmbatch.engine.launch.config import nested_dicts, type_name
 from mmbatch.engine.loops.loader import can_group_instead
 from mmbatch.engine.loops.train import PlannedLoop
 from mmbatch.errors import InputError, check_flag
@@ -68,7 +68,9 @@ def swap_modules(model: nn.Module, cfg: Config) -> list[Swap]:
     forget_if_patched()
     swaps, augments = [], getattr(preprocessor, 'batch_augments', None)
     if isinstance(augments, nn.ModuleList):
-        swaps = [_swap_resize(augments, i) for i, one in enumerate(augments) if _is_replaceable(one)]
+        swaps = [
+            _swap_resize(augments, i) for i, one in enumerate(augments) if _is_replaceable(one)
+        ]
     if _is_replaceable(preprocessor) and _packs_single_images(cfg, preprocessor):
         swaps.append(_swap_preprocessor(preprocessor, config))
     return swaps

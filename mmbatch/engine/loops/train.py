@@ -17,12 +17,12 @@ from torch.utils.data import DataLoader
 
 from mmbatch.context import BatchInfo, use_runner
 from mmbatch.engine.checkpoint.attributes import AttributeTracker
+from mmbatch.engine.checkpoint.divergence import LossCheckHook
 from mmbatch.engine.checkpoint.hook import save_now, use_safe_checkpoint_hooks
 from mmbatch.engine.checkpoint.replay import hooks_to_replay
 from mmbatch.engine.checkpoint.rescheduling import use_compute_clock
 from mmbatch.engine.checkpoint.schedules import Schedules
 from mmbatch.engine.loops.loader import can_be_planned, plan_evaluation, plan_training
-from mmbatch.engine.loops.loss_check import LossCheckHook
 from mmbatch.engine.loops.plan_log import PlanLogHook
 from mmbatch.engine.loops.preemption import Preemption
 from mmbatch.errors import InputError, check_choice

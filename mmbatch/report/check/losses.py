@@ -23,7 +23,7 @@ from mmbatch.datasets.pipelines import bind_transforms
 from mmbatch.datasets.source_names import MapDataset, iter_data_samples
 from mmbatch.datasets.wrappers import data_info
 from mmbatch.engine.checkpoint.reading import read_checkpoint
-from mmbatch.engine.launch.nodes import nested_dicts, type_name
+from mmbatch.engine.launch.config import nested_dicts, type_name
 from mmbatch.errors import InputError
 from mmbatch.hosts import HOSTS, has_class_name, names_with_role
 from mmbatch.loading.seeding import seed_cpu_generators

@@ -19,9 +19,8 @@ from mmbatch.datasets.checks.coco_file import gc_paused
 from mmbatch.datasets.checks.labels import KINDS, Finding
 from mmbatch.datasets.source_names import MapDataset
 from mmbatch.engine.launch.checks import check_data, check_host
-from mmbatch.engine.launch.config import use_source_names
+from mmbatch.engine.launch.config import nested_dicts, use_source_names
 from mmbatch.engine.launch.errors import explain_errors
-from mmbatch.engine.launch.nodes import nested_dicts
 from mmbatch.engine.launch.swaps import swap_modules
 from mmbatch.errors import InputError, check_int
 from mmbatch.hosts import HOSTS

@@ -7,7 +7,10 @@ import torch
 from mmengine.config import Config
 from mmengine.dist import utils as mmengine_dist
 
+from mmbatch.engine.checkpoint.reading import read_checkpoint
 from mmbatch.engine.launch import ranks as launch_ranks
+from tests.harness.configs import toy_config, write_config
+from tests.harness.processes import finish
 
 
 @pytest.mark.parametrize(
@@ -46,3 +49,12 @@ def test_each_launcher_opens_the_group_that_the_device_needs(
     assert opened == [backend]
     assert chosen == ([] if device == 'cpu' else [3])
     assert [environ[name] for name in ('RANK', 'WORLD_SIZE', 'MASTER_PORT')] == ['5', '8', '1234']
+
+
+def test_sync_bn_works_on_cpu_ranks_and_stays_in_the_saved_config(tmp_path):
+    cfg = toy_config(tmp_path, sync_bn='torch', **{'train_cfg.max_epochs': 1})
+    cfg.custom_imports = dict(imports=['tests.harness'])
+    finish('train', write_config(cfg, tmp_path), tmp_path / 'run', ranks=2)
+    assert Config.fromfile(tmp_path / 'run/config.py').sync_bn == 'torch'
+    # A checkpoint stores each buffer that differs from rank 0's.
+    assert read_checkpoint(str(tmp_path / 'run/iter_2.pth'))['mmbatch']['ranks'] == [{}, {}]

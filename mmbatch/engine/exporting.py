@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from mmbatch.context import Scale
-from mmbatch.engine.classifier.trained import Classifier
+from mmbatch.engine.classifier import Classifier
 from mmbatch.engine.teacher import require_finite
 from mmbatch.errors import InputError
 from mmbatch.models.backbones import TimmBackbone
