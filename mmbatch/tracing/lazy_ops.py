@@ -97,13 +97,15 @@ def _is_pending(image: object) -> bool:
 
 
 def _resize(src: Any, dsize: Any, dst: Any = None, **options: Any) -> object:
-    is_usual = dst is None and options.keys() <= {'interpolation'}
+    interpolation = options.get('interpolation', cv2.INTER_LINEAR)
+    # Layers are uint8, but a cubic resize of floats gives values outside 0 to 255.
+    is_in_range = interpolation == cv2.INTER_LINEAR or src.dtype == np.uint8
+    is_usual = is_in_range and dst is None and options.keys() <= {'interpolation'}
     if not (_is_pending(src) and is_usual and dsize and min(dsize) > 0):
         return cv2.resize(rendered(src), dsize, dst, **options)
     size = int(dsize[0]), int(dsize[1])
     if size == src.layer.size:
         return src.copy()
-    interpolation = options.get('interpolation', cv2.INTER_LINEAR)
     return LazyImage(Resized(src.layer, size, interpolation), src.dtype)
 
 

@@ -1,9 +1,11 @@
 """A lazy version of mmdet's ``BitmapMasks``, and a faster decoder of COCO's masks."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import cv2
 import numpy as np
 
 from mmbatch.ops.lazy.mask import LazyMask, nearest_indices, shifted_indices
@@ -61,7 +63,9 @@ class LazyBitmapMasks:
         return real[0].cat(real)
 
     def resize(self, out_shape: tuple[int, int], interpolation: str = 'nearest') -> object:
-        if interpolation != 'nearest':
+        mmcv = sys.modules['mmcv.image.geometric']  # The hashes don't cover its constants.
+        method = mmcv.imread_backend, mmcv.cv2_interp_codes.get(interpolation)
+        if method != ('cv2', cv2.INTER_NEAREST):
             return self.real().resize(out_shape, interpolation)
         rows = nearest_indices(self.height, out_shape[0])
         return self._take(rows, nearest_indices(self.width, out_shape[1]))

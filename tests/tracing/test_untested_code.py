@@ -7,6 +7,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -123,6 +124,16 @@ def test_an_edit_to_any_function_that_would_run_is_kept(folder, edit, name, old,
     reason = (swap_reasons(dataset) | untested_classes(dataset))[left_alone]
     assert f'{name.rpartition(".")[2]} was edited' in reason
     assert_swap_changes_nothing(dataset)
+
+
+@pytest.mark.parametrize(
+    ('name', 'code'), [('nearest', cv2.INTER_NEAREST_EXACT), ('bilinear', cv2.INTER_LANCZOS4)]
+)
+def test_an_edit_to_mmcvs_table_of_interpolations_is_kept(folder, monkeypatch, name, code):
+    mixup = dict(type='MixUp', img_scale=(96, 96), pad_val=255.0)
+    dataset = mixing(folder, MASKED, [RESIZE, mixup])
+    monkeypatch.setitem(resolve_name('mmcv.image.geometric.cv2_interp_codes'), name, code)
+    check(dataset, 0)
 
 
 def test_an_edited_docstring_changes_nothing(folder, edit):
