@@ -18,7 +18,7 @@ from mmbatch.errors import InputError
 if TYPE_CHECKING:
     from mmengine.runner import Runner
 
-    from mmbatch.plan.partners import Partners
+    from mmbatch.plan.shares import Partners
     from mmbatch.samplers.recent import RecentDraws
     from mmbatch.storage.image_cache import ImageCache
 

@@ -19,9 +19,14 @@ from mmbatch.context import Scale
 from mmbatch.engine.teacher import Teacher, require_finite
 from mmbatch.errors import InputError
 from mmbatch.label_maps.encoding import kept_classes, reduce_logits
-from mmbatch.label_maps.image_keys import ImageKeys, stamp_key
 from mmbatch.label_maps.manifest import Manifest
-from mmbatch.label_maps.store import MapStore, PartWriter, remove_damaged_parts
+from mmbatch.label_maps.store import (
+    ImageKeys,
+    MapStore,
+    PartWriter,
+    remove_damaged_parts,
+    stamp_key,
+)
 from mmbatch.ops.resizing.image import resize_image
 from mmbatch.storage.image_files import walk_images
 from mmbatch.storage.images import channels_first, read_image

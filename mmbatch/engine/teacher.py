@@ -15,8 +15,7 @@ from mmengine.registry import MODELS, DefaultScope
 from mmbatch.engine.checkpoint.reading import read_checkpoint, read_config_values
 from mmbatch.engine.launch.config import nested_dicts
 from mmbatch.errors import InputError
-from mmbatch.models.token_label_classifier import TokenLabelClassifier
-from mmbatch.models.token_settings import SETTINGS_KEY
+from mmbatch.models.token_label_classifier import SETTINGS_KEY, TokenLabelClassifier
 from mmbatch.storage.images import check_scale
 from mmbatch.storage.text import normalize_accents
 

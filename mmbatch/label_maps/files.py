@@ -21,25 +21,30 @@ def map_name(image: str) -> str:
     return f'{image.rpartition(".")[0]}.pt'
 
 
-def map_names(images: Iterable[str]) -> dict[str, str]:
-    """Return ``{map name: image}``. Raise an error if two images would share a map."""
+def check_maps_exist(root: str, images: Iterable[str], command: str) -> None:
+    """Raise unless each image has its own map in ``root``. ``command`` would make the maps."""
     image_of: dict[str, str] = {}
     for image in images:
+        if image.startswith('../'):
+            raise InputError(
+                f'{image} is outside the image folder, so it has no place in {root}. '
+                'Set data_root to a folder that holds all the images.'
+            )
         if (other := image_of.setdefault(map_name(image), image)) != image:
             raise InputError(
                 f'{other} and {image} differ only in their suffix, so they would share the label '
                 f'map {map_name(image)}. Rename or remove one.'
             )
-    return image_of
-
-
-def present_maps(folder: str | os.PathLike[str], names: Iterable[str]) -> set[str]:
-    """List the files in the sub-folders of ``folder`` that ``names`` refer to."""
-    present: set[str] = set()
-    for subfolder in {name[: name.rfind('/') + 1] for name in names}:
-        if os.path.isdir(path := os.path.join(folder, subfolder)):
-            present.update(subfolder + name for name in os.listdir(path))
-    return present
+    missing = set(image_of)
+    for subfolder in {name[: name.rfind('/') + 1] for name in image_of}:
+        if os.path.isdir(path := os.path.join(root, subfolder)):
+            missing.difference_update(subfolder + name for name in os.listdir(path))
+    if missing:
+        more = f', and {len(missing) - 1:,} more' if len(missing) > 1 else ''
+        raise InputError(
+            f'The label map {os.path.join(root, min(missing))} is missing{more}. Restore it, or '
+            f'make new maps with `{command}`.'
+        )
 
 
 def read_map(path: str, manifest: Manifest | None = None) -> np.ndarray:
@@ -73,7 +78,7 @@ def _load(path: str) -> torch.Tensor:
     try:
         data = io.BytesIO(Path(path).read_bytes())
     except FileNotFoundError as error:
-        raise missing_map(path) from error
+        raise InputError(f'The label map {path} is missing. {_REMAKE}') from error
     except OSError as error:
         raise InputError(f"Can't read the label map {path}: {error.strerror}.") from error
     try:
@@ -92,11 +97,3 @@ def _is_intact_archive(data: io.BytesIO) -> bool:
         return zipfile.ZipFile(data).testzip() is None
     except zipfile.BadZipFile:
         return False
-
-
-def missing_map(path: str, others: int = 0, command: str = 'mmbatch label') -> InputError:
-    """Return the error for a missing map. ``others`` counts the other missing maps."""
-    more = f', and {others:,} more' if others else ''
-    return InputError(
-        f'The label map {path} is missing{more}. Restore it, or make new maps with `{command}`.'
-    )

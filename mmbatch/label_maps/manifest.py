@@ -94,9 +94,9 @@ class Manifest:
         """Describe how a dataset's classes differ from the teacher's, or return None."""
         if len(classes) != self.num_classes:
             return f'the teacher has {self.num_classes} classes and the dataset {len(classes)}'
-        for place, (taught, name) in enumerate(zip(self.classes or (), classes, strict=False)):
-            if taught != name:
-                return f'class {place} is {taught!r} to the teacher and {name!r} in the dataset'
+        for i, (expected, name) in enumerate(zip(self.classes or (), classes, strict=False)):
+            if expected != name:
+                return f'class {i} is {expected!r} to the teacher and {name!r} in the dataset'
         return None
 
     def _check_matches(self, present: 'Manifest', names: Sequence[str], folder: Path) -> None:

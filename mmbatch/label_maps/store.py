@@ -6,11 +6,14 @@ have one row for each map. ``maps`` is (n, bytes) uint8. ``keys`` is (n, 4) int6
 """
 
 import bisect
+import hashlib
 import itertools
+import os
 import time
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -18,14 +21,58 @@ from safetensors.numpy import save
 
 from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.label_maps.encoding import MapCodec
-from mmbatch.label_maps.image_keys import ImageKeys, content_key, name_key, stamp_key
 from mmbatch.label_maps.manifest import DRAFT, Manifest
 from mmbatch.storage.atomic import atomic_write
+from mmbatch.storage.images import read_image_bytes
 
 PART_BYTES = 2**27
 _ADVICE = 'Run `mmbatch label` again, which makes the maps of that file anew.'
 #: The loader limits the number of damaged files, so one file must not cost thousands of samples.
 _MAX_DAMAGED = 10
+
+
+class ImageKeys(NamedTuple):
+    """The three hashes of an image file.
+
+    Attributes:
+        content: The hash of the file's bytes. This alone decides which image a map belongs to.
+        stamp: The hash of its name and ``os.stat``, which finds the map without reading the file.
+        name: The hash of its name, for a quick check of a whole dataset.
+    """
+
+    content: int
+    stamp: int
+    name: int
+
+    @classmethod
+    def of(cls, path: str, name: str) -> 'ImageKeys':
+        """Hash the file at ``path``, whose path within its image folder is ``name``."""
+        stamp = stamp_key(path, name)  # First, so that a change during the read is noticed.
+        return cls(content_key(path), stamp, name_key(name))
+
+
+def content_key(path: str) -> int:
+    return _key(read_image_bytes(path))
+
+
+def stamp_key(path: str, name: str) -> int:
+    """Return a hash that changes when the file is written, replaced, renamed or copied.
+
+    Programs can set a file's time of modification, but not its time of change or its inode.
+    """
+    try:
+        file = os.stat(path)
+    except OSError as error:
+        raise InputError(f"Can't read the image {path}: {error.strerror}.") from error
+    return name_key(f'{name}/{file.st_size}/{file.st_mtime_ns}/{file.st_ctime_ns}/{file.st_ino}')
+
+
+def name_key(name: str) -> int:
+    return _key(name.encode('utf-8', 'surrogatepass'))
+
+
+def _key(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], 'little', signed=True)
 
 
 class MapStore:
@@ -36,14 +83,14 @@ class MapStore:
     """
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self._opened, self._codec = (folder, manifest), MapCodec(manifest)
+        self._arguments, self._codec = (folder, manifest), MapCodec(manifest)
         self._parts = [Part(path, manifest) for path in _find_parts(folder)]
         self._starts = [0, *itertools.accumulate(len(part.keys) for part in self._parts)]
         self._contents, self._stamps = _Index(self._column(0)), _Index(self._column(1))
 
     def __reduce__(self) -> tuple[type, tuple[Path, Manifest]]:
         """Make a spawned worker open the files itself."""
-        return MapStore, self._opened
+        return MapStore, self._arguments
 
     def find(self, path: str, name: str) -> int | None:
         """Return the number of an image's map, or None. ``name`` is its path in its folder."""
@@ -55,7 +102,7 @@ class MapStore:
         place = bisect.bisect_right(self._starts, number) - 1
         return self._codec.unpack(self._parts[place].read(number - self._starts[place]))
 
-    def strangers(self, names: Sequence[str]) -> list[str]:
+    def unknown_names(self, names: Sequence[str]) -> list[str]:
         """Return the names that no labelled image had. This reads no image."""
         keys = np.fromiter(map(name_key, names), np.int64, len(names))
         return list(itertools.compress(names, ~np.isin(keys, self._column(2))))
@@ -120,20 +167,14 @@ def remove_damaged_parts(folder: Path, manifest: Manifest) -> list[Path]:
     """Read every map, and delete the files in which one is damaged. Returns their paths."""
     removed = []
     for path in _find_parts(folder):
-        if not _is_intact(path, manifest):
+        try:
+            part = Part(path, manifest)
+            for row in range(len(part.keys)):
+                part.read(row)
+        except DamagedFileError:
             path.unlink(missing_ok=True)
             removed.append(path)
     return removed
-
-
-def _is_intact(path: Path, manifest: Manifest) -> bool:
-    try:
-        part = Part(path, manifest)
-        for row in range(len(part.keys)):
-            part.read(row)
-    except DamagedFileError:
-        return False
-    return True
 
 
 class PartWriter:

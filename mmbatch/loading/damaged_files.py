@@ -13,7 +13,7 @@ from mmbatch.datasets.wrappers import find_layout, leaf_datasets
 from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.plan.hashing import make_key
 from mmbatch.plan.layout import Layout
-from mmbatch.plan.partners import Partners
+from mmbatch.plan.shares import Partners
 from mmbatch.storage.image_files import IMAGE_SUFFIXES
 from mmbatch.storage.images import read_image
 

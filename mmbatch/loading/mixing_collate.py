@@ -89,28 +89,11 @@ class FastCollateTokenLabelMixup(Mixer):
 
     target_of = staticmethod(class_target)
 
-    def __init__(
-        self,
-        mixup_alpha: float = 1.0,
-        cutmix_alpha: float = 0.0,
-        cutmix_minmax: Sequence[float] | None = None,
-        prob: float = 1.0,
-        switch_prob: float = 0.5,
-        mode: str = 'batch',
-        correct_lam: bool = True,
-        label_smoothing: float | None = None,
-        num_classes: int = 1000,
-        label_size: Size = 1,
-        *,
-        patch_size: Size | None = None,
-        seed: int | None = None,
-    ) -> None:
+    def _init_state(self) -> None:
         self._enabled = torch.empty((), dtype=torch.bool, device='cpu')
         if get_worker_info() is None:
             self._enabled.share_memory_()
-        mixing = (mixup_alpha, cutmix_alpha, cutmix_minmax, prob, switch_prob, mode, correct_lam)
-        targets = (label_smoothing, num_classes, label_size)
-        super().__init__(*mixing, *targets, patch_size=patch_size, seed=seed)
+        self.mixup_enabled = True
         self.rank = dist.get_rank()  # A spawned worker has no process group to ask.
         self.calls = 0
 

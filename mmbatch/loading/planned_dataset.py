@@ -27,7 +27,7 @@ from mmbatch.loading.damaged_files import damaged_file, replacement_indices
 from mmbatch.loading.seeding import SampleSeeder, preserve_rng_state
 from mmbatch.loading.speed_settings import SpeedSettings
 from mmbatch.plan.hashing import extend_keys, make_key
-from mmbatch.plan.partners import Partners
+from mmbatch.plan.shares import Partners
 from mmbatch.registry import DATASETS
 from mmbatch.samplers.batch_plan import BatchPlan, FirstIndex, PlannedBatch
 from mmbatch.samplers.partners import follow_shares

@@ -17,8 +17,7 @@ from mmbatch.models.resize_samples import resize_samples
 from mmbatch.models.step_reader import StepReader
 from mmbatch.ops.checks import check_range, describe
 from mmbatch.ops.eager import uncompiled
-from mmbatch.ops.resizing.batches import MAX_SIDE, MODES, resize_images
-from mmbatch.ops.resizing.image import Shape
+from mmbatch.ops.resizing.image import MAX_SIDE, MODES, Shape, resize_images
 from mmbatch.plan.hashing import extend_keys, make_key, uniform_ints
 from mmbatch.plan.progressive import heights_in_use
 from mmbatch.registry import MODELS

@@ -16,9 +16,8 @@ from mmbatch.models.batch_resize import take_first_resize
 from mmbatch.ops import devices
 from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.resizing.stack import Stacker
-from mmbatch.ops.resizing.targets import pad_maps
+from mmbatch.ops.resizing.targets import pad_maps, pad_masks
 from mmbatch.registry import MODELS
-from mmbatch.transforms.target_fields import pad_masks
 
 # A larger tensor is sent to the device alone, because joining it would cost a copy on the CPU.
 _MAX_JOINED_VALUES = 2**14

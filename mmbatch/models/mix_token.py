@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 
 from mmbatch.models.backbones import Backbone, Grid
 from mmbatch.ops.eager import mark_static_shape, uncompiled
-
-#: x1, y1, x2, y2, in tokens.
-Box = tuple[int, int, int, int]
+from mmbatch.ops.mixing.draw import Patch, draw_patch
 
 
 class TokenLayout(NamedTuple):
@@ -27,23 +26,30 @@ class TokenLayout(NamedTuple):
     grid: Grid
     embedded: bool
 
+    @classmethod
+    def find(cls, backbone: Backbone, images: Tensor) -> 'TokenLayout':
+        """Find the grid by running a blank image, since each backbone rounds sizes differently."""
+        embeddings: list[Tensor] = []
 
-def find_token_layout(backbone: Backbone, images: Tensor) -> TokenLayout:
-    """Find the grid by running a blank image, since each backbone rounds sizes differently."""
-    embeddings: list[Tensor] = []
+        def keep(tokens: Tensor) -> Tensor:
+            embeddings.append(tokens)
+            return tokens
 
-    def keep(tokens: Tensor) -> Tensor:
-        embeddings.append(tokens)
-        return tokens
-
-    with _after_embedding(backbone, keep):
-        features = backbone.probe(images.shape[2:], images)
-    _, rows, cols, _ = backbone.tokens(features, images.shape[2:]).shape
-    embedded = len(embeddings) == 1 and _on_grid(embeddings[0], (rows, cols)) is not None
-    return TokenLayout((rows, cols), embedded)
+        with _after_embedding(backbone, keep):
+            features = backbone.probe(images.shape[2:], images)
+        _, rows, cols, _ = backbone.tokens(features, images.shape[2:]).shape
+        embedded = len(embeddings) == 1 and _on_grid(embeddings[0], (rows, cols)) is not None
+        return cls((rows, cols), embedded)
 
 
-def mixed_features(backbone: Backbone, images: Tensor, layout: TokenLayout, box: Box) -> Tensor:
+@uncompiled
+def draw_box(grid: Grid) -> Patch:
+    """Draw the x1, y1, x2, y2 of the tokens to swap."""
+    # Draw from torch's CPU generator, which mmbatch's loops seed for each step.
+    return draw_patch(int(torch.randint(2**62, (), device='cpu')), grid)
+
+
+def mixed_features(backbone: Backbone, images: Tensor, layout: TokenLayout, box: Patch) -> Tensor:
     """Return the backbone's features, with ``box`` swapped within each pair of samples."""
     if layout.embedded:
         with _after_embedding(
@@ -58,7 +64,7 @@ def mixed_features(backbone: Backbone, images: Tensor, layout: TokenLayout, box:
 
 
 @uncompiled
-def swap_tokens(tokens: Tensor, grid: Grid, box: Box) -> Tensor:
+def swap_tokens(tokens: Tensor, grid: Grid, box: Patch) -> Tensor:
     """Return a copy of ``tokens`` with ``box`` swapped within each pair of samples."""
     x1, y1, x2, y2 = box
     swapped = tokens.clone()

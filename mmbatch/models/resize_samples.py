@@ -9,10 +9,8 @@ from torch import Tensor
 from mmbatch.errors import InputError
 from mmbatch.hosts import FIELD_KINDS
 from mmbatch.hosts.mmengine.structures import copy_element, data_names
-from mmbatch.ops.resizing.batches import is_tv_tensor
-from mmbatch.ops.resizing.image import Shape
-from mmbatch.ops.resizing.targets import Stretch
-from mmbatch.transforms.target_fields import keep_square, resize_maps
+from mmbatch.ops.resizing.image import Shape, is_tv_tensor
+from mmbatch.ops.resizing.targets import Stretch, keep_square, resize_maps
 from mmbatch.transforms.target_resizer import TargetResizer, may_be_coordinates
 
 _ENCODED_FIELDS = {name for name, kind in FIELD_KINDS.items() if kind == 'encoded'}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from mmengine import registry as root
@@ -15,29 +15,68 @@ from mmbatch.errors import InputError, check_choice, check_flag, check_int, chec
 from mmbatch.hosts.private_names import require_private_names
 from mmbatch.models.backbones import Backbone, Grid, build_backbone
 from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
-from mmbatch.models.mix_token import (
-    Box,
-    TokenLayout,
-    find_token_layout,
-    mixed_features,
-    swap_tokens,
-)
+from mmbatch.models.mix_token import TokenLayout, draw_box, mixed_features, swap_tokens
 from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
-from mmbatch.models.token_settings import (
-    SETTINGS_KEY,
-    TokenSettings,
-    settings_from_tensor,
-    settings_to_tensor,
-)
 from mmbatch.ops.eager import mark_static_shape, uncompiled
-from mmbatch.ops.mixing.draw import draw_patches
 from mmbatch.ops.tokens.targets import TokenTargets
 from mmbatch.registry import MODELS
 
+#: The key under which a state dict stores the settings.
+SETTINGS_KEY = 'token_settings'
+_CLASS_TARGETS = ('label', 'teacher')
+_MIX_TOKEN = (False, True, None)
 Config = Mapping[str, Any]
 Targets = Tensor | TokenTargets | Callable[..., Tensor | TokenTargets] | None
 Samples = Sequence[BaseDataElement] | None
+
+
+class TokenSettings(NamedTuple):
+    """The three arguments of ``TokenLabelClassifier`` that have these names."""
+
+    class_target: str = 'label'
+    temperature: float = 4.0
+    token_vote: float = 0.0
+
+    def override(
+        self, class_target: str | None, temperature: float | None, token_vote: float | None
+    ) -> 'TokenSettings':
+        """Return a copy in which each argument that is not None replaces the current value."""
+        class_target = self.class_target if class_target is None else class_target
+        temperature = self.temperature if temperature is None else temperature
+        token_vote = self.token_vote if token_vote is None else token_vote
+        return TokenSettings(
+            check_choice('class_target', class_target, _CLASS_TARGETS),
+            check_number('temperature', temperature, 0.01, 100),
+            check_number('token_vote', token_vote),
+        )
+
+
+#: The settings of LV-ViT (Jiang et al. 2021).
+_LV_VIT = TokenSettings('teacher', 1.0, 0.5)
+
+
+def _settings_to_tensor(settings: TokenSettings, mix_token: bool | None) -> Tensor:
+    """Encode the settings as a tensor, since weight averaging and safetensors take only tensors."""
+    target, mixing = _CLASS_TARGETS.index(settings.class_target), _MIX_TOKEN.index(mix_token)
+    return torch.tensor([target, *settings[1:], mixing], dtype=torch.float64, device='cpu')
+
+
+def _settings_from_tensor(record: Tensor | None) -> tuple[TokenSettings, bool | None]:
+    """Decode the settings and ``mix_token``. Those that a checkpoint lacks get LV-ViT's values."""
+    if record is None:
+        return _LV_VIT, True
+    values = record.tolist() if record.ndim == 1 else []
+    if len(values) == 3:
+        values.append(_MIX_TOKEN.index(True))
+    if len(values) != 4 or values[0] not in (0, 1) or values[3] not in (0, 1, 2):
+        raise InputError(
+            f"The checkpoint's {SETTINGS_KEY} must be a class target of 0 or 1, a temperature, a "
+            f'vote and a mix_token of 0 to 2, but is {record.tolist()!s:.80}.'
+        )
+    target, temperature, vote, mixing = values
+    settings = TokenSettings().override(_CLASS_TARGETS[int(target)], temperature, vote)
+    return settings, _MIX_TOKEN[int(mixing)]
 
 
 @MODELS.register_module()
@@ -185,7 +224,7 @@ class TokenLabelClassifier(BaseModel):
         box = None
         if self._uses_mix_token(inputs):
             layout = self.layout(inputs)
-            box = _draw_box(layout.grid)
+            box = draw_box(layout.grid)
             features = mixed_features(self.backbone, inputs, layout, box)
         else:
             features = self._features(inputs)
@@ -257,11 +296,10 @@ class TokenLabelClassifier(BaseModel):
         """Return the backbone's token grid for images of this shape."""
         shape = tuple(inputs.shape[2:])
         if shape not in self._layouts:
-            self._layouts[shape] = find_token_layout(self.backbone, inputs)
+            self._layouts[shape] = TokenLayout.find(self.backbone, inputs)
         if self._layouts[shape].embedded:
-            mark_static_shape(
-                inputs
-            )  # torch can't compile a position embedding's resize to any size.
+            # torch can't compile the resize of a position embedding for a size that varies.
+            mark_static_shape(inputs)
         return self._layouts[shape]
 
     def _uses_mix_token(self, inputs: Tensor) -> bool:
@@ -274,14 +312,14 @@ class TokenLabelClassifier(BaseModel):
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.token_head is not None:
-            destination[prefix + SETTINGS_KEY] = settings_to_tensor(self.settings, self.mix_token)
+            destination[prefix + SETTINGS_KEY] = _settings_to_tensor(self.settings, self.mix_token)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, *others: object
     ) -> None:
         record = state_dict.pop(prefix + SETTINGS_KEY, None)  # The caller passes a copy.
         if self.token_head is not None and f'{prefix}token_head.weight' in state_dict:
-            settings, mixing = settings_from_tensor(record)
+            settings, mixing = _settings_from_tensor(record)
             settings = settings.override(*self._given_settings)
             mixing = self.mix_token if self._mix_token_given else mixing
             if (settings, mixing) != (self.settings, self.mix_token):
@@ -307,20 +345,11 @@ class TokenLabelClassifier(BaseModel):
         return TokenLabelMixup(0.0, label_smoothing=smoothing, num_classes=self.num_classes)
 
 
-@uncompiled
-def _draw_box(grid: Grid) -> Box:
-    # Draw from torch's CPU generator, which mmbatch's loops seed for each step.
-    return draw_patches(int(torch.randint(2**62, (), device='cpu')), grid, alpha=1.0)
-
-
 def _build_preprocessor(given: Config | nn.Module | None, backbone: Backbone) -> nn.Module:
     if isinstance(given, nn.Module):
         return given
-    config = dict(given or {})
-    if config.setdefault('type', 'mmbatch.ClsDataPreprocessor') in (
-        'mmbatch.ClsDataPreprocessor',
-        ClsDataPreprocessor,
-    ):
+    config: dict[str, Any] = {'type': 'mmbatch.ClsDataPreprocessor', **(given or {})}
+    if config['type'] in ('mmbatch.ClsDataPreprocessor', ClsDataPreprocessor):
         trained_with = getattr(backbone.net, 'pretrained_cfg', {})
         for name in {'mean', 'std'} & trained_with.keys():
             config.setdefault(name, [255 * value for value in trained_with[name]])

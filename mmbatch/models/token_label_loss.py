@@ -10,12 +10,13 @@ from mmbatch.errors import InputError, check_flag, check_number
 from mmbatch.ops.checks import describe
 from mmbatch.ops.devices import at_least_float32, move
 from mmbatch.ops.eager import uncompiled
-from mmbatch.ops.tokens.soft_cross_entropy import (
+from mmbatch.ops.tokens.targets import (
+    TokenTargets,
+    blend,
     correct_by_label,
     cross_entropy,
     token_cross_entropy,
 )
-from mmbatch.ops.tokens.targets import TokenTargets, blend
 from mmbatch.registry import MODELS
 
 Outputs = Tensor | Sequence[Any]

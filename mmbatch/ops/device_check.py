@@ -11,12 +11,11 @@ from mmbatch.ops.buffer_pool import CPU
 from mmbatch.ops.devices import move
 from mmbatch.ops.mixing.images import mix_batch
 from mmbatch.ops.mixing.mixer import Mixer
-from mmbatch.ops.resizing.batches import MODES, resize_images, resize_nearest
+from mmbatch.ops.resizing.image import MODES, resize_images, resize_nearest
 from mmbatch.ops.roi.align import choose_backend, roi_align
 from mmbatch.ops.roi.backends import candidates, why_unusable
 from mmbatch.ops.tokens.label_maps import LabelMaps
-from mmbatch.ops.tokens.soft_cross_entropy import token_cross_entropy
-from mmbatch.ops.tokens.targets import TokenTargets
+from mmbatch.ops.tokens.targets import TokenTargets, token_cross_entropy
 
 #: Returns a seeded random tensor of a shape, on the device and in the dtype being checked.
 TensorFactory = Callable[..., Tensor]

@@ -13,8 +13,7 @@ from mmbatch.context import Scale, current_runner
 from mmbatch.datasets.aspect_ratios import find_aspect_ratios
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_int, check_seed
 from mmbatch.hosts import has_class_name
-from mmbatch.plan.blocks import Block
-from mmbatch.plan.orders import blocks_from_order, evaluation_blocks
+from mmbatch.plan.blocks import Block, blocks_from_order, evaluation_blocks
 from mmbatch.plan.progressive import Growth, heights_in_use, shares_of_compute
 from mmbatch.plan.scale_schedule import ScaleSchedule
 from mmbatch.plan.scales import Scales

@@ -23,8 +23,7 @@ from mmbatch.datasets.wrappers import (
 from mmbatch.errors import InputError, InputTypeError
 from mmbatch.hosts import PARTNER_METHODS, has_class_name, has_role
 from mmbatch.hosts.private_names import require_private_names
-from mmbatch.plan.partners import Partners
-from mmbatch.plan.shares import Shares
+from mmbatch.plan.shares import Partners, Shares
 from mmbatch.registry import TRANSFORMS
 from mmbatch.samplers.recent import any_index
 

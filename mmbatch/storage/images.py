@@ -44,11 +44,7 @@ def read_image(path: str | os.PathLike[str], min_side: int | None = None) -> np.
     With ``min_side``, a large JPEG is decoded at a half, a quarter or an eighth of its size, which
     is far quicker, as long as its short side keeps that many pixels.
     """
-    try:
-        with open(path, 'rb', buffering=0) as file:
-            data = file.read()
-    except OSError as error:
-        raise InputError(f"Can't read the image {path}: {error.strerror}.") from error
+    data = read_image_bytes(path)
     try:
         img = _decode(data, min_side, os.fspath(path)) if data else None
     except (OSError, SyntaxError):  # Pillow raises these for bytes that it can't parse.
@@ -68,6 +64,14 @@ def read_image(path: str | os.PathLike[str], min_side: int | None = None) -> np.
         os.fspath(path),
         'or not a JPEG, PNG, BMP, WebP, TIFF or PPM file. Replace or remove it.',
     )
+
+
+def read_image_bytes(path: str | os.PathLike[str]) -> bytes:
+    try:
+        with open(path, 'rb', buffering=0) as file:
+            return file.read()
+    except OSError as error:
+        raise InputError(f"Can't read the image {path}: {error.strerror}.") from error
 
 
 def _decode(data: bytes, min_side: int | None, path: str) -> np.ndarray | None:

@@ -1,1 +1,1 @@
-"""The steps of a pipeline."""
+"""The transforms of a dataset's pipeline."""

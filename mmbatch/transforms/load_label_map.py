@@ -11,13 +11,7 @@ import numpy as np
 from mmbatch.context import foreign
 from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.hosts.mmengine.structures import Results
-from mmbatch.label_maps.files import (
-    map_name,
-    map_names,
-    missing_map,
-    present_maps,
-    read_map,
-)
+from mmbatch.label_maps.files import check_maps_exist, map_name, read_map
 from mmbatch.label_maps.manifest import Manifest
 from mmbatch.label_maps.store import MapStore
 from mmbatch.registry import TRANSFORMS
@@ -101,15 +95,8 @@ class LoadLabelMap:
         command = shlex.join(['mmbatch', 'label', folder, self.root])
         if self._store:
             self._check_unknown_names(self._store, folder, names, command)
-            return
-        wanted = map_names(names)
-        if outside := [image for image in names if image.startswith('../')]:
-            raise InputError(
-                f'{outside[0]} is outside the image folder, so it has no place in {self.root}. '
-                'Set data_root to a folder that holds all the images.'
-            )
-        if missing := wanted.keys() - present_maps(self.root, wanted):
-            raise missing_map(os.path.join(self.root, min(missing)), len(missing) - 1, command)
+        else:
+            check_maps_exist(self.root, names, command)
 
     def _read(self, results: Results, name: str) -> np.ndarray:
         if self._store is None:
@@ -122,7 +109,7 @@ class LoadLabelMap:
     def _check_unknown_names(
         self, store: MapStore, folder: str, names: Sequence[str], command: str
     ) -> None:
-        unknown = store.strangers(names)
+        unknown = store.unknown_names(names)
         for name in unknown[:: len(unknown) // _MAX_UNKNOWN_CHECKED + 1]:
             if store.find(path := os.path.join(folder, name), name) is None:
                 with contextlib.suppress(DamagedFileError):  # The loader will skip it.

@@ -19,14 +19,12 @@ from mmbatch.errors import (
 from mmbatch.hosts import FIELD_KINDS
 from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.ops.lazy.geometry import Fitted
-from mmbatch.ops.resizing.batches import is_tv_tensor
-from mmbatch.ops.resizing.image import INTERPOLATIONS, Shape, fit_array, fit_tensor
-from mmbatch.ops.resizing.targets import Stretch
+from mmbatch.ops.resizing.image import INTERPOLATIONS, Shape, fit_array, fit_tensor, is_tv_tensor
+from mmbatch.ops.resizing.targets import Stretch, resize_maps
 from mmbatch.registry import TRANSFORMS
 from mmbatch.storage.images import check_scale
 from mmbatch.transforms import pose_resize as pose
 from mmbatch.transforms.geometry import ImageTransform, apply_move
-from mmbatch.transforms.target_fields import resize_maps
 from mmbatch.transforms.target_resizer import TargetResizer
 
 AnyImage = np.ndarray | torch.Tensor | Image.Image
@@ -149,7 +147,7 @@ class _SampleResizer(TargetResizer):
         super().__init__('ResizeToPlan', self.stretch_of(image), seg_pad_value)
 
     def resize_value(self, value: Any, key: object) -> Any:
-        if _is_tv_image(value):
+        if is_tv_tensor(value, 'Image', 'Video'):
             return self._resize_image(value.as_subclass(torch.Tensor)).as_subclass(type(value))
         if value is self.image and not is_tv_tensor(value):
             return self._resize_image(value)
@@ -197,7 +195,7 @@ def _find_image(sample: Any) -> object:
     if getattr(first, 'ndim', 0) > 1 and not is_tv_tensor(first):
         return first
     values = list(_flatten(sample))
-    images = [value for value in values if isinstance(value, Image.Image) or _is_tv_image(value)]
+    images = [v for v in values if isinstance(v, Image.Image) or is_tv_tensor(v, 'Image', 'Video')]
     found = images or list(filter(is_tv_tensor, values))
     if not found and isinstance(sample, Mapping):
         raise InputError(
@@ -213,10 +211,6 @@ def _flatten(value: object) -> Iterator[object]:
             yield from _flatten(item)
     else:
         yield value
-
-
-def _is_tv_image(value: object) -> bool:
-    return is_tv_tensor(value, 'Image') or is_tv_tensor(value, 'Video')
 
 
 def _shape(image: object) -> Shape:

@@ -26,12 +26,16 @@ from mmbatch.errors import InputError
 from mmbatch.hosts import FIELD_KINDS
 from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.ops.checks import describe
-from mmbatch.ops.resizing.batches import Array, is_tv_tensor
-from mmbatch.ops.resizing.image import Shape
-from mmbatch.ops.resizing.targets import Stretch, is_float, resize_tv_tensor
+from mmbatch.ops.resizing.image import Array, Shape, is_tv_tensor
+from mmbatch.ops.resizing.targets import (
+    Stretch,
+    is_float,
+    keep_square,
+    resize_maps,
+    resize_tv_tensor,
+)
 from mmbatch.ops.tokens.label_maps import LabelMaps
 from mmbatch.transforms.geometry import MOVES
-from mmbatch.transforms.target_fields import RESIZED_KINDS, keep_square, resize_field, resize_maps
 
 _GEOMETRY_KEY = re.compile(
     r'(box|boxes|points|kpts|landmarks|joints|centers|centres|centroids|corners|coords|polygons|'
@@ -46,6 +50,8 @@ _MAX_COORDINATES = 399  # COCO-WholeBody's 133 keypoints, each with x, y and a v
 _ARRAYS = (Tensor, np.ndarray)
 _PLAIN_TYPES = {bool, int, float, str, type(None)}
 _SCALARS = (*_PLAIN_TYPES, np.generic, bytes, PurePath, Enum)
+#: The kinds in ``FIELD_KINDS`` that ``_resize_field`` takes.
+_RESIZED_KINDS = {'boxes', 'points', 'areas', 'polygons', 'masks', 'classes', 'heatmaps'}
 
 
 class TargetResizer:
@@ -72,7 +78,7 @@ class TargetResizer:
         """
         for key in keys:
             value, kind = fields[key], FIELD_KINDS.get(key)
-            if kind in RESIZED_KINDS:
+            if kind in _RESIZED_KINDS:
                 resize = self.resize_value if isinstance(value, _ARRAYS) else self.resize
                 fields[key] = resize(value, key)
                 if key == 'heatmap_mask' and 'heatmaps' not in fields:
@@ -118,10 +124,10 @@ class TargetResizer:
             return value if self.check_only else resize_tv_tensor(value, stretch, fill)
         if value is None or isinstance(value, str):
             return value
-        if kind in RESIZED_KINDS and (kind == 'areas' or not isinstance(value, _SCALARS)):
+        if kind in _RESIZED_KINDS and (kind == 'areas' or not isinstance(value, _SCALARS)):
             if self.check_only:
                 return value
-            return resize_field(str(key), value, stretch, self.seg_pad_value)
+            return _resize_field(str(key), value, stretch, self.seg_pad_value)
         if key is None and isinstance(value, _ARRAYS) and value.shape[-2:] == stretch.old:
             return value if self.check_only else resize_maps('mask', value, stretch, False)
         if not self._is_unaffected(value, key, kind):
@@ -137,7 +143,7 @@ class TargetResizer:
         if isinstance(value, LabelMaps):  # They cover the whole image, so padding would shift them.
             return not self.stretch.pads
         if isinstance(value, _SCALARS) or (isinstance(value, (list, tuple)) and not value):
-            return kind not in RESIZED_KINDS
+            return kind not in _RESIZED_KINDS
         if kind or isinstance(value, Image.Image):
             return False
         if key is not None:
@@ -250,3 +256,70 @@ def _holds_only_scalars(items: Sequence[Any]) -> bool:
     if types <= {list, tuple}:
         return _holds_only_scalars(list(chain.from_iterable(items)))
     return all(issubclass(cls, _SCALARS) for cls in types)
+
+
+def _resize_field(name: str, target: Any, stretch: Stretch, seg_pad_value: int) -> Any:
+    """Resize the target that is stored under ``name``, as its kind in ``FIELD_KINDS`` requires."""
+    kind = FIELD_KINDS[name]
+    if kind == 'boxes':
+        return _resize_boxes(name, target, stretch)
+    if kind == 'points':
+        if (columns := np.shape(target)[-1]) > 4:
+            raise InputError(
+                f'{name!r} has rows of {columns} numbers, but a resize takes one point in each '
+                'row. Reshape it to (..., 2), or to (..., 3) with the visibility.'
+            )
+        return stretch.points(target)
+    if kind == 'areas':
+        return stretch.areas(target)
+    if kind == 'polygons':
+        return stretch.polygons(target)
+    if isinstance(target, (Tensor, np.ndarray)):
+        if name == 'mask' and target.ndim < 2:  # It selects tokens or samples, and not pixels.
+            return target
+        _check_map_shape(name, target, stretch.old)
+    fill = seg_pad_value if kind == 'classes' else 0
+    return resize_maps(name, target, stretch, kind == 'heatmaps', fill)
+
+
+def _check_map_shape(name: str, maps: Array, image_shape: tuple[int, int]) -> None:
+    """Raise if the last two axes of ``maps`` are probably not a height and a width."""
+    if maps.shape[-2:] == image_shape:
+        return
+    # The hosts' keys may hold maps at a stride. A plain 'mask' of another size may be a text's.
+    if name == 'mask' or (maps.ndim > 2 and maps.shape[-3:-1] == image_shape):
+        raise InputError(
+            f'A resize takes {name!r} as (..., H, W) for an image of {image_shape}, but got '
+            f"{describe(maps)}. Move any channels to the front. If it doesn't cover the image, "
+            f"store it under the key 'raw_{name}'."
+        )
+
+
+def _check_columns(name: str, boxes: Array, stretch: Stretch) -> None:
+    """Raise if the extra columns belong to a rotated box or a quadrilateral, and not to a score."""
+    if (columns := np.shape(boxes)[-1]) <= 4:
+        return
+    if columns != 8:
+        # If both axes scale alike, (cx, cy, w, h, angle) scales as (x1, y1, x2, y2, score) does.
+        if stretch.x == stretch.y or getattr(boxes, 'is_meta', False):
+            return
+        rows = boxes if isinstance(boxes, Tensor) else np.asarray(boxes)
+        if not (rows[..., :2] > rows[..., 2:4]).any():
+            return
+    raise InputError(
+        f'{name!r} has {columns} columns that are not x1, y1, x2, y2 and a score or label. Give '
+        "rotated boxes as box objects, such as mmrotate's, and corners as (N, 4, 2)."
+    )
+
+
+def _resize_boxes(name: str, boxes: Any, stretch: Stretch) -> Any:
+    if not hasattr(boxes, 'box_dim'):
+        _check_columns(name, boxes, stretch)
+        return stretch.boxes(boxes)
+    if boxes.box_dim == 4:
+        scaled = copy.copy(boxes)
+        scaled.tensor = stretch.boxes(boxes.tensor)
+    else:
+        scaled = copy.deepcopy(boxes)
+        scaled.rescale_((stretch.x, stretch.y))
+    return scaled

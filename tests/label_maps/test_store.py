@@ -12,9 +12,8 @@ import torch
 import mmbatch
 from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.label_maps.encoding import kept_classes, reduce_logits
-from mmbatch.label_maps.image_keys import ImageKeys
 from mmbatch.label_maps.manifest import Manifest
-from mmbatch.label_maps.store import MapStore, PartWriter
+from mmbatch.label_maps.store import ImageKeys, MapStore, PartWriter
 from tests.harness.token_runs import (
     COLOURS,
     colour_teacher,

@@ -15,7 +15,7 @@ from mmengine.structures import BaseDataElement, InstanceData, PixelData
 
 from mmbatch import BatchSyncRandomResize, compat
 from mmbatch.errors import InputError
-from mmbatch.ops.resizing.batches import MODES
+from mmbatch.ops.resizing.image import MODES
 
 compat.apply()
 

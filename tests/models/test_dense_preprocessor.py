@@ -16,7 +16,7 @@ from mmbatch.models.dense_preprocessor import (
     PoseDataPreprocessor,
     move_samples,
 )
-from mmbatch.ops.resizing.batches import MODES
+from mmbatch.ops.resizing.image import MODES
 from tests.harness.same import assert_same
 
 compat.apply()

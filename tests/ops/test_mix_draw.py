@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmbatch.ops.mixing.draw import UNMIXED, MixRule, draw_patches
+from mmbatch.ops.mixing.draw import UNMIXED, MixRule, draw_patch
 
 DEFAULTS = dict(
     mixup_alpha=1.0,
@@ -60,7 +60,7 @@ def test_patches_lie_inside_the_image_and_their_area_is_the_share(key, height, w
     for share, (x1, y1, x2, y2) in cutmix.draw(key, 4, (height, width)):
         assert 0 <= x1 <= x2 <= width and 0 <= y1 <= y2 <= height
         assert share == (x2 - x1) * (y2 - y1) / (height * width)
-    x1, y1, x2, y2 = draw_patches(key, (height, width))
+    x1, y1, x2, y2 = draw_patch(key, (height, width))
     assert 0 <= x1 <= x2 <= width and 0 <= y1 <= y2 <= height
 
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmbatch.ops.resizing.batches import MODES, resize_images, resize_nearest
+from mmbatch.ops.resizing.image import MODES, resize_images, resize_nearest
 
 shapes = st.tuples(st.integers(1, 50), st.integers(1, 50))
 TOLERANCES = {

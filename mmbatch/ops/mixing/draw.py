@@ -102,10 +102,10 @@ class MixRule:
         return Blend((x2 - x1) * (y2 - y1) / math.prod(shape), patch)
 
 
-def draw_patches(key: int, shape: tuple[int, int], alpha: float = 1.0) -> Patch:
+def draw_patch(key: int, shape: tuple[int, int]) -> Patch:
     """Draw the x1, y1, x2, y2 that partners swap on a (rows, columns) grid, as CutMix does."""
     random = Random(key)
-    return _clipped_patch(random, shape, random.betavariate(alpha, alpha))
+    return _clipped_patch(random, shape, random.betavariate(1.0, 1.0))
 
 
 def _clipped_patch(random: Random, shape: tuple[int, int], area: float) -> Patch:

@@ -61,6 +61,10 @@ class Mixer:
                 f'Give label_size or patch_size, but not both: got {label_size} and {patch_size}.'
             )
         self.seed = None if seed is None else check_seed(seed)
+        self._init_state()
+
+    def _init_state(self) -> None:
+        """Set the attributes that change during a run."""
         self.mixup_enabled = True
 
     def draw(self, key: int | None, count: int, images: Tensor) -> MixDraw:

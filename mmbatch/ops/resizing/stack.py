@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmbatch.ops.buffer_pool import empty
 from mmbatch.ops.devices import empty_to_move, is_pageable, move
-from mmbatch.ops.resizing.batches import OPENCV_MODES, fill_margins, for_each_image, resize_images
+from mmbatch.ops.resizing.image import OPENCV_MODES, fill_margins, for_each_image, resize_images
 
 #: (C, H, W) images of any sizes, or a stacked (B, C, H, W) batch.
 Images = Sequence[Tensor] | Tensor

@@ -1,25 +1,38 @@
 """Resizes boxes, points, masks and heatmaps. The arguments are never written to."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mmbatch.errors import InputError
+from mmbatch.errors import InputError, InputTypeError
 from mmbatch.ops.buffer_pool import empty_array
+from mmbatch.ops.checks import describe
 from mmbatch.ops.devices import at_least_float32
-from mmbatch.ops.resizing.batches import (
+from mmbatch.ops.resizing.image import (
     Array,
     fill_margins,
+    fit_tensor,
     is_tv_tensor,
     resize_images,
     resize_nearest,
 )
-from mmbatch.ops.resizing.image import fit_tensor
 
 Polygons = Array | Sequence['Polygons']
+
+
+class Masks(Protocol):
+    """The attributes that mmdet's ``BitmapMasks`` and ``PolygonMasks`` share."""
+
+    masks: Polygons
+    height: int
+    width: int
+
+
+Maps = Array | Masks | list['Maps']
 
 
 class Stretch:
@@ -76,9 +89,7 @@ class Stretch:
         return resize_nearest(masks, self.shape(masks.shape[-2:]))
 
     def heatmaps(self, heatmaps: Array) -> Array:
-        """Resize (..., H, W) maps at their stride. Floats are interpolated, and others are not."""
-        if not is_float(heatmaps):
-            return self.masks(heatmaps)
+        """Resize (..., H, W) maps of floats by interpolation. They keep their stride."""
         if isinstance(heatmaps, np.ndarray):
             return np.asarray(self.heatmaps(torch.from_numpy(heatmaps.copy())))
         shape = self.shape(heatmaps.shape[-2:])
@@ -106,7 +117,7 @@ def resize_tv_tensor(value: Any, stretch: Stretch, fill: int = 0) -> Tensor:
     from torchvision import tv_tensors
     from torchvision.transforms.v2.functional import resize
 
-    if is_tv_tensor(value, 'BoundingBoxes') or is_tv_tensor(value, 'KeyPoints'):
+    if is_tv_tensor(value, 'BoundingBoxes', 'KeyPoints'):
         resized = resize(value, list(stretch.shape(value.canvas_size)))
         return tv_tensors.wrap(resized, like=value, canvas_size=stretch.padded(value.canvas_size))
     if not isinstance(value, (tv_tensors.Mask, tv_tensors.Image, tv_tensors.Video)):
@@ -119,6 +130,64 @@ def resize_tv_tensor(value: Any, stretch: Stretch, fill: int = 0) -> Tensor:
         return tv_tensors.wrap(pad_maps(stretch.masks(plain), full, fill), like=value)
     resized = fit_tensor(plain, stretch.shape(plain.shape[-2:]), full, 'bilinear', False, (0,))
     return tv_tensors.wrap(resized, like=value)
+
+
+def resize_maps(name: str, maps: Maps, stretch: Stretch, blend: bool, fill: int = 0) -> Maps:
+    """Resize and pad (..., H, W) maps, mmdet's masks, or a list of these. Each keeps its stride.
+
+    Floats are interpolated if ``blend`` is set. Otherwise each pixel takes the nearest value.
+    """
+    if isinstance(maps, (Tensor, np.ndarray)) and maps.ndim > 1:
+        blend = blend and is_float(maps) and not is_tv_tensor(maps, 'Mask')
+        resized = stretch.heatmaps(maps) if blend else stretch.masks(maps)
+        return pad_maps(resized, stretch.padded(maps.shape[-2:]), fill)
+    if isinstance(maps, (list, tuple)):
+        return [resize_maps(name, level, stretch, blend, fill) for level in maps]
+    if isinstance(maps, (Tensor, np.ndarray)) or not hasattr(maps, 'masks'):
+        raise InputTypeError(
+            f"A resize takes '{name}' as a (..., H, W) array or tensor, or as mmdet's masks, but "
+            f'got {describe(maps)}. Convert it with numpy.array first.'
+        )
+    masks, data = copy.copy(maps), maps.masks
+    masks.height, masks.width = stretch.shape(shape := (maps.height, maps.width))
+    masks.masks = stretch.masks(data) if isinstance(data, np.ndarray) else stretch.polygons(data)
+    return pad_masks(masks, stretch.padded(shape), fill)
+
+
+def pad_maps(maps: Array, shape: tuple[int, int], value: float = 0) -> Array:
+    """Pad (..., H, W) at the bottom and the right to at least ``shape``."""
+    height, width = maps.shape[-2:]
+    full = (*maps.shape[:-2], max(height, shape[0]), max(width, shape[1]))
+    if full == maps.shape:
+        return maps
+    padded: Any = (
+        maps.new_empty(full) if isinstance(maps, Tensor) else empty_array(full, maps.dtype)
+    )
+    padded[..., :height, :width] = maps
+    fill_margins(padded, height, width, value)
+    return padded
+
+
+def pad_masks(masks: Array | Masks, shape: tuple[int, int], fill: int) -> Array | Masks:
+    """Pad an array of masks or mmdet's masks at the bottom and the right, to at least ``shape``."""
+    if isinstance(masks, (Tensor, np.ndarray)):
+        return pad_maps(masks, shape, fill)
+    padded = copy.copy(masks)
+    padded.height, padded.width = max(masks.height, shape[0]), max(masks.width, shape[1])
+    if isinstance(masks.masks, np.ndarray):
+        padded.masks = pad_maps(masks.masks, shape, fill)
+    return padded
+
+
+def keep_square(old: Maps, resized: Maps) -> Maps:
+    """Pad a resized ``heatmap_mask`` to a square, if it was square before the resize.
+
+    The heads of YOLOX-Pose and RTMO divide both x and y by the mask's width when they sample it.
+    """
+    if not isinstance(old, (Tensor, np.ndarray)) or old.shape[-2] != old.shape[-1]:
+        return resized
+    side = max((mask := cast(Array, resized)).shape[-2:])
+    return pad_maps(mask, (side, side))
 
 
 def is_float(array: Array) -> bool:
@@ -134,17 +203,3 @@ def _as_floats(values: Polygons) -> Any:
         return values if values.is_floating_point() else values.float()
     array = np.asarray(values)
     return array if array.dtype.kind == 'f' else array.astype(np.float32)
-
-
-def pad_maps(maps: Array, shape: tuple[int, int], value: float = 0) -> Array:
-    """Pad (..., H, W) at the bottom and the right to at least ``shape``."""
-    height, width = maps.shape[-2:]
-    full = (*maps.shape[:-2], max(height, shape[0]), max(width, shape[1]))
-    if full == maps.shape:
-        return maps
-    padded: Any = (
-        maps.new_empty(full) if isinstance(maps, Tensor) else empty_array(full, maps.dtype)
-    )
-    padded[..., :height, :width] = maps
-    fill_margins(padded, height, width, value)
-    return padded
