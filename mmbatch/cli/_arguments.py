@@ -170,12 +170,10 @@ def add_output_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument('--json', action='store_true', help='print JSON alone, in place of tables')
 
 
-def check_output(args: argparse.Namespace) -> None:
+def figure_path(args: argparse.Namespace, cfg: 'Config', name: str) -> Path:
+    """Return where to save the figure: at ``--output``, or as ``name`` in the work folder."""
     if args.output is not None and args.output.suffix.lower() != '.png':
         raise InputError(f'--output must name a .png file, but got {args.output}.')
-
-
-def figure_path(args: argparse.Namespace, cfg: 'Config', name: str) -> Path:
     from mmbatch.engine.launcher import work_dir_of
 
     return (args.output or work_dir_of(cfg) / f'{name}.png').expanduser()
@@ -199,9 +197,8 @@ def print_report(
         sys.stdout.reconfigure(errors='backslashreplace')
     if args.json:
         is_unicode = (sys.stdout.encoding or 'utf').lower().startswith('utf')
-        print(
-            json.dumps({**report, 'figures': list(map(str, figures))}, ensure_ascii=not is_unicode)
-        )
+        values = {**report, 'figures': list(map(str, figures))}
+        print(json.dumps(values, ensure_ascii=not is_unicode))
         return
     print_tables(report)
     for path in figures:

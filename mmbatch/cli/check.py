@@ -25,17 +25,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    _arguments.check_output(args)
     missing_chars: set[str] = set()
     # Configs and datasets may print, which would break the JSON on stdout.
     with redirect_stdout(sys.stderr):
         cfg = _arguments.read_config(args)
+        path = _arguments.figure_path(args, cfg, 'check')
         from mmbatch.report.check.figures import draw_figures
         from mmbatch.report.check.result import check
         from mmbatch.report.display.tables import print_check
 
         checked = check(cfg, args.checkpoint, args.workers)
-        figures = draw_figures(checked, _arguments.figure_path(args, cfg, 'check'), missing_chars)
+        figures = draw_figures(checked, path, missing_chars)
     result = checked.describe([_arguments.font_note(missing_chars)] if missing_chars else [])
     _arguments.print_report(args, {'config': cfg.filename, **result}, figures, print_check)
     return 1 if result['faults'] else 0

@@ -7,7 +7,6 @@ sizes. It needs no download and no package beyond mmbatch's own requirements.
 import argparse
 import tempfile
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 from mmbatch.errors import InputError, check_int
@@ -34,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         folder = work_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        run_demo(folder, steps, partial(print, flush=True))
+        run_demo(folder, steps)
     if work_dir:
         print(f'The images, label maps and checkpoints are in {work_dir}.')
     return 0

@@ -53,7 +53,6 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(
             '--profile times the first batches of the run. Leave --step and --source out.'
         )
-    _arguments.check_output(args)
     # Configs, datasets and hooks may print, which would break the JSON on stdout.
     with redirect_stdout(sys.stderr):
         report, figures = _report(args)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from mmbatch.cli._arguments import add_device_arguments, read_device
 from mmbatch.errors import InputError, check_int
+from mmbatch.storage.text import normalize_accents
 
 if TYPE_CHECKING:
     from mmbatch.engine.labelling import LabellingResult, PredictionStats
@@ -52,13 +53,14 @@ def run(args: argparse.Namespace) -> int:
     shard, (device, workers) = _read_shard(args.shard), read_device(args)
     folder, output = os.path.expanduser(args.images), Path(args.output).expanduser()
     images = find_images(folder)
+    subfolders = sorted({normalize_accents(n.partition('/')[0]) for n in images if '/' in n})
     with explain_errors():
         teacher = _load_teacher(args)
     if args.weights and not args.classes:
-        _check_class_order(teacher, images)
+        _check_class_order(teacher, subfolders)
     teacher.model.to(device)
     print(f'Labelling {len(images):,} images with {teacher.name} on {device}.', flush=True)
-    _note_other_classes(teacher, images)
+    _note_other_classes(teacher, subfolders)
     scale = _resolve_scale(teacher, folder, images, output, scale, batch_size)
     console = Console(stderr=True)
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as bar:
@@ -67,11 +69,8 @@ def run(args: argparse.Namespace) -> int:
         def show(done: int, total: int) -> None:
             # A log file gets no live bar, so it gets a line for each twentieth.
             before = int(bar.tasks[task].completed)
-            if (
-                not console.is_terminal
-                and done < total
-                and done * 20 // total > before * 20 // total
-            ):
+            is_logged = not console.is_terminal and done < total
+            if is_logged and done * 20 // total > before * 20 // total:
                 print(f'{done:,} of {total:,}', file=sys.stderr, flush=True)
             bar.update(task, completed=done, total=total)
 
@@ -168,20 +167,13 @@ def _load_teacher(args: argparse.Namespace) -> 'Teacher':
     return teacher.subset(read_classes(args.subset)) if args.subset else teacher
 
 
-def _folders(images: list[str]) -> list[str]:
-    from mmbatch.storage.text import normalize_accents
-
-    return sorted({normalize_accents(name.partition('/')[0]) for name in images if '/' in name})
-
-
-def _check_class_order(teacher: 'Teacher', images: list[str]) -> None:
+def _check_class_order(teacher: 'Teacher', sorted_order: list[str]) -> None:
     """Require ``--classes`` if timm would sort the class folders differently from mmbatch.
 
     A bare weights file has no class names, so training could not notice that the ids differ.
     """
     from timm.utils import natural_key
 
-    sorted_order = _folders(images)
     timm_order = sorted(sorted_order, key=natural_key)
     if len(sorted_order) == teacher.model.num_classes and sorted_order != timm_order:
         place = next(place for place, name in enumerate(sorted_order) if name != timm_order[place])
@@ -191,9 +183,9 @@ def _check_class_order(teacher: 'Teacher', images: list[str]) -> None:
         )
 
 
-def _note_other_classes(teacher: 'Teacher', images: list[str]) -> None:
+def _note_other_classes(teacher: 'Teacher', folders: list[str]) -> None:
     """Warn early if the folders differ from the teacher's classes, which training would refuse."""
-    known, folders = set(teacher.classes or ()), _folders(images)
+    known = set(teacher.classes or ())
     if teacher.classes and (unknown := [name for name in folders if name not in known]):
         print(
             f"Note: the folder {unknown[0]!r} is not named after one of the teacher's classes "

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TextIO
 
 from mmbatch.cli._arguments import (
@@ -71,22 +71,19 @@ def run(args: argparse.Namespace) -> int:
 @contextmanager
 def _output(path: str | None) -> Iterator[TextIO]:
     """Open a new file for the table, or use standard output. Delete the file if the run fails."""
-    is_unfinished = False
     try:
         if path is None:
             yield sys.stdout
             return
         path = os.path.expanduser(path)
-        # Without the byte-order mark, Excel doesn't read UTF-8.
-        with open(path, 'x', encoding='utf-8-sig', newline='') as file:
-            is_unfinished = True
-            yield file
-        is_unfinished = False
+        with ExitStack() as on_failure:
+            # Without the byte-order mark, Excel doesn't read UTF-8.
+            with open(path, 'x', encoding='utf-8-sig', newline='') as file:
+                on_failure.callback(os.remove, path)
+                yield file
+            on_failure.pop_all()
     except OSError as error:
         raise InputError(f"Can't write to {path or 'the output'}: {error.strerror}.") from error
-    finally:
-        if path and is_unfinished:
-            os.remove(path)
 
 
 def as_text(name: str) -> str:

@@ -37,7 +37,7 @@ _NUMBER_LAST = re.compile(r'(?P<name>.+?)\s*[,;:|\t]\s*"?(?P<id>\d+)(\.0)?"?')
 Lines = list[tuple[int, str]]
 
 
-def class_folders(folder: str) -> list[str]:
+def _class_folders(folder: str) -> list[str]:
     """Return the sorted names of the sub-folders that hold an image."""
     paths = {name: os.path.join(folder, name) for name in os.listdir(folder) if not is_hidden(name)}
     return sorted(
@@ -61,11 +61,11 @@ def read_classes(
     if not isinstance(given, (str, os.PathLike)):
         names = [str(name) for name in given]
     elif not os.path.isdir(path := os.path.expanduser(given)):
-        names = read_class_file(path, labels)
+        names = _read_class_file(path, labels)
     elif manifest := Manifest.read(path):
         names = manifest.classes or []
     else:
-        names = class_folders(path)
+        names = _class_folders(path)
     if not names:
         raise InputError(f'classes={given!r} names no class.')
     names = [normalize_accents(name) for name in names]
@@ -127,7 +127,7 @@ def _check_typed_names(
             )
 
 
-def read_class_file(path: str, labels: Collection[str]) -> list[str]:
+def _read_class_file(path: str, labels: Collection[str]) -> list[str]:
     """Return the class names in the order of their ids.
 
     ``labels`` are those that occur in the data, if known. They help to tell a title from a class:
@@ -166,19 +166,13 @@ def _name_column(lines: Lines, path: str) -> Lines | None:
         return None
     header, *rows = (next(csv.reader([text[:10_000]], delimiter=separator)) for _, text in lines)
     titles = [column_title(cell) for cell in header]
-    names, ids = (
-        [
-            index
-            for each in patterns
-            for index, title in enumerate(titles)
-            if re.fullmatch(each, title)
-        ]
-        for patterns in (_NAME_COLUMNS, _ID_COLUMNS)
-    )
+
+    def holds_numbers(column: int) -> bool:
+        return all(''.join(row[column : column + 1]).strip().isdecimal() for row in rows)
+
+    ids = _matching_columns(titles, _ID_COLUMNS)
     names = [
-        index
-        for index in names
-        if not all(''.join(row[index : index + 1]).strip().isdecimal() for row in rows)
+        index for index in _matching_columns(titles, _NAME_COLUMNS) if not holds_numbers(index)
     ]
     if not names:
         return None
@@ -194,6 +188,11 @@ def _name_column(lines: Lines, path: str) -> Lines | None:
         id_ = next((each for each in map(as_class_id, cells[:-1]) if each is not None), None)
         column.append((number, cells[-1] if id_ is None else f'{id_},{cells[-1]}'))
     return column
+
+
+def _matching_columns(titles: list[str], patterns: Sequence[str]) -> list[int]:
+    """Return the columns whose title matches a pattern, those of the best pattern first."""
+    return [i for each in patterns for i, title in enumerate(titles) if re.fullmatch(each, title)]
 
 
 def _is_a_title(lines: Lines, used: set[str], count: int | None, path: str) -> bool:

@@ -33,7 +33,11 @@ class Detections:
         names = _read_names(images) if images is not None else {}
         # An image whose boxes all score too low is still one that the detector saw.
         found: dict[str, list[list[float]]] = defaultdict(list, {n: [] for n in names.values()})
-        for index, entry in enumerate(_read_list(self.path)):
+        if not isinstance(entries := _read_json(self.path), list):
+            raise InputError(
+                f"{path} must hold a detector's results, {_FORMAT}, but holds no list."
+            )
+        for index, entry in enumerate(entries):
             image, score, (x, y, width, height) = _read_entry(entry, index, self.path, score_thr)
             if self.by_name and image not in names:
                 raise InputError(
@@ -118,16 +122,8 @@ def _read_json(path: str | os.PathLike[str]) -> object:
     try:
         return json.loads(Path(path).expanduser().read_bytes())
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"Can't read {path} as JSON: {getattr(error, 'strerror', None) or error}."
-        ) from error
-
-
-def _read_list(path: str) -> list[object]:
-    entries = _read_json(path)
-    if not isinstance(entries, list):
-        raise InputError(f"{path} must hold a detector's results, {_FORMAT}, but holds no list.")
-    return entries
+        reason = getattr(error, 'strerror', None) or error
+        raise InputError(f"Can't read {path} as JSON: {reason}.") from error
 
 
 def _read_names(path: str | os.PathLike[str]) -> dict[str, str]:

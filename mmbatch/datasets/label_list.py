@@ -56,57 +56,6 @@ class Header:
         """Whether each row is just a path and a label, which can be split without quotes."""
         return len(self.names) == 2 and self.file == 0
 
-    def cells(self, row: str) -> list[str]:
-        return _cells(row, self.separator)
-
-
-def read_header(line: str, row: str, where: str) -> Header | None:
-    """Parse ``line`` as the header above the first ``row``. Return None for a title or a row."""
-    comment, line = line.startswith('#'), line.removeprefix('# ')
-    separator = next((each for each in '\t;,|' if each in line and each in row), ' ')
-    names, cells = _names(line, separator), _cells(row, separator)
-    while names and not names[-1]:
-        names.pop()
-    files, labels = _find_columns(names, _FILE_NAMES), _find_columns(names, _LABEL_NAMES)
-    if len(names) < 2 or (separator == ' ' and not (files and len(names) <= len(cells))):
-        return None
-    if separator != ' ' and not files:
-        files = [index for index, cell in enumerate(cells) if cell.lower().endswith(ALL_SUFFIXES)]
-        if not labels and len(names) == 2 and files != [1] and not _NO_LABEL.fullmatch(names[1]):
-            return None
-    others = [index for index, name in enumerate(names) if name and index not in files]
-    if comment and not (files and labels):
-        return None
-    if not labels and len(others) == 1 and not _NO_LABEL.fullmatch(names[others[0]]):
-        labels = others
-    for columns, name, role in ((files, 'file', 'paths'), (labels, 'label', 'labels')):
-        if len(columns) != 1:
-            raise InputError(
-                f"{where} has the columns {line.strip()[:200]!r}, which don't tell where the "
-                f'{role} are. Name that one column {name!r}.'
-            )
-    return Header(separator, names, files[0], labels[0])
-
-
-def names_a_label_column(line: str) -> bool:
-    return bool(_find_columns(_names(re.sub('[\t;,|]', ' ', line), ' '), _LABEL_NAMES))
-
-
-def _names(line: str, separator: str) -> list[str]:
-    return [column_title(cell) for cell in _cells(line, separator)]
-
-
-def _find_columns(names: list[str], patterns: tuple[str, ...]) -> list[int]:
-    found = ([i for i, name in enumerate(names) if re.fullmatch(each, name)] for each in patterns)
-    return next(filter(None, found), [])
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    if separator == ' ':
-        line = line.strip().replace('\t', ' ')
-    (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
-    return [unquote_cell(cell) or cell for cell in map(str.strip, cells)]
-
 
 @dataclass(frozen=True)
 class LabelList:
@@ -187,8 +136,8 @@ def read_label_list(path: str, folder: str) -> LabelList:
     try:
         if above and first < len(lines):
             number, line = above[-1]
-            if names_a_label_column(line) or not _names_an_image(line, files):
-                header = read_header(line, lines[first][1], f'Line {number} of {path}')
+            if _names_a_label_column(line) or not _names_an_image(line, files):
+                header = _read_header(line, lines[first][1], f'Line {number} of {path}')
         repeated = above.pop()[1] if header else None  # Concatenated lists repeat it.
         body = [each for each in lines[first:] if each[1] != repeated]
         rows = list(_rows(body, header, files, path))
@@ -207,9 +156,8 @@ def read_label_list(path: str, folder: str) -> LabelList:
 
 def _is_a_row(line: str) -> bool:
     if line.lstrip().startswith('#'):
-        return bool(_ENTRY.fullmatch(strip_empty_cells(line))) and not line.lstrip().startswith(
-            '# '
-        )
+        is_comment = line.lstrip().startswith('# ')
+        return not is_comment and bool(_ENTRY.fullmatch(strip_empty_cells(line)))
     return bool(_NAMES_AN_IMAGE.search(line))
 
 
@@ -256,7 +204,7 @@ def _split_line(line: str) -> tuple[str, str, bool] | None:
 
 
 def _split_row(line: str, header: Header) -> tuple[str, str, bool] | None:
-    cells = header.cells(line)
+    cells = _cells(line, header.separator)
     if len(cells) <= max(header.file, header.label) or any(cells[len(header.names) :]):
         return None
     if header.separator == ' ' and len(cells) < len(header.names):  # Any cell may be the lost one.
@@ -322,3 +270,51 @@ def _suspect_labels(rows: list[_Row], path: str) -> Iterator[tuple[str, str]]:
             "If it is a class's name, list the names in classes."
         )
         yield row.label, message
+
+
+def _read_header(line: str, row: str, where: str) -> Header | None:
+    """Parse ``line`` as the header above the first ``row``. Return None for a title or a row."""
+    comment, line = line.startswith('#'), line.removeprefix('# ')
+    separator = next((each for each in '\t;,|' if each in line and each in row), ' ')
+    names, cells = _names(line, separator), _cells(row, separator)
+    while names and not names[-1]:
+        names.pop()
+    files, labels = _find_columns(names, _FILE_NAMES), _find_columns(names, _LABEL_NAMES)
+    if len(names) < 2 or (separator == ' ' and not (files and len(names) <= len(cells))):
+        return None
+    if separator != ' ' and not files:
+        files = [index for index, cell in enumerate(cells) if cell.lower().endswith(ALL_SUFFIXES)]
+        if not labels and len(names) == 2 and files != [1] and not _NO_LABEL.fullmatch(names[1]):
+            return None
+    others = [index for index, name in enumerate(names) if name and index not in files]
+    if comment and not (files and labels):
+        return None
+    if not labels and len(others) == 1 and not _NO_LABEL.fullmatch(names[others[0]]):
+        labels = others
+    for columns, name, role in ((files, 'file', 'paths'), (labels, 'label', 'labels')):
+        if len(columns) != 1:
+            raise InputError(
+                f"{where} has the columns {line.strip()[:200]!r}, which don't tell where the "
+                f'{role} are. Name that one column {name!r}.'
+            )
+    return Header(separator, names, files[0], labels[0])
+
+
+def _names_a_label_column(line: str) -> bool:
+    return bool(_find_columns(_names(re.sub('[\t;,|]', ' ', line), ' '), _LABEL_NAMES))
+
+
+def _names(line: str, separator: str) -> list[str]:
+    return [column_title(cell) for cell in _cells(line, separator)]
+
+
+def _find_columns(names: list[str], patterns: tuple[str, ...]) -> list[int]:
+    found = ([i for i, name in enumerate(names) if re.fullmatch(each, name)] for each in patterns)
+    return next(filter(None, found), [])
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    if separator == ' ':
+        line = line.strip().replace('\t', ' ')
+    (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
+    return [unquote_cell(cell) or cell for cell in map(str.strip, cells)]

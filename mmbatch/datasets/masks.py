@@ -19,7 +19,7 @@ from mmengine.fileio import BaseStorageBackend, LocalBackend, get_file_backend
 from mmengine.logging import print_log
 from PIL import Image
 
-from mmbatch.datasets.wrappers import metainfo_of
+from mmbatch.datasets.wrappers import class_names_of
 from mmbatch.distributed import map_over_ranks
 from mmbatch.errors import InputError
 from mmbatch.storage.atomic import atomic_write
@@ -69,8 +69,7 @@ class MaskClasses:
         label_map = getattr(dataset, 'label_map', None) or {}
         ids = np.array([label_map.get(value, value) for value in ids.tolist()])
         ids[ids == getattr(dataset, 'ignore_index', IGNORED)] = -1
-        names = metainfo_of(dataset).get('classes')
-        return cls(ids, len(names) if isinstance(names, (list, tuple)) else 0)
+        return cls(ids, len(class_names_of(dataset)))
 
 
 def values_in_masks(paths: Sequence[str], backend_args: Mapping[str, object] | None) -> np.ndarray:

@@ -21,10 +21,9 @@ def own_transforms(dataset: Any) -> list[Any]:
     """Return the transforms that this dataset itself runs, except those that a hook turned off."""
     if has_role(dataset, 'mixing_wrappers'):
         require_private_names('reading datasets', dataset)
+        skipped = dataset._skip_type_keys or ()
         named = zip(dataset.pipeline, dataset.pipeline_types, strict=False)
-        return [
-            transform for transform, name in named if name not in (dataset._skip_type_keys or ())
-        ]
+        return [transform for transform, name in named if name not in skipped]
     if has_class_name(dataset, 'PlannedDataset'):  # Its ``pipeline`` is the wrapped dataset's.
         return []
     return _children(getattr(dataset, 'pipeline', None))

@@ -56,10 +56,9 @@ def named_source(dataset_type: str | Callable[..., Any], source_name: str, **opt
 def given_names(dataset: object) -> list[str | None]:
     """Return the name that the user gave each source, or None where there is none."""
     names = [given_name(source) for source in sources_of(dataset)]
-    named = list(filter(None, names))
-    if len(set(named)) < len(named):
-        twice = next(name for name in named if named.count(name) > 1)
-        raise InputError(f'Two sources have the source_name {twice!r}. Give each its own.')
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise InputError(f'Two sources have the source_name {name!r}. Give each its own.')
     return names
 
 

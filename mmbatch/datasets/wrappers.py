@@ -48,11 +48,8 @@ def iter_datasets(dataset: object) -> Iterator[Any]:
 
 def leaf_datasets(dataset: object) -> list[Any]:
     """Return the datasets inside ``dataset`` that hold samples themselves."""
-    return [
-        one
-        for one in iter_datasets(dataset)
-        if len(wrapper_chain(one)) == 1 and not concat_parts(one)
-    ]
+    inner = wrapper_chain(dataset)[-1]
+    return [leaf for part in concat_parts(inner) for leaf in leaf_datasets(part)] or [inner]
 
 
 def inner_index(wrapper: object, index: int) -> int:
@@ -161,3 +158,12 @@ def metainfo_of(dataset: object) -> Mapping[str, object]:
     """Return the dataset's metainfo, or {}. If mmdet gives one for each source, the first."""
     metainfo = getattr(dataset, 'metainfo', None) or {}
     return metainfo[0] if isinstance(metainfo, list) else metainfo
+
+
+def class_names_of(dataset: object) -> list[str]:
+    """Return the class names of the first dataset inside ``dataset`` that has any."""
+    for one in iter_datasets(dataset):
+        names = metainfo_of(one).get('classes', getattr(one, 'classes', None))
+        if isinstance(names, (list, tuple)) and names:
+            return [str(name) for name in names]
+    return []

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,13 @@ RATIO = [3, 1]
 SCALES = [40, 48, 64]
 BATCH_SIZE = 32
 
+_say = partial(print, flush=True)
+
 
 class _RunStats(Hook):
     """Hook that counts the sources and sizes that reach the model, and reports progress."""
 
-    def __init__(self, report: Callable[[str], None]) -> None:
-        self.report = report
+    def __init__(self) -> None:
         self.sources: Counter[str] = Counter()
         self.sizes: Counter[int] = Counter()
         self.metrics: dict[str, float] = {}
@@ -37,42 +39,40 @@ class _RunStats(Hook):
         self.sizes[data_batch['inputs'][0].shape[-1]] += 1
         if (runner.iter + 1) % 100 == 0:
             loss = runner.message_hub.get_scalar('train/loss').mean(50)
-            self.report(f'  step {runner.iter + 1} of {runner.max_iters}, loss {loss:.3f}')
+            _say(f'  step {runner.iter + 1} of {runner.max_iters}, loss {loss:.3f}')
 
     def after_val_epoch(self, runner: Runner, metrics: dict[str, float]) -> None:
         self.metrics = metrics
 
 
-def run_demo(folder: Path, steps: int, report: Callable[[str], None] = print) -> float:
-    """Run the demo in an empty ``folder``. Returns the student's top-1 accuracy, in percent."""
-    report(f'Drawing {len(SHAPES)} shapes: {COUNTS["day"]:,} by day, {COUNTS["night"]} by night.')
+def run_demo(folder: Path, steps: int) -> None:
+    """Run the demo in an empty ``folder``."""
+    _say(f'Drawing {len(SHAPES)} shapes: {COUNTS["day"]:,} by day, {COUNTS["night"]} by night.')
     for source, count in COUNTS.items():
         draw_shapes(folder / 'train' / source, source, count)
         draw_shapes(folder / 'val' / source, source, 180, seed=1)
 
-    report('Training the teacher on plain labels.')
-    teacher_run = _train(_config(folder, steps, student=False), report)
+    _say('Training the teacher on plain labels.')
+    teacher_run = _train(_config(folder, steps, student=False))
 
-    report('Labelling every part of every image with it.')
+    _say('Labelling every part of every image with it.')
     teacher = trained_teacher(str(folder / 'teacher' / f'iter_{steps}.pth'))
     for source in COUNTS:
         images = str(folder / 'train' / source)
         label_images(teacher, images, find_images(images), folder / 'maps' / source, batch_size=64)
 
-    report('Training a smaller student on token labels, mixed sources and changing sizes.')
-    student_run = _train(_config(folder, steps, student=True), report)
+    _say('Training a smaller student on token labels, mixed sources and changing sizes.')
+    student_run = _train(_config(folder, steps, student=True))
     total = student_run.sources.total()
     shares = ', '.join(f'{name} {student_run.sources[name] / total:.1%}' for name in COUNTS)
     sizes = ', '.join(f'{count} of {size} px' for size, count in sorted(student_run.sizes.items()))
-    report(f'Sources that the student received: {shares}. Batches: {sizes}.')
-    accuracy = student_run.metrics['accuracy/top1']
-    report(f'Teacher accuracy on unseen images: {teacher_run.metrics["accuracy/top1"]:.1f}%')
-    report(f'Student accuracy on unseen images: {accuracy:.1f}%')
-    return accuracy
+    _say(f'Sources that the student received: {shares}. Batches: {sizes}.')
+    for name, stats in (('Teacher', teacher_run), ('Student', student_run)):
+        _say(f'{name} accuracy on unseen images: {stats.metrics["accuracy/top1"]:.1f}%')
 
 
-def _train(config: Config, report: Callable[[str], None]) -> _RunStats:
-    runner, stats = build_runner(config), _RunStats(report)
+def _train(config: Config) -> _RunStats:
+    runner, stats = build_runner(config), _RunStats()
     runner.register_hook(stats)
     runner.train()
     return stats

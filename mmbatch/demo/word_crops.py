@@ -1,6 +1,5 @@
 """Word crops and their texts, for the example of batches whose width follows their words."""
 
-import csv
 import os
 
 from mmengine.dataset import BaseDataset
@@ -8,6 +7,7 @@ from mmengine.dataset import BaseDataset
 from mmbatch.errors import InputError
 from mmbatch.registry import DATASETS
 from mmbatch.storage.images import read_image_scale
+from mmbatch.storage.text import read_lines
 
 
 @DATASETS.register_module()
@@ -15,12 +15,8 @@ class WordCrops(BaseDataset):
     """Dataset of word images. ``ann_file`` is tab-separated, with columns ``file`` and ``text``."""
 
     def load_data_list(self) -> list[dict[str, str | int]]:
-        try:
-            with open(self.ann_file, encoding='utf-8-sig', newline='') as file:
-                table = list(csv.reader(file, delimiter='\t', quoting=csv.QUOTE_NONE))
-        except UnicodeError as error:
-            raise InputError(f'{self.ann_file} is not UTF-8 text. Save it as UTF-8.') from error
-        rows = [cells for row in table if any(cells := [cell.strip() for cell in row])]
+        lines = read_lines(self.ann_file)
+        rows = [[cell.strip() for cell in line.split('\t')] for _, line in lines]
         header = [cell.lower() for cell in rows[0]] if rows else []
         entries = [dict(zip(header, row, strict=False)) for row in rows[1:]]
         if not entries or not all(entry.get('file') and 'text' in entry for entry in entries):

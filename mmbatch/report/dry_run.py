@@ -84,34 +84,6 @@ class MockModel(NullObject):
         return self._container.modules()
 
 
-def _preprocessor_config(model: Mapping[str, Any]) -> dict[str, object]:
-    """Return the data preprocessor's config, with the defaults that the model would fill in."""
-    config = dict(model.get('data_preprocessor') or {})
-    cls = model.get('type')
-    with MODELS.switch_scope_and_registry(model.get('_scope_')) as registry:
-        cls = registry.get(cls) if isinstance(cls, str) else cls
-    for base in getattr(cls, '__mro__', ()):
-        if (host := find_host(base.__module__)) and base.__name__ == host.classifier:
-            default_type = f'{host.package}.{host.preprocessor}'
-            config.setdefault('type', default_type)
-            if host.package != 'mmbatch':
-                config.setdefault('batch_augments', model.get('train_cfg'))
-            elif config['type'] == default_type:
-                config = {**_timm_statistics(model.get('backbone')), **config}
-    if '_scope_' in model:
-        config.setdefault('_scope_', model['_scope_'])
-    return {'type': 'BaseDataPreprocessor', **config}
-
-
-def _timm_statistics(backbone: object) -> dict[str, list[float]]:
-    if not isinstance(backbone, str):
-        return {}
-    from timm.models import get_pretrained_cfg
-
-    known = get_pretrained_cfg(backbone)
-    return {k: [255 * value for value in getattr(known, k)] for k in ('mean', 'std') if known}
-
-
 class MockProcessGroup(NullObject):
     """Mock of ``torch.distributed`` for MMEngine, with a chosen rank and world size."""
 
@@ -123,17 +95,6 @@ class MockProcessGroup(NullObject):
 
     def get_rank(self, group: object = None) -> int:
         return self.rank
-
-
-@contextmanager
-def mock_ranks(world_size: int, rank: int) -> Iterator[MockProcessGroup]:
-    """Make MMEngine report a process group, in which every collective call does nothing."""
-    group = MockProcessGroup(world_size, rank)
-    with (
-        replaced(import_module('mmengine.dist.utils'), 'torch_dist', group),
-        replaced(import_module('mmengine.dist.dist'), 'get_world_size', lambda group=None: 1),
-    ):
-        yield group
 
 
 @dataclass(frozen=True)
@@ -262,9 +223,8 @@ class DryRun(Runner):
         return model
 
     def build_visualizer(self, visualizer: object = None) -> Visualizer:
-        return Visualizer.get_instance(
-            self.experiment_name
-        )  # It has no back end, so it writes nothing.
+        # It has no back end, so it writes nothing.
+        return Visualizer.get_instance(self.experiment_name)
 
     def build_logger(self, *args: object, **kwargs: object) -> MMLogger:
         return MMLogger.get_instance(self.experiment_name, log_level='WARNING')
@@ -301,13 +261,22 @@ def dry_run(
     cfg.runner_type, cfg.launcher = DryRun, 'none'
     # MMEngine hands a Runner the logger and the message hub of an earlier one of the same name.
     cfg.experiment_name = f'inspect_{secrets.token_hex(4)}'
+    group = MockProcessGroup(world_size, rank)
     with (
         tempfile.TemporaryDirectory() as cfg.work_dir,
-        mock_ranks(world_size, rank) as group,
+        # MMEngine then reports the mock's ranks, and its collective calls do nothing.
+        replaced(import_module('mmengine.dist.utils'), 'torch_dist', group),
+        replaced(import_module('mmengine.dist.dist'), 'get_world_size', lambda group=None: 1),
         explain_errors(),
     ):
         run: Any = build_runner(cfg)
-        run.group, run.recorded, run.loop = group, recorded, _require_planned_loop(run.train_loop)
+        run.group, run.recorded, run.loop = group, recorded, run.train_loop
+        if not isinstance(run.loop, PlannedLoop):
+            raise InputError(
+                f"The config's train loop is {type(run.loop).__name__}, whose batches mmbatch "
+                "doesn't plan. Use EpochBasedTrainLoop, IterBasedTrainLoop or a subclass of those "
+                'of mmbatch.'
+            )
         run.unfollowed = dict(_skipped_hooks(run))
         run.optim_wrapper = NullObject()
         if recorded:
@@ -324,15 +293,6 @@ def configured_seed(cfg: Config) -> int | None:
     return (cfg.get('randomness') or {}).get('seed')
 
 
-def _require_planned_loop(loop: object) -> PlannedLoop:
-    if not isinstance(loop, PlannedLoop):
-        raise InputError(
-            f"The config's train loop is {type(loop).__name__}, whose batches mmbatch doesn't "
-            'plan. Use EpochBasedTrainLoop, IterBasedTrainLoop or a subclass of those of mmbatch.'
-        )
-    return loop
-
-
 def _skipped_hooks(run: Runner) -> Iterator[tuple[str, dict[str, str]]]:
     """Yield each of the user's hooks that has methods which a dry run doesn't call."""
     for hook in run.hooks:
@@ -343,3 +303,31 @@ def _skipped_hooks(run: Runner) -> Iterator[tuple[str, dict[str, str]]]:
             stages.append('before_train_epoch')
         if stages:
             yield type(hook).__name__, {'skipped': f'is not called here at {", ".join(stages)}'}
+
+
+def _preprocessor_config(model: Mapping[str, Any]) -> dict[str, object]:
+    """Return the data preprocessor's config, with the defaults that the model would fill in."""
+    config = dict(model.get('data_preprocessor') or {})
+    cls = model.get('type')
+    with MODELS.switch_scope_and_registry(model.get('_scope_')) as registry:
+        cls = registry.get(cls) if isinstance(cls, str) else cls
+    for base in getattr(cls, '__mro__', ()):
+        if (host := find_host(base.__module__)) and base.__name__ == host.classifier:
+            default_type = f'{host.package}.{host.preprocessor}'
+            config.setdefault('type', default_type)
+            if host.package != 'mmbatch':
+                config.setdefault('batch_augments', model.get('train_cfg'))
+            elif config['type'] == default_type:
+                config = {**_timm_statistics(model.get('backbone')), **config}
+    if '_scope_' in model:
+        config.setdefault('_scope_', model['_scope_'])
+    return {'type': 'BaseDataPreprocessor', **config}
+
+
+def _timm_statistics(backbone: object) -> dict[str, list[float]]:
+    if not isinstance(backbone, str):
+        return {}
+    from timm.models import get_pretrained_cfg
+
+    known = get_pretrained_cfg(backbone)
+    return {k: [255 * value for value in getattr(known, k)] for k in ('mean', 'std') if known}

@@ -64,7 +64,10 @@ def dry_run_notes(run: DryRun, plan: BatchPlan) -> Iterator[str]:
 
 
 def _is_oversampled(passes: float, usual: float, factor: float) -> bool:
-    """Return whether ``passes`` is far above the ``usual`` number for the whole data."""
+    """Return whether ``passes`` is far above ``usual``, the number of passes over the whole data.
+
+    The limit is ``factor`` times as many. From 100 passes on, a smaller excess is enough.
+    """
     return passes >= factor * max(usual, 1) or passes >= max(100, factor / 2.5 * usual)
 
 

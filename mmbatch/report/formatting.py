@@ -28,11 +28,6 @@ def join_names(items: Iterable[str], most: int = 3) -> str:
     return ', '.join(names[:most]) + (f' and {len(names) - most:,} more' if names[most:] else '')
 
 
-def format_epochs(stage: Values) -> str:
-    first, last = stage['first_epoch'], stage['last_epoch']
-    return f'{first:,}' if first == last else f'{first:,} to {last:,}'
-
-
 def format_scale(row: Values) -> str:
     return f'{row["height"]} high' if row['width'] is None else f'{row["width"]}×{row["height"]}'
 
@@ -80,3 +75,8 @@ def share_changes(summary: Values) -> list[Values]:
         ]
 
     return [next(same) for _, same in groupby(summary['stages'], mix_of)]
+
+
+def shorten(text: str, limit: int) -> str:
+    """Cut ``text`` to ``limit`` characters. The middle is cut, as names differ at their ends."""
+    return text if len(text) <= limit else f'{text[: limit // 3]}…{text[limit // 3 + 1 - limit :]}'

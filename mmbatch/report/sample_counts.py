@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,7 @@ from mmbatch.datasets.aspect_ratios import find_aspect_ratios
 from mmbatch.datasets.labels import find_labels
 from mmbatch.datasets.wrappers import (
     find_layout,
-    iter_datasets,
     leaf_datasets,
-    metainfo_of,
     per_sample,
     source_name,
     sources_of,
@@ -28,11 +26,14 @@ from mmbatch.report.stages import Stage, StageSamples, collect_samples
 from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.indices import classes_by_source
 
+# A host's sampler has its shares estimated from this many steps of each stage.
 _SAMPLED_STEPS = 1000
-#: In a run of more steps, drawn heights are counted on the first steps of each stage.
+#: The most steps whose random heights are counted. A longer run is estimated from the first steps
+#: of each stage.
 COUNTED_HEIGHTS = 4_000_000
 # In a run that is too long to count, padding is measured on about this many samples.
 _PADDED_SAMPLES = 64_000
+# Without grouping by aspect, the sizes of about this many images are read to measure padding.
 _READ_SIZES = 1000
 _COLUMNS = 'width', 'height', 'batch_size', 'steps', 'pixel_share'
 
@@ -71,7 +72,7 @@ class SampleCounts:
         self._plan, self._shares = plan, plan.shares
         # A pool is what the sampler draws from: a source or, for some samplers, the whole dataset.
         self._pools = self._shares.layout if self._shares else self.layout
-        self._sees_sources = len(self._pools.sizes) == len(self.sources)
+        self._pools_are_sources = len(self._pools.sizes) == len(self.sources)
         self._classes = self._shares.classes if self._shares else {}
         # Other datasets have their labels read sample by sample, which can take minutes.
         if not self._classes and all(hasattr(one, 'get_labels') for one in leaf_datasets(dataset)):
@@ -79,12 +80,12 @@ class SampleCounts:
                 self._classes = classes_by_source(self._pools, find_labels(dataset, None))
         self.labels, self._rows = _merge_labels(self._classes)
         self.class_sizes = self._merged({s: pool.sizes for s, pool in self._classes.items()})
-        self._expected: dict[tuple[int, Balance], tuple[np.ndarray, np.ndarray]] = {}
+        self._expected = cache(self._expected_shares)
 
     def requested_shares(self, epoch: int) -> np.ndarray | None:
         """Return the sources' shares that the config asks for, or None if it asks for none."""
         if self._shares:
-            return self._shares.at(epoch) if self._sees_sources else None
+            return self._shares.at(epoch) if self._pools_are_sources else None
         ratio: Any = getattr(self._plan.index_sampler, 'source_ratio', None)
         return None if np.shape(ratio) != (len(self.sources),) else np.divide(ratio, np.sum(ratio))
 
@@ -102,20 +103,19 @@ class SampleCounts:
         """Compute the expected counts from the plan, in a time that doesn't grow with the stage."""
         total, exact = stage.totals.samples, False
         if self._shares and (draws := stage.totals.draws) is not None:
-            exact = self._sees_sources and self._shares.num_repeats == 1
+            exact = self._pools_are_sources and self._shares.num_repeats == 1
         elif self._plan.is_pure:
             draws = self.layout.sizes
         else:
             indices = collect_samples(stage, min(stage.length, _SAMPLED_STEPS)).indices
             draws = np.bincount(self.layout.source_of(indices), minlength=len(self.sources))
         draws = draws * (total / draws.sum())
-        sources = draws if self._sees_sources else self.layout.sizes * (total / self.layout.total)
+        by_size = self.layout.sizes * (total / self.layout.total)
+        sources = draws if self._pools_are_sources else by_size
         by_source = {}
         for source in self._classes:
             balance = self._shares.balance.at(stage.epoch) if self._shares else 0
-            if (source, balance) not in self._expected:
-                self._expected[source, balance] = self._expected_shares(source, balance)
-            class_shares, source_shares = self._expected[source, balance]
+            class_shares, source_shares = self._expected(source, balance)
             by_source[source] = draws[source] * class_shares
             if len(source_shares):
                 sources = total * source_shares
@@ -126,7 +126,7 @@ class SampleCounts:
 
         The second array is empty unless the pool joins several sources.
         """
-        pool, joins = self._classes[source], not self._sees_sources
+        pool, joins = self._classes[source], not self._pools_are_sources
         if not (self._shares and self._shares.classes):
             return pool.sizes / pool.num_items, np.zeros(0)
         shares = self._shares.pool_weights(source, balance)
@@ -139,9 +139,8 @@ class SampleCounts:
             return _class_totals(pool, shares), by_source
         if joins:
             classes, sources, members = self._members_by_source
-            by_source = np.bincount(
-                sources, (shares / pool.sizes)[classes] * members, len(self.sources)
-            )
+            weights = (shares / pool.sizes)[classes] * members
+            by_source = np.bincount(sources, weights, len(self.sources))
         if pool.overlap:  # A sample drawn for one class counts for its others.
             by_item = np.bincount(pool.members, np.repeat(shares / pool.sizes, pool.sizes))
             shares = _class_totals(pool, by_item)
@@ -160,33 +159,6 @@ class SampleCounts:
         for source, values in by_source.items():
             merged[self._rows[source]] += values
         return merged
-
-
-def class_names(dataset: object) -> list[str]:
-    """Return the class names of the first dataset inside ``dataset`` that has any."""
-    for one in iter_datasets(dataset):
-        names = metainfo_of(one).get('classes', getattr(one, 'classes', None))
-        if isinstance(names, (list, tuple)) and names:
-            return [str(name) for name in names]
-    return []
-
-
-def _class_totals(classes: Classes, by_item: np.ndarray) -> np.ndarray:
-    return np.add.reduceat(by_item.take(classes.members), classes.starts)
-
-
-def _merge_labels(
-    classes: dict[int, Classes],
-) -> tuple[list[int | str | None], dict[int, np.ndarray]]:
-    """Return all sources' labels, and the positions of each source's classes among them."""
-    if not classes:
-        return [], {}
-    labels = np.unique(np.concatenate([pool.names for pool in classes.values()]))
-    rows = {
-        source: np.append(np.searchsorted(labels, pool.names), len(labels))[: len(pool.sizes)]
-        for source, pool in classes.items()
-    }
-    return [*labels.tolist(), None], rows
 
 
 def count_scales(stages: Sequence[Stage], seed: int) -> list[dict[str, float | None]]:
@@ -271,3 +243,21 @@ def _typical_ratios(dataset: Any) -> Ragged:
     if size > _READ_SIZES and hasattr(dataset, 'get_subset'):
         dataset = dataset.get_subset(list(range(0, size, size // _READ_SIZES)))
     return Ragged(np.resize(find_aspect_ratios(dataset, None), size))
+
+
+def _class_totals(classes: Classes, by_item: np.ndarray) -> np.ndarray:
+    return np.add.reduceat(by_item.take(classes.members), classes.starts)
+
+
+def _merge_labels(
+    classes: dict[int, Classes],
+) -> tuple[list[int | str | None], dict[int, np.ndarray]]:
+    """Return all sources' labels, and the positions of each source's classes among them."""
+    if not classes:
+        return [], {}
+    labels = np.unique(np.concatenate([pool.names for pool in classes.values()]))
+    rows = {
+        source: np.append(np.searchsorted(labels, pool.names), len(labels))[: len(pool.sizes)]
+        for source, pool in classes.items()
+    }
+    return [*labels.tolist(), None], rows

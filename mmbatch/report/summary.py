@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from mmengine.config import Config
 
+from mmbatch.datasets.wrappers import class_names_of
 from mmbatch.hosts.mmengine.runner import nominal_batch_size
 from mmbatch.report.dry_run import DryRun, configured_seed, dry_run
 from mmbatch.report.findings import find_mistakes
@@ -14,7 +15,6 @@ from mmbatch.report.sample_counts import (
     COUNTED_HEIGHTS,
     SampleCounts,
     StageCounts,
-    class_names,
     count_scales,
     measure_padding,
 )
@@ -157,7 +157,7 @@ def _classes(counted: Counted, loader: Mapping[str, Any]) -> list[Row]:
         totals[counter] = totals.get(counter, 0) + counts.classes
     # Labels that the sampler was given needn't be the dataset's class ids.
     named = (loader.get('sampler') or {}).get('labels') in (None, 'gt_label')
-    names = class_names(counted[0][0].dataset) if named and any(c.labels for c in totals) else []
+    names = class_names_of(counted[0][0].dataset) if named and any(c.labels for c in totals) else []
     rows: dict[object, Row] = {id_: _class_row(id_, name) for id_, name in enumerate(names)}
     for counter, samples in totals.items():
         columns = counter.class_sizes.astype(int).tolist(), samples.round().astype(int).tolist()

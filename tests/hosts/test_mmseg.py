@@ -16,7 +16,7 @@ from mmbatch.report.summary import summarise
 from tests.harness.in_process import inspected_pixels, recorded_steps
 from tests.harness.same import assert_same, assert_same_steps
 from tests.hosts import recipes
-from tests.report.display.test_picture import columns_in
+from tests.report.display.test_image_grid import columns_in
 
 pytest.importorskip('mmseg')
 pytestmark = pytest.mark.usefixtures('own_cache')

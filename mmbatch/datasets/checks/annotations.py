@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import cast
 
 import numpy as np
@@ -13,6 +13,7 @@ from mmbatch.datasets.checks.coco_file import gc_paused, malformed_entries, read
 from mmbatch.datasets.checks.coco_labels import CocoDataset, coco_labels
 from mmbatch.datasets.checks.geometry import are_all_fractions, geometry_findings
 from mmbatch.datasets.checks.labels import Finding, Labels, indices_of
+from mmbatch.datasets.masks import MaskClasses
 from mmbatch.datasets.source_names import shown_names
 from mmbatch.datasets.wrappers import data_info, leaf_datasets, metainfo_of, sources_of
 from mmbatch.hosts import has_class_name
@@ -37,6 +38,10 @@ class DatasetCheck:
     labels: Labels
     is_local: bool
 
+    @cached_property
+    def mask_classes(self) -> MaskClasses | None:
+        return MaskClasses.of(self.dataset)
+
 
 @gc_paused()
 def check_datasets(datasets: Mapping[str, object], folders: bool = True) -> list[DatasetCheck]:
@@ -49,14 +54,14 @@ def check_datasets(datasets: Mapping[str, object], folders: bool = True) -> list
     for split, whole in datasets.items():
         for name, source in zip(shown_names(whole), sources_of(whole), strict=True):
             for dataset in leaf_datasets(source):
-                if not folders and lists_only_its_folder(dataset):
+                if not folders and _lists_only_its_folder(dataset):
                     continue
-                labels = read_labels(dataset, trains=split == TRAINING)
+                labels = _read_labels(dataset, trains=split == TRAINING)
                 labels.findings += geometry_findings(labels)
                 if split == TRAINING and are_all_fractions(labels):
                     message = 'every "bbox" runs from 0 to 1. Give boxes and keypoints in pixels.'
                     labels.findings.insert(0, Finding('malformed', 'fault', message, stops=True))
-                is_local = is_on_this_machine(dataset, labels)
+                is_local = _is_local(dataset, labels)
                 labels.findings += _missing_files(labels) if is_local else ()
                 found.append(DatasetCheck(split, name, dataset, labels, is_local))
     _find_shared_files(found)
@@ -100,7 +105,7 @@ def _find_shared_files(checks: Sequence[DatasetCheck]) -> None:
                 check.labels.findings.append(Finding('in_both_splits', 'doubt', message, image))
 
 
-def read_labels(dataset: Sized, trains: bool) -> Labels:
+def _read_labels(dataset: Sized, trains: bool) -> Labels:
     """Read the dataset's labels. ``trains`` says whether they go to a loss or to an evaluator."""
     require_private_names('reading datasets', dataset)
     is_pose = has_class_name(dataset, 'BaseCocoStyleDataset')
@@ -126,12 +131,11 @@ def read_labels(dataset: Sized, trains: bool) -> Labels:
     return labels
 
 
-def lists_only_its_folder(dataset: Sized) -> bool:
+def _lists_only_its_folder(dataset: Sized) -> bool:
     """Return whether the dataset found its images in a folder, and has only class labels."""
     first = next(_infos(dataset), {})
-    has_targets = any(
-        first.get(name) is not None for name in ('instances', 'keypoints', 'seg_map_path')
-    )
+    target_fields = 'instances', 'keypoints', 'seg_map_path'
+    has_targets = any(first.get(name) is not None for name in target_fields)
     return not has_targets and not getattr(dataset, 'ann_file', None)
 
 
@@ -145,12 +149,11 @@ def keypoint_names_in_file(dataset: object, count: int) -> list[str]:
 def _keypoint_names(dataset: object, count: int) -> Sequence[str]:
     """Return the keypoints' names. The file's come first: the metainfo may be the model's."""
     known = cast(dict[int, str], metainfo_of(dataset).get('keypoint_id2name', {})).values()
-    return keypoint_names_in_file(dataset, count) or (
-        list(map(str, known)) if len(known) == count else ()
-    )
+    in_metainfo = list(map(str, known)) if len(known) == count else []
+    return keypoint_names_in_file(dataset, count) or in_metainfo
 
 
-def is_on_this_machine(dataset: object, labels: Labels) -> bool:
+def _is_local(dataset: object, labels: Labels) -> bool:
     """Return whether the images are local files, and don't come from a storage back end."""
     transforms = getattr(getattr(dataset, 'pipeline', None), 'transforms', ())
     backends = (getattr(one, 'backend_args', None) for one in (dataset, *transforms))

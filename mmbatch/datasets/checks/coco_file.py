@@ -37,10 +37,6 @@ class Column:
     given: np.ndarray
     malformed: list[int]
 
-    @cached_property
-    def not_finite(self) -> np.ndarray:
-        return ~np.isfinite(self.values).all(1)
-
 
 @dataclass(frozen=True)
 class CocoFile:
@@ -70,11 +66,15 @@ class CocoFile:
         most = next((length for length in lengths if counts[length] == counts.max()), 0)
         return _column(listed, most - most % 3)
 
-    def describe_field(self, part: str, entry: Entry, field: str, wanted: str) -> str:
-        return (
-            f'{_NOUNS[part]} {entry.get("id")} has "{field}": {json.dumps(entry[field]):.200}, '
-            f'which must be {wanted}.'
-        )
+    @property
+    def columns(self) -> dict[str, Column]:
+        return {'bbox': self.boxes, 'keypoints': self.keypoints, 'area': self.areas}
+
+    def not_finite(self, field: str) -> np.ndarray:
+        """Return a mask of the annotations in which ``field`` would make a loss NaN."""
+        values = self.columns[field].values
+        # The OKS loss takes the root of an area.
+        return (~np.isfinite(values) | ((values < 0) & (field == 'area'))).any(1)
 
 
 @contextmanager
@@ -111,8 +111,13 @@ def read_coco_file(path: str) -> CocoFile | None:
 
 def check_coco_file(path: str, *, scored: bool = False) -> None:
     """Raise an ``InputError`` for the first entry that is malformed or isn't finite."""
-    if coco := read_coco_file(path):
-        for problem in (*malformed_entries(coco, scored), *_not_finite(coco)):
+    if (coco := read_coco_file(path)) is None:
+        return
+    for problem in malformed_entries(coco, scored):
+        raise InputError(f'In {path}, {problem}')
+    for field, wanted in _WANTED.items():
+        for index in np.flatnonzero(coco.not_finite(field)):
+            problem = _describe('annotations', coco.annotations[index], field, wanted)
             raise InputError(f'In {path}, {problem}')
 
 
@@ -200,26 +205,15 @@ def malformed_entries(coco: CocoFile, scored: bool) -> Iterator[str]:
         for field, (is_valid, wanted) in rules.items():
             for entry in getattr(coco, part):
                 if field in entry and not is_valid(entry[field]):
-                    yield coco.describe_field(part, entry, field, wanted)
-    for field, column in _columns(coco).items():
+                    yield _describe(part, entry, field, wanted)
+    for field, column in coco.columns.items():
         wanted = _WANTED[field]
         if field == 'keypoints':
             wanted += f', and as many as in the other annotations: {column.values.shape[1]}'
         for index in column.malformed:
-            yield coco.describe_field('annotations', coco.annotations[index], field, wanted)
+            yield _describe('annotations', coco.annotations[index], field, wanted)
     yield from _shared_ids(coco.images, 'images', 'file_name')
     yield from _shared_ids(coco.annotations, 'annotations', 'image_id', 'keypoints')
-
-
-def _columns(coco: CocoFile) -> dict[str, Column]:
-    return {'bbox': coco.boxes, 'keypoints': coco.keypoints, 'area': coco.areas}
-
-
-def _not_finite(coco: CocoFile) -> Iterator[str]:
-    for field, column in _columns(coco).items():
-        negative = (column.values < 0).any(1) & (field == 'area')
-        for index in np.flatnonzero(column.not_finite | negative)[:1]:
-            yield coco.describe_field('annotations', coco.annotations[index], field, _WANTED[field])
 
 
 def _shared_ids(entries: list[Entry], part: str, *fields: str) -> Iterator[str]:
@@ -233,3 +227,8 @@ def _shared_ids(entries: list[Entry], part: str, *fields: str) -> Iterator[str]:
                 f"two {part} have the id {id_}, so one would take the other's place. Give each its "
                 'own id.'
             )
+
+
+def _describe(part: str, entry: Entry, field: str, wanted: str) -> str:
+    value = json.dumps(entry[field])
+    return f'{_NOUNS[part]} {entry.get("id")} has "{field}": {value:.200}, which must be {wanted}.'

@@ -185,14 +185,9 @@ def _filtered(labels: Labels, dataset: CocoDataset) -> tuple[np.ndarray, np.ndar
 
 def _findings(coco: CocoFile, labels: Labels, rules: _Filtering, kept: np.ndarray) -> list[Finding]:
     found = []
-    columns = {'bbox': coco.boxes, 'area': coco.areas}
-    if labels.keypoints.size:
-        columns['keypoints'] = coco.keypoints
-    for field, column in columns.items():
-        stops = kept & rules.in_loss.get(field, False)
-        # The OKS loss takes the root of an area.
-        negative = (column.values[:, 0] < 0) & (field == 'area')
-        for index in sorted({*indices_of(column.not_finite | negative)} - {*column.malformed}):
+    for field in ('bbox', 'area', 'keypoints') if labels.keypoints.size else ('bbox', 'area'):
+        column, stops = coco.columns[field], kept & rules.in_loss.get(field, False)
+        for index in sorted({*indices_of(coco.not_finite(field))} - {*column.malformed}):
             found.append(labels.not_finite(index, field, column.values[index], bool(stops[index])))
     for index, each in enumerate(coco.annotations):
         polygons = each.get('segmentation')

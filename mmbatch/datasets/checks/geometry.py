@@ -91,7 +91,7 @@ def _rules(labels: Labels) -> Iterator[tuple[str, Level, np.ndarray, str]]:
     yield 'far_keypoints', 'doubt', far.any(1), message
     message = 'has the box {box}, most of which is outside the image of {image}'
     yield 'box_off_image', 'doubt', inside < 0.5, message
-    for message, matches in swapped_sides(labels.keypoints, labels.keypoint_names):
+    for message, matches in _swapped_sides(labels.keypoints, labels.keypoint_names):
         yield 'left_right', 'doubt', matches, message
 
 
@@ -133,7 +133,7 @@ def side_and_part(name: str) -> tuple[str | None, str]:
     return side, ' '.join(word for word in words if word not in _SIDES)
 
 
-def swapped_sides(keypoints: np.ndarray, names: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
+def _swapped_sides(keypoints: np.ndarray, names: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
     """Yield each sign of a swap, with a mask of the (M, K, 3) ``keypoints`` that show it.
 
     Where all of a body is swapped, only a face shows it: the rest looks as it would from behind.

@@ -11,12 +11,10 @@ from mmbatch.datasets.checks.labels import KINDS
 from mmbatch.datasets.masks import MaskClasses, decode_mask
 from mmbatch.errors import InputError
 from mmbatch.report.check.result import CheckResult
-from mmbatch.report.display.canvas import shorten
 from mmbatch.report.display.image_grid import draw_page
-from mmbatch.report.display.legend import Legend, legend_of
-from mmbatch.report.display.panels import Panel, shrink
-from mmbatch.report.display.targets import Targets
-from mmbatch.report.formatting import number
+from mmbatch.report.display.legend import legend_of
+from mmbatch.report.display.panels import Panel, Targets, shrink
+from mmbatch.report.formatting import number, shorten
 from mmbatch.storage.images import read_image
 
 _MAX_IMAGES = 24
@@ -35,12 +33,11 @@ def draw_figures(checked: CheckResult, path: Path, missing_chars: set[str]) -> l
         path: ('Faults and doubts, with the labels concerned', _finding_entries(checked)),
         loss_path: ('The highest losses of each source', _loss_entries(checked)),
     }
-    saved, legends = [], dict[int, Legend]()
+    saved = []
     for file, (title, groups) in figures.items():
         # The groups take turns, so that one common kind or one large source can't fill the figure.
         interleaved: Iterator[_Entry] = filter(None, chain.from_iterable(zip_longest(*groups)))
-        drawn = filter(None, (_panel(entry, legends) for entry in interleaved))
-        if panels := list(islice(drawn, _MAX_IMAGES)):
+        if panels := list(islice(filter(None, map(_panel, interleaved)), _MAX_IMAGES)):
             draw_page(title, panels, file, missing_chars)
             saved.append(file)
     return saved
@@ -69,16 +66,14 @@ def _loss_entries(checked: CheckResult) -> Iterator[list[_Entry]]:
         yield group
 
 
-def _panel(entry: _Entry, legends: dict[int, Legend]) -> Panel | None:
+def _panel(entry: _Entry) -> Panel | None:
     check, image, annotations, caption = entry
     labels = check.labels
     try:
         pixels = read_image(labels.files[image])
     except InputError:
         return None
-    if id(check) not in legends:
-        legends[id(check)] = legend_of(check.dataset, labels.keypoint_names)
-    legend = legends[id(check)]
+    legend = legend_of(check.dataset, labels.keypoint_names)
     indices = np.array(annotations) if annotations else np.flatnonzero(labels.image == image)
     boxed = indices[labels.has_box[indices]]
     targets = Targets(boxes=labels.boxes[boxed])
@@ -87,8 +82,8 @@ def _panel(entry: _Entry, legends: dict[int, Legend]) -> Panel | None:
     if labels.keypoints.size:
         points = labels.keypoints[indices]
         targets.keypoints = np.where(points[..., 2:] > 0, points[..., :2], np.nan)
-    if labels.masks and (mask := labels.masks[image]):
-        targets.classes = _class_map(mask, check.dataset)
+    if labels.masks and (mask := labels.masks[image]) and check.mask_classes:
+        targets.classes = _class_map(mask, check.mask_classes)
     if labels.image_classes and (given := labels.image_classes[image]) is not None:
         caption += ', labelled ' + ', '.join(map(legend.name_of, np.array(given).ravel().tolist()))
     name = shorten('/'.join(Path(labels.files[image]).parts[-2:]), 42)
@@ -97,12 +92,11 @@ def _panel(entry: _Entry, legends: dict[int, Legend]) -> Panel | None:
     return Panel(caption, rgb, (height, width), targets, legend, shows_outside=True)
 
 
-def _class_map(path: str, dataset: object) -> np.ndarray | None:
+def _class_map(path: str, classes: MaskClasses) -> np.ndarray | None:
     """Return the mask's class ids at the size to draw, or None if it holds none."""
     try:
         mask = decode_mask(path)
     except Exception:  # Damaged bytes fail in many ways.
         return None
-    if mask.ndim != 2 or (classes := MaskClasses.of(dataset)) is None:
-        return None
-    return shrink(classes.ids[mask.astype(np.uint8)].astype(np.int16), exact=True)
+    ids = classes.ids.astype(np.int16)
+    return shrink(ids[mask.astype(np.uint8)], exact=True) if mask.ndim == 2 else None

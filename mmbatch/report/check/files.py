@@ -1,17 +1,16 @@
 """Reads every image and mask once, and finds damaged files and copies of validation images."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import repeat
 
 import cv2
 import numpy as np
 
-from mmbatch.datasets.checks.annotations import TRAINING, VALIDATION, DatasetCheck
-from mmbatch.datasets.checks.labels import Finding
+from mmbatch.datasets.checks.annotations import VALIDATION, DatasetCheck
+from mmbatch.datasets.checks.labels import Finding, indices_of
 from mmbatch.datasets.masks import MaskClasses, decode_mask, present_values
 from mmbatch.datasets.pipelines import pipeline_transforms
 from mmbatch.errors import DamagedFileError, InputError
@@ -19,119 +18,86 @@ from mmbatch.storage.image_files import IMAGE_SUFFIXES
 from mmbatch.storage.images import read_image, read_image_scale
 from mmbatch.transforms.classification import LoadImage
 
-_SIDE, SAMPLED_SIDE = 12, 72
+_SIDE, _SAMPLED_SIDE = 12, 72
 #: The largest difference between copies, as a share of the image's contrast.
 _MAX_DIFFERENCE = 0.13
 #: In grey levels. Images with less contrast are blank, and would all match each other.
 _MIN_CONTRAST = 2
 _CHUNK_SIZE, _LARGE_FILE_BYTES = 64, 100_000
 
-#: A file's path, with each dataset that uses it and its index among that dataset's images.
-_Job = tuple[str, list[tuple[DatasetCheck, int]]]
+#: The datasets that use a file, each with the file's index among its images.
+_Users = list[tuple[DatasetCheck, int]]
+_Findings = list[tuple[DatasetCheck, Finding]]
+#: Thumbnails by the path of their image.
+_Thumbnails = dict[str, np.ndarray]
 
 
-def thumbnail(image: np.ndarray) -> np.ndarray:
-    """Return 144 grey levels. Pixels are sampled, as averaging all takes as long as decoding."""
-    sampled = cv2.resize(image, (SAMPLED_SIDE,) * 2, interpolation=cv2.INTER_LINEAR)
-    gray = cv2.cvtColor(sampled, cv2.COLOR_BGR2GRAY)
-    return cv2.resize(gray, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA).ravel()
+class _ThumbnailIndex:
+    """Finds copies of images by their thumbnails, even if renamed, resized or encoded again."""
 
-
-class ThumbnailIndex:
-    """Nearest-neighbour search among the thumbnails of the original images."""
-
-    def __init__(self, thumbnails: Sequence[np.ndarray]) -> None:
-        self._originals = _centered(thumbnails)
+    def __init__(self, originals: _Thumbnails) -> None:
+        self._paths, self._originals = list(originals), _centered(originals)
         self._half_square_norms = np.square(self._originals).sum(1) / 2
 
-    def find_copies(self, thumbnails: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
-        """Yield the index of each thumbnail that is a copy, with the index of its original."""
-        if not thumbnails:
-            return
-        queries = _centered(thumbnails)
+    def find_copies(self, thumbnails: _Thumbnails) -> list[tuple[str, str]]:
+        """Return the path of each image that is a copy, with the path of its original."""
+        if not self._paths:
+            return []
+        paths, queries = list(thumbnails), _centered(thumbnails)
         similarity = queries @ self._originals.T
         similarity -= self._half_square_norms
         nearest = similarity.argmax(1)
         noise = np.sqrt(np.square(queries - self._originals[nearest]).mean(1))
         contrast = queries.std(1)
         is_copy = (noise <= _MAX_DIFFERENCE * contrast) & (contrast >= _MIN_CONTRAST)
-        for index in np.flatnonzero(is_copy):
-            yield int(index), int(nearest[index])
+        return [(paths[index], self._paths[nearest[index]]) for index in indices_of(is_copy)]
 
 
-def _centered(thumbnails: Sequence[np.ndarray]) -> np.ndarray:
-    return np.array(thumbnails, np.float32) - 128
+def list_files(checks: Sequence[DatasetCheck]) -> dict[str, _Users]:
+    """Return the users of each local image file. The files of the validation data come first."""
+    files: dict[str, _Users] = {}
+    for check in sorted(checks, key=lambda check: check.split != VALIDATION):
+        for image in indices_of(check.labels.used) if check.is_local else ():
+            files.setdefault(check.labels.files[image], []).append((check, image))
+    return files
 
 
-@dataclass
-class _ChunkResult:
-    """The findings in a chunk of jobs, and a thumbnail for each job in ``jobs``."""
-
-    findings: list[tuple[DatasetCheck, Finding]] = field(default_factory=list)
-    jobs: list[_Job] = field(default_factory=list)
-    thumbnails: list[np.ndarray] = field(default_factory=list)
-
-
-def count_files(checks: Sequence[DatasetCheck]) -> int:
-    return sum(map(len, _jobs(checks)))
-
-
-def read_files(
-    checks: Sequence[DatasetCheck], workers: int, advance: Callable[[int], object]
-) -> None:
-    """Read the files, and add what is wrong with them to each dataset's findings.
+def read_files(files: dict[str, _Users], workers: int, advance: Callable[[int], object]) -> None:
+    """Read the files on several threads, and add what is wrong to each dataset's findings.
 
     ``advance`` is called with the number of files that have just been read.
     """
-    masks = {id(check): MaskClasses.of(check.dataset) for check in checks if check.labels.masks}
-    val_jobs, training_jobs = _jobs(checks)
-    compares = bool(val_jobs and training_jobs)
-    readable_val_jobs: list[_Job] = []
-    thumbnails: list[np.ndarray] = []
+    val_paths = [path for path, [(check, _), *_] in files.items() if check.split == VALIDATION]
+    training_paths = list(files)[len(val_paths) :]
 
-    def read(jobs: Iterable[_Job], originals: ThumbnailIndex | None) -> _ChunkResult:
-        result = _ChunkResult()
-        for job in jobs:
-            if (image := _check_file(job, masks, result)) is not None and compares:
-                result.jobs.append(job)
-                result.thumbnails.append(thumbnail(image))
-        for index, original in originals.find_copies(result.thumbnails) if originals else ():
-            file, [(source, _), *_] = readable_val_jobs[original]
-            message = f'looks the same as {file} of the validation source {source.source}'
-            for check, number in result.jobs[index][1]:
-                result.findings.append((check, Finding('in_both_splits', 'doubt', message, number)))
-        return result
+    def read_chunk(paths: list[str], originals: _ThumbnailIndex) -> tuple[_Findings, _Thumbnails]:
+        findings: _Findings = []
+        thumbnails = {}
+        for path in paths:
+            image = _check_file(path, files[path], findings)
+            if image is not None and val_paths and training_paths:
+                thumbnails[path] = _thumbnail(image)
+        for path, original in originals.find_copies(thumbnails):
+            val_check, _ = files[original][0]
+            message = f'looks the same as {original} of the validation source {val_check.source}'
+            for check, index in files[path]:
+                findings.append((check, Finding('in_both_splits', 'doubt', message, index)))
+        return findings, thumbnails
 
-    def read_chunks(jobs: list[_Job], originals: ThumbnailIndex | None) -> Iterator[_ChunkResult]:
-        chunks = [jobs[first : first + _CHUNK_SIZE] for first in range(0, len(jobs), _CHUNK_SIZE)]
-        for number, result in enumerate(pool.map(read, chunks, repeat(originals))):
-            for check, finding in result.findings:
-                check.labels.findings.append(finding)
-            advance(len(chunks[number]))
-            yield result
-
+    val_thumbnails: _Thumbnails = {}
     pool = ThreadPoolExecutor(workers)
     try:
-        for result in read_chunks(val_jobs, None):
-            readable_val_jobs += result.jobs
-            thumbnails += result.thumbnails
-        for _ in read_chunks(training_jobs, ThumbnailIndex(thumbnails) if thumbnails else None):
-            pass
+        for paths in (val_paths, training_paths):
+            chunks = [paths[i : i + _CHUNK_SIZE] for i in range(0, len(paths), _CHUNK_SIZE)]
+            results = pool.map(read_chunk, chunks, repeat(_ThumbnailIndex(val_thumbnails)))
+            for chunk, (findings, thumbnails) in zip(chunks, results, strict=True):
+                for check, finding in findings:
+                    check.labels.findings.append(finding)
+                if paths is val_paths:
+                    val_thumbnails.update(thumbnails)
+                advance(len(chunk))
     finally:
         pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the files that are left.
-
-
-def _jobs(checks: Sequence[DatasetCheck]) -> tuple[list[_Job], list[_Job]]:
-    """Return the files of the validation data, and those that only the training data has."""
-    users: dict[str, list[tuple[DatasetCheck, int]]] = {}
-    counts = []
-    for split in (VALIDATION, TRAINING):
-        for check in (check for check in checks if check.split == split and check.is_local):
-            for image in np.flatnonzero(check.labels.used).tolist():
-                users.setdefault(check.labels.files[image], []).append((check, image))
-        counts.append(len(users))
-    jobs = list(users.items())
-    return jobs[: counts[0]], jobs[counts[0] :]
 
 
 def _decode(path: str) -> tuple[np.ndarray, tuple[int, int]]:
@@ -141,7 +107,7 @@ def _decode(path: str) -> tuple[np.ndarray, tuple[int, int]]:
     """
     with suppress(OSError):
         if path.lower().endswith(('.jpg', '.jpeg')) and os.path.getsize(path) > _LARGE_FILE_BYTES:
-            return read_image(path, min_side=SAMPLED_SIDE), read_image_scale(path)
+            return read_image(path, min_side=_SAMPLED_SIDE), read_image_scale(path)
     image = read_image(path)
     return image, (image.shape[1], image.shape[0])
 
@@ -158,25 +124,23 @@ def _read_error_finding(path: str, error: InputError, check: DatasetCheck, image
     return Finding('unread_file', 'fault' if is_ours else 'doubt', message, image)
 
 
-def _check_file(
-    job: _Job, masks: dict[int, MaskClasses | None], result: _ChunkResult
-) -> np.ndarray | None:
-    path, users = job
+def _check_file(path: str, users: _Users, findings: _Findings) -> np.ndarray | None:
+    """Return the image, or None if it can't be read. Add what is wrong to ``findings``."""
     try:
         image, (width, height) = _decode(path)
     except InputError as error:
         for check, index in users:
-            result.findings.append((check, _read_error_finding(path, error, check, index)))
+            findings.append((check, _read_error_finding(path, error, check, index)))
         return None
     for check, index in users:
         w, h = check.labels.scales[index].tolist()
         if abs(w - width) >= 1 or abs(h - height) >= 1:
             message = f'is {width}×{height}, but its annotation says {w:g}×{h:g}'
             message += '. An EXIF tag may turn it' * ((w, h) == (height, width))
-            result.findings.append((check, Finding('wrong_size', 'fault', message, index)))
-        if check.labels.masks and (mask := check.labels.masks[index]):
-            found = _check_mask(mask, masks[id(check)], (height, width), index)
-            result.findings += [(check, found)] if found else []
+            findings.append((check, Finding('wrong_size', 'fault', message, index)))
+        mask = check.labels.masks[index] if check.labels.masks else None
+        if mask and (found := _check_mask(mask, check.mask_classes, (height, width), index)):
+            findings.append((check, found))
     return image
 
 
@@ -205,3 +169,14 @@ def _check_mask(
         message = f'has a mask in which every pixel is ignored: {path}'
         return Finding('empty_mask', 'doubt', message, image)
     return None
+
+
+def _thumbnail(image: np.ndarray) -> np.ndarray:
+    """Return 144 grey levels. Pixels are sampled, as averaging all takes as long as decoding."""
+    sampled = cv2.resize(image, (_SAMPLED_SIDE,) * 2, interpolation=cv2.INTER_LINEAR)
+    gray = cv2.cvtColor(sampled, cv2.COLOR_BGR2GRAY)
+    return cv2.resize(gray, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA).ravel()
+
+
+def _centered(thumbnails: _Thumbnails) -> np.ndarray:
+    return np.array(list(thumbnails.values()), np.float32).reshape(-1, _SIDE**2) - 128

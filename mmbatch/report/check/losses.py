@@ -108,7 +108,7 @@ def measure_losses(
     workers = min(workers - 1, loader.get('num_workers', 0))
     samples = _SamplesOrErrors(dataset, _planned_scale(loader))
     batches = iter(DataLoader(samples, None, num_workers=workers, collate_fn=_identity))
-    found, failures = list[Losses](), list[str]()
+    found, failures, has_any_loss = [], 0, False
     for check in checks:
         count = len(check.dataset)
         image_indices = {file: i for i, file in enumerate(check.labels.files)}
@@ -120,13 +120,14 @@ def measure_losses(
                 losses.annotations[index] = info.get('id')
             seed_cpu_generators(index)
             if isinstance(loss := _loss(model, sample, file), str):
-                failures.append(loss)
+                failures += 1
                 _add_failure(check, int(losses.images[index]), loss)
             else:
                 losses.values[index] = loss
+                has_any_loss |= math.isfinite(loss)
             advance(1)
-            if len(failures) == min(_MAX_FAILURES, len(dataset)) and _all_nan([*found, losses]):
-                raise InputError(f"--checkpoint can't compute any sample's loss: {failures[-1]}")
+            if failures == min(_MAX_FAILURES, len(dataset)) and not has_any_loss:
+                raise InputError(f"--checkpoint can't compute any sample's loss: {loss}")
         found.append(losses)
     return found
 
@@ -136,10 +137,6 @@ def _add_failure(check: DatasetCheck, image: int, failure: str) -> None:
     findings = check.labels.findings
     if image >= 0 and not any(f.image == image and f.level == 'fault' for f in findings):
         findings.append(Finding('no_loss', 'doubt', f'gives no loss: {failure:.300}', image))
-
-
-def _all_nan(losses: Sequence[Losses]) -> bool:
-    return all(np.isnan(one.values).all() for one in losses)
 
 
 def _identity(sample: object) -> object:

@@ -5,6 +5,7 @@ import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from typing import cast
 
 import numpy as np
@@ -25,7 +26,7 @@ from mmbatch.engine.launch.swaps import swap_modules
 from mmbatch.errors import InputError, check_int
 from mmbatch.hosts import HOSTS
 from mmbatch.loading.workers import usable_cores
-from mmbatch.report.check.files import count_files, read_files
+from mmbatch.report.check.files import list_files, read_files
 from mmbatch.report.check.losses import (
     Losses,
     Options,
@@ -43,6 +44,8 @@ _LOADERS = {TRAINING: 'train_dataloader', VALIDATION: 'val_dataloader'}
 
 @dataclass(frozen=True)
 class CheckResult:
+    """The findings in each dataset and, with a checkpoint, the losses of the training samples."""
+
     checks: list[DatasetCheck]
     losses: list[Losses]
 
@@ -52,20 +55,18 @@ class CheckResult:
         A missing file would otherwise appear twice, from the annotations and from reading it.
         """
         pairs = [(check, f) for check in self.checks for f in dict.fromkeys(check.labels.findings)]
-        order = {kind: index for index, kind in enumerate(KINDS)}
-        return sorted(pairs, key=lambda pair: (pair[1].level != 'fault', order[pair[1].kind]))
+        kinds = list(KINDS)
+        return sorted(pairs, key=lambda pair: (pair[1].level != 'fault', kinds.index(pair[1].kind)))
 
     def describe(self, notes: Sequence[str] = ()) -> dict[str, object]:
         """Return the plain values that ``mmbatch check --json`` prints, with ``notes`` added."""
-        sources: dict[tuple[str, str], list[DatasetCheck]] = {}
-        for check in self.checks:
-            sources.setdefault((check.split, check.source), []).append(check)
+        sources = groupby(self.checks, lambda check: (check.split, check.source))
         findings = [_finding_row(*pair) for pair in self.findings()]
         return {
             'version': VERSION,
             'faults': sum(row['level'] == 'fault' for row in findings),
             'doubts': sum(row['level'] == 'doubt' for row in findings),
-            'sources': [self._source_row(parts) for parts in sources.values()],
+            'sources': [self._source_row(list(parts)) for _, parts in sources],
             'findings': findings,
             'notes': [*filter(None, map(_note, self.checks)), *notes],
         }
@@ -87,6 +88,95 @@ class CheckResult:
             'loss': float(np.mean(known)) if known else None,
             'ranking': sorted(ranking, key=lambda row: (row['loss'] is None, -(row['loss'] or 0))),
         }
+
+
+def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None) -> CheckResult:
+    """Check the labels and files of a config's data, as ``mmbatch check`` does.
+
+    Args:
+        cfg: A config from ``load_config``. It is not changed.
+        checkpoint: The path of a checkpoint of the config's model. With one, the loss of each
+            training sample is computed too, which helps to find wrong labels. Default: ``None``.
+        workers: The number of threads that read the images. None uses every core, up to 32.
+            Default: ``None``.
+
+    Returns:
+        The findings. Its ``describe()`` returns the values that ``mmbatch check --json`` prints.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from mmengine.config import Config
+        >>> from mmbatch.demo.shapes import draw_shapes
+        >>> from mmbatch.report.check.result import check
+        >>> draw_shapes(Path('images'), 'day', count=12)
+        >>> dataset = dict(type='mmbatch.ImageFolder', data_root='images')
+        >>> cfg = Config(dict(train_dataloader=dict(dataset=dataset)))
+        >>> check(cfg, workers=1).describe()['faults']
+        0
+    """
+    workers = min(usable_cores(), 32) if workers is None else workers
+    check_int('--workers', workers, 1, 512)
+    use_source_names(cfg := copy.deepcopy(cfg))
+    configs = {split: cfg[key].get('dataset') for split, key in _LOADERS.items() if cfg.get(key)}
+    nothing = f'The config {cfg.filename} has nothing to check: it must set'
+    if checkpoint and not (configs.get(TRAINING) and cfg.get('model')):
+        raise InputError(f'{nothing} model and train_dataloader.')
+    if not any(configs.values()):
+        raise InputError(f'{nothing} train_dataloader or val_dataloader.')
+    compat.apply()
+    check_host(cfg)
+    check_data(cfg, *_LOADERS.values())
+    with DefaultScope.overwrite_default_scope(cfg.get('default_scope')), explain_errors():
+        model = None if checkpoint is None else load_model(cfg, checkpoint)
+        if model is not None:
+            swap_modules(model, cfg)
+            configs[TRAINING] = plain_training_data(cfg)
+        datasets = {split: _build_dataset(config) for split, config in configs.items() if config}
+        checks, losses = check_datasets(datasets), []
+        files = list_files(checks)
+        with _progress('Reading images', len(files)) as advance:
+            read_files(files, workers, advance)
+        if model is not None:
+            dataset, trained = datasets[TRAINING], [s for s in checks if s.split == TRAINING]
+            with _progress('Computing losses', len(dataset)) as advance:
+                losses = measure_losses(
+                    model, dataset, trained, cfg.train_dataloader, workers, advance
+                )
+    return CheckResult(checks, losses)
+
+
+@contextmanager
+def _progress(title: str, total: int) -> Iterator[Callable[[int], object]]:
+    counts = progress.MofNCompleteColumn(), progress.TimeRemainingColumn(elapsed_when_finished=True)
+    # Redirected output needs the bar's lock. A forked worker may inherit that lock already held.
+    with progress.Progress(
+        title,
+        progress.BarColumn(),
+        *counts,
+        console=Console(stderr=True),
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda count: bar.advance(task, count)
+
+
+@gc_paused()
+def _build_dataset(config: Mapping[str, object]) -> MapDataset:
+    """Build the dataset with each sample once, however often its wrappers would repeat it."""
+    config = copy.deepcopy(config)
+    for _, node in nested_dicts(config, ''):
+        cast(Options, node).pop('with_sizes', None)  # It would stop at the first damaged file.
+        if 'dataset' in node or 'datasets' in node:
+            cast(Options, node).update({k: v for k, v in _NO_REPEATS.items() if k in node})
+    gc.freeze()  # Each dataset runs the garbage collector, which would scan all of torch.
+    try:
+        dataset = DATASETS.build(config)
+        if hasattr(dataset, 'full_init'):
+            dataset.full_init()
+    finally:
+        gc.unfreeze()
+    return dataset
 
 
 def _finding_row(check: DatasetCheck, finding: Finding) -> Values:
@@ -125,12 +215,11 @@ def _dropped_rows(check: DatasetCheck) -> Iterator[Values]:
 def _loss_rows(losses: Losses) -> Iterator[Values]:
     files = losses.check.labels.files
     for index, (loss, image) in enumerate(zip(losses.values.tolist(), losses.images, strict=True)):
+        has_id = index in losses.annotations
         yield {
             'index': index,
             'file': files[image] if image >= 0 else None,
-            'annotation': _json_id(losses.annotations[index])
-            if index in losses.annotations
-            else None,
+            'annotation': _json_id(losses.annotations[index]) if has_id else None,
             'loss': loss if np.isfinite(loss) else None,
         }
 
@@ -142,94 +231,3 @@ def _note(check: DatasetCheck) -> str | None:
     if not check.is_local:
         return f'The images of the {source} are on a server, and were not read.'
     return None
-
-
-def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None) -> CheckResult:
-    """Check the labels and files of a config's data, as ``mmbatch check`` does.
-
-    Args:
-        cfg: A config from ``load_config``. It is not changed.
-        checkpoint: The path of a checkpoint of the config's model. With one, the loss of each
-            training sample is computed too, which helps to find wrong labels. Default: ``None``.
-        workers: The number of processes that read the images. None uses every core, up to 32.
-            Default: ``None``.
-
-    Returns:
-        The findings. Its ``describe()`` returns the values that ``mmbatch check --json`` prints.
-
-    Example:
-        >>> from pathlib import Path
-        >>> from mmengine.config import Config
-        >>> from mmbatch.demo.shapes import draw_shapes
-        >>> from mmbatch.report.check.result import check
-        >>> draw_shapes(Path('images'), 'day', count=12)
-        >>> dataset = dict(type='mmbatch.ImageFolder', data_root='images')
-        >>> cfg = Config(dict(train_dataloader=dict(dataset=dataset)))
-        >>> check(cfg, workers=1).describe()['faults']
-        0
-    """
-    workers = (
-        min(usable_cores(), 32) if workers is None else check_int('--workers', workers, 1, 512)
-    )
-    use_source_names(cfg := copy.deepcopy(cfg))
-    configs = {split: cfg[key].get('dataset') for split, key in _LOADERS.items() if cfg.get(key)}
-    if not any(configs.values()) or (
-        checkpoint and not (configs.get(TRAINING) and cfg.get('model'))
-    ):
-        needed = (
-            'model and train_dataloader' if checkpoint else 'train_dataloader or val_dataloader'
-        )
-        raise InputError(f'The config {cfg.filename} has nothing to check: it must set {needed}.')
-    compat.apply()
-    check_host(cfg)
-    check_data(cfg, *_LOADERS.values())
-    with DefaultScope.overwrite_default_scope(cfg.get('default_scope')), explain_errors():
-        model = None if checkpoint is None else load_model(cfg, checkpoint)
-        if model is not None:
-            swap_modules(model, cfg)
-            configs[TRAINING] = plain_training_data(cfg)
-        datasets = {split: build_dataset(config) for split, config in configs.items() if config}
-        checks, losses = check_datasets(datasets), []
-        with _progress('Reading images', count_files(checks)) as advance:
-            read_files(checks, workers, advance)
-        if model is not None:
-            dataset, trained = datasets[TRAINING], [s for s in checks if s.split == TRAINING]
-            with _progress('Computing losses', len(dataset)) as advance:
-                losses = measure_losses(
-                    model, dataset, trained, cfg.train_dataloader, workers, advance
-                )
-    return CheckResult(checks, losses)
-
-
-@contextmanager
-def _progress(title: str, total: int) -> Iterator[Callable[[int], object]]:
-    counts = progress.MofNCompleteColumn(), progress.TimeRemainingColumn(elapsed_when_finished=True)
-    # Redirected output needs the bar's lock. A forked worker may inherit that lock already held.
-    with progress.Progress(
-        title,
-        progress.BarColumn(),
-        *counts,
-        console=Console(stderr=True),
-        redirect_stdout=False,
-        redirect_stderr=False,
-    ) as bar:
-        task = bar.add_task(title, total=total)
-        yield lambda count: bar.advance(task, count)
-
-
-@gc_paused()
-def build_dataset(config: Mapping[str, object]) -> MapDataset:
-    """Build the dataset with each sample once, however often its wrappers would repeat it."""
-    config = copy.deepcopy(config)
-    for _, node in nested_dicts(config, ''):
-        cast(Options, node).pop('with_sizes', None)  # It would stop at the first damaged file.
-        if 'dataset' in node or 'datasets' in node:
-            cast(Options, node).update({k: v for k, v in _NO_REPEATS.items() if k in node})
-    gc.freeze()  # Each dataset runs the garbage collector, which would scan all of torch.
-    try:
-        dataset = DATASETS.build(config)
-        if hasattr(dataset, 'full_init'):
-            dataset.full_init()
-    finally:
-        gc.unfreeze()
-    return dataset

@@ -39,7 +39,8 @@ def canvas(path: Path, size: tuple[float, float], missing_chars: set[str]) -> It
         yield figure
         texts = figure.findobj(Text)
         for text in texts:
-            text.set_text(printable(text.get_text()))
+            # A file name that isn't UTF-8 has characters that can't be drawn.
+            text.set_text(text.get_text().encode(errors='backslashreplace').decode())
         wanted = {char for text in texts for char in text.get_text() if not char.isascii()}
         if len(families := _families(wanted, missing_chars)) > 1:
             for text in texts:
@@ -49,16 +50,6 @@ def canvas(path: Path, size: tuple[float, float], missing_chars: set[str]) -> It
             figure.savefig(path, format='png')
         except OSError as error:
             raise InputError(f"Can't write {path}: {error}. Give another with --output.") from error
-
-
-def printable(text: str) -> str:
-    """Escape the undrawable characters of a file name that isn't UTF-8."""
-    return text.encode(errors='backslashreplace').decode()
-
-
-def shorten(text: str, limit: int) -> str:
-    """Cut ``text`` to ``limit`` characters. The middle is cut, as names differ at their ends."""
-    return text if len(text) <= limit else f'{text[: limit // 3]}…{text[limit // 3 + 1 - limit :]}'
 
 
 def _families(wanted: set[str], missing_chars: set[str]) -> list[str]:

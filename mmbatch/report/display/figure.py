@@ -10,8 +10,16 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from mmbatch.report.display.canvas import BLUE, GRAY, INK, ORANGE, canvas, shorten
-from mmbatch.report.formatting import Values, format_scale, headline, number, percent, share_changes
+from mmbatch.report.display.canvas import BLUE, GRAY, INK, ORANGE, canvas
+from mmbatch.report.formatting import (
+    Values,
+    format_scale,
+    headline,
+    number,
+    percent,
+    share_changes,
+    shorten,
+)
 
 _WIDTH, _ROW, _LINE = 11.0, 3.0, 0.19  # inches
 _MAX_SOURCES, _MAX_LABELS, _MAX_WARNINGS = 60, 12, 4

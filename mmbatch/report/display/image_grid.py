@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
 
-from mmbatch.report.display.canvas import canvas, shorten
+from mmbatch.report.display.canvas import canvas
 from mmbatch.report.display.legend import SIDE_COLORS, Color, text_color
 from mmbatch.report.display.panels import Panel
-from mmbatch.report.formatting import Values, step_headline
+from mmbatch.report.formatting import Values, shorten, step_headline
 
 PAGE = 64
 _DEFAULT_COLOR = (0.3, 0.9, 0.3)

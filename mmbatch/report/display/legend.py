@@ -12,8 +12,7 @@ from matplotlib import colormaps
 
 from mmbatch.datasets.checks.geometry import side_and_part
 from mmbatch.datasets.masks import IGNORED, MaskClasses
-from mmbatch.datasets.wrappers import leaf_datasets, metainfo_of
-from mmbatch.report.sample_counts import class_names
+from mmbatch.datasets.wrappers import class_names_of, leaf_datasets, metainfo_of
 
 Color = tuple[float, float, float]
 
@@ -61,7 +60,7 @@ def legend_of(dataset: object, keypoint_names: Sequence[str] | None = None) -> L
     names = model_names if keypoint_names is None else keypoint_names
     links = cast(list[tuple[int, int]], metainfo.get('skeleton_links', []))
     sides = [side_and_part(name)[0] for name in names]
-    legend = Legend(class_names(dataset), links if len(model_names) == len(names) else [], sides)
+    legend = Legend(class_names_of(dataset), links if len(model_names) == len(names) else [], sides)
     if MaskClasses.of(first := leaf_datasets(dataset)[0]) is None:
         return legend
     palette = cast(list[list[int]], metainfo_of(first).get('palette') or [])

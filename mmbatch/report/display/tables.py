@@ -15,7 +15,6 @@ from rich.text import Text
 from mmbatch.datasets.checks.labels import KINDS
 from mmbatch.report.formatting import (
     Values,
-    format_epochs,
     format_scale,
     headline,
     number,
@@ -32,13 +31,13 @@ T = TypeVar('T')
 
 
 def print_summary(summary: Values) -> None:
-    console = plain_console()
+    console = _plain_console()
     console.print('\n'.join(headline(summary)))
     stages = summary['stages']
     if len(stages) > 1:
         rows = [
             (
-                format_epochs(stage),
+                _epochs(stage),
                 ', '.join(stage['causes']),
                 f'{stage["first_step"]:,}',
                 f'{stage["steps_per_epoch"]:,}',
@@ -47,7 +46,7 @@ def print_summary(summary: Values) -> None:
             for stage in stages
         ]
         headers = 'Epochs', 'Begun by', 'First step', 'Steps an epoch', 'Balance'
-        print_table(console, 'Stages', headers, rows, left=2, limit=3 * _MAX_STAGES)
+        _print_table(console, 'Stages', headers, rows, left=2, limit=3 * _MAX_STAGES)
     _print_sources(console, summary)
     if summary['classes']:
         _print_classes(console, summary)
@@ -57,7 +56,7 @@ def print_summary(summary: Values) -> None:
 
 
 def print_step(description: Values) -> None:
-    console = plain_console()
+    console = _plain_console()
     console.print(step_headline(description))
     rows = [
         (
@@ -75,7 +74,7 @@ def print_step(description: Values) -> None:
         for row in description['samples']
     ]
     headers = '#', 'Source', 'File', 'Label', 'Instances', 'Rank', 'Index'
-    print_table(console, '', headers, rows, left=4)
+    _print_table(console, '', headers, rows, left=4)
     _print_findings(console, description['findings'])
 
 
@@ -83,7 +82,7 @@ def _print_sources(console: Console, summary: Values) -> None:
     sources, changes = summary['sources'], share_changes(summary)
     suffix = _expected_suffix(summary, 'sources')
     headers = 'Source', 'Size', 'Asked', 'Planned', 'Passes an epoch', 'Samples', 'Passes in all'
-    for stage in first_and_last(changes, _MAX_STAGES):
+    for stage in _first_and_last(changes, _MAX_STAGES):
         rows: list[Sequence[str]] = []
         for row in stage['sources']:
             source = sources[row['source']]
@@ -93,11 +92,16 @@ def _print_sources(console: Console, summary: Values) -> None:
                 cells = [percent(source['share']), passes, *_totals(source)]
             rows.append((source['name'], _size(source), asked, *cells))
         title = 'Sources' if len(changes) == 1 else f'Sources from epoch {stage["first_epoch"]:,}'
-        print_table(console, title + suffix, headers[: len(rows[0])], rows)
+        _print_table(console, title + suffix, headers[: len(rows[0])], rows)
     if len(changes) > 1:
         totals = [(s['name'], _size(s), percent(s['share']), *_totals(s)) for s in sources]
         total_headers = (*headers[:2], 'Share', *headers[-2:])
-        print_table(console, f'Sources over the run{suffix}', total_headers, totals)
+        _print_table(console, f'Sources over the run{suffix}', total_headers, totals)
+
+
+def _epochs(stage: Values) -> str:
+    first, last = stage['first_epoch'], stage['last_epoch']
+    return f'{first:,}' if first == last else f'{first:,} to {last:,}'
 
 
 def _expected_suffix(summary: Values, part: str) -> str:
@@ -131,7 +135,7 @@ def _print_classes(console: Console, summary: Values) -> None:
     ]
     headers = 'Class', 'Size', 'In the data', 'In the run', 'At its end', 'Samples', 'Passes in all'
     title = 'Classes' + _expected_suffix(summary, 'classes')
-    print_table(console, title, headers, rows, limit=_MAX_CLASSES)
+    _print_table(console, title, headers, rows, limit=_MAX_CLASSES)
 
 
 def _print_scales(console: Console, summary: Values) -> None:
@@ -148,7 +152,7 @@ def _print_scales(console: Console, summary: Values) -> None:
     ]
     headers = 'Scale', 'Batch on a rank', 'Global batch', 'Steps', 'Share', 'Of all pixels'
     title = 'Scales' + _expected_suffix(summary, 'scales')
-    print_table(console, title, headers, rows, limit=_MAX_SCALES)
+    _print_table(console, title, headers, rows, limit=_MAX_SCALES)
     if padding := summary['padding']:
         console.print(
             f'Padding is {percent(padding["share"])} of all pixels, in batches '
@@ -178,7 +182,7 @@ def print_profile(report: Values) -> None:
         (needed, 'workers', ','),
     ):
         table.add_row(title, *(format(report[key][run], spec) for run in _RUNS))
-    console = plain_console()
+    console = _plain_console()
     console.print(table)
     console.print(
         'Swapped transforms only record what they do. The pixels are decoded and computed in the '
@@ -187,7 +191,7 @@ def print_profile(report: Values) -> None:
 
 
 def print_check(result: Values) -> None:
-    console, sources = plain_console(), result['sources']
+    console, sources = _plain_console(), result['sources']
     rows = [
         (
             source['name'],
@@ -201,11 +205,11 @@ def print_check(result: Values) -> None:
         for source in sources
     ]
     headers = 'Source', 'Used in', 'Images', 'Annotations', 'Faults', 'Doubts', 'Mean loss'
-    print_table(console, 'Sources', headers, rows, left=2)
+    _print_table(console, 'Sources', headers, rows, left=2)
     if dropped := list(_dropped_rows(sources)):
-        print_table(console, 'Dropped', ('Source', 'What', 'Why', 'As in'), dropped, left=4)
+        _print_table(console, 'Dropped', ('Source', 'What', 'Why', 'As in'), dropped, left=4)
     if highest := list(_loss_rows(sources)):
-        print_table(console, 'Highest losses', ('Source', 'File', 'Loss'), highest, left=2)
+        _print_table(console, 'Highest losses', ('Source', 'File', 'Loss'), highest, left=2)
     groups: dict[tuple[str, str], list[Values]] = {}
     for finding in result['findings']:
         groups.setdefault((finding['level'], finding['kind']), []).append(finding)
@@ -241,19 +245,19 @@ def _loss_rows(sources: Sequence[Values]) -> Iterator[Sequence[str]]:
             yield source['name'], f'({pluralize(failed, "sample")} rejected or failed)', '-'
 
 
-def plain_console() -> Console:
+def _plain_console() -> Console:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:  # In a file or a pipe, no name is broken over lines.
         console.width = 10_000
     return console
 
 
-def first_and_last(items: Sequence[T], limit: int) -> Sequence[T]:
+def _first_and_last(items: Sequence[T], limit: int) -> Sequence[T]:
     """Return at most ``limit`` items: the first half and the last half."""
     return items if len(items) <= limit else [*items[: limit // 2], *items[-limit // 2 :]]
 
 
-def print_table(
+def _print_table(
     console: Console,
     title: str,
     headers: Sequence[str],
@@ -265,7 +269,7 @@ def print_table(
 
     Empty columns are left out. So are the middle rows, if there are more than ``limit``.
     """
-    shown = list(first_and_last(rows, limit or len(rows)))
+    shown = list(_first_and_last(rows, limit or len(rows)))
     used = [column for column in range(len(headers)) if any(row[column] for row in shown)]
     if len(shown) < len(rows):
         shown.insert(len(shown) // 2, [f'({len(rows) - len(shown):,} more)', *[''] * len(headers)])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mmbatch.report.display.targets import _heat
+from mmbatch.report.display.panels import _heat
 
 
 @pytest.mark.parametrize('codec', ['UDPHeatmap', 'MegviiHeatmap'])

@@ -8,8 +8,7 @@ from mmengine.config import Config
 from mmbatch.cli.main import main
 from mmbatch.report.display.image_grid import draw_page
 from mmbatch.report.display.legend import Legend, color_of
-from mmbatch.report.display.panels import Panel, describe_step
-from mmbatch.report.display.targets import Targets
+from mmbatch.report.display.panels import Panel, Targets, describe_step
 from mmbatch.report.step import batches_at
 from tests.harness.configs import write_config
 from tests.harness.masks import draw_masks
