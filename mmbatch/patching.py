@@ -43,10 +43,8 @@ class _ImportHook(MetaPathFinder):
     ) -> ModuleSpec | None:
         if name not in self.waiting:
             return None
-        finders = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(
-            filter(None, (finder.find_spec(name, path, target) for finder in finders)), None
-        )
+        specs = (one.find_spec(name, path, target) for one in sys.meta_path if one is not self)
+        spec = next(filter(None, specs), None)
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 

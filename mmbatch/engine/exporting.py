@@ -89,15 +89,14 @@ def _timm_config(classifier: Classifier, crop: CenterCrop, scale: Scale) -> dict
         arguments.pop(source, None)
     if getattr(net, 'dynamic_img_size', False):
         arguments['dynamic_img_size'] = True
+    published = net.pretrained_cfg
     return {
-        'architecture': net.pretrained_cfg['architecture'],
+        'architecture': published['architecture'],
         'num_classes': len(classifier.classes),
         'label_names': classifier.classes,
         'model_args': arguments,
         'pretrained_cfg': {
-            **{
-                key: net.pretrained_cfg[key] for key in _KEPT_TIMM_KEYS if key in net.pretrained_cfg
-            },
+            **{key: published[key] for key in _KEPT_TIMM_KEYS if key in published},
             'input_size': [3, scale[1], scale[0]],
             'interpolation': crop.interpolation,
             'crop_pct': crop.crop_pct,

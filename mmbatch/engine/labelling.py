@@ -172,9 +172,6 @@ class _ImageBatches(Dataset):
             loaded[place] = name, keys
         return _Batch(pixels, loaded, unreadable, len(names) - len(loaded) - len(unreadable))
 
-    def load(self, workers: int) -> Iterator[_Batch]:
-        return iter(DataLoader(self, None, num_workers=workers))
-
 
 def _in_batches(images: list[str], size: int) -> list[list[str]]:
     return [images[start : start + size] for start in range(0, len(images), size)]
@@ -185,7 +182,8 @@ def try_teacher(
 ) -> PredictionStats:
     """Run the teacher on the readable ``images`` at ``scale``, without storing maps."""
     stats = PredictionStats()
-    for batch in _ImageBatches(folder, _in_batches(images, batch_size), scale).load(0):
+    dataset = _ImageBatches(folder, _in_batches(images, batch_size), scale)
+    for batch in DataLoader(dataset, batch_size=None):
         if batch.pixels is not None:
             probabilities = teacher.logits(batch.pixels).mean((2, 3)).softmax(1).cpu().numpy()
             for place, (name, _) in batch.loaded.items():
@@ -264,12 +262,9 @@ def label_images(
     total, writer = sum(map(len, batches)), PartWriter(output, manifest, shard[0])
     progress(0, total)
     try:
-        for batch in _ImageBatches(folder, batches, scale, MapStore(output, manifest)).load(
-            workers
-        ):
-            if batch.pixels is not None:
-                maps = reduce_logits(teacher.logits(batch.pixels), *kept)
-                _write_maps(teacher, batch, *maps, writer, result.stats)
+        dataset = _ImageBatches(folder, batches, scale, MapStore(output, manifest))
+        for batch in DataLoader(dataset, batch_size=None, num_workers=workers):
+            _write_maps(teacher, batch, kept, writer, result.stats)
             result.written += len(batch.loaded)
             result.skipped += batch.done
             result.unreadable += batch.unreadable
@@ -280,13 +275,11 @@ def label_images(
 
 
 def _write_maps(
-    teacher: Teacher,
-    batch: _Batch,
-    scores: Tensor,
-    ids: Tensor,
-    writer: PartWriter,
-    stats: PredictionStats,
+    teacher: Teacher, batch: _Batch, kept: Sequence[int], writer: PartWriter, stats: PredictionStats
 ) -> None:
+    if batch.pixels is None:
+        return
+    scores, ids = reduce_logits(teacher.logits(batch.pixels), *kept)
     scores, ids = scores.half().cpu(), ids.cpu()
     whole = torch.zeros(len(ids), teacher.num_classes)
     whole.scatter_add_(1, ids.flatten(1), scores.float().flatten(1) / ids[0, 0].numel())

@@ -105,7 +105,7 @@ class Teacher:
 
 
 def is_checkpoint_path(teacher: str) -> bool:
-    """Whether ``--teacher`` is a path, and not the name of a timm model.
+    """Return whether ``--teacher`` is a path, and not the name of a timm model.
 
     A bare folder name counts as a model name, because a local folder may share a model's name.
     """
@@ -125,10 +125,8 @@ def timm_teacher(name: str, weights: str | None = None) -> Teacher:
     """Load a timm model with its published weights, or with those in the file ``weights``."""
     if weights is None:
         model = TokenLabelClassifier(name, pretrained=True, token_head=False)
-        published = model.backbone.net.pretrained_cfg
-        classes = (
-            list(published.get('label_names') or _imagenet_classes(model.backbone.net)) or None
-        )
+        net = model.backbone.net
+        classes = list(net.pretrained_cfg.get('label_names') or _imagenet_classes(net)) or None
     else:
         stored = read_checkpoint(weights)
         state = next((stored[key] for key in ('state_dict', 'model') if key in stored), stored)
@@ -169,7 +167,7 @@ def trained_teacher(path: str, config: Mapping[str, Any] | None = None) -> Teach
 
 
 def is_safe_to_build(part: object) -> bool:
-    """Whether a config names only registered types. MMEngine imports and calls any other path."""
+    """Return whether a config names only registered types. MMEngine would import any other."""
     types = [str(inner['type']) for _, inner in nested_dicts(part, '') if 'type' in inner]
     return bool(types) and all(map(_SAFE_TYPE.fullmatch, types))
 

@@ -124,9 +124,8 @@ class AttributeTracker:
             if name not in before or before[name].class_name != now.class_name:
                 self._baselines[name] = now
             elif name in self._baselines:
-                self._baselines[name].switched.update(
-                    changed_names(before[name].started, now.started)
-                )
+                changed = changed_names(before[name].started, now.started)
+                self._baselines[name].switched.update(changed)
 
     def collect(self) -> SavedAttributes:
         """Return this rank's changed attributes."""
@@ -275,9 +274,8 @@ def _display_name(name: str, obj: object) -> str:
 
 
 def _setup_digest(runner: Runner) -> str:
-    hooks = [
-        sorted(flatten_settings(hook).items()) for hook in runner.cfg.get('custom_hooks') or ()
-    ]
+    configs = runner.cfg.get('custom_hooks') or ()
+    hooks = [sorted(flatten_settings(config).items()) for config in configs]
     return digest(repr((hooks, runner.max_epochs)))
 
 

@@ -101,9 +101,7 @@ class CheckpointHook(stock.CheckpointHook):
         for _, step, meta in deferred:
             self._save_checkpoint_with_step(runner, step, meta)
         beaten = {absolute(p) for p in before if p and p not in self._best_paths().values()}
-        self._remove(
-            runner, [entry for entry in self._entries(runner, BEST) if entry.path in beaten]
-        )
+        self._remove(runner, [e for e in self._entries(runner, BEST) if e.path in beaten])
 
     def _publish_model(self, runner: Runner, ckpt_path: str | None) -> None:
         if ckpt_path is not None:
@@ -143,11 +141,10 @@ def use_safe_checkpoint_hooks(runner: Runner) -> SaveAndRestoreHook:
         runner.register_hook(SaveAndRestoreHook(runner.work_dir))
     for hook in runner.hooks:
         if isinstance(hook, stock.CheckpointHook) and not isinstance(hook, CheckpointHook):
-            cls = type(hook)
-            is_stock = cls is stock.CheckpointHook
-            hook.__class__ = (
-                CheckpointHook if is_stock else type(cls.__name__, (cls, CheckpointHook), {})
-            )
+            if (cls := type(hook)) is stock.CheckpointHook:
+                hook.__class__ = CheckpointHook
+            else:
+                hook.__class__ = type(cls.__name__, (cls, CheckpointHook), {})
     return _saver(runner)
 
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmengine.utils import apply_to
-from torch import Tensor
+from torch import is_tensor
 
 from mmbatch.engine.checkpoint.optimizers import optim_wrappers, zero_shard
 
@@ -53,8 +53,5 @@ def preserve_training_state(runner: Runner) -> Iterator[None]:
 def _snapshot(state: dict[str, object]) -> dict[str, object]:
     # A shallow copy keeps a state dict's _metadata, without which modules migrate their keys.
     snapshot = copy.copy(state)
-    copied = apply_to(
-        dict(state), lambda x: isinstance(x, Tensor), lambda x: x.to('cpu', copy=True)
-    )
-    snapshot.update(copied)
+    snapshot.update(apply_to(dict(state), is_tensor, lambda tensor: tensor.to('cpu', copy=True)))
     return snapshot

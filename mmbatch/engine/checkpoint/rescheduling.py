@@ -96,16 +96,11 @@ class Schedule:
         if before is None or len(before) != len(states):
             before = self.settings if len(states) == len(self.settings) else [{}] * len(states)
         unmatched, matched = list(zip(before, states, strict=True)), []
-        for number, (settings, scheduler) in enumerate(
-            zip(self.settings, self._schedulers, strict=True)
-        ):
+        for number, scheduler in enumerate(self._schedulers):
             option = scheduler.param_name
-            places = (
-                i for i, old in enumerate(unmatched) if old[1].get('param_name', option) == option
-            )
-            place = next(places, None)
-            old, state = ({}, {}) if place is None else unmatched.pop(place)
-            changes = _differences(old, settings, number)
+            options = [state.get('param_name', option) for _, state in unmatched]
+            old, state = unmatched.pop(options.index(option)) if option in options else ({}, {})
+            changes = _differences(old, self.settings[number], number)
             if _is_plateau(scheduler) and _is_plateau(state):
                 self._cut_options.add(option)
                 same = all(state[key] == getattr(scheduler, key) for key in ('monitor', 'rule'))
@@ -119,9 +114,8 @@ class Schedule:
                 self._runner.logger.info(f'These settings apply from here on:{changes}')
             matched.append(state)
         for old, state in unmatched:
-            self._stale[state.get('param_name', 'lr')] = (
-                f'\n  param_scheduler: {old.get("type")} is gone'
-            )
+            option = state.get('param_name', 'lr')
+            self._stale[option] = f'\n  param_scheduler: {old.get("type")} is gone'
         return matched
 
     def update(self, progress: int | None) -> None:

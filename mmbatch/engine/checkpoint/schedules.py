@@ -69,9 +69,7 @@ class Schedules:
         wrappers = optim_wrappers(self._runner)
         return {
             'optim_wrapper': self._settings,
-            'param_scheduler': {
-                name: schedule.settings for name, schedule in self._schedules.items()
-            },
+            'param_scheduler': {name: one.settings for name, one in self._schedules.items()},
             'backward_passes': {n: backward_passes(w) for n, w in wrappers.items()},
         }
 
@@ -213,14 +211,13 @@ def _pending_gradient_factor(
     before: Mapping[str, Any], now: Mapping[str, Any], iteration: int
 ) -> float:
     """Return the factor that fits a half-accumulated gradient to new ``accumulative_counts``."""
-    scaling = [
-        (
-            'Amp' in settings.get('optim_wrapper.type', ''),
-            {name: value for name, value in settings.items() if 'loss_scale' in name},
-        )
-        for settings in (before, now)
-    ]
-    if scaling[0] != scaling[1]:
+    if _loss_scaling(before) != _loss_scaling(now):
         return 0.0  # The gradient was multiplied by the old loss scale, so drop it.
     old, new = (side.get('optim_wrapper.accumulative_counts', 1) for side in (before, now))
     return (iteration % new / new) / (iteration % old / old) if iteration % old else 1.0
+
+
+def _loss_scaling(settings: Mapping[str, Any]) -> tuple[bool, Settings]:
+    """Return whether the run uses mixed precision, and the settings of its loss scale."""
+    is_amp = 'Amp' in settings.get('optim_wrapper.type', '')
+    return is_amp, {name: value for name, value in settings.items() if 'loss_scale' in name}

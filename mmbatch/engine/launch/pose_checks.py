@@ -1,7 +1,7 @@
 """Checks that each keypoint source fits its KeypointConverter and the model's head."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol, cast
 
 import numpy as np
@@ -47,7 +47,8 @@ def check_pose_training(dataset: object, model: object, hooks: Iterable[object] 
     head = cast(_Head, getattr(model, 'head', None))
     combined = wrapper_chain(dataset)[-1]
     names = getattr(combined, 'metainfo', {}).get('keypoint_id2name', {})
-    sources = list(_sources(dataset))
+    sources = [p for p in iter_datasets(dataset) if has_class_name(p, 'BaseCocoStyleDataset')]
+    sources = [source for source in sources if len(source)]
     for source in sources:
         count = _count_keypoints(source, combined, names)
         # Other heads may learn another skeleton than the data's, and have no categories.
@@ -59,39 +60,31 @@ def check_pose_training(dataset: object, model: object, hooks: Iterable[object] 
                     f'{head.num_keypoints}. Set model.head.num_keypoints, or give the source a '
                     f'KeypointConverter with num_keypoints={head.num_keypoints}.'
                 )
-    if concat_parts(combined):
-        _check_converters(
-            sources,
-            combined.pipeline.transforms if has_class_name(combined, 'CombinedDataset') else (),
-            hooks,
-        )
+    if has_class_name(combined, 'CombinedDataset') and concat_parts(combined):
+        _check_shared_converter(combined.pipeline.transforms, hooks)
+        _check_mixed_sources(combined.pipeline.transforms, sources)
 
 
-def _check_converters(
-    sources: Sequence[_Source], outer: Sequence[object], hooks: Iterable[object]
-) -> None:
-    """Check where a ``CombinedDataset`` converts keypoints. ``outer`` is its shared pipeline."""
-    if any(has_class_name(transform, 'KeypointConverter') for transform in outer):
-        for hook in hooks:
-            later = getattr(hook, 'new_train_pipeline', None)
-            if (
-                later
-                and 'KeypointConverter' not in str(later)
-                and not getattr(hook, 'new_train_dataset', None)
-            ):
-                raise InputError(
-                    f"{type(hook).__name__} replaces CombinedDataset's pipeline, and so drops its "
-                    "KeypointConverter. Move that transform to each source's own pipeline."
-                )
+def _check_shared_converter(shared: Sequence[object], hooks: Iterable[object]) -> None:
+    """Refuse a converter in a ``CombinedDataset``'s shared pipeline, if a hook will drop it."""
+    if not _includes(shared, 'KeypointConverter'):
+        return
+    for hook in hooks:
+        later = getattr(hook, 'new_train_pipeline', None)
+        keeps_dataset = not getattr(hook, 'new_train_dataset', None)
+        if later and keeps_dataset and 'KeypointConverter' not in str(later):
+            raise InputError(
+                f"{type(hook).__name__} replaces CombinedDataset's pipeline, and so drops its "
+                "KeypointConverter. Move that transform to each source's own pipeline."
+            )
+
+
+def _check_mixed_sources(shared: Sequence[object], sources: Sequence[_Source]) -> None:
+    """Refuse to mix the samples of sources that have a converter with those that have none."""
+    wrapped = [getattr(transform, 'transform', None) for transform in shared]
     unconverted = [source for source in sources if not source.pipeline.transforms]
-    transforms = (transform for source in sources for transform in source.pipeline.transforms)
-    wrapped = (getattr(transform, 'transform', None) for transform in outer)
-    mixes = any(has_class_name(transform, 'MixImageTransform') for transform in (*outer, *wrapped))
-    if (
-        unconverted
-        and mixes
-        and any(has_class_name(transform, 'KeypointConverter') for transform in transforms)
-    ):
+    converts = any(_includes(source.pipeline.transforms, 'KeypointConverter') for source in sources)
+    if unconverted and converts and _includes([*shared, *wrapped], 'MixImageTransform'):
         raise InputError(
             f"{unconverted[0].ann_file} has no KeypointConverter, so Mosaic can't join its "
             'keypoints with those of the sources that have one. Give it one that maps each '
@@ -99,10 +92,8 @@ def _check_converters(
         )
 
 
-def _sources(dataset: object) -> Iterator[_Source]:
-    return (
-        p for p in iter_datasets(dataset) if has_class_name(p, 'BaseCocoStyleDataset') and len(p)
-    )
+def _includes(transforms: Iterable[object], class_name: str) -> bool:
+    return any(has_class_name(transform, class_name) for transform in transforms)
 
 
 def _count_keypoints(source: _Source, combined: object, names: Mapping[int, str]) -> int | None:
@@ -110,12 +101,11 @@ def _count_keypoints(source: _Source, combined: object, names: Mapping[int, str]
     count = np.shape(data_info(source, 0).get('keypoints', [[]]))[1]
     outer = getattr(combined, 'pipeline', None) if concat_parts(combined) else None
     for transform in (*source.pipeline.transforms, *getattr(outer, 'transforms', ())):
+        is_known = type(transform).__module__.startswith(_KNOWN_PACKAGES)
         if has_class_name(transform, 'KeypointConverter') and count:
             _check_mapping(source, count, converter := cast(Converter, transform), names)
             count = converter.num_keypoints
-        elif not type(transform).__module__.startswith(_KNOWN_PACKAGES) or has_class_name(
-            transform, 'SingleHandConverter'
-        ):
+        elif not is_known or has_class_name(transform, 'SingleHandConverter'):
             return None
     return count or None
 
@@ -131,16 +121,12 @@ def _check_mapping(
                 f'file has {count} keypoints and the skeleton {converter.num_keypoints}. Each pair '
                 "is (the file's keypoint, the skeleton's), counted from 0."
             )
+        name = file_names[start] if file_names and isinstance(start, int) else None
         # Not an error: converted datasets often keep another dataset's names.
-        if (
-            file_names
-            and isinstance(start, int)
-            and _are_mirrored(file_names[start], names.get(end, ''))
-        ):
+        if name and _are_mirrored(name, names.get(end, '')):
             print_log(
-                f"The KeypointConverter of {source.ann_file} takes the file's "
-                f"{file_names[start]!r} as the skeleton's {names[end]!r}. Check its pair "
-                f'{(start, end)}.',
+                f"The KeypointConverter of {source.ann_file} takes the file's {name!r} as the "
+                f"skeleton's {names[end]!r}. Check its pair {(start, end)}.",
                 'current',
                 logging.WARNING,
             )

@@ -38,9 +38,8 @@ def join_ranks(cfg: Config) -> None:
             f'--launcher {launcher} needs {missing[0]} in the environment. Start the command with '
             f'{starter}, or leave --launcher out to use one process.'
         )
-    os.environ.update(
-        zip(_LAUNCHERS['pytorch'][0], map(os.environ.__getitem__, names), strict=True)
-    )
+    for torch_name, name in zip(_LAUNCHERS['pytorch'][0], names, strict=True):
+        os.environ[torch_name] = os.environ[name]
     dist_cfg = cfg.get('env_cfg', {}).get('dist_cfg', {})
     os.environ.setdefault('MASTER_PORT', str(dist_cfg.pop('port', 29500)))
     if 'MASTER_ADDR' not in os.environ:

@@ -110,8 +110,8 @@ def _check_labels(datasets: Mapping[str, object], logger: MMLogger) -> None:
     on_rank_0(check)
 
 
-def _log_findings(surveys: list[DatasetCheck], logger: MMLogger) -> None:
-    for source in surveys:
+def _log_findings(sources: list[DatasetCheck], logger: MMLogger) -> None:
+    for source in sources:
         for finding in source.labels.findings:
             if finding.kind == 'not_finite' and (finding.stops or source.split == TEST):
                 harm = 'the metrics wrong' if source.split == TEST else 'the loss NaN'
@@ -122,8 +122,8 @@ def _log_findings(surveys: list[DatasetCheck], logger: MMLogger) -> None:
                 )
             if finding.stops:
                 raise InputError(f'In {source.labels.origin}, {finding.text}')
-    lines = [line for source in surveys if source.labels.files for line in _describe_labels(source)]
-    levels = {finding.level for source in surveys for finding in source.labels.findings}
+    lines = [line for source in sources if source.labels.files for line in _describe_labels(source)]
+    levels = {finding.level for source in sources for finding in source.labels.findings}
     if levels:
         lines.append('`mmbatch check CONFIG` lists them all, and reads the images too.')
     if lines:

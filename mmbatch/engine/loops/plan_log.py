@@ -75,8 +75,7 @@ class PlanLogHook(Hook):
         shares = loader.sampler.shares
         self._loader, self._steps, self._indices = loader, len(loader), []
         self._shares = shares if shares and len(shares.layout.sizes) > 1 else None
-        sizes = self._shares.layout.sizes.tolist() if self._shares else []
-        names = given_names(loader.dataset) if sizes else []
+        names = given_names(loader.dataset) if self._shares else []
         self._keys = [name or str(source) for source, name in enumerate(names)]
         scalars = runner.message_hub.log_scalars
         for name in [name for name in scalars if name.startswith(_SHARE)]:
@@ -85,7 +84,7 @@ class PlanLogHook(Hook):
         if self._shares is not None:
             lines = [
                 f'  share_{self._keys[source]}: {source_name(loader.dataset, source)}, '
-                f'{sizes[source]:,} samples, {share:.1%}'
+                f'{self._shares.layout.sizes[source]:,} samples, {share:.1%}'
                 for source, share in enumerate(self._shares.at(epoch))
             ]
             runner.logger.info('\n'.join(['The sources and their planned shares:', *lines]))

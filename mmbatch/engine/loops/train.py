@@ -212,9 +212,8 @@ class PlannedLoop(BaseLoop):
 
     def _train_step(self, batch_info: BatchInfo, *arguments: object) -> None:
         self.validated = False
-        self._preemption.begin_step(
-            not self._loader.damaged.files.keys() >= set(batch_info.damaged)
-        )
+        known = self._loader.damaged.files
+        self._preemption.begin_step(any(path not in known for path in batch_info.damaged))
         self.enter_step(batch_info)
         self.run_iter(*arguments)
         batch_info.check_resized()

@@ -74,9 +74,8 @@ def load_plain_values(path: str) -> Any:
 
 class _TensorsOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
-        return (
-            super().find_class(module, name) if f'{module}.{name}' in _TENSOR_GLOBALS else _Skipped
-        )
+        is_allowed = f'{module}.{name}' in _TENSOR_GLOBALS
+        return super().find_class(module, name) if is_allowed else _Skipped
 
 
 class _Skipped(dict[object, object]):

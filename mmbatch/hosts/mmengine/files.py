@@ -41,10 +41,8 @@ def reading_configs(find: Callable[[str], tuple[str, str | None]]) -> Iterator[N
 def accept_byte_order_marks(package: ModuleType) -> None:
     """Give the package's modules a ``json.load`` that skips a byte order mark."""
     for name, module in list(sys.modules.items()):
-        if (
-            name.startswith(package.__name__)
-            and getattr(module, '__dict__', {}).get('json') is json
-        ):
+        is_in_package = name.startswith(package.__name__)
+        if is_in_package and getattr(module, '__dict__', {}).get('json') is json:
             vars(module)['json'] = SimpleNamespace(**{**vars(json), 'load': _load_json})
 
 

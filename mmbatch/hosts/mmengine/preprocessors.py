@@ -29,9 +29,8 @@ def build_listed_augments(model: nn.Module) -> None:
     for module in list(model.modules()):
         augments = vars(module).get('batch_augments')
         if has_class_name(module, 'SegDataPreProcessor') and isinstance(augments, (list, tuple)):
-            module.batch_augments = _SequentialAugments(build_augments(augments)).train(
-                module.training
-            )
+            module.batch_augments = _SequentialAugments(build_augments(augments))
+            module.batch_augments.train(module.training)
 
 
 def host_resize_options(resize: nn.Module) -> dict[str, object]:

@@ -51,9 +51,9 @@ def unbuilt_train_configs(runner: Runner) -> tuple[dict[str, Any], dict[str, Any
     is absent or already built gives an empty dict.
     """
     loop, loader = runner._train_loop, runner._train_dataloader
-    return (
-        (loop, loader if isinstance(loader, dict) else {}) if isinstance(loop, dict) else ({}, {})
-    )
+    if not isinstance(loop, dict):
+        return {}, {}
+    return loop, loader if isinstance(loader, dict) else {}
 
 
 def nominal_batch_size(runner: Runner) -> float:
