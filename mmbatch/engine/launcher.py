@@ -44,18 +44,14 @@ def train(cfg: Config) -> Runner:
         >>> train(cfg).epoch
         2
     """
-    from mmbatch.engine.checkpoint.hook import use_safe_checkpoint_hooks
     from mmbatch.engine.launch.run_checks import TrainChecks
 
-    require_private_names('checkpoints')
     _require_keys(cfg, 'train', 'model', 'train_dataloader', 'train_cfg', 'optim_wrapper')
     check_host(cfg)
     check_data(cfg, *TRAINING_DATA)
     with explain_errors():
         runner = build_runner(cfg)
         runner.register_hook(TrainChecks())
-        if isinstance(runner, Runner):
-            use_safe_checkpoint_hooks(runner)  # A loop that is not mmbatch's gets them too.
         with use_runner(runner):
             runner.train()
     return runner
@@ -121,6 +117,7 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
         'TokenLabelClassifier'
     """
     require_private_names('launching')
+    from mmbatch.engine.checkpoint.hook import use_safe_checkpoint_hooks
     from mmbatch.engine.launch.cpu_runner import CpuRunner
     from mmbatch.engine.launch.swaps import swap_parts
 
@@ -144,6 +141,10 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
         swap_parts(runner, trains)
     elif trains:
         runner.logger.info("FlexibleRunner keeps MMEngine's loop, so a resume is not exact.")
+    if trains and isinstance(runner, Runner):
+        # Don't wait for the train loop to do this. It may not be mmbatch's, and a script may load
+        # its checkpoint, as Runner.val does, before the loop is built.
+        use_safe_checkpoint_hooks(runner)
     return runner
 
 

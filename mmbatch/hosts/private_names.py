@@ -157,5 +157,6 @@ def _bases_at(path: str, cls: type) -> list[type]:
 def _names_in_methods(cls: type) -> Iterator[object]:
     for base in cls.__mro__:
         for method in filter(inspect.isfunction, vars(base).values()):
-            code = inspect.unwrap(method).__code__
+            # A method that wraps a C function has no inner code.
+            code = getattr(inspect.unwrap(method), '__code__', method.__code__)
             yield from (*code.co_names, *code.co_consts)

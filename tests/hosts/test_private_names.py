@@ -13,6 +13,7 @@ from typing import get_args
 
 import mmengine
 import pytest
+import torch
 from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner
 
@@ -209,3 +210,7 @@ def test_a_hosts_class_is_checked_only_if_the_run_uses_it(monkeypatch, unchecked
     require_private_names('reading datasets', [])
     with pytest.raises(InputError, match='_lens of .*CombinedDataset, which mmpose 9.9 '):
         require_private_names('reading datasets', type('Subclass', (edited,), {})())
+
+
+def test_a_missing_name_is_found_in_a_class_whose_methods_wrap_c_functions():
+    assert has_name(torch.Tensor, '_version') and not has_name(torch.Tensor, '_no_such_name')

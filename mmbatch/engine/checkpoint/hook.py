@@ -17,6 +17,7 @@ from mmengine.runner import Runner
 from mmbatch.distributed import from_rank_0, on_rank_0
 from mmbatch.engine.checkpoint.manager import BEST, Entry, absolute, is_inside
 from mmbatch.engine.checkpoint.save_and_restore import SaveAndRestoreHook
+from mmbatch.hosts.private_names import require_private_names
 from mmbatch.patching import replaced
 
 
@@ -137,6 +138,7 @@ def use_safe_checkpoint_hooks(runner: Runner) -> SaveAndRestoreHook:
     A user's subclass of MMEngine's hook keeps its own methods. Call this before
     ``Runner.load_or_resume``. A later call replaces the hooks that were added since.
     """
+    require_private_names('checkpoints')
     if not any(isinstance(hook, SaveAndRestoreHook) for hook in runner.hooks):
         runner.register_hook(SaveAndRestoreHook(runner.work_dir))
     for hook in runner.hooks:

@@ -58,7 +58,6 @@ def plan_training(
         seed: The seed for a sampler that has none.
     """
     require_private_names('planned training')
-    require_private_names('checkpoints')
     if isinstance(loader, PlannedLoader):
         planned = loader
     elif can_be_planned(loader):

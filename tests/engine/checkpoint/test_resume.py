@@ -11,6 +11,7 @@ import torch
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS, TRANSFORMS
 
+from mmbatch.engine.launcher import build_runner
 from tests.engine.loops.test_train import DEFAULT_SAMPLER, LOADER, both_loops, scaled
 from tests.harness.configs import toy_config
 from tests.harness.in_process import calls_of, log_of, train
@@ -340,3 +341,19 @@ def test_a_transform_that_caches_samples_is_named_once(tmp_path):
     dataset['datasets'][0]['pipeline'].insert(0, dict(type='Remembering'))
     runner = train(toy_config(tmp_path, **{LOADER + 'dataset': dataset}))
     assert log_of(runner).count('Remembering mix') == 1
+
+
+@both_loops
+@pytest.mark.parametrize('first', ['val', 'load_or_resume'])
+def test_a_script_may_load_the_checkpoint_before_it_trains(tmp_path, by_epoch, first):
+    config = toy_config(tmp_path, by_epoch, custom_hooks=[])
+    unbroken = train(config)
+    config.merge_from_dict(dict(resume=True, load_from=str(tmp_path / 'iter_7.pth')))
+    config.experiment_name = tmp_path.name
+    runner = build_runner(config)
+    getattr(runner, first)()
+    runner.train()
+    assert runner.model.seen == unbroken.model.seen[7:]
+    torch.testing.assert_close(
+        runner.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0
+    )
