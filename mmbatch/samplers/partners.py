@@ -137,6 +137,7 @@ def mixes_by_plan(transform: object) -> list['_PlannedMethod']:
 
 
 def _fetching_method(transform: object) -> str | None:
+    """Return the name of the method by which a transform fetches partners from its dataset."""
     if has_results_cache(transform):
         return None
     partner_method = next((name for name in PARTNER_METHODS if hasattr(transform, name)), None)
@@ -225,13 +226,12 @@ class _PartnerSource:
         return self._dataset.get_data_info(self.planned(index))
 
     def planned(self, index: int) -> int:
-        inspected = self._inspected.get(index)
-        return self._draw() if inspected is None else inspected
+        """Return the draw that answered ``index`` before, or else a new draw."""
+        return self._inspected[index] if index in self._inspected else self._draw()
 
     def _draw(self) -> int:
-        if _takes_recent(self._context):
-            return recent_index(self._dataset)
-        return _draw(self._context, self._dataset)
+        context, dataset = self._context, self._dataset
+        return recent_index(dataset) if _takes_recent(context) else _draw(context, dataset)
 
 
 class _Refetch:

@@ -104,8 +104,7 @@ def _dataset_verdicts(
     for inner in wrapper_chain(dataset)[1:2] or concat_parts(dataset):
         yield from _dataset_verdicts(inner, no_proxy, no_partners)
     if transforms := own_transforms(dataset):
-        no_swap = no_proxy or _why_pipeline_is_left_alone(dataset)
-        if no_swap:
+        if no_swap := no_proxy or _why_pipeline_is_left_alone(dataset):
             yield from ((transform, no_swap) for transform in transforms)
         else:
             yield from _transform_verdicts(transforms, no_partners or _why_no_partners(dataset))

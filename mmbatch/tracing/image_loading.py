@@ -40,9 +40,8 @@ def load_image(transform: Any, results: Results, defer: bool) -> Results | None:
     if 'img' in results or not (is_local and isinstance(path, str)) or has_aliases(results):
         return transform(make_real(results))
     options = vars(transform)
-    cache_key, image = repr(options), None
-    if defer and _DEFAULT_OPTIONS.items() <= options.items():
-        image = _deferred_image(transform, path, cache_key)
+    cache_key, can_defer = repr(options), defer and _DEFAULT_OPTIONS.items() <= options.items()
+    image = _deferred_image(transform, path, cache_key) if can_defer else None
     if image is None:
         image = cached_image(path, cache_key, partial(_decode, transform, path))
     if image is None:

@@ -62,6 +62,7 @@ def make_real(results: Any) -> Any:
 
 
 def as_real(value: object) -> object:
+    """Convert one value of a sample back to the host's form."""
     if type(value) is LazyImage:
         return value.pixels()
     if type(value) is LazyBitmapMasks:
@@ -84,10 +85,8 @@ def has_aliases(results: Results) -> bool:
         arrays = [id(value) for value in results.values() if type(value) is np.ndarray]
         if len(set(arrays)) < len(arrays) or _is_view_of_shared_array(results['img']):
             return True
-    return any(
-        results.get(key) is not None and _reference_count(results, key) > _ONE_REFERENCE
-        for key in FAST_KEYS
-    )
+    keys = [key for key in FAST_KEYS if results.get(key) is not None]
+    return any(_reference_count(results, key) > _ONE_REFERENCE for key in keys)
 
 
 def quick_copy(value: Any, depth: int = 2) -> Any:
@@ -118,9 +117,8 @@ def _reference_count(holder: dict[str, Any], key: str) -> int:
 
 
 def _is_view_of_shared_array(array: np.ndarray) -> bool:
-    if not (isinstance(array.base, np.ndarray) and array.base.flags.owndata):
-        return False
-    return sys.getrefcount(array.base) > _ONE_REFERENCE
+    is_view = isinstance(array.base, np.ndarray) and array.base.flags.owndata
+    return is_view and sys.getrefcount(array.base) > _ONE_REFERENCE
 
 
 _ONE_REFERENCE = _reference_count({'img': np.empty(0)}, 'img')

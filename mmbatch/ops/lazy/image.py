@@ -88,11 +88,9 @@ class LazyImage(NDArrayOperatorsMixin):
 
     def to_array(self) -> np.ndarray:
         """Return the real array behind this image. A write to it changes the image."""
-        if self._array is None and self._view_of:
-            base, key = self._view_of
-            self._array = base.to_array()[key]
-        elif self._array is None:
-            self._array = self.pixels()
+        if self._array is None:
+            base, key = self._view_of or (None, None)
+            self._array = self.pixels() if base is None else base.to_array()[key]
         return self._array
 
     def flattened(self) -> 'LazyImage':

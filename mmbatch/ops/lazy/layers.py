@@ -83,10 +83,7 @@ class Deferred:
     """An image file that is decoded only if a part of it is rendered."""
 
     size: tuple[int, int]
-    read: Callable[[Window], np.ndarray]
-
-    def render(self, window: Window) -> np.ndarray:
-        return self.read(window)
+    render: Callable[[Window], np.ndarray]
 
 
 @dataclass
