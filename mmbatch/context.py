@@ -5,7 +5,6 @@ the step and the Runner can't be arguments of these calls, so mmbatch sets them 
 """
 
 import sys
-from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -51,7 +50,9 @@ class BatchInfo:
         needs_resize: Whether the batch has yet to be resized to the planned scale.
         damaged: The files that could not be decoded, so that other samples replaced them.
         resized_to: The scale that a batch resize gave the batch.
-        calls: How often each batch augment has been called since the loader returned the batch.
+        calls: For each batch augment that was called since the loader returned the batch, the
+            number of calls and the targets of the last one.
+        is_ambiguous: Whether another loader has since returned a batch that needs resizing.
     """
 
     step: Step
@@ -59,7 +60,8 @@ class BatchInfo:
     needs_resize: bool = False
     damaged: tuple[str, ...] = ()
     resized_to: Scale | None = None
-    calls: Counter[Hashable] = field(default_factory=Counter)
+    calls: dict[Hashable, tuple[int, object]] = field(default_factory=dict)
+    is_ambiguous: bool = False
 
     def check_resized(self) -> None:
         """Raise an error if nothing resized the batch. Call this when the step is over."""
@@ -121,6 +123,13 @@ def configured_batch_size() -> int | None:
     return (loader_cfg or {}).get('batch_size')
 
 
+def foreign_trainer_epoch() -> int | None:
+    """Return the epoch of the calling Lightning loop or torchdata ``SamplerWrapper``, if any."""
+    if sys.modules.keys().isdisjoint(('torchdata.nodes', 'lightning', 'pytorch_lightning')):
+        return None
+    return foreign().calling_epoch()
+
+
 def foreign() -> Any:
     """Return ``hosts.call_stack``. Call this only under another package's loop or loader."""
     return import_module('mmbatch.hosts.call_stack')
@@ -148,5 +157,6 @@ def scale_not_taken(scale: Scale | None) -> InputError:
     return InputError(
         f'MultiScaleSampler planned the scale {scale}, but nothing resized to it. Add '
         "dict(type='mmbatch.ResizeToPlan') to the pipeline, or "
-        "dict(type='mmbatch.BatchSyncRandomResize') to batch_augments."
+        "dict(type='mmbatch.BatchSyncRandomResize') to batch_augments. With several loaders, "
+        'give each its own BatchSyncRandomResize(loader=...).'
     )

@@ -15,6 +15,7 @@ from mmengine.dataset import BaseDataset
 
 from mmbatch.errors import InputError
 from mmbatch.hosts import HOSTS, has_class_name, has_role
+from mmbatch.hosts.lightning import FIT_LOOP_MODULES
 
 if TYPE_CHECKING:
     from mmengine.runner import Runner
@@ -64,10 +65,14 @@ def loader_prefetches() -> bool:
     return any(has_class_name(caller, '_MultiProcessingDataLoaderIter') for caller in found)
 
 
-def sampler_wrapper_epoch() -> int | None:
-    """Return the epoch of torchdata's ``SamplerWrapper``, if one is on the call stack."""
-    found = callers('torchdata.nodes.')
-    return next((one.epoch for one in found if has_class_name(one, 'SamplerWrapper')), None)
+def calling_epoch() -> int | None:
+    """Return the epoch of the Lightning loop or torchdata ``SamplerWrapper`` on the call stack."""
+    for caller in callers('torchdata.nodes.', *FIT_LOOP_MODULES):
+        if has_class_name(caller, 'SamplerWrapper'):
+            return caller.epoch
+        if hasattr(caller, 'trainer'):
+            return caller.trainer.current_epoch
+    return None
 
 
 def calling_pipeline() -> tuple[object, BaseDataset | None]:

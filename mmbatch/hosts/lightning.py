@@ -8,7 +8,7 @@ from mmbatch.hosts.host import Host
 from mmbatch.hosts.private_names import require_private_names
 
 HOST = Host('lightning', sharding_wrappers='_DatasetSamplerWrapper')
-_FIT_LOOP_MODULES = ('lightning.pytorch.loops.fit_loop', 'pytorch_lightning.loops.fit_loop')
+FIT_LOOP_MODULES = ('lightning.pytorch.loops.fit_loop', 'pytorch_lightning.loops.fit_loop')
 
 
 def take_undelivered_state(loader: object) -> dict[str, Any] | None:
@@ -19,9 +19,9 @@ def take_undelivered_state(loader: object) -> dict[str, Any] | None:
     checkpoint's loop state is read, and Lightning doesn't do it again. The resumed epoch would then
     repeat its first batches and lose its last ones. Each state is returned only once.
     """
-    if sys.modules.keys().isdisjoint(_FIT_LOOP_MODULES):
+    if sys.modules.keys().isdisjoint(FIT_LOOP_MODULES):
         return None
-    for loop in foreign().callers(*_FIT_LOOP_MODULES):
+    for loop in foreign().callers(*FIT_LOOP_MODULES):
         if loop.restarting:
             require_private_names('Lightning', loop)
         if loop.restarting and (states := loop._combined_loader_states_to_load):

@@ -23,13 +23,11 @@ from mmbatch.loading.planned_dataset import PlannedDataset
 from mmbatch.loading.speed_settings import SpeedSettings
 from mmbatch.plan.batches import PLAN_VERSION
 from mmbatch.samplers.batch_plan import BatchPlan
-from mmbatch.samplers.cursor import Pass, Position
+from mmbatch.samplers.cursor import Pass
 from mmbatch.samplers.state import RANKS, Fingerprint, check_version, plan_changes, refuse_changes
 
 _SET_BY_THE_PLAN = ('dataset', 'sampler', 'batch_sampler', 'batch_size', 'shuffle', 'drop_last')
 _OPTIONS = [key for key in inspect.signature(DataLoader).parameters if key not in _SET_BY_THE_PLAN]
-#: How often in a row ``next(iter(loader))`` returns the same batch.
-_MAX_PEEKS = 10
 #: The loaders that are in a pass, each with the batch that it returned last. The latest is last.
 _ACTIVE: dict['PlannedLoader', BatchInfo] = {}
 #: A loader's stored state, as plain values.
@@ -46,10 +44,10 @@ def active_loader() -> 'PlannedLoader | None':
     loaders = list(_ACTIVE)
     if of_train_loop := [loader for loader in loaders if loader.in_train_loop]:
         return of_train_loop[-1]
-    loaders = [loader for loader in loaders if loader._is_training] or loaders[-1:]
-    if len(loaders) > 1:
+    loaders = [loader for loader in loaders if loader._may_be_training] or loaders[-1:]
+    if len(loaders) > 1 or (loaders and _ACTIVE[loaders[0]].is_ambiguous):
         raise InputError(
-            f'{len(loaders)} PlannedLoaders are being iterated, so a batch augment cannot tell '
+            'Several PlannedLoaders are being iterated, so a batch augment cannot tell '
             'whose batch it gets. Give BatchSyncRandomResize and TokenLabelMixup loader=, and use '
             'one for each loader.'
         )
@@ -150,12 +148,11 @@ class PlannedLoader:
         # Hosts' hooks set this to None, as on a DataLoader, to restart persistent workers.
         self._iterator: Fetcher | None = None
         self._open_passes: dict[Pass, BatchInfo | None] = {}
-        self._peeks: tuple[Position | None, int] = None, 0
         self._unchecked_state: Mapping[str, Any] | None = None
         self._has_begun = False
         # Whether the last batch may be in training: it is not for evaluation, and no pass over
         # another loader has been started since.
-        self._is_training = False
+        self._may_be_training = False
 
     @property
     def dataset(self) -> Any:
@@ -171,7 +168,7 @@ class PlannedLoader:
     @property
     def position(self) -> tuple[int, int]:
         """The epoch, and the number of its batches that have been trained on."""
-        return self.sampler.cursor.read_position()[:2]
+        return self.sampler.cursor.position_for_user()[:2]
 
     @property
     def batch_info(self) -> BatchInfo | None:
@@ -189,7 +186,7 @@ class PlannedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         for loader in list(_ACTIVE):
-            loader._is_training = False
+            loader._may_be_training = False
         return self._batches()
 
     def _batches(self) -> Iterator[Any]:
@@ -227,7 +224,10 @@ class PlannedLoader:
                         raise InputError(self.damaged.refusal())
                 cursor.advance(active, info.step.epoch, info.step.step + 1)
                 self.batch_info = passes[active] = info
-                self._is_training = plan.is_training and torch.is_grad_enabled()
+                self._may_be_training = plan.is_training and torch.is_grad_enabled()
+                if self._may_be_training and info.needs_resize:
+                    for other in _ACTIVE.keys() - {self}:
+                        _ACTIVE[other].is_ambiguous = True
                 yield info, data
                 info.check_resized()
             active.finished = True
@@ -332,32 +332,11 @@ class PlannedLoader:
 
     def _close(self, closed: Pass) -> None:
         """End a pass, whether it reached the end of its epoch or was dropped."""
-        cursor, passes = self.sampler.cursor, self._open_passes
+        passes = self._open_passes
         last_batch = passes.pop(closed)
         outer = next(reversed(passes), None)
         if self.batch_info is last_batch:
             self.batch_info = passes[outer] if outer else None
-        if cursor.current is not closed:
-            return
-        if closed.finished:
-            cursor.current = None
-        elif outer is not None:
-            cursor.current = outer
-        if not closed.finished and closed.produced <= closed.start[1] + 1:
-            self._undo_peek(closed, is_nested=outer is not None)
-
-    def _undo_peek(self, peek: Pass, is_nested: bool) -> None:
-        """Give back the batch that ``next(iter(loader))`` took, often on one rank only."""
-        cursor, (epoch, step, _) = self.sampler.cursor, peek.start
-        cursor.next = peek.start
-        if cursor.training_pass is peek:
-            # This may also be a loop that stopped after one step, and that is about to save. So
-            # the position counts the batch until another pass begins.
-            cursor.training_pass = None
-        elif not is_nested:
-            cursor.current = None
-        count = self._peeks[1] + 1 if self._peeks[0] == peek.start else 1
-        if count >= _MAX_PEEKS and not is_nested and self.sampler.is_training:
-            # The caller takes every batch in this way, and must not get the same one for ever.
-            cursor.next = (epoch, step + 1, 0) if step + 1 < len(self) else (epoch + 1, 0, 0)
-        self._peeks = cursor.next, count
+        self.sampler.cursor.end(closed, outer, len(self))
+        if not (closed.finished or self.sampler.is_training):
+            self.sampler.cursor.next = closed.start  # An evaluation always begins at its start.

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence, Sized
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -200,16 +201,12 @@ class PlannedDataset(Dataset[Any]):
             self._seeder = SampleSeeder(self.dataset, batch.epoch)
         samples, needs_resize = batch.with_items([None] * len(batch)), False
         damaged: list[str] = []
-        # The training loop may share one of the dataset's generators.
-        with preserve_rng_state(self._seeder.generators):
-            for place in order:
-                context = SampleContext(
-                    batch.scale, batch.epoch, batch[place], self, self.partners, recent, self._cache
-                )
-                samples[place] = self._load_or_replace(
-                    context, int(keys[place]), self._seeder, damaged
-                )
-                needs_resize |= not (batch.scale is None or context.scale_taken)
+        for place in order:
+            context = SampleContext(
+                batch.scale, batch.epoch, batch[place], self, self.partners, recent, self._cache
+            )
+            samples[place] = self._load_or_replace(context, int(keys[place]), self._seeder, damaged)
+            needs_resize |= not (batch.scale is None or context.scale_taken)
         return Loaded(samples, needs_resize and not self.model_resizes, tuple(damaged))
 
     def _load_or_replace(
@@ -218,9 +215,8 @@ class PlannedDataset(Dataset[Any]):
         """Load a sample or, if one of its files is damaged, another sample of the same source."""
         first, others = context.index, None
         for attempt in count(1):
-            seeder.seed(key)
             try:
-                return self._load_sample(context)
+                return seeder.load(partial(self._load_sample, context), context.index, key)
             except Exception as error:
                 may_skip = self._skips_damaged and isinstance(first, Integral)
                 if not may_skip or (path := damaged_file(error)) is None:

@@ -1,11 +1,9 @@
 """Seeds the random generators from which transforms and models draw."""
 
 import random
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,21 +11,10 @@ import torch
 from mmengine.device import get_device
 
 from mmbatch.datasets.pipelines import pipeline_transforms
-from mmbatch.datasets.wrappers import iter_datasets
-from mmbatch.hosts import find_host
+from mmbatch.datasets.wrappers import find_layout, sources_of, wrapper_chain
+from mmbatch.errors import InputError
+from mmbatch.loading.generators import GLOBAL_GENERATORS, find_generators
 from mmbatch.plan.hashing import make_key
-
-_GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_GLOBAL_GENERATORS = (
-    random.seed.__self__,  # type: ignore[attr-defined]
-    np.random.random.__self__,  # type: ignore[attr-defined]
-    torch.default_generator,
-)
-#: A longer list or dict holds data, and is searched only if its first item is a generator.
-_MAX_SEARCHED_ITEMS = 256
-_MAX_DEPTH = 16
-#: The standard library's objects are not searched. One of its generators names temporary files.
-_STANDARD_LIBRARY = sys.stdlib_module_names - {'__main__'}
 
 
 def seed_cpu_generators(key: int) -> None:
@@ -46,7 +33,7 @@ def seed_process(key: int) -> None:
 
 
 @contextmanager
-def preserve_rng_state(generators: Iterable[Any] = _GLOBAL_GENERATORS) -> Iterator[None]:
+def preserve_rng_state(generators: Iterable[Any] = GLOBAL_GENERATORS) -> Iterator[None]:
     """Restore the state of the given generators, or of the global ones, when the block ends."""
     restorers = list(map(_state_restorer, generators))
     try:
@@ -64,88 +51,64 @@ class SampleSeeder:
 
     Attributes:
         epoch: The epoch for which the dataset was searched.
-        generators: The dataset's generators, apart from those in a host's Albumentations wrapper.
     """
 
     def __init__(self, dataset: object, epoch: int) -> None:
         self.epoch = epoch
         # The hosts' wrappers keep an Albumentations pipeline in ``aug``.
         wrapped = [getattr(transform, 'aug', None) for transform in pipeline_transforms(dataset)]
-        self._pipelines: list[Any] = [aug for aug in wrapped if hasattr(aug, 'set_random_state')]
-        seen = set(map(id, (*self._pipelines, *_GLOBAL_GENERATORS)))
-        self.generators = [
-            found for inner in iter_datasets(dataset) for found in _find_generators(inner, seen)
-        ]
+        self._host_pipelines = [aug for aug in wrapped if hasattr(aug, 'set_random_state')]
+        self._sources, self._layout = [dataset], None
+        # Under torch's and MMEngine's wrappers, a sample can use only its own source's generators.
+        packages = {type(layer).__module__.partition('.')[0] for layer in wrapper_chain(dataset)}
+        if packages <= {'torch', 'mmengine'} and len(sources := sources_of(dataset)) > 1:
+            with suppress(InputError):
+                self._sources, self._layout = sources, find_layout(dataset)
+        self._held = [find_generators(source, self._host_pipelines) for source in self._sources]
 
-    def seed(self, key: int) -> None:
+    def load(self, load_sample: Callable[[], object], index: int, key: int) -> object:
+        """Seed the generators from ``key``, and call ``load_sample``."""
         seed_cpu_generators(key)
-        for pipeline in self._pipelines:
-            # Its set_random_seed would give each of its transforms the same stream.
-            keys = random.getrandbits(64), random.getrandbits(64)
-            pipeline.set_random_state(np.random.default_rng(keys[0]), random.Random(keys[1]))
-        for number, generator in enumerate(self.generators):
-            _seed_generator(generator, make_key(key, 'generator', number))
+        for pipeline in self._host_pipelines:
+            _seed_albumentations(pipeline, random.getrandbits(64), random.getrandbits(64))
+        if not any(self._held):
+            return load_sample()
+        held = self._held[self._layout.source_of(np.array([index]))[0] if self._layout else 0]
+        with preserve_rng_state(held):  # The training loop may share one of them.
+            for number, generator in enumerate(held):
+                _seed_generator(generator, make_key(key, 'generator', number))
+            return load_sample()
 
 
-def _find_generators(value: object, seen: set[int], depth: int = 0) -> Iterator[object]:
-    """Yield the generators that ``value`` holds, in an order that is the same in every process."""
-    if id(value) in seen or depth > _MAX_DEPTH:
-        return
-    seen.add(id(value))
-    if issubclass(type(value), _GENERATOR_TYPES):
-        is_on_device = isinstance(value, torch.Generator) and value.device.type != 'cpu'
-        if not (is_on_device or isinstance(value, random.SystemRandom)):
-            yield value
-        return
-    for member in _members(value):
-        yield from _find_generators(member, seen, depth + 1)
-
-
-def _members(value: Any) -> Iterable[object]:
-    """Return the objects that ``value`` refers to."""
-    cls = type(value)
-    if issubclass(cls, (dict, list, tuple)):
-        items = value.values() if issubclass(cls, dict) else value
-        is_data = len(items) > _MAX_SEARCHED_ITEMS
-        return () if is_data and type(next(iter(items))) not in _GENERATOR_TYPES else items
-    if cls is partial:
-        return value.func, *value.args, *value.keywords.values()
-    if cls is FunctionType:
-        # A script often builds a transform at its top level, and uses it in ``__getitem__``.
-        used = [value.__globals__.get(name) for name in value.__code__.co_names]
-        cells = [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
-        return *cells, *(one for one in used if not isinstance(one, FunctionType))
-    if cls in (MethodType, BuiltinMethodType, type(np.random.random)):
-        return getattr(value, '__self__', None), getattr(value, '__func__', None)
-    if issubclass(cls, (type, ModuleType)) or (_is_standard(cls) and cls is not SimpleNamespace):
-        return ()
-    bases = [base for base in cls.__mro__ if not (_is_standard(base) or find_host(base.__module__))]
-    of_class = [member for base in bases for member in vars(base).values()]
-    return *getattr(value, '__dict__', {}).values(), *of_class
-
-
-def _is_filled(cell: CellType) -> bool:
-    with suppress(ValueError):
-        return cell.cell_contents is not None
-    return False
-
-
-def _is_standard(cls: type) -> bool:
-    return str(cls.__module__).partition('.')[0] in _STANDARD_LIBRARY
+def _seed_albumentations(pipeline: Any, numpy_key: int, python_key: int) -> None:
+    # Its set_random_seed would give each of its transforms the same stream.
+    pipeline.set_random_state(np.random.default_rng(numpy_key), random.Random(python_key))
 
 
 def _seed_generator(generator: Any, key: int) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(key).state
+    elif isinstance(generator, np.random.RandomState):
+        try:
+            generator.seed(key >> 32)
+        except TypeError:  # Only its default bit generator can be seeded in place.
+            name = generator.get_state(legacy=False)['bit_generator']
+            generator.set_state(getattr(np.random, name)(key).state)
     elif isinstance(generator, torch.Generator):
         generator.manual_seed(key)
+    elif isinstance(generator, random.Random):
+        generator.seed(key)
     else:
-        generator.seed(key >> 32)
+        _seed_albumentations(generator, key, make_key(key, 'python'))
 
 
 def _state_restorer(generator: Any) -> Callable[[], object]:
     if isinstance(generator, np.random.Generator):
         return partial(setattr, generator.bit_generator, 'state', generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return partial(generator.set_state, generator.get_state(legacy=False))
+    if isinstance(generator, torch.Generator):
+        return partial(generator.set_state, generator.get_state())
     if isinstance(generator, random.Random):
         return partial(generator.setstate, generator.getstate())
-    return partial(generator.set_state, generator.get_state())
+    return partial(generator.set_random_state, generator.random_generator, generator.py_random)

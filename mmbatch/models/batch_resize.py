@@ -117,10 +117,9 @@ class BatchSyncRandomResize(nn.Module):
 
         This is all of a training call except the resizing of the pixels.
         """
-        step, batch, repeats = self._steps.read()
+        step, batch, repeats = self._steps.read(data_samples)
         if repeats >= self.interval and self.heights:
-            # A few calls for one batch are views of it, which share its size. Further calls are
-            # for batches from elsewhere.
+            # The loader was left open, and this batch comes from elsewhere.
             step = replace(step, iteration=step.iteration + repeats, scale=None)
         new = _planned_shape(shape, data_samples, step.scale) or self._drawn_shape(shape, step)
         if batch is not None:

@@ -12,6 +12,8 @@ from mmbatch.errors import InputTypeError, check_seed
 from mmbatch.loading.loader import PlannedLoader, active_loader
 from mmbatch.samplers.seed import Seed
 
+_MAX_VIEWS = 4
+
 
 class StepReader:
     """Reads the step from a ``PlannedLoader``, else from the Runner, else counts its own calls.
@@ -37,21 +39,22 @@ class StepReader:
     def __deepcopy__(self, memo: object) -> 'StepReader':
         return copy.copy(self)  # A copy of the model, such as a moving average, shares the loader.
 
-    def read(self) -> tuple[Step, BatchInfo | None, int]:
-        """Return the step, the loader's batch if any, and the earlier calls for that batch.
+    def read(self, targets: object) -> tuple[Step, BatchInfo | None, int]:
+        """Return the step, the loader's batch if any, and the number of calls since that batch.
 
-        An augment is called again for one batch if there are several views of it, or if the loader
-        was left open and the batches now come from elsewhere. mmbatch's loops never leave it open,
-        so there the number of earlier calls is always given as 0.
+        The number is 0 for the loader's batch itself. A higher one means that the loader was left
+        open, and that batches now come from elsewhere. A few calls with the same ``targets`` are
+        views of the loader's batch. So is every call under mmbatch's train loops.
         """
         loader = active_loader() if self._loader is None else self._loader
         if loader is None or (batch := loader.batch_info) is None:
             return self._count_step(), None, 0
         caller = id(self), threading.get_ident()  # DataParallel's replicas share this object.
-        repeats = 0 if loader.in_train_loop else batch.calls[caller]
-        batch.calls[caller] += 1
+        calls, last_targets = batch.calls.get(caller, (0, targets))
+        batch.calls[caller] = calls + 1, targets
+        is_view = loader.in_train_loop or (targets is last_targets and calls < _MAX_VIEWS)
         step = batch.step if self.seed is None else replace(batch.step, seed=self.seed)
-        return step, batch, repeats
+        return step, batch, 0 if is_view else calls
 
     def _count_step(self) -> Step:
         # Wait until the first step, as a resume restores the seed after the model is built.

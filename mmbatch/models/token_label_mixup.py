@@ -115,7 +115,7 @@ class TokenLabelMixup(Mixer, nn.Module):
         if isinstance(inputs, Mapping):
             images, targets = self.forward(*_read_batch(inputs), label_size)
             return {**inputs, 'inputs': images, 'targets': targets}
-        mix = self._draw_next(inputs)
+        mix = self._draw_next(inputs, targets)
         # Targets come first, so that images are untouched if the targets are refused.
         targets = self.build_targets(targets, mix, label_size)
         mix_batch(inputs, mix.blends)
@@ -128,7 +128,7 @@ class TokenLabelMixup(Mixer, nn.Module):
         mix_batch(inputs, mix.blends)
         return mix
 
-    def _draw_next(self, inputs: object) -> MixDraw:
+    def _draw_next(self, inputs: object, targets: object = None) -> MixDraw:
         if not isinstance(inputs, Tensor) or inputs.ndim != 4 or not inputs.numel():
             raise InputError(
                 f'TokenLabelMixup needs a tensor of images (B, channels, H, W), but got '
@@ -141,7 +141,7 @@ class TokenLabelMixup(Mixer, nn.Module):
             if self._is_first_call and (runner := current_runner()) is not None:
                 smooth_once(runner.model, self)
             self._is_first_call = False
-            step, _, repeats = self._steps.read()
+            step, _, repeats = self._steps.read(targets)
             key = make_key(step.seed, 'mix', step.rank, step.iteration)
             key = make_key(key, repeats) if repeats else key
         return self.draw(key, len(inputs), inputs)

@@ -1,6 +1,5 @@
 """``BatchPlan``, the base class through which loaders, loops and reports read any sampler."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch.utils.data import Sampler
 
-from mmbatch.context import Scale, foreign
+from mmbatch.context import Scale, foreign, foreign_trainer_epoch
 from mmbatch.errors import InputError
 from mmbatch.plan.batches import PLAN_VERSION, Planner
 from mmbatch.plan.blocks import Block, step_keys
@@ -216,13 +215,13 @@ class BatchPlan(Sampler[Any], ABC):
         saved, latest = (state['epoch'], state['step'], state.get('offset', 0)), None
         if 'latest_pass' in state:
             latest = state['latest_pass'][0], state['latest_pass'][1], 0
-        # torchdata's SamplerWrapper counts the epochs itself, and calls set_epoch only after a pass
-        # has ended. If the state is from the end of its epoch, the next pass must be empty.
-        if 'torchdata.nodes' in sys.modules and foreign().sampler_wrapper_epoch() == saved[0] - 1:
+        # The state is from the end of an epoch, but a trainer that counts the epochs itself may
+        # not have left that epoch yet. It then expects the next pass to be empty.
+        elif saved[1:] == (0, 0) and foreign_trainer_epoch() == saved[0] - 1:
             saved = saved[0] - 1, self.steps, 0
         self.set_seeds(state['seeds'])
         self.seek(*saved[:2])
-        self.cursor.restore(saved, self.steps, latest)
+        self.cursor.restore(saved, latest)
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[PlannedBatch]:
         """Yield this rank's batches from step ``start`` of ``epoch``. The position doesn't move."""

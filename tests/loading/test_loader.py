@@ -213,7 +213,9 @@ def test_a_whole_pass_before_the_loop_skips_no_epoch(taken):
 def test_a_loop_that_calls_set_epoch_after_each_pass_trains_every_epoch():
     loader, steps = make(), []
     for epoch in range(2):
-        steps += trained(loader)
+        for step in trained(loader):
+            steps.append(step)
+            assert loader.position[0] == epoch
         loader.set_epoch(epoch + 1)
     assert steps == epochs(make())
 
@@ -243,11 +245,44 @@ def test_a_run_that_calls_set_epoch_only_once_resumes_where_it_stopped():
     assert epochs(resumed, 1) == epochs(make(), 3)[14:]
 
 
-def test_a_loop_that_stops_after_one_step_saves_that_step():
-    loader = make()
-    loader.set_epoch(1)
+@pytest.mark.parametrize('begin', [list, lambda loader: loader.set_epoch(1)])
+def test_a_loop_that_stops_after_one_step_saves_that_step(begin):
+    begin(loader := make())
     next(iter(loader))
     assert loader.position == (1, 1)
+
+
+def test_many_looks_between_epochs_cost_nothing():
+    loader = make()
+    looking = dict(after_epoch=lambda: [next(iter(loader)) for _ in range(16)])
+    assert manuals_loop(loader, **looking) == epochs(make(), 3)
+
+
+def test_validation_on_the_same_loader_may_call_set_epoch_too():
+    def validate():
+        position = loader.position
+        loader.set_epoch(position[0])
+        list(loader)
+        assert loader.position == position
+
+    loader = make()
+    assert manuals_loop(loader, validate, last=2) == epochs(make())
+
+
+def test_a_loop_that_waits_for_the_position_after_one_set_epoch_gets_an_error_and_no_hang():
+    loader = make()
+    loader.set_epoch(0)
+    with pytest.raises(ValueError, match='Call set_epoch before every epoch, or never'):
+        while loader.position[0] < 3:
+            list(loader)
+
+
+def test_set_epoch_of_an_epoch_before_the_loaded_one_gives_that_whole_epoch():
+    first, loader = make(), make()
+    list(first)
+    loader.load_state_dict(first.state_dict())
+    loader.set_epoch(0)
+    assert epochs(loader) == epochs(make())
 
 
 def test_a_stored_state_of_a_repeated_loader_goes_on_as_its_run_did():
@@ -299,10 +334,11 @@ def test_a_kept_iterator_does_not_freeze_the_mixing_of_another_loaders_batches()
     assert len(weights) == 6
 
 
-def test_two_views_of_one_batch_get_one_size():
-    resize = BatchSyncRandomResize((8, 64), 2, 8)
-    sides = [{resize(images)[0].shape[-1] for _ in range(2)} for images, _ in make()]
-    assert all(len(one) == 1 for one in sides) and len(set().union(*sides)) > 1
+def test_two_views_of_one_batch_get_one_size_and_one_mix():
+    resize, mixup = BatchSyncRandomResize((8, 64), 1, 8), TokenLabelMixup(num_classes=24)
+    for images, labels in make():
+        assert resize(images)[0].shape == resize(images)[0].shape
+        assert mixup(images.clone(), labels)[1].equal(mixup(images, labels)[1])
 
 
 def scaled(side):
@@ -330,6 +366,14 @@ def test_mixing_follows_its_own_loader_beside_another():
     mixup, alone = TokenLabelMixup(num_classes=24, loader=loader), TokenLabelMixup(num_classes=24)
     beside = [mixup(*batch)[1].tolist() for batch, _ in zip(loader, other, strict=True)]
     assert beside == [alone(*batch)[1].tolist() for batch in make()]
+
+
+def test_a_look_at_a_second_loader_with_scales_is_not_resized_to_the_first_ones():
+    for _ in scaled(32):
+        images, _ = next(iter(scaled(48)))
+        with pytest.raises(ValueError, match='Give .* loader='):
+            BatchSyncRandomResize()(images)
+        break
 
 
 def test_a_loader_that_was_left_open_earlier_does_not_take_over_the_scale():

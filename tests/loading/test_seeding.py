@@ -2,6 +2,7 @@
 
 import random
 import sys
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from mmengine.config import ConfigDict
 from torch.utils.data import ConcatDataset, Subset
 from torchvision.transforms import v2
 
@@ -49,6 +51,25 @@ def in_a_closure():
     return lambda: generator.random()
 
 
+def helper():
+    return [TOP_LEVEL.random() for _ in range(1)][0]
+
+
+class Settings:
+    generator = random.Random(0)
+
+
+@dataclass(slots=True)
+class WithSlots:
+    generator: object
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+    def __call__(self):
+        return self.generator.random()
+
+
 def albumentations():
     library = pytest.importorskip('albumentations')
     compose = library.Compose([library.RandomCrop(1, 1)])
@@ -64,6 +85,10 @@ DRAWS = {
     'of the class': OfTheClass,
     'in a closure': in_a_closure,
     'at the top level': lambda: lambda: TOP_LEVEL.random(),
+    'in a helper function': lambda: lambda: helper(),
+    'in a class of settings': lambda: lambda: Settings.generator.random(),
+    'a default argument': lambda: lambda generator=random.Random(0): generator.random(),  # noqa: B008
+    'in a slot': lambda: WithSlots(np.random.RandomState(np.random.PCG64(0))),
     'albumentations': albumentations,
 }
 
@@ -92,6 +117,20 @@ def test_two_generators_of_one_dataset_draw_different_values():
 def test_a_generator_that_the_training_loop_shares_keeps_its_own_stream():
     shared, alone = np.random.default_rng(1), np.random.default_rng(1)
     assert [shared.random() for _ in loader_of(shared.random)] == alone.random(8).tolist()
+
+
+def test_containers_that_override_their_methods_are_searched_without_calling_them():
+    class Odd(list):
+        def __len__(self):
+            raise NotImplementedError
+
+        __iter__ = __len__
+
+    generator = random.Random(0)
+    dataset = Drawing(lambda: list.__getitem__(dataset.held, 0)['values'].random())
+    dataset.held = Odd([ConfigDict(values=generator)])
+    loader = PlannedLoader(dataset, MultiSourceSampler(dataset, 4), num_workers=2)
+    assert len(set(torch.cat(list(loader)).tolist())) == 16
 
 
 def test_a_dataset_that_refers_to_itself_or_nests_deeply_loads():
