@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mmbatch.hosts import find_host
 from mmbatch.tracing.source_hash import nested_code
 
 GLOBAL_GENERATORS = (
@@ -29,6 +30,7 @@ GLOBAL_GENERATORS = (
 #: A longer list or dict holds data, and is not searched.
 _MAX_ITEMS = 256
 _MAX_OBJECTS = 100_000
+_CODE_TYPES = (FunctionType, ModuleType, type)
 
 
 def find_generators(dataset: object, ignored: Iterable[object] = ()) -> list[Any]:
@@ -76,14 +78,16 @@ def _members(value: Any) -> Iterator[object]:
     elif cls is property:
         yield value.fget
     elif issubclass(cls, ModuleType):
-        yield from vars(value).values() if _is_users(value.__name__) else ()
+        if _is_users(value.__name__):  # A module of settings. Its code is not followed.
+            yield from (one for one in vars(value).values() if type(one) not in _CODE_TYPES)
     elif issubclass(cls, type):
         bases = (base for base in value.__mro__ if not _is_standard(base.__module__))
-        yield from (member for base in bases for member in vars(base).values())
+        for base in bases:
+            yield from (member for name, member in vars(base).items() if name != '__init__')
     elif cls is SimpleNamespace or not _is_standard(cls.__module__):
         # The standard library's objects are left out. One of its generators names temporary files.
         with suppress(AttributeError):
-            yield from object.__getattribute__(value, '__dict__').values()
+            yield from dict.values(object.__getattribute__(value, '__dict__'))
         for slot in _slots(cls):
             with suppress(AttributeError):
                 yield slot.__get__(value)
@@ -98,7 +102,9 @@ def _function_members(function: FunctionType) -> Iterator[object]:
     # A script often builds a transform at its top level, and uses it in ``__getitem__``.
     if _is_users(str(function.__globals__.get('__name__'))):
         for code in nested_code(function.__code__):
-            yield from map(function.__globals__.get, code.co_names)
+            for used in map(function.__globals__.get, code.co_names):
+                is_module = type(used) is ModuleType and _is_users(used.__name__)
+                yield from map(vars(used).get, code.co_names) if is_module else [used]
 
 
 def _slots(cls: type) -> list[MemberDescriptorType]:
@@ -111,7 +117,7 @@ def _is_standard(module: object) -> bool:
 
 
 def _is_users(module: str) -> bool:
-    """Return whether a module is the user's own, and not part of an installed package."""
+    """Return whether a module is the user's own, and not a host or an installed package."""
     file = getattr(sys.modules.get(module), '__file__', None) or ''
     is_installed = 'site-packages' in file or 'dist-packages' in file
-    return not (is_installed or _is_standard(module) or module.partition('.')[0] == 'mmbatch')
+    return not (is_installed or _is_standard(module) or find_host(module))
