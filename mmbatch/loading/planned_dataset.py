@@ -32,7 +32,7 @@ from mmbatch.plan.shares import Partners
 from mmbatch.registry import DATASETS
 from mmbatch.samplers.batch_plan import BatchPlan, FirstIndex, PlannedBatch
 from mmbatch.samplers.partners import follow_shares
-from mmbatch.samplers.recent import RecentDraws, recent_steps
+from mmbatch.samplers.recent import RecentDraws, may_hold_out, recent_steps
 from mmbatch.storage.image_cache import ImageCache
 from mmbatch.tracing.dataset import replayed_transforms, swapped_dataset
 
@@ -91,6 +91,7 @@ class PlannedDataset(Dataset[Any]):
     _marker: SourceMarker
     _settings: SpeedSettings
     _skips_damaged: bool
+    _may_hold_out: bool
     _cache: ImageCache | None
     _traced: Any
     _seeder: SampleSeeder | None
@@ -129,6 +130,7 @@ class PlannedDataset(Dataset[Any]):
         bind_transforms(self)
         follow_shares(self, plan.shares, self._settings.recent_partners)
         self._traced = self._seeder = None
+        self._may_hold_out = may_hold_out(plan)
         if self._cache is None and self._skips_damaged:
             steps = recent_steps(plan.batch_size) + in_flight if self.reads_recent else 0
             size = sum(map(len, leaf_datasets(self)))
@@ -193,7 +195,8 @@ class PlannedDataset(Dataset[Any]):
         if recent_indices is not None:
             shares = self.partners and self.partners.shares
             layout = shares.layout if shares and shares.single_source else None
-            recent = RecentDraws(self, recent_indices, layout, self._settings.recent_partners)
+            serves_all, spares = self._settings.recent_partners, batch if self._may_hold_out else ()
+            recent = RecentDraws(self, recent_indices, layout, serves_all, spares)
             # A transform may mix in the batch's earlier samples, and a batch may be sorted by
             # source. So the samples are loaded in a random order.
             order = keys.argsort().tolist()

@@ -6,9 +6,13 @@ from collections import Counter
 import cv2
 import numpy as np
 import pytest
-from mmengine.dataset import BaseDataset
+import torch
+from mmengine.dataset import BaseDataset, DefaultSampler
+from torch.utils.data import BatchSampler, DataLoader, SubsetRandomSampler
 
-from mmbatch import MultiSourceSampler, PlannedLoader, compat
+from mmbatch import MultiScaleSampler, MultiSourceSampler, PlannedDataset, PlannedLoader, compat
+from mmbatch.engine.loops.loader import plan_training
+from mmbatch.loading.speed_settings import SpeedSettings
 from mmbatch.tracing.dataset import replayed_transforms, swap_table
 from tests.tracing.test_same_samples import DET_LOADING, assert_alike, build
 
@@ -91,6 +95,46 @@ def test_partners_are_found_even_if_the_pipeline_rejects_all_recent_draws(greys)
     dataset = flat(greys, [keep_the_first_image, BLEND])
     for sample in sum(batches(dataset, seed=1, size=4), []):
         assert sample['gt_bboxes_labels'].tolist() == [0, 0]
+
+
+class EvenBatches(BatchSampler):
+    def __iter__(self):
+        return ([index // 2 * 2 for index in batch] for batch in super().__iter__())
+
+
+def labels_by_batch(dataset, recent_partners=False, **options):
+    """Load two epochs as mmbatch's train loops do."""
+    loader = DataLoader(dataset, collate_fn=list, **options)
+    loader = plan_training(loader, 0, SpeedSettings(recent_partners=recent_partners))
+    found = [*loader, *loader]
+    return [np.concatenate([sample['gt_bboxes_labels'] for sample in batch]) for batch in found]
+
+
+@pytest.mark.parametrize('size', [1, 6])
+@pytest.mark.parametrize('by', ['sampler', 'batch sampler', 'MultiScaleSampler'])
+@pytest.mark.parametrize('is_cached', [True, False])
+def test_partners_stay_in_the_fold_that_a_sampler_draws(greys, is_cached, by, size):
+    dataset = flat(greys, [MOSAIC] if is_cached else [])
+    if not is_cached:
+        mosaic = dict(type='Mosaic', img_scale=(16, 16))
+        dataset = build(
+            'mmdet', dict(type='MultiImageMixDataset', dataset=dataset, pipeline=[mosaic])
+        )
+    fold = SubsetRandomSampler(range(0, COUNT, 2), torch.Generator().manual_seed(0))
+    batch_sampler = {
+        'sampler': BatchSampler(fold, size, False),
+        'batch sampler': EvenBatches(DefaultSampler(dataset, seed=0), size, False),
+        'MultiScaleSampler': MultiScaleSampler(fold, size, scales=[32], seed=0),
+    }[by]
+    dataset = PlannedDataset(dataset, model_resizes=True)
+    labels = labels_by_batch(dataset, not is_cached, batch_sampler=batch_sampler)
+    assert len(labels[0]) > size and not (np.concatenate(labels) % 2).any()
+
+
+def test_the_first_partners_of_a_stock_sampler_come_from_the_whole_dataset(greys):
+    dataset = flat(greys, [MOSAIC])
+    labels = labels_by_batch(dataset, sampler=DefaultSampler(dataset, False, 0), batch_size=2)
+    assert labels[0].max() >= 2
 
 
 class Relabelling(BaseDataset):
