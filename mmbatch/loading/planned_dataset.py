@@ -35,6 +35,7 @@ from mmbatch.samplers.partners import follow_shares
 from mmbatch.samplers.recent import RecentDraws, may_hold_out, recent_steps
 from mmbatch.storage.image_cache import ImageCache
 from mmbatch.tracing.dataset import replayed_transforms, swapped_dataset
+from mmbatch.tracing.tested import forget_if_patched
 
 
 class Request(NamedTuple):
@@ -94,6 +95,7 @@ class PlannedDataset(Dataset[Any]):
     _may_hold_out: bool
     _cache: ImageCache | None
     _traced: Any
+    _patch_count: int | None
     _seeder: SampleSeeder | None
 
     def __init__(
@@ -103,7 +105,7 @@ class PlannedDataset(Dataset[Any]):
         self.model_resizes = model_resizes
         self._marker = SourceMarker(self.dataset)
         self._settings, self._skips_damaged = SpeedSettings(swap=False), False
-        self.partners = self._cache = self._traced = self._seeder = None
+        self.partners = self._cache = self._traced = self._seeder = self._patch_count = None
         bind_transforms(self.dataset)
 
     @classmethod
@@ -190,6 +192,10 @@ class PlannedDataset(Dataset[Any]):
         return {**vars(self), '_traced': None, '_seeder': None}
 
     def _load_batch(self, batch: PlannedBatch, recent_indices: Sequence[int] | None) -> Loaded:
+        # Without workers, a hook's patch to a host takes effect in the middle of a pass.
+        is_patchable = self._settings.swap and get_worker_info() is None
+        if is_patchable and (patch_count := forget_if_patched()) != self._patch_count:
+            self._traced, self._patch_count = None, patch_count
         keys = extend_keys(make_key(batch.step_key, 'sample'), np.asarray(batch.places))
         order, recent = list(range(len(batch))), None
         if recent_indices is not None:

@@ -31,6 +31,7 @@ _NESTED = {'transforms', 'pre_transform', 'resize', 'encoder', 'pipeline', 'data
 _watched: dict[int, tuple[Callable[[], Collection[object]], list[object]]] = {}
 #: Other cached functions whose results depend on the hosts' code.
 code_caches: list[Any] = []
+_patch_count = 0
 
 
 def why_untested(instance: object, *methods: str, skip: str = '') -> str | None:
@@ -55,14 +56,17 @@ def why_untested(instance: object, *methods: str, skip: str = '') -> str | None:
     return None
 
 
-def forget_if_patched() -> None:
-    """Forget all results if any class, module or function has changed."""
+def forget_if_patched() -> int:
+    """Forget all results if any class, module or function has changed. Return how often one has."""
+    global _patch_count
     for read, before in _watched.values():
         if len(now := read()) != len(before) or not all(map(is_, now, before)):
             _watched.clear()
             for cached in (_check_class, *code_caches):
                 cached.cache_clear()
-            return
+            _patch_count += 1
+            break
+    return _patch_count
 
 
 def reachable_functions(

@@ -309,6 +309,19 @@ def test_a_change_in_the_middle_of_an_epoch_is_followed(folder, change):
     assert_alike(run(), run(swap=False, image_cache_gb=0))
 
 
+@pytest.mark.parametrize('name', ['Resize._resize_seg', 'YOLOXHSVRandomAug.transform'])
+def test_a_patch_in_the_middle_of_an_epoch_is_kept(folder, name):
+    def run(**options):
+        dataset = detection(folder, RESIZE, HSV)
+        sampler = MultiSourceSampler(dataset, 3, seed=0)
+        next(batches := iter(PlannedLoader(dataset, sampler, collate_fn=list, **options)))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(f'{DET}.{name}', lambda self, results: darken(results))
+            return next(batches)
+
+    assert_alike(run(), run(swap=False, image_cache_gb=0))
+
+
 def set_transforms_for_each_sample(self, index):
     everything = self.pipeline.transforms
     self.pipeline.transforms = everything[: 2 + index % 2]
