@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence, Sized
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -104,7 +104,8 @@ class PlannedDataset(Dataset[Any]):
         self.dataset = ALL_DATASETS.build(dataset) if isinstance(dataset, dict) else dataset
         self.model_resizes = model_resizes
         self._marker = SourceMarker(self.dataset)
-        self._settings, self._skips_damaged = SpeedSettings(swap=False), False
+        self._settings = SpeedSettings(swap=False)
+        self._skips_damaged = self._may_hold_out = False
         self.partners = self._cache = self._traced = self._seeder = self._patch_count = None
         bind_transforms(self.dataset)
 
@@ -198,11 +199,14 @@ class PlannedDataset(Dataset[Any]):
             self._traced, self._patch_count = None, patch_count
         keys = extend_keys(make_key(batch.step_key, 'sample'), np.asarray(batch.places))
         order, recent = list(range(len(batch))), None
+        # An unknown sampler may draw only a training fold, so extra samples come from its batch.
+        spares = batch if self._may_hold_out else ()
         if recent_indices is not None:
             shares = self.partners and self.partners.shares
             layout = shares.layout if shares and shares.single_source else None
-            serves_all, spares = self._settings.recent_partners, batch if self._may_hold_out else ()
-            recent = RecentDraws(self, recent_indices, layout, serves_all, spares)
+            recent = RecentDraws(
+                self, recent_indices, layout, self._settings.recent_partners, spares
+            )
             # A transform may mix in the batch's earlier samples, and a batch may be sorted by
             # source. So the samples are loaded in a random order.
             order = keys.argsort().tolist()
@@ -214,24 +218,28 @@ class PlannedDataset(Dataset[Any]):
             context = SampleContext(
                 batch.scale, batch.epoch, batch[place], self, self.partners, recent, self._cache
             )
-            samples[place] = self._load_or_replace(context, int(keys[place]), self._seeder, damaged)
+            samples[place] = self._load_or_replace(context, int(keys[place]), spares, damaged)
             needs_resize |= not (batch.scale is None or context.scale_taken)
         return Loaded(samples, needs_resize and not self.model_resizes, tuple(damaged))
 
     def _load_or_replace(
-        self, context: SampleContext, key: int, seeder: SampleSeeder, damaged: list[str]
+        self, context: SampleContext, key: int, spares: Sequence[int], damaged: list[str]
     ) -> object:
-        """Load a sample or, if one of its files is damaged, another sample of the same source."""
+        """Load a sample or, if one of its files is damaged, a spare or another of its source."""
+        assert self._seeder is not None
         first, others = context.index, None
         for attempt in count(1):
             try:
-                return seeder.load(partial(self._load_sample, context), context.index, key)
+                return self._seeder.load(partial(self._load_sample, context), context.index, key)
             except Exception as error:
                 may_skip = self._skips_damaged and isinstance(first, Integral)
                 if not may_skip or (path := damaged_file(error)) is None:
                     raise
             damaged.append(path)
-            others = others or replacement_indices(self, self.partners, context.epoch, first, key)
+            others = others or chain(
+                (spare for spare in spares if spare != first),
+                replacement_indices(self, self.partners, context.epoch, first, key),
+            )
             if (index := next(others, None)) is None:
                 break
             context.index, key = index, make_key(key, attempt)

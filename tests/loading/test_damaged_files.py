@@ -6,11 +6,12 @@ import pytest
 import torch
 from mmengine import DefaultScope
 from mmengine.dataset import Compose
-from torch.utils.data import ConcatDataset
+from torch.utils.data import ConcatDataset, DataLoader, SubsetRandomSampler
 from torchvision.datasets import ImageFolder as TorchvisionFolder
 
 from mmbatch import ImageFolder, MultiScaleSampler, MultiSourceSampler, PlannedLoader, compat
 from mmbatch.engine.launcher import evaluate, load_config
+from mmbatch.engine.loops.loader import plan_training
 from mmbatch.report.step import batches_at
 from tests.harness.in_process import log_of, recorded_steps, train
 from tests.harness.pose_runs import pose_config
@@ -186,3 +187,11 @@ def test_a_damaged_partner_of_mosaic_is_passed_over(tmp_path, real_data, monkeyp
     cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
     runner = train(cfg, launched=True)
     assert runner.iter == 4 and log_of(runner).count(f"{originals[0].name} can't be decoded") == 1
+
+
+def test_a_damaged_file_is_replaced_from_the_fold_that_a_sampler_draws(tmp_path):
+    dataset = ours(folder_of(tmp_path, 64, damaged=[0, 1]))
+    stock = DataLoader(dataset, 4, sampler=SubsetRandomSampler(range(8)), collate_fn=list)
+    loader = plan_training(stock, 0)
+    paths = [path for _ in range(3) for _, batch in loader.take() for path in batch]
+    assert len(paths) == 24 and {int(path[-6:-4]) for path in paths} == set(range(2, 8))
