@@ -16,7 +16,7 @@ from mmengine.registry import DATASETS, DefaultScope
 from benchmarks.stock_pipelines import lay_out
 from mmbatch.engine.launch.config import load_config, nested_dicts, require_package
 from mmbatch.errors import InputError
-from mmbatch.tracing.dataset import replayed_transforms, swap_table, swapped_dataset
+from mmbatch.tracing.dataset import planned_cache_transforms, swap_table, swapped_dataset
 from tests.tracing.test_same_samples import assert_alike, samples
 
 SAMPLES = 3
@@ -93,7 +93,7 @@ def findings(config):
         yield f'does not run without the swap: {error!r:.60}'
         return
     ours = samples(DATASETS.build(copy.deepcopy(config)), 0, SAMPLES)
-    if replayed_transforms(dataset):
+    if planned_cache_transforms(dataset):
         yield 'runs, with recent partners'
     else:
         assert_alike(ours, hosts)

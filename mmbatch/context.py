@@ -66,7 +66,7 @@ class BatchInfo:
     def check_resized(self) -> None:
         """Raise an error if nothing resized the batch. Call this when the step is over."""
         if self.needs_resize:
-            raise scale_not_taken(self.step.scale)
+            raise scale_not_applied_error(self.step.scale)
 
 
 @dataclass
@@ -77,7 +77,7 @@ class SampleContext:
         index: The sample's index in ``dataset``, which is the loader's dataset.
         partners: Draws further samples, for Mosaic or MixUp, by the sampler's shares.
         recent: The samples of this rank's last few steps, if the pipeline takes partners from them.
-        scale_taken: Whether a transform has taken on the resize to ``scale``.
+        scale_claimed: Whether a transform has taken on the resize to ``scale``.
     """
 
     scale: Scale | None
@@ -87,7 +87,7 @@ class SampleContext:
     partners: 'Partners | None' = None
     recent: 'RecentDraws | None' = None
     cache: 'ImageCache | None' = None
-    scale_taken: bool = False
+    scale_claimed: bool = False
 
 
 current_sample: ContextVar[SampleContext | None] = ContextVar('current_sample', default=None)
@@ -111,7 +111,7 @@ def current_runner() -> 'Runner | None':
     """Return the Runner that is building or calling this part, if there is one."""
     runner = _run.get()[0]
     if runner is None and 'mmengine.runner' in sys.modules:
-        return foreign().calling_runner()
+        return call_stack_module().calling_runner()
     return runner
 
 
@@ -119,7 +119,7 @@ def configured_batch_size() -> int | None:
     """Return the batch size of the loader that is being built. MMEngine tells no sampler."""
     loader_cfg = _run.get()[1]
     if loader_cfg is None and 'mmengine.runner' in sys.modules:
-        loader_cfg = foreign().calling_loader_cfg()
+        loader_cfg = call_stack_module().calling_loader_cfg()
     return (loader_cfg or {}).get('batch_size')
 
 
@@ -127,22 +127,22 @@ def foreign_trainer_epoch() -> int | None:
     """Return the epoch of the calling Lightning loop or torchdata ``SamplerWrapper``, if any."""
     if sys.modules.keys().isdisjoint(('torchdata.nodes', 'lightning', 'pytorch_lightning')):
         return None
-    return foreign().calling_epoch()
+    return call_stack_module().calling_epoch()
 
 
-def foreign() -> Any:
+def call_stack_module() -> Any:
     """Return ``hosts.call_stack``. Call this only under another package's loop or loader."""
     return import_module('mmbatch.hosts.call_stack')
 
 
-def take_planned_scale(required_by: str | None = None) -> Scale | None:
+def claim_planned_scale(required_by: str | None = None) -> Scale | None:
     """Return the planned scale of the sample being loaded. The caller must resize to it.
 
     Without a planned scale the result is None, or an error if ``required_by`` names the caller.
     """
     sample = current_sample.get()
     if sample is not None and sample.scale is not None:
-        sample.scale_taken = True
+        sample.scale_claimed = True
         return sample.scale
     if required_by is not None:
         raise InputError(
@@ -153,7 +153,7 @@ def take_planned_scale(required_by: str | None = None) -> Scale | None:
     return None
 
 
-def scale_not_taken(scale: Scale | None) -> InputError:
+def scale_not_applied_error(scale: Scale | None) -> InputError:
     return InputError(
         f'MultiScaleSampler planned the scale {scale}, but nothing resized to it. Add '
         "dict(type='mmbatch.ResizeToPlan') to the pipeline, or "

@@ -1,4 +1,7 @@
-"""mmbatch's registries. MMEngine imports this module when it meets ``type='mmbatch.Name'``."""
+"""mmbatch's child registries of MMEngine's ``MODELS``, ``DATASETS``, ``TRANSFORMS`` and others.
+
+MMEngine imports this module when it meets ``type='mmbatch.Name'``.
+"""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar

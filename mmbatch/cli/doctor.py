@@ -74,7 +74,7 @@ REQUIRED: dict[str, tuple[tuple[int, ...], Sequence[str]]] = {
     'safetensors': ((), ['install safetensors']),
 }
 #: The optional packages: the submodules that a run imports, and how to install them.
-HOSTS = {
+HOST_PACKAGES = {
     'mmcv': (['transforms'], [MMCV]),
     'mmdet': (['datasets', 'models'], [f'{MMCV} mmdet']),
     'mmpose': (
@@ -130,7 +130,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         'packages',
         nargs='*',
         metavar='PACKAGE',
-        help=f'a host that you need, so that its absence counts as a problem: {", ".join(HOSTS)}',
+        help='a host that you need, so that its absence counts as a problem: '
+        + ', '.join(HOST_PACKAGES),
     )
     parser.add_argument(
         '--device',
@@ -163,10 +164,10 @@ def diagnose(wanted: Sequence[str] = (), device: str | None = None) -> Iterator[
     from mmengine.config.utils import MODULE2PACKAGE
 
     compat.apply()
-    for name in dict.fromkeys([*HOSTS, *wanted]):
+    for name in dict.fromkeys([*HOST_PACKAGES, *wanted]):
         # A package's name may differ from its import name: mmaction comes from mmaction2.
         others = [f'{MMCV} {MODULE2PACKAGE[name]}'] if name in MODULE2PACKAGE else []
-        submodules, fix = HOSTS.get(name, ([], others))
+        submodules, fix = HOST_PACKAGES.get(name, ([], others))
         if name in wanted or name in sys.modules or find_spec(name):
             yield _check_package(name, submodules, fix)
         else:

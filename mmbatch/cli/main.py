@@ -1,6 +1,6 @@
 """The ``mmbatch`` command.
 
-Each module of this package whose name has no leading underscore is a command. It has
+Each other module of this package whose name has no leading underscore is a command. It has
 ``add_arguments(parser)`` and ``run(args) -> int``, and its docstring is its help. Only the chosen
 one is imported.
 """

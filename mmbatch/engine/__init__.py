@@ -1,1 +1,1 @@
-"""What runs: the launcher and the labelling of images."""
+"""Training under MMEngine: launching, the loops and checkpoints. Also labelling and export."""

@@ -7,7 +7,7 @@ HOST = Host(
     dataset_wrappers='PlannedDataset MarkedDataset',
     trace_modes={
         'loading': 'LoadImage',
-        'ignores_image': 'LoadLabelMap RandomResizedCrop CenterCrop RandomFlip RandomErasing '
+        'accepts_lazy': 'LoadLabelMap RandomResizedCrop CenterCrop RandomFlip RandomErasing '
         'PackClsInputs KeepVisibilityWeights',
     },
     augmentations='PlannedPartners RandAugment RandomErasing LoadLabelMap',

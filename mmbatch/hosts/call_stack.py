@@ -1,7 +1,7 @@
 """Reads the call stack, to find what another package's loop or loader doesn't pass on.
 
 mmbatch's launcher, loops and ``PlannedLoader`` pass these values through ``mmbatch.context``. Only
-``context.foreign`` imports this module.
+``context.call_stack_module`` imports this module.
 """
 
 from __future__ import annotations

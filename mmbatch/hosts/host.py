@@ -11,14 +11,14 @@ Role = Literal[
 ]  # fmt: skip
 
 #: How a transform runs on a lazy image. ``mmbatch.tracing.transforms`` describes each mode.
-TraceMode = Literal['loading', 'traced', 'ignores_image', 'hsv', 'cached', 'packing', 'container']
+TraceMode = Literal['loading', 'traced', 'accepts_lazy', 'hsv', 'cached', 'packing', 'container']
 
 
 @dataclass(frozen=True)
 class Host:
     """The names of one package's classes and fields, by what they do.
 
-    Each string holds names, separated by spaces.
+    A string may hold several names, with spaces between.
 
     Attributes:
         package: The name under which the package is imported.
@@ -50,7 +50,7 @@ class Host:
         trace_modes: The transforms that can run on lazy images, by their ``TraceMode``.
         replaceable_modules: The data preprocessor and the batch resize that
             ``mmbatch.engine.launch.swaps`` replaces with mmbatch's class of the same name.
-        labels: The fields of a data list that hold a sample's labels.
+        labels: The fields of a data list that hold labels, for the dataset's fingerprint.
         classifier: The base class of the models that use ``preprocessor`` by default.
         preprocessor: The data preprocessor of such a model, if its config names none.
         collate_fn: The collate function that the host's scripts use if a config names none.

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from mmbatch.context import foreign
+from mmbatch.context import call_stack_module
 from mmbatch.hosts.host import Host
 from mmbatch.hosts.private_names import require_private_names
 
@@ -21,7 +21,7 @@ def take_undelivered_state(loader: object) -> dict[str, Any] | None:
     """
     if sys.modules.keys().isdisjoint(FIT_LOOP_MODULES):
         return None
-    for loop in foreign().callers(*FIT_LOOP_MODULES):
+    for loop in call_stack_module().callers(*FIT_LOOP_MODULES):
         if loop.restarting:
             require_private_names('Lightning', loop)
         if loop.restarting and (states := loop._combined_loader_states_to_load):

@@ -24,7 +24,7 @@ HOST = Host(
     switch_hooks='YOLOXModeSwitchHook PipelineSwitchHook',
     trace_modes={
         'traced': 'LoadAnnotations Resize RandomCrop RandomFlip Pad Mosaic RandomAffine MixUp',
-        'ignores_image': 'FilterAnnotations',
+        'accepts_lazy': 'FilterAnnotations',
         'hsv': 'YOLOXHSVRandomAug',
         'cached': 'CachedMosaic CachedMixUp',
         'packing': 'PackDetInputs',

@@ -25,7 +25,7 @@ HOST = Host(
         'loading': 'LoadImage',
         'traced': 'RandomFlip RandomBBoxTransform TopdownAffine Mosaic BottomupRandomAffine '
         'YOLOXMixUp',
-        'ignores_image': 'GetBBoxCenterScale RandomHalfBody KeypointConverter FilterAnnotations '
+        'accepts_lazy': 'GetBBoxCenterScale RandomHalfBody KeypointConverter FilterAnnotations '
         'GenerateTarget BottomupGetHeatmapMask',
         'hsv': 'YOLOXHSVRandomAug',
         'packing': 'PackPoseInputs',

@@ -13,7 +13,7 @@ from mmengine.registry import DATASETS as ALL_DATASETS
 from mmengine.structures import BaseDataElement
 from torch.utils.data import Dataset, get_worker_info
 
-from mmbatch.context import PLANNED_SCALE, SampleContext, current_sample, scale_not_taken
+from mmbatch.context import PLANNED_SCALE, SampleContext, current_sample, scale_not_applied_error
 from mmbatch.datasets.pipelines import (
     bind_transforms,
     has_results_cache,
@@ -34,7 +34,7 @@ from mmbatch.samplers.batch_plan import BatchPlan, FirstIndex, PlannedBatch
 from mmbatch.samplers.partners import follow_shares
 from mmbatch.samplers.recent import RecentDraws, may_hold_out, recent_steps
 from mmbatch.storage.image_cache import ImageCache
-from mmbatch.tracing.dataset import replayed_transforms, swapped_dataset
+from mmbatch.tracing.dataset import planned_cache_transforms, swapped_dataset
 from mmbatch.tracing.tested import forget_if_patched
 
 
@@ -144,12 +144,12 @@ class PlannedDataset(Dataset[Any]):
         """Whether the pipeline takes partners from the samples of the last few steps."""
         settings = self._settings
         return (
-            settings.swap and bool(replayed_transforms(self.dataset))
+            settings.swap and bool(planned_cache_transforms(self.dataset))
         ) or settings.recent_partners
 
     def unreplayable_transforms(self) -> list[str]:
         """Return the names of the transforms whose cache of samples a resume can't rebuild."""
-        replayed = replayed_transforms(self.dataset) if self._settings.swap else []
+        replayed = planned_cache_transforms(self.dataset) if self._settings.swap else []
         cached = filter(has_results_cache, with_nested(pipeline_transforms(self.dataset)))
         return sorted({type(one).__name__ for one in cached if one not in replayed})
 
@@ -173,7 +173,7 @@ class PlannedDataset(Dataset[Any]):
         with preserve_rng_state() if get_worker_info() is None else nullcontext():
             loaded = self._load_batch(batch, None)
         if loaded.needs_resize:
-            raise scale_not_taken(batch.scale)
+            raise scale_not_applied_error(batch.scale)
         return loaded.samples
 
     def __getattr__(self, name: str) -> Any:
@@ -219,7 +219,7 @@ class PlannedDataset(Dataset[Any]):
                 batch.scale, batch.epoch, batch[place], self, self.partners, recent, self._cache
             )
             samples[place] = self._load_or_replace(context, int(keys[place]), spares, damaged)
-            needs_resize |= not (batch.scale is None or context.scale_taken)
+            needs_resize |= not (batch.scale is None or context.scale_claimed)
         return Loaded(samples, needs_resize and not self.model_resizes, tuple(damaged))
 
     def _load_or_replace(

@@ -1,4 +1,4 @@
-"""Keeps loader workers alive when the whole job gets a SIGTERM.
+"""Keeps loader workers alive when the whole job gets a SIGTERM, and counts the usable cores.
 
 Clusters and torchrun signal every process, and a dead worker would end the run before it had saved.
 """

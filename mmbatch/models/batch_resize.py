@@ -16,7 +16,7 @@ from mmbatch.loading.loader import PlannedLoader
 from mmbatch.models.resize_samples import resize_samples
 from mmbatch.models.step_reader import StepReader
 from mmbatch.ops.checks import check_range, describe
-from mmbatch.ops.eager import uncompiled
+from mmbatch.ops.no_compile import uncompiled
 from mmbatch.ops.resizing.image import MAX_SIDE, MODES, Shape, resize_images
 from mmbatch.plan.hashing import extend_keys, make_key, uniform_ints
 from mmbatch.plan.progressive import heights_in_use
@@ -109,17 +109,17 @@ class BatchSyncRandomResize(nn.Module):
                 f'BatchSyncRandomResize takes a (B, C, H, W) tensor, but got {describe(inputs)}. '
                 "It belongs in the data preprocessor's batch_augments, which get stacked images."
             )
-        shape, mode, data_samples = self.step((inputs.shape[2], inputs.shape[3]), data_samples)
+        shape, mode, data_samples = self.prepare((inputs.shape[2], inputs.shape[3]), data_samples)
         return resize_images(inputs, shape, mode), data_samples
 
-    def step(self, shape: Shape, data_samples: object) -> tuple[Shape, str, object]:
+    def prepare(self, shape: Shape, data_samples: object) -> tuple[Shape, str, object]:
         """Return the new (height, width), the interpolation mode and the resized targets.
 
         This is all of a training call except the resizing of the pixels.
         """
         step, batch, repeats = self._steps.read(data_samples)
         if repeats >= self.interval and self.heights:
-            # The loader was left open, and this batch comes from elsewhere.
+            # The user has kept an iterator of the loader, and this batch comes from elsewhere.
             step = replace(step, iteration=step.iteration + repeats, scale=None)
         new = _planned_shape(shape, data_samples, step.scale) or self._drawn_shape(shape, step)
         if batch is not None:
@@ -161,10 +161,10 @@ class BatchSyncRandomResize(nn.Module):
             )
 
 
-def take_first_resize(
+def pop_first_resize(
     augments: list[nn.Module], shape: Shape, samples: object
 ) -> tuple[Shape, str, object]:
-    """If the first of ``augments`` is our resize, remove it and return the result of its ``step``.
+    """If the first of ``augments`` is our resize, remove it and return what its ``prepare`` does.
 
     The caller then resizes the pixels itself, in the same pass in which it normalises them.
     """
@@ -172,7 +172,7 @@ def take_first_resize(
     is_hooked = first is not None and (first._forward_hooks or first._forward_pre_hooks)
     if type(first) is BatchSyncRandomResize and first.training and not is_hooked:
         del augments[0]
-        return first.step(shape, samples)
+        return first.prepare(shape, samples)
     return shape, 'bilinear', samples
 
 

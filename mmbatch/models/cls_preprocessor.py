@@ -11,10 +11,10 @@ from torch import Tensor
 
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_number
 from mmbatch.hosts.mmengine.preprocessors import Augments, build_augments, stacker_of
-from mmbatch.models.batch_resize import take_first_resize
+from mmbatch.models.batch_resize import pop_first_resize
 from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops.devices import move
-from mmbatch.ops.eager import uncompiled
+from mmbatch.ops.no_compile import uncompiled
 from mmbatch.ops.resizing.stack import Images
 from mmbatch.registry import MODELS
 
@@ -112,7 +112,7 @@ class ClsDataPreprocessor(BaseDataPreprocessor):
                 lambda part: move(part, self.device, stacker.non_blocking),
             )
         augments = list(self.batch_augments) if training else []
-        shape, mode, samples = take_first_resize(augments, image_shape, samples)
+        shape, mode, samples = pop_first_resize(augments, image_shape, samples)
         inputs = stacker(images, image_shape, shape, mode)
         for augment in augments:
             if isinstance(augment, TokenLabelMixup):

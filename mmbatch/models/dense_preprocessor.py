@@ -12,9 +12,9 @@ from torch import Tensor
 from mmbatch.errors import InputError, InputTypeError, check_flag, check_int, check_number
 from mmbatch.hosts.mmengine.preprocessors import Augments, build_augments, stacker_of
 from mmbatch.hosts.mmengine.structures import copy_element, data_names
-from mmbatch.models.batch_resize import take_first_resize
+from mmbatch.models.batch_resize import pop_first_resize
 from mmbatch.ops import devices
-from mmbatch.ops.eager import uncompiled
+from mmbatch.ops.no_compile import uncompiled
 from mmbatch.ops.resizing.stack import Stacker
 from mmbatch.ops.resizing.targets import pad_maps, pad_masks
 from mmbatch.registry import MODELS
@@ -91,7 +91,7 @@ class PoseDataPreprocessor(ImgDataPreprocessor):
                 self._prepare_targets(sample, training)
 
         augments = list(self.batch_augments or ()) if training else []
-        shape, mode, samples = take_first_resize(augments, padded, samples)
+        shape, mode, samples = pop_first_resize(augments, padded, samples)
         stacked = isinstance(data['inputs'], Tensor)
         inputs = stacker(data['inputs'] if stacked else images, padded, shape, mode)
         for augment in augments:

@@ -9,7 +9,7 @@ from mmbatch.hosts import has_role
 from mmbatch.ops.mixing.mixer import Mixer
 
 
-def smooth_once(model: nn.Module, *mixers: object) -> None:
+def prevent_double_smoothing(model: nn.Module, *mixers: object) -> None:
     """If the model's loss smooths labels, turn off the default label smoothing of the mixing.
 
     It raises if the user set ``label_smoothing`` on the mixing as well.

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from mmbatch.models.backbones import Backbone, Grid
-from mmbatch.ops.eager import mark_static_shape, uncompiled
 from mmbatch.ops.mixing.draw import Patch, draw_patch
+from mmbatch.ops.no_compile import mark_static_shape, uncompiled
 
 
 class TokenLayout(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mmbatch.context import current_runner
 from mmbatch.errors import InputError
 from mmbatch.hosts import find_host
-from mmbatch.ops.eager import uncompiled
+from mmbatch.ops.no_compile import uncompiled
 from mmbatch.ops.roi.align import check_pooling, choose_backend, roi_align
 from mmbatch.registry import MODELS
 

@@ -20,7 +20,7 @@ class StepReader:
 
     Args:
         seed: The augment's own seed, which replaces the run's.
-        loader: The loader whose batches the augment gets. None means the only active one.
+        loader: The loader whose batches the augment gets. None leaves that to ``active_loader``.
 
     Attributes:
         epoch: The epoch to use when neither a loader nor a Runner gives one.
@@ -42,9 +42,9 @@ class StepReader:
     def read(self, targets: object) -> tuple[Step, BatchInfo | None, int]:
         """Return the step, the loader's batch if any, and the number of calls since that batch.
 
-        The number is 0 for the loader's batch itself. A higher one means that the loader was left
-        open, and that batches now come from elsewhere. A few calls with the same ``targets`` are
-        views of the loader's batch. So is every call under mmbatch's train loops.
+        The number is 0 for the loader's batch itself. A higher one means that the user has kept an
+        iterator of this loader, and now takes batches from elsewhere. A few calls with the same
+        ``targets`` count as the loader's batch. So does every call under mmbatch's train loops.
         """
         loader = active_loader() if self._loader is None else self._loader
         if loader is None or (batch := loader.batch_info) is None:

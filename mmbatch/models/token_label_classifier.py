@@ -18,7 +18,7 @@ from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
 from mmbatch.models.mix_token import TokenLayout, draw_box, mixed_features, swap_tokens
 from mmbatch.models.token_label_loss import TokenLabelCrossEntropy
 from mmbatch.models.token_label_mixup import TokenLabelMixup
-from mmbatch.ops.eager import mark_static_shape, uncompiled
+from mmbatch.ops.no_compile import mark_static_shape, uncompiled
 from mmbatch.ops.tokens.targets import TokenTargets
 from mmbatch.registry import MODELS
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mmbatch.errors import InputError, check_flag, check_number
 from mmbatch.ops.checks import describe
 from mmbatch.ops.devices import at_least_float32, move
-from mmbatch.ops.eager import uncompiled
+from mmbatch.ops.no_compile import uncompiled
 from mmbatch.ops.tokens.targets import (
     TokenTargets,
     blend,

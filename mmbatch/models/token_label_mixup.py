@@ -9,13 +9,13 @@ from mmbatch.context import current_runner
 from mmbatch.errors import InputError
 from mmbatch.hosts.mmengine.structures import class_target
 from mmbatch.loading.loader import PlannedLoader
-from mmbatch.models.label_smoothing import smooth_once
+from mmbatch.models.label_smoothing import prevent_double_smoothing
 from mmbatch.models.step_reader import StepReader
 from mmbatch.ops.checks import Size, describe
-from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.mixing.draw import MixDraw
 from mmbatch.ops.mixing.images import mix_batch
 from mmbatch.ops.mixing.mixer import Mixer
+from mmbatch.ops.no_compile import uncompiled
 from mmbatch.ops.tokens.label_maps import stack_arrays
 from mmbatch.plan.hashing import make_key
 from mmbatch.registry import MODELS, TRANSFORMS
@@ -139,7 +139,7 @@ class TokenLabelMixup(Mixer, nn.Module):
             # mmbatch's loops check this at the start, but MMEngine's don't, and a hook may add
             # this module later.
             if self._is_first_call and (runner := current_runner()) is not None:
-                smooth_once(runner.model, self)
+                prevent_double_smoothing(runner.model, self)
             self._is_first_call = False
             step, _, repeats = self._steps.read(targets)
             key = make_key(step.seed, 'mix', step.rank, step.iteration)

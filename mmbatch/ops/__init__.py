@@ -1,4 +1,4 @@
-"""Tensor maths: resizing, mixing, token targets and RoIAlign."""
+"""Tensor and pixel maths: resizing, mixing, lazy images, token targets and RoIAlign."""
 
 from mmbatch.ops.roi.align import roi_align
 

@@ -1,4 +1,4 @@
-"""The distribution that a sampler draws from, and single draws from it.
+"""The distribution that a sampler draws from, and extra draws from it for Mosaic and MixUp.
 
 The distribution depends on neither the seed nor the batch size.
 """

@@ -13,7 +13,7 @@ from mmbatch.report.dry_run import DryRun
 from mmbatch.report.formatting import Values, format_scale, join_names, number, percent, pluralize
 from mmbatch.report.stages import Stage
 from mmbatch.samplers.batch_plan import BatchPlan
-from mmbatch.samplers.partners import mixes_by_plan
+from mmbatch.samplers.partners import planned_methods
 
 
 def find_mistakes(
@@ -29,7 +29,7 @@ def find_mistakes(
         *_missing_data_warnings(cfg),
     ]
     notes = list(dry_run_notes(run, stages[0].plan))
-    if any(mixes_by_plan(transform) for stage in stages for transform in stage.transforms):
+    if any(planned_methods(transform) for stage in stages for transform in stage.transforms):
         notes.append('Images that are mixed in have the same shares, and are not counted.')
     if summary['seed'] is None:
         notes.append('The config sets no seed, so the counts of a run may differ by a few.')

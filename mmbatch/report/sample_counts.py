@@ -24,7 +24,7 @@ from mmbatch.plan.classes import REPEAT_FACTOR, Balance, Classes
 from mmbatch.plan.ragged import Ragged
 from mmbatch.report.stages import Stage, StageSamples, collect_samples
 from mmbatch.samplers.batch_plan import BatchPlan
-from mmbatch.samplers.indices import classes_by_source
+from mmbatch.samplers.index_sampler import classes_by_source
 
 # A host's sampler has its shares estimated from this many steps of each stage.
 _SAMPLED_STEPS = 1000

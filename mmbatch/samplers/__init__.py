@@ -1,1 +1,1 @@
-"""The three samplers, and the protocol by which a loader reads any plan."""
+"""The three samplers, their base class ``BatchPlan``, and the partners of Mosaic and MixUp."""

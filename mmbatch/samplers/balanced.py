@@ -9,7 +9,7 @@ from mmbatch.plan.layout import Layout
 from mmbatch.plan.schedule import Schedule, parse_schedule
 from mmbatch.plan.shares import Shares
 from mmbatch.registry import DATA_SAMPLERS
-from mmbatch.samplers.indices import (
+from mmbatch.samplers.index_sampler import (
     AspectRatios,
     Balance,
     IndexSampler,

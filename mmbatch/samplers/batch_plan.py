@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch.utils.data import Sampler
 
-from mmbatch.context import Scale, foreign, foreign_trainer_epoch
+from mmbatch.context import Scale, call_stack_module, foreign_trainer_epoch
 from mmbatch.errors import InputError
 from mmbatch.plan.batches import PLAN_VERSION, Planner
 from mmbatch.plan.blocks import Block, step_keys
@@ -267,7 +267,7 @@ class BatchPlan(Sampler[Any], ABC):
         """Return a pass for a loader that is not a ``PlannedLoader``."""
 
         def checked(epoch: int, start: int) -> Iterable[list[T]]:
-            self._is_prefetched = foreign().loader_prefetches()
+            self._is_prefetched = call_stack_module().loader_prefetches()
             return chunks(epoch, start)
 
         self.prepare_pass()

@@ -3,7 +3,7 @@
 A pass is one ``for`` loop over a sampler or a loader. Not every pass is training: users also run
 one to compute the mean of the data or to measure accuracy. The cursor tells them apart by
 ``set_epoch``. Once that is in use, only the first pass after each call moves the saved position.
-A look, ``next(iter(loader))``, is a pass that is dropped after one batch. It moves nothing.
+A peek, ``next(iter(loader))``, is a pass that is dropped after one batch. It moves nothing.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -15,8 +15,8 @@ from typing import TypeVar
 from mmbatch.errors import InputError, check_int
 
 MAX_EPOCH = 10**7
-#: How many looks in a row return the same batch.
-_MAX_LOOKS = 10
+#: How many peeks in a row return the same batch.
+_MAX_PEEKS = 10
 #: After this many passes without ``set_epoch``, they are probably training after all.
 _MAX_EXTRA_PASSES = 3
 T = TypeVar('T')
@@ -70,7 +70,7 @@ class Cursor:
         self._resume_points: dict[int, Position] = {0: self.next}
         #: Whether the user has read a position that passes moved before the first ``set_epoch``.
         self._moved_position_was_read = False
-        self._looks = 0
+        self._peeks = 0
 
     @property
     def epoch(self) -> int:
@@ -100,7 +100,7 @@ class Cursor:
         self.next = check_int('epoch', epoch, 0, MAX_EPOCH), step, offset
         self.current = self.training_pass = None
         self._resume_points = {epoch: self.next}
-        self._moved_position_was_read, self._looks = False, 0
+        self._moved_position_was_read, self._peeks = False, 0
 
     def restore(self, saved: Position, latest: Position | None) -> None:
         """Go on from a stored position. ``latest`` is that of an extra pass, if there was one."""
@@ -128,7 +128,7 @@ class Cursor:
         self.next, self.current = self._resume_points[epoch], None
         if self.next[0] == epoch:
             self.training_pass = None
-        self._uses_set_epoch, self._moved_position_was_read, self._looks = True, False, 0
+        self._uses_set_epoch, self._moved_position_was_read, self._peeks = True, False, 0
 
     def begin(self, step_size: int = 1) -> Pass:
         """Begin a pass at ``next``."""
@@ -157,17 +157,17 @@ class Cursor:
         elif outer is not None:
             self.current = outer
         if ended.finished or ended.produced > step + 1:
-            self._looks = 0
+            self._peeks = 0
             return
-        self.next, self._looks = ended.start, self._looks + (outer is None)
+        self.next, self._peeks = ended.start, self._peeks + (outer is None)
         if self.training_pass is ended:
             self.training_pass, self._resume_points = None, {epoch: ended.start}
-        # A single look may also be a loop that stopped after one step, and is about to save. So
+        # A single peek may also be a loop that stopped after one step, and is about to save. So
         # the position counts its batch until another pass begins.
-        if outer is None and self._looks > 1:
+        if outer is None and self._peeks > 1:
             self.current = None
-        if self._looks >= _MAX_LOOKS:
-            # The caller takes every batch by a look, and must not get the same one for ever.
+        if self._peeks >= _MAX_PEEKS:
+            # The caller takes every batch by a peek, and must not get the same one for ever.
             self.next = (epoch, step + 1, 0) if step + 1 < steps else (epoch + 1, 0, 0)
 
     def advance(self, active: Pass, epoch: int, step: int) -> None:

@@ -23,8 +23,8 @@ from mmbatch.registry import DATA_SAMPLERS
 from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH, BatchPlan, PlannedBatch
 from mmbatch.samplers.cursor import MAX_EPOCH
 from mmbatch.samplers.foreign import ForeignPlan
-from mmbatch.samplers.indices import AspectRatios, IndexSampler
-from mmbatch.samplers.multi_source import in_place_of_infinite
+from mmbatch.samplers.index_sampler import AspectRatios, IndexSampler
+from mmbatch.samplers.multi_source import replace_infinite_sampler
 from mmbatch.samplers.state import RANKS, Fingerprint
 
 
@@ -120,7 +120,7 @@ class MultiScaleSampler(BatchPlan):
         self._seed = None if seed is None else check_seed(seed)
 
         if type(sampler) is InfiniteSampler:
-            sampler = in_place_of_infinite(sampler, size)
+            sampler = replace_infinite_sampler(sampler, size)
         self.sampler: Any = sampler
         self._inner: IndexSampler | ForeignPlan
         if isinstance(sampler, IndexSampler):

@@ -19,7 +19,7 @@ from mmbatch.plan.shares import Shares
 from mmbatch.plan.weights import source_weights
 from mmbatch.registry import DATA_SAMPLERS
 from mmbatch.samplers.batch_plan import MAX_GLOBAL_BATCH
-from mmbatch.samplers.indices import (
+from mmbatch.samplers.index_sampler import (
     AspectRatios,
     Balance,
     IndexSampler,
@@ -146,7 +146,7 @@ def _is_mid_run() -> bool:
     return (runner := current_runner()) is not None and has_train_loop(runner)
 
 
-def in_place_of_infinite(sampler: InfiniteSampler, batch_size: int) -> MultiSourceSampler:
+def replace_infinite_sampler(sampler: InfiniteSampler, batch_size: int) -> MultiSourceSampler:
     """Return a replacement for MMEngine's ``InfiniteSampler`` that can jump to any step."""
     print_log(
         "InfiniteSampler can't jump to a step, so mmbatch.MultiSourceSampler takes its place: "

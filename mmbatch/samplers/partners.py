@@ -86,7 +86,7 @@ class PlannedPartners:
                 setattr(self, name, _PlannedMethod(self.transform, name, is_required=True))
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any] | None:
-        if 'dataset' not in results and not any(m.was_called for m in mixes_by_plan(self)):
+        if 'dataset' not in results and not any(m.was_called for m in planned_methods(self)):
             self._mix.check_unplanned(None, current_sample.get() or self._mix.context)
         return self._mix(results)
 
@@ -120,7 +120,7 @@ def follow_shares(dataset: Any, shares: Shares | None, takes_recent: bool = Fals
         if name and (takes_recent or (shares and not shares.is_natural)):
             # Don't wrap the transform: hooks find it by its class, and change its options.
             vars(transform).setdefault(name, _PlannedMethod(transform, name))
-        for method in mixes_by_plan(transform):
+        for method in planned_methods(transform):
             method.context, found = context, True
     for wrapper in (one for one in iter_datasets(dataset) if has_role(one, 'mixing_wrappers')):
         for index, transform in enumerate(wrapper.pipeline):
@@ -130,7 +130,7 @@ def follow_shares(dataset: Any, shares: Shares | None, takes_recent: bool = Fals
     return found
 
 
-def mixes_by_plan(transform: object) -> list['_PlannedMethod']:
+def planned_methods(transform: object) -> list['_PlannedMethod']:
     """Return the transform's methods that fetch partners by the plan."""
     attributes = getattr(transform, '__dict__', {}).values()
     return [value for value in attributes if isinstance(value, _PlannedMethod)]

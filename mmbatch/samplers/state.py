@@ -19,7 +19,7 @@ def check_version(state: object) -> None:
     if state['version'] != PLAN_VERSION:
         raise InputError(
             f'The stored plan has version {state["version"]!r}, and this mmbatch reads version '
-            f'{PLAN_VERSION}. Upgrade mmbatch.'
+            f'{PLAN_VERSION}. Upgrade mmbatch if a newer release saved it.'
         )
 
 

@@ -6,13 +6,16 @@ its samples from a *proxy*, an object that shares the dataset's attributes but h
 Read the modules in this order:
 
 - ``dataset``: ``swapped_dataset`` builds the proxy of a dataset. This is the entry point.
+  ``PlannedDataset`` calls it for training data only. It handles a ``BaseDataset`` with a
+  ``Compose``, and ``MultiImageMixDataset``.
 - ``transforms``: **where a host's transform is swapped.** ``Swapper`` picks a replacement for each
   transform by its ``TraceMode``, which the tables in ``mmbatch.hosts`` give.
 - ``tested``: decides whether the code that would run is code that mmbatch was tested with. If it is
   not, as in an edited clone of mmdet, it is left alone. ``source_hash`` hashes one function, and
   ``tested_hashes`` is the generated list.
-- ``proxy``: builds proxies, and *traces* a function: it runs the same code, but with the
-  replacements for OpenCV, NumPy and ``deepcopy`` that are in ``lazy_ops``.
+- ``proxy``: builds proxies.
+- ``lazy_ops``: *traces* a function, which has nothing to do with ``torch.jit``. The traced function
+  runs the same code, but finds mmbatch's replacements for OpenCV, NumPy and ``deepcopy``.
 - ``sample``: converts a sample's image, masks and boxes to their fast forms, and back.
 - ``image_loading``, ``results_cache``, ``masks``, ``boxes``: mmbatch's own versions of the image
   loaders, of ``CachedMosaic``'s cache, of ``BitmapMasks`` and of ``HorizontalBoxes``.

@@ -41,7 +41,7 @@ def swapped_dataset(dataset: Any) -> Any:
     shortcuts = Shortcuts(
         only_tested_code=not any(reason for _, reason in verdicts)
         and not any(why_untested(inner, *DATASET_METHODS) for inner in iter_datasets(dataset)),
-        hides_images=any('Mosaic' in _name(transform) for transform, _ in verdicts),
+        may_skip_decoding=any('Mosaic' in _name(transform) for transform, _ in verdicts),
     )
     return _make_dataset_proxy(dataset, shortcuts, returns_lazy=False, in_tested_wrappers=True)
 
@@ -71,7 +71,7 @@ def untested_classes(dataset: object) -> dict[str, str]:
     return {name: reason for name, reason in found.items() if reason}
 
 
-def replayed_transforms(dataset: object) -> list[object]:
+def planned_cache_transforms(dataset: object) -> list[object]:
     """Return the transforms whose ``results_cache`` the swap replaces by the plan's recent draws.
 
     This also hashes the dataset's code, so workers that are forked later need not do that.

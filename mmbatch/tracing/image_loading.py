@@ -1,4 +1,4 @@
-"""Runs a host's image loader through the image cache, and only if the image is rendered.
+"""Runs a host's image loader through the image cache. Before a mosaic, it may decode late.
 
 The host's transform still does the decoding, so the pixels and the errors are its own.
 """

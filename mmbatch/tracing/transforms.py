@@ -3,11 +3,13 @@
 A host's table (``trace_modes`` in ``mmbatch.hosts``) gives each known transform a ``TraceMode``:
 
 - ``'loading'``: it reads an image file. It runs through the image cache (``image_loading``).
-- ``'traced'``: its own code runs on a proxy, with lazy image operations (``lazy_ops``).
+  It must have the options of mmcv's ``LoadImageFromFile``.
+- ``'traced'``: its ``transform`` method runs on a proxy, with lazy image operations (``lazy_ops``).
 - ``'cached'``: it is traced, and its ``results_cache`` follows the plan (``results_cache``).
-- ``'ignores_image'``: it does not read the image, or accepts a lazy one. It runs as it is.
+- ``'accepts_lazy'``: it does not read the image, or accepts a lazy one. It runs as it is.
 - ``'hsv'``: ``YOLOXHSVRandomAug``. It draws its gains, and a lazy layer applies them.
 - ``'packing'``: it packs the annotations. mmbatch renders the image and copies the metainfo.
+  It must have ``meta_keys``, and return ``inputs`` and ``data_samples``.
 - ``'container'``: it only runs other transforms, which are swapped one by one.
 
 Any other transform is *left alone*: it gets real arrays, and runs as it is. So is a known
@@ -27,7 +29,7 @@ from mmengine.fileio import get_file_backend
 from mmbatch.hosts import PARTNER_METHODS, TraceMode, listed_trace_mode
 from mmbatch.ops.lazy.image import LazyImage
 from mmbatch.ops.lazy.layers import MAX_HUE_GAIN, Recolored
-from mmbatch.samplers.partners import PlannedPartners, mixes_by_plan, recent_index, unwrapped
+from mmbatch.samplers.partners import PlannedPartners, planned_methods, recent_index, unwrapped
 from mmbatch.storage.images import channels_first
 from mmbatch.tracing.image_loading import load_image
 from mmbatch.tracing.lazy_ops import replacement_for, traced_methods
@@ -83,12 +85,12 @@ class Shortcuts:
     Attributes:
         only_tested_code: Whether no untested transform or dataset method runs. Such code could
             change a file before it is decoded, or change metainfo that was not copied deeply.
-        hides_images: Whether a whole image may be cropped away, as in a mosaic. Only then does it
-            pay to decode files late.
+        may_skip_decoding: Whether a whole image may be cropped away, as in a mosaic. Only then
+            does it pay to decode files late.
     """
 
     only_tested_code: bool
-    hides_images: bool
+    may_skip_decoding: bool
 
 
 class Swapper:
@@ -141,7 +143,7 @@ class Swapper:
             cache = PlannedResultsCache()
             proxy = self._traced_proxy(transform, results_cache=property(lambda _: cache))
             return _Cached(transform, proxy)
-        if mode == 'ignores_image':
+        if mode == 'accepts_lazy':
             return transform
         if mode == 'loading':  # mmbatch's own LoadImage uses the cache by itself.
             return getattr(transform, 'shared', None) or partial(self._load, transform)
@@ -164,7 +166,7 @@ class Swapper:
         return replacement.proxy if type(replacement) is _Traced else replacement
 
     def _load(self, transform: Any, results: Results) -> Any:
-        defer = self._shortcuts.only_tested_code and self._shortcuts.hides_images
+        defer = self._shortcuts.only_tested_code and self._shortcuts.may_skip_decoding
         return load_image(transform, results, defer)
 
     def _load_partner(self, transforms: Sequence[object]) -> Results:
@@ -221,7 +223,7 @@ class _Traced:
     def __call__(self, results: Results) -> Any:
         if 'img' in results and not make_lazy(results):
             return self.transform(make_real(results))
-        for method in mixes_by_plan(self.transform):
+        for method in planned_methods(self.transform):
             if method.name not in PARTNER_METHODS:
                 return method(results, self._traced_call)
         return self._traced_call(results)

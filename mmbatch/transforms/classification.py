@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from mmengine.structures import BaseDataElement
 
-from mmbatch.context import Scale, take_planned_scale
+from mmbatch.context import Scale, claim_planned_scale
 from mmbatch.errors import check_choice, check_int, check_number
 from mmbatch.hosts import FIELD_KINDS
 from mmbatch.hosts.mmengine.structures import Results
@@ -133,7 +133,7 @@ class RandomResizedCrop(_Crop):
         self.aspect_ratio_range = check_range('aspect_ratio_range', aspect_ratio_range, _TINY, 1e9)
 
     def __call__(self, results: Results) -> Results:
-        layer, scale = self.layer(results), take_planned_scale() or self.scale
+        layer, scale = self.layer(results), claim_planned_scale() or self.scale
         x, y, w, h = self.draw_box(*layer.size, scale[0] / scale[1])
         apply_move(results, Cropped(layer, Window(x, y, x + w, y + h), scale, self.interpolation))
         return results
@@ -179,7 +179,7 @@ class CenterCrop(_Crop):
         self.crop_pct = check_number('crop_pct', crop_pct, 0.01, 1)
 
     def __call__(self, results: Results) -> Results:
-        layer, scale = self.layer(results), take_planned_scale() or self.scale
+        layer, scale = self.layer(results), claim_planned_scale() or self.scale
         resized = _size_to_cover(layer.size, *(math.floor(side / self.crop_pct) for side in scale))
         # Resize only the middle of a very long image.
         (width, across), (height, down) = map(_limit_length, layer.size, resized, scale)

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
-from mmbatch.context import foreign
+from mmbatch.context import call_stack_module
 from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.label_maps.files import check_maps_exist, map_name, read_map
@@ -64,7 +64,7 @@ class LoadLabelMap:
 
     def __call__(self, results: Results) -> Results:
         # A user's own dataset may keep its Compose anywhere, so that nothing has called bind_to.
-        if not self._bound and (found := foreign().calling_pipeline())[0] is not None:
+        if not self._bound and (found := call_stack_module().calling_pipeline())[0] is not None:
             self.bind_to(*found)
         start_recording_moves(results)
         name = results.get('img_name') or '/'.join(PurePath(results['img_path']).parts[-2:])

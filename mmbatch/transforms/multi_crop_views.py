@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from mmengine.dataset import BaseDataset
 
-from mmbatch.context import foreign
+from mmbatch.context import call_stack_module
 from mmbatch.datasets.detections import Detections
 from mmbatch.errors import InputError, check_choice, check_flag, check_int, check_number
 from mmbatch.hosts import FIELD_KINDS
@@ -118,7 +118,7 @@ class MultiCropViews:
     def _boxes(self, results: Results, width: int, height: int) -> np.ndarray:
         if self.detections is not None:
             if not self._bound:
-                self.bind_to(*foreign().calling_pipeline())
+                self.bind_to(*call_stack_module().calling_pipeline())
             boxes = self.detections.of(results) / results.get(REDUCTION, 1)
             origin = self.detections.path
         else:

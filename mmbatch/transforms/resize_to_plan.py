@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mmbatch.context import Scale, take_planned_scale
+from mmbatch.context import Scale, claim_planned_scale
 from mmbatch.errors import (
     InputError,
     InputTypeError,
@@ -98,7 +98,7 @@ class ResizeToPlan(ImageTransform):
     def __call__(self, sample: AnyImage, target: Any, /, *more: Any) -> tuple[Any, ...]: ...
 
     def __call__(self, sample: Any, *targets: Any) -> Any:
-        planned = take_planned_scale(None if self.default_scale else 'ResizeToPlan')
+        planned = claim_planned_scale(None if self.default_scale else 'ResizeToPlan')
         full = cast(Scale, planned or self.default_scale)[::-1]
         if targets:  # torchvision's Compose passes (image, target) as two arguments.
             sample = (sample, *targets)

@@ -15,7 +15,7 @@ from mmengine.utils.dl_utils.parrots_wrapper import SyncBatchNorm
 from torch import nn
 from torch.utils.data import BatchSampler
 
-from mmbatch.context import take_planned_scale
+from mmbatch.context import claim_planned_scale
 from mmbatch.errors import InputError
 
 
@@ -49,7 +49,7 @@ class Noise:
             with open(self.reads, 'a') as file:
                 print(results['id'], file=file)
         values = [random.random(), np.random.rand(), torch.rand(()).item(), results['id'] / 50]
-        scale = take_planned_scale() or (0, 0)
+        scale = claim_planned_scale() or (0, 0)
         return {
             'inputs': torch.tensor(values) + self.shift,
             'id': results['id'],

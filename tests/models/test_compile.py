@@ -123,7 +123,7 @@ def test_a_mistake_is_still_named_under_the_compiler():
 
 def test_the_compiler_is_not_imported_without_need():
     code = (
-        'import sys, torch; from mmbatch.ops.eager import uncompiled; import mmbatch.ops; '
+        'import sys, torch; from mmbatch.ops.no_compile import uncompiled; import mmbatch.ops; '
         'assert uncompiled(abs)(-1) == 1; assert "torch._dynamo" not in sys.modules'
     )
     assert subprocess.run([sys.executable, '-c', code], check=False).returncode == 0

@@ -9,7 +9,7 @@ from mmengine.runner import Runner
 import mmbatch
 from mmbatch import compat
 from mmbatch.errors import InputError
-from mmbatch.models.label_smoothing import smooth_once
+from mmbatch.models.label_smoothing import prevent_double_smoothing
 
 compat.apply()
 pytest.importorskip('mmpretrain.models')
@@ -64,7 +64,7 @@ def test_by_default_labels_are_smoothed_once(place, loss):
         function=partial(mmbatch.token_label_collate, **UNMIXED),
         object=mmbatch.FastCollateTokenLabelMixup(**UNMIXED),
     )[place]
-    smooth_once(model, collate)
+    prevent_double_smoothing(model, collate)
     take_loss(model, collate)
     assert targets == [ONCE]
 
@@ -86,6 +86,8 @@ def test_under_mmengines_own_loop_labels_are_smoothed_once(tmp_path):
 def test_asking_both_to_smooth_is_refused():
     options = dict(UNMIXED, label_smoothing=0.1)
     with pytest.raises(InputError, match='smoothed twice'):
-        smooth_once(classifier(SMOOTHING, options)[0])
+        prevent_double_smoothing(classifier(SMOOTHING, options)[0])
     with pytest.raises(InputError, match='smoothed twice'):
-        smooth_once(classifier(SMOOTHING, None)[0], partial(mmbatch.token_label_collate, **options))
+        prevent_double_smoothing(
+            classifier(SMOOTHING, None)[0], partial(mmbatch.token_label_collate, **options)
+        )

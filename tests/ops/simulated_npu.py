@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from mmbatch.hosts.mmengine.checkpoints import return_step_counts
+from mmbatch.hosts.mmengine.checkpoints import move_step_counts_to_cpu
 from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
 from mmbatch.ops.buffer_pool import CPU
 from mmbatch.ops.device_check import OPERATIONS, check_device, tensor_factory
@@ -131,7 +131,7 @@ def step_count_after_a_resume(device, **options):
     weight = torch.ones(2, device=device)
     optimizer = torch.optim.AdamW([weight], **options)
     optimizer.state[weight]['step'] = torch.full((), 7.0, device=device)
-    return_step_counts(optimizer)
+    move_step_counts_to_cpu(optimizer)
     step = optimizer.state[weight]['step']
     return step.device.type, step.item()
 

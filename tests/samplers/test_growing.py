@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from mmengine.dataset import DefaultSampler
 
 from mmbatch import MultiScaleSampler, MultiSourceSampler, PlannedLoader
-from mmbatch.context import take_planned_scale
+from mmbatch.context import claim_planned_scale
 from mmbatch.errors import InputError
 
 SIDES = [16, 32, 48, 64]
@@ -18,7 +18,7 @@ class Sides:
         return 24
 
     def __getitem__(self, index):
-        return index, take_planned_scale()[0]
+        return index, claim_planned_scale()[0]
 
 
 def growing(scales=SIDES, **options):

@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, SubsetRandomSampler
 from mmbatch import MultiScaleSampler, MultiSourceSampler, PlannedDataset, PlannedLoader, compat
 from mmbatch.engine.loops.loader import plan_training
 from mmbatch.loading.speed_settings import SpeedSettings
-from mmbatch.tracing.dataset import replayed_transforms, swap_table
+from mmbatch.tracing.dataset import planned_cache_transforms, swap_table
 from tests.tracing.test_same_samples import DET_LOADING, assert_alike, build
 
 COUNT = 24
@@ -180,4 +180,4 @@ def test_a_remembered_crop_does_not_hold_its_whole_image(greys):
 def test_a_pipeline_of_ones_own_class_is_not_said_to_be_swapped_or_replayed(greys):
     dataset = flat(greys, [BLEND])
     dataset.pipeline.__class__ = type('Own', (type(dataset.pipeline),), {})
-    assert not any(swap_table(dataset).values()) and not replayed_transforms(dataset)
+    assert not any(swap_table(dataset).values()) and not planned_cache_transforms(dataset)

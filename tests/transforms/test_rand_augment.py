@@ -53,4 +53,4 @@ def test_the_strength_falls_with_the_planned_scale(scale, magnitude):
         assert np.array_equal(augmented(magnitude=8, full_size=128), augmented(magnitude=magnitude))
     finally:
         current_sample.reset(token)
-    assert not context.scale_taken
+    assert not context.scale_claimed

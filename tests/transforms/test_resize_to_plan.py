@@ -71,7 +71,7 @@ def test_it_builds_from_a_config_pickles_and_takes_the_scale():
     transform = pickle.loads(pickle.dumps(TRANSFORMS.build(dict(type='mmbatch.ResizeToPlan'))))
     with plan((50, 60)) as context:
         results = transform(dict(img=painted(), gt_label=3))
-    assert context.scale_taken
+    assert context.scale_claimed
     assert np.array_equal(results['img'], cv2.resize(painted(), (50, 60)))
     assert (results['img_shape'], results['valid_ratio'], results['gt_label']) == ((60, 50), 1, 3)
 

@@ -70,7 +70,7 @@ class SavedAttributes(TypedDict):
     Attributes:
         kept: The objects that have changed, by name.
         lost: Descriptions of the changes that can't be stored.
-        undone: Whether any of the lost changes is to the model or the data.
+        undone: Whether a resume loses a change to the model or the data.
         setup: A digest of the settings that decide at which epochs hooks act.
         stopped: The loop's ``stop_training``.
     """

@@ -1,4 +1,6 @@
-"""Steps one optimiser's schedulers after a change of settings or run length, or by compute.
+"""Steps one optimiser's schedulers after a change of the settings or of the run's length.
+
+With growing sizes, it also makes them count the pixels that were trained on, and not the steps.
 
 An "option" here is a value of a parameter group, such as ``lr`` or ``momentum``. MMEngine's
 schedulers compute each value from the previous one, so they are rebuilt and stepped through all
@@ -57,7 +59,7 @@ def use_compute_clock(runner: Runner) -> None:
             )
 
 
-class Schedule:
+class OptimizerSchedule:
     """One optimiser's options and their schedulers. Create it before a checkpoint is loaded.
 
     Attributes:

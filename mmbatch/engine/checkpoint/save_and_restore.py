@@ -12,7 +12,8 @@ A resume has four stages. ``Runner.train`` fixes their order, so no hook priorit
    and the schedulers.
 4. The train loop calls ``SaveAndRestoreHook.restore``, which loads each component in turn.
 
-Every checkpoint is written by ``SaveAndRestoreHook.save``.
+``SaveAndRestoreHook.save`` writes a checkpoint. ``hook.py``, which replaces MMEngine's
+``CheckpointHook``, decides when to call it and removes old files.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from mmbatch.engine.checkpoint.optimizers import consolidated_optimizers, optim_
 from mmbatch.engine.checkpoint.rank_state import gather_rank_states, restore_rank_state
 from mmbatch.engine.checkpoint.replay import preserve_training_state
 from mmbatch.errors import InputError
-from mmbatch.hosts.mmengine.checkpoints import return_step_counts
+from mmbatch.hosts.mmengine.checkpoints import move_step_counts_to_cpu
 from mmbatch.hosts.mmengine.runner import is_resuming, unwrapped_model
 from mmbatch.loading.loader import State
 
@@ -91,6 +92,7 @@ class ChangedAttributes(Component):
 
     def state_dict(self, gather: bool) -> State:
         local = self.loop.attributes.collect()
+        # Stored checkpoints have this key.
         return {'memory': dist.gather_object(local) if gather else [local]}
 
     def load_state_dict(self, state: State) -> None:
@@ -182,7 +184,7 @@ class SaveAndRestoreHook(Hook):
     """
 
     priority = 'LOWEST'  # It sees the optimiser and the checkpoint as other hooks have left them.
-    replay_on_resume = False
+    replay_on_resume = False  # This hook is not replayed, and its attributes are not saved.
 
     def __init__(self, work_dir: str) -> None:
         self.manager = CheckpointManager(work_dir)
@@ -214,7 +216,7 @@ class SaveAndRestoreHook(Hook):
         if not loop.iter:
             return
         for wrapper in optim_wrappers(loop.runner).values():
-            return_step_counts(zero_shard(wrapper) or wrapper.optimizer)
+            move_step_counts_to_cpu(zero_shard(wrapper) or wrapper.optimizer)
         for component in COMPONENTS:
             component(loop).load_state_dict(state)
 

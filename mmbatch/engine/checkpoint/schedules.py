@@ -11,7 +11,7 @@ from mmengine.runner import Runner
 
 from mmbatch.engine.checkpoint.optimizers import optim_wrappers
 from mmbatch.engine.checkpoint.reading import read_config_values
-from mmbatch.engine.checkpoint.rescheduling import Group, Schedule
+from mmbatch.engine.checkpoint.rescheduling import Group, OptimizerSchedule
 from mmbatch.engine.checkpoint.settings import (
     Settings,
     changed_names,
@@ -49,7 +49,7 @@ class Schedules:
         self._runner = runner
         self._settings = _optimizer_settings(runner.optim_wrapper, runner.auto_scale_lr)
         self._configs = runner.param_schedulers
-        self._schedules: dict[str, Schedule] = {}
+        self._schedules: dict[str, OptimizerSchedule] = {}
         self._saved_passes: dict[str, int] = {}
         self._gradient_factor = 1.0
 
@@ -57,7 +57,7 @@ class Schedules:
         """Record the optimisers and schedulers as built, before a checkpoint is loaded."""
         runner = self._runner
         self._schedules = {
-            name: Schedule(runner, name, wrapper, schedulers_of(self._configs, name))
+            name: OptimizerSchedule(runner, name, wrapper, schedulers_of(self._configs, name))
             for name, wrapper in optim_wrappers(runner).items()
         }
         if self._schedules and self._settings.get('auto_scale_lr.enable'):
@@ -155,7 +155,9 @@ def _initial_value(group: Group, option: str) -> Any:
     return group.get(f'initial_{option}', group.get(option))
 
 
-def _changed_options(schedule: Schedule, saved: list[Group], names: Iterable[str]) -> set[str]:
+def _changed_options(
+    schedule: OptimizerSchedule, saved: list[Group], names: Iterable[str]
+) -> set[str]:
     """Return the options that a changed setting affects, and not those that a hook changed."""
     options = set()
     for name in names:
@@ -171,7 +173,7 @@ def _changed_options(schedule: Schedule, saved: list[Group], names: Iterable[str
 
 
 def _check_state_fits(
-    schedule: Schedule, saved: list[Group], before: Settings, now: Settings
+    schedule: OptimizerSchedule, saved: list[Group], before: Settings, now: Settings
 ) -> None:
     """Refuse the changes under which the saved moments are missing or mean something else."""
     names, optimizer = changed_names(before, now), schedule.wrapper.optimizer

@@ -32,7 +32,7 @@ from mmbatch.tracing.tested import forget_if_patched, why_untested
 #: The methods whose code must be on the tested list for a module to be swapped.
 MODULE_METHODS = ('__call__', 'forward')
 _PREPROCESSOR = 'model.data_preprocessor'
-_TITLE = 'mmbatch replaces these parts (--no-swap keeps all but the loop and the batch sampler):'
+_TITLE = 'mmbatch replaces these parts (with --no-swap, only the loop and the batch sampler):'
 
 
 class Swap(NamedTuple):

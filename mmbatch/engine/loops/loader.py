@@ -21,8 +21,8 @@ from mmbatch.loading.workers import shield_workers
 from mmbatch.samplers.balanced import DistributedBalancedSampler
 from mmbatch.samplers.batch_plan import BatchPlan
 from mmbatch.samplers.foreign import ForeignPlan, keeps_order
-from mmbatch.samplers.indices import quantized_ratios
-from mmbatch.samplers.multi_source import MultiSourceSampler, in_place_of_infinite
+from mmbatch.samplers.index_sampler import quantized_ratios
+from mmbatch.samplers.multi_source import MultiSourceSampler, replace_infinite_sampler
 from mmbatch.tracing.tested import why_untested
 
 #: The methods whose code must be on the tested list for a batch sampler to be swapped.
@@ -132,7 +132,7 @@ def _find_plan(batch_sampler: object, seed: int) -> BatchPlan:
         return batch_sampler
     sampler, size = getattr(batch_sampler, 'sampler', None), getattr(batch_sampler, 'batch_size', 0)
     if type(sampler) is InfiniteSampler and size:
-        sampler = vars(batch_sampler)['sampler'] = in_place_of_infinite(sampler, size)
+        sampler = vars(batch_sampler)['sampler'] = replace_infinite_sampler(sampler, size)
         return sampler if keeps_order(batch_sampler) else ForeignPlan(batch_sampler, seed)
     if not isinstance(sampler, BatchPlan):
         return ForeignPlan(batch_sampler, seed)

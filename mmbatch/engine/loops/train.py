@@ -32,7 +32,7 @@ from mmbatch.hosts.torch import reduce_unused_parameters
 from mmbatch.loading.loader import PlannedLoader
 from mmbatch.loading.seeding import seed_process
 from mmbatch.loading.speed_settings import SpeedSettings
-from mmbatch.models.label_smoothing import smooth_once
+from mmbatch.models.label_smoothing import prevent_double_smoothing
 from mmbatch.models.padding import fit_preprocessor
 from mmbatch.plan.hashing import make_key
 from mmbatch.registry import LOOPS
@@ -125,7 +125,7 @@ class PlannedLoop(BaseLoop):
             planned.damaged = self._loader.damaged
         build_listed_augments(self.runner.model)
         fit_preprocessor(self.runner.model, planned.sampler.scales)
-        smooth_once(self.runner.model, planned.collate_fn)
+        prevent_double_smoothing(self.runner.model, planned.collate_fn)
         self._loader = planned
 
     def run(self) -> nn.Module:
@@ -139,7 +139,7 @@ class PlannedLoop(BaseLoop):
         self.has_begun = False
         with use_runner(runner), self._preemption.listening():
             try:
-                if not self._iter:  # A resumed run begins in the course of its restore.
+                if not self._iter:  # On a resume, HookReplay calls begin_training.
                     self.begin_training()
                 checkpoints.restore(self)
                 self._train()

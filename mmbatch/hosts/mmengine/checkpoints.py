@@ -88,7 +88,7 @@ class _Skipped(dict[object, object]):
         pass
 
 
-def return_step_counts(optimizer: object) -> None:
+def move_step_counts_to_cpu(optimizer: object) -> None:
     """Move Adam's step counts back to the CPU after a resume (MMEngine up to 0.10.7).
 
     MMEngine loads them onto the accelerator. torch leaves them there, and would then wait for the

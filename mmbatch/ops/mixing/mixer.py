@@ -10,9 +10,9 @@ from torch import Tensor
 from mmbatch.errors import InputError, check_int, check_number, check_seed
 from mmbatch.ops.checks import Size, check_grid, describe
 from mmbatch.ops.devices import at_least_float32, move, softmax
-from mmbatch.ops.eager import uncompiled
 from mmbatch.ops.mixing.draw import UNMIXED, MixDraw, MixRule, common_blend
 from mmbatch.ops.mixing.images import partner_shares
+from mmbatch.ops.no_compile import uncompiled
 from mmbatch.ops.tokens.label_maps import LabelMaps, as_tensor, boxes_in_cells, stack_targets
 from mmbatch.ops.tokens.pooling import crop_logits, full_maps, has_few_classes, token_probabilities
 from mmbatch.ops.tokens.targets import TokenTargets, blend, label_targets, smooth

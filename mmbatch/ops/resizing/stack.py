@@ -24,7 +24,7 @@ class Stacker:
         mean, std: Tensors of shape (C or 1, 1, 1) on ``device``, in the batch's channel order. None
             means no normalising.
         pad_value: The value of the padding, after normalising.
-        swap: Whether to reverse the order of the channels.
+        flip_channels: Whether to reverse the order of the channels.
         non_blocking: Whether copies to the device are asynchronous.
     """
 
@@ -32,7 +32,7 @@ class Stacker:
     mean: Tensor | None = None
     std: Tensor | None = None
     pad_value: float = 0
-    swap: bool = False
+    flip_channels: bool = False
     non_blocking: bool = False
 
     def __call__(
@@ -62,7 +62,7 @@ class Stacker:
             moved = part if gathers else move(part.to(dtype), self.device, self.non_blocking)
             batch[i : i + count, :, : part.shape[2], : part.shape[3]] = moved
         batch = move(batch, self.device, self.non_blocking)
-        batch = self._normalize((batch.flip(1) if self.swap else batch).float())
+        batch = self._normalize((batch.flip(1) if self.flip_channels else batch).float())
         for i, part in enumerate(parts):
             if part.shape[2:] != padded:
                 fill_margins(batch[i : i + count], part.shape[2], part.shape[3], self.pad_value)
@@ -80,7 +80,7 @@ class Stacker:
         def work(indices: range) -> None:
             scratch = None if shape == padded else np.empty(padded, np.float32)
             for i in indices:
-                image = images[i].numpy()[:: -1 if self.swap else 1]
+                image = images[i].numpy()[:: -1 if self.flip_channels else 1]
                 height, width = image.shape[1:]
                 for source, table, plane in zip(image, tables, planes[i], strict=True):
                     floats = plane if scratch is None else scratch

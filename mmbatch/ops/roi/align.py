@@ -19,7 +19,7 @@ from mmbatch.errors import (
 )
 from mmbatch.ops.checks import Size, check_grid, describe
 from mmbatch.ops.devices import at_least_float32, move
-from mmbatch.ops.eager import uncompiled
+from mmbatch.ops.no_compile import uncompiled
 from mmbatch.ops.roi.backends import BACKENDS, candidates, why_unusable
 from mmbatch.ops.roi.sparse import RoIOptions, is_worthwhile
 

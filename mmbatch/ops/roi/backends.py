@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mmbatch.ops.devices import move
-from mmbatch.ops.eager import uncompiled
+from mmbatch.ops.no_compile import uncompiled
 from mmbatch.ops.roi.matrix import box_weights, pool
 from mmbatch.ops.roi.sparse import RoIOptions, SparsePool
 

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from mmbatch.ops.buffer_pool import empty
 from mmbatch.ops.devices import blocks
-from mmbatch.ops.eager import uncompiled
+from mmbatch.ops.no_compile import uncompiled
 
 # Adaptive samples are over half a cell apart, and only those within one cell of it affect a cell.
 # At most four are that near. Two more cover the rounding at either end.

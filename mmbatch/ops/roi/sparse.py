@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from mmbatch.ops.buffer_pool import CPU, empty
 from mmbatch.ops.devices import blocks
-from mmbatch.ops.eager import uncompiled
+from mmbatch.ops.no_compile import uncompiled
 
 # Costs, in the time that torchvision takes for one sample of one channel.
 _SAMPLE_COST, _BIN_COST, _MAP_VALUE_COST, _BOX_SIZE_COST = 12, 1.5, 0.7, 65_000

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from mmbatch.ops.buffer_pool import empty
 from mmbatch.ops.devices import blocks, move, softmax
-from mmbatch.ops.eager import uncompiled
+from mmbatch.ops.no_compile import uncompiled
 
 
 class TokenTargets(NamedTuple):
