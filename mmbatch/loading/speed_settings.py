@@ -28,12 +28,6 @@ class SpeedSettings:
         if self.image_cache_gb is not None:
             check_number('image_cache_gb', self.image_cache_gb, 0, _MAX_GB)
 
-    @classmethod
-    def taken_from(cls, options: dict[str, object]) -> 'SpeedSettings':
-        """Remove them from among other options."""
-        names = options.keys() & cls.__dataclass_fields__.keys()
-        return cls(**{name: options.pop(name) for name in names})  # type: ignore[arg-type]
-
     def make_cache(self, samples: int, recent: int) -> ImageCache | None:
         if not is_supported():
             return None

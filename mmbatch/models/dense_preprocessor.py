@@ -113,7 +113,7 @@ class PoseDataPreprocessor(ImgDataPreprocessor):
                 f'got {list(got)[:4]}. End the pipeline with PackPoseInputs or PackDetInputs.'
             )
         has_three_values = stacker.mean is not None and max(len(self.mean), len(self.std)) == 3
-        if len(images[0]) != 3 and (stacker.swap or has_three_values):
+        if len(images[0]) != 3 and (stacker.flip_channels or has_three_values):
             raise InputError(
                 f'The images have {len(images[0])} channel(s), but mean, std or the channel swap '
                 'of the data preprocessor is for 3. Load the images in colour, or change those.'

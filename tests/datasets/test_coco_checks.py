@@ -5,9 +5,8 @@ import pytest
 from mmbatch import compat
 from mmbatch.datasets.checks.annotations import check_datasets
 from mmbatch.datasets.checks.coco_file import check_coco_file, read_coco_file
-from mmbatch.engine.launch.pose_checks import check_pose_training
+from mmbatch.engine.launch.pose_checks import check_pose_evaluation, check_pose_training
 from mmbatch.errors import InputError
-from mmbatch.evaluation.pose_checks import check_pose_evaluation
 
 NAN = float('nan')
 POSE = {'image_id': 1, 'category_id': 1, 'bbox': [1, 2, 30, 40], 'area': 9, 'iscrowd': 0}

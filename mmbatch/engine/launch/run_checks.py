@@ -21,10 +21,9 @@ from mmbatch.datasets.checks.labels import KINDS
 from mmbatch.datasets.class_ids import check_class_ids
 from mmbatch.datasets.wrappers import iter_datasets
 from mmbatch.distributed import on_rank_0
-from mmbatch.engine.launch.pose_checks import check_pose_training
+from mmbatch.engine.launch.pose_checks import check_pose_evaluation, check_pose_training
 from mmbatch.errors import InputError
 from mmbatch.evaluation.by_source import SourceEvaluator
-from mmbatch.evaluation.pose_checks import check_pose_evaluation
 from mmbatch.hosts import has_class_name
 from mmbatch.hosts.mmengine.runner import unwrapped_model
 
