@@ -47,13 +47,13 @@ def launched(cfg, **loader):
             next(run.spans())
         ours = run.loop.dataloader
         ours.in_train_loop = False
-        yield ours, ours.dataset.dataset
+        yield ours, ours.dataset
 
 
 def same_samples(ours, exactly):
     """Before any timing, as the two timed loaders draw different samples."""
     own = dict(collate_fn=ours.collate_fn, swap=False, image_cache_gb=0)
-    stock = PlannedLoader(ours.dataset.dataset, ours.sampler.on_rank(0), **own)
+    stock = PlannedLoader(ours.dataset, ours.sampler.on_rank(0), **own)
     ours.in_train_loop = True
     first = [next(iter(loader))['inputs'] for loader in (stock, ours)]
     ours.in_train_loop = False
