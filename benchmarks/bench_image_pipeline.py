@@ -25,7 +25,7 @@ from mmbatch.demo.shapes import draw_shapes
 from mmbatch.label_maps.files import map_name
 from mmbatch.models.cls_preprocessor import IMAGENET_MEAN, IMAGENET_STD
 from mmbatch.storage.image_files import walk_images
-from mmbatch.storage.images import read_image
+from mmbatch.storage.images import read_bgr
 
 POLICY = 'rand-m9-mstd0.5-inc1'
 
@@ -133,7 +133,7 @@ def cases():
 
         (large / 'a').mkdir(parents=True)
         for number, name in enumerate(names[:6]):
-            big = cv2.resize(read_image(photos / name), (4000, 3000), interpolation=cv2.INTER_CUBIC)
+            big = cv2.resize(read_bgr(photos / name), (4000, 3000), interpolation=cv2.INTER_CUBIC)
             cv2.imwrite(str(large / 'a' / f'{number}.jpg'), big)
         yield from folder_cases('6 photos of 12 megapixels to 224', large, 224, 1)
 

@@ -11,7 +11,7 @@ from mmbatch.engine.labelling import find_images
 from mmbatch.engine.teacher import timm_teacher
 from mmbatch.label_maps.files import map_name
 from mmbatch.ops.resizing.image import resize_image
-from mmbatch.storage.images import channels_first, read_image
+from mmbatch.storage.images import channels_first, read_bgr
 
 #: Each view's token grid and temperature. All but the first are of a random crop.
 VIEWS = {
@@ -30,7 +30,7 @@ class MapFidelity:
         self.samples = [{'img_path': str(images / n), 'img_name': n} for n in names[::every]]
         model, scale, logits = timm_teacher(teacher), tuple(step.manifest.scale), []
         for sample in self.samples:
-            img = resize_image(read_image(sample['img_path'], 2 * max(scale)), scale, 'bicubic')
+            img = resize_image(read_bgr(sample['img_path'], 2 * max(scale)), scale, 'bicubic')
             logits.append(model.logits(channels_first(img)[None])[0])
             write_map(scratch / map_name(sample['img_name']), top5_maps(logits[-1][None])[0])
         self.logits = torch.stack(logits).contiguous()

@@ -29,7 +29,7 @@ from mmbatch.label_maps.store import (
 )
 from mmbatch.ops.resizing.image import resize_image
 from mmbatch.storage.image_files import walk_images
-from mmbatch.storage.images import channels_first, read_image
+from mmbatch.storage.images import channels_first, read_bgr
 
 _TRIAL_IMAGES = 64
 #: A teacher whose ``PredictionStats.strength`` is below this teaches little.
@@ -160,7 +160,7 @@ class _ImageBatches(Dataset):
             try:
                 if self.done and self.done.find(path, name) is not None:
                     continue
-                keys, img = ImageKeys.of(path, name), read_image(path, 2 * max(self.scale))
+                keys, img = ImageKeys.of(path, name), read_bgr(path, 2 * max(self.scale))
                 if keys.stamp != stamp_key(path, name):
                     raise InputError(f'The image {path} changed while it was read.')
             except InputError as error:

@@ -15,7 +15,7 @@ from mmbatch.plan.hashing import make_key
 from mmbatch.plan.layout import Layout
 from mmbatch.plan.shares import Partners
 from mmbatch.storage.image_files import IMAGE_SUFFIXES
-from mmbatch.storage.images import read_image
+from mmbatch.storage.images import read_bgr
 
 _MIN_ALLOWED, _SHARE_ALLOWED = 10, 0.001
 _DRAWS, _MAX_TRIES = 8, 1000
@@ -47,7 +47,7 @@ def _strings_in_traceback(error: BaseException) -> Iterator[str]:
 
 def _is_undecodable(path: str) -> bool:
     try:
-        read_image(path)
+        read_bgr(path)
     except DamagedFileError:
         try:
             with Image.open(path) as image:

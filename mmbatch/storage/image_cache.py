@@ -9,7 +9,6 @@ becomes visible only when its key is written, which happens last.
 """
 
 import ctypes
-import hashlib
 import mmap
 import os
 import struct
@@ -22,8 +21,6 @@ from typing import Any
 
 import numpy as np
 from mmengine.dist import get_world_size
-
-from mmbatch.context import current_sample
 
 Decode = Callable[[], np.ndarray | None]
 Select = Callable[[Any], Any]
@@ -42,27 +39,8 @@ _OVERSIZE = 3
 _MIN_IMAGE_BYTES = 2**20
 
 
-def _identity(pixels: object) -> object:
+def whole(pixels: object) -> object:
     return pixels
-
-
-def current_cache() -> 'ImageCache | None':
-    """Return the cache of the loader that is loading the current sample, if there is one."""
-    sample = current_sample.get()
-    return sample.cache if sample else None
-
-
-def cached_image(path: str, options: object, decode: Decode, select: Select = _identity) -> Any:
-    """Return ``select(decode())``, from the current loader's cache if possible.
-
-    The result may be the cache's memory, so the caller must not write to it.
-
-    Args:
-        options: Everything apart from the file that the decoded pixels depend on.
-        select: Takes the part of the image that is needed, so that only this part is copied.
-    """
-    cache = current_cache()
-    return cache.get(path, options, decode, select) if cache else select(decode())
 
 
 class ImageCache:
@@ -92,10 +70,11 @@ class ImageCache:
         shared = reduction.DupFd(self._file) if context.get_spawning_popen() else None
         return _rebuild, (self.cap, self.samples, self.recent, shared)
 
-    def get(self, path: str, options: object, decode: Decode, select: Select = _identity) -> Any:
+    def __contains__(self, key: bytes) -> bool:
+        return self.peek(key) is not None
+
+    def get(self, key: bytes, decode: Decode, select: Select = whole) -> Any:
         """Return ``select`` of the cached image. On a miss, decode the image and cache it."""
-        if (key := _key(path, options)) is None:
-            return select(decode())
         if self._latest is not None and self._latest[0] == key:  # mmdet's MixUp reads twice.
             return select(self._latest[1])
         with self._locked(shared=True):
@@ -107,18 +86,15 @@ class ImageCache:
             return select(decoded)
         pixels = np.ascontiguousarray(decoded)
         pixels.flags.writeable = False
-        if key == _key(path, options):  # Else the file changed as it was read.
-            self._put(key, pixels)
+        self._put(key, pixels)
         self._latest = key, pixels
         return select(pixels)
 
-    def peek(self, path: str, options: object) -> tuple[np.ndarray, bool] | None:
+    def peek(self, key: bytes) -> tuple[np.ndarray, bool] | None:
         """Return a cached image and whether it is in the ring, or None if it is not cached.
 
         An image in the ring may be overwritten at any time, so only its shape is reliable.
         """
-        if (key := _key(path, options)) is None:
-            return None
         with self._locked(shared=True):
             return self._find(key)
 
@@ -197,24 +173,6 @@ def _memory_file() -> int:
 
 def _rebuild(cap: int, samples: int, recent: int, shared: Any) -> ImageCache:
     return ImageCache(cap, samples, recent, shared and shared.detach())
-
-
-def _key(path: str, options: object) -> bytes | None:
-    """Return a hash that changes when the file does, or None if ``path`` is no local file."""
-    try:
-        file = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    identity = (
-        file.st_dev,
-        file.st_ino,
-        file.st_size,
-        file.st_mtime_ns,
-        file.st_ctime_ns,
-        path,
-        options,
-    )
-    return hashlib.blake2b(repr(identity).encode(), digest_size=16).digest()
 
 
 #: The fraction of the free memory that the caches of a machine's ranks may take together.

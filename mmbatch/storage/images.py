@@ -36,7 +36,7 @@ _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 _NEAR_WHITE = 240
 
 
-def read_image(path: str | os.PathLike[str], min_side: int | None = None) -> np.ndarray:
+def read_bgr(path: str | os.PathLike[str], min_side: int | None = None) -> np.ndarray:
     """Decode a file to (height, width, 3) uint8 BGR, upright as its EXIF tag says.
 
     Transparent pixels get a white background, or a black one if white would hide the whole image.
@@ -112,7 +112,7 @@ def _is_unsupported_format(data: bytes) -> bool:
 
 
 def read_image_scale(path: str) -> tuple[int, int]:
-    """Return the (width, height) that ``read_image`` would give, from the file's header."""
+    """Return the (width, height) that ``read_bgr`` would give, from the file's header."""
     try:
         with open(path, 'rb') as file:
             is_jpeg = file.peek(2).startswith(b'\xff\xd8')

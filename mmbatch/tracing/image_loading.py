@@ -14,7 +14,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from mmbatch.errors import InputError
 from mmbatch.ops.lazy.image import LazyImage
 from mmbatch.ops.lazy.layers import Deferred, Pixels, Window
-from mmbatch.storage.image_cache import cached_image, current_cache
+from mmbatch.storage.cached_images import cached_image, current_cache, image_key
 from mmbatch.tracing.sample import Results, has_aliases, make_real
 
 #: With these options, a JPEG's header tells the shape of the array that the transform will give.
@@ -58,7 +58,8 @@ def _decode(transform: Any, path: str) -> np.ndarray | None:
 def _deferred_image(transform: Any, path: str, cache_key: str) -> Any:
     """Return a lazy image of the file, or None if its size is unknown until it is decoded."""
     cache = current_cache()
-    pixels, in_ring = (cache and cache.peek(path, cache_key)) or (None, True)
+    key = cache and image_key(path, cache_key)
+    pixels, in_ring = (cache.peek(key) if cache and key else None) or (None, True)
     if pixels is not None and not in_ring:
         return LazyImage(Pixels(pixels))
     size = _upright_jpeg_size(path) if pixels is None else (pixels.shape[1], pixels.shape[0])

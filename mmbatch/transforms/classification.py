@@ -25,8 +25,8 @@ from mmbatch.ops.resizing.image import INTERPOLATIONS
 from mmbatch.ops.resizing.targets import Stretch
 from mmbatch.ops.tokens.label_maps import LabelMaps
 from mmbatch.registry import TRANSFORMS
-from mmbatch.storage.image_cache import cached_image
-from mmbatch.storage.images import channels_first, check_scale, open_jpeg, read_image
+from mmbatch.storage.cached_images import cached_image
+from mmbatch.storage.images import channels_first, check_scale, open_jpeg, read_bgr
 from mmbatch.transforms.geometry import LABEL_MAP, MOVES, REDUCTION, ImageTransform, apply_move
 from mmbatch.transforms.map_view import view_map
 from mmbatch.transforms.target_resizer import TargetResizer, may_be_geometry
@@ -72,7 +72,7 @@ class LoadImage(ImageTransform):
             if value is not None
         )
         side = self.min_side if may_reduce else None
-        results['img'] = img = cached_image(os.fspath(path), side, partial(read_image, path, side))
+        results['img'] = img = cached_image(os.fspath(path), side, partial(read_bgr, path, side))
         results['img_shape'] = results['ori_shape'] = img.shape[:2]
         results[MOVES] = []
         if may_reduce and self.min_side and min(img.shape[:2]) >= self.min_side:

@@ -18,7 +18,7 @@ from mmbatch.hosts.mmengine.structures import Results
 from mmbatch.ops.lazy.geometry import Moving
 from mmbatch.ops.lazy.image import LazyImage
 from mmbatch.ops.lazy.layers import Layer, Pixels, whole
-from mmbatch.storage.images import read_image
+from mmbatch.storage.images import read_bgr
 
 #: The key of a sample's list of ``Move`` records.
 MOVES = 'moves'
@@ -162,7 +162,7 @@ def _find_orientation(img: np.ndarray, path: str) -> np.ndarray | None:
     """
     if not _has_orientation_tag(path):
         return None
-    loaded, upright = _thumbnail(img), _thumbnail(read_image(path, _THUMBNAIL_SIDE))
+    loaded, upright = _thumbnail(img), _thumbnail(read_bgr(path, _THUMBNAIL_SIDE))
 
     def similarity(orientation: tuple[int, ...]) -> float:
         x, y, transposed = orientation

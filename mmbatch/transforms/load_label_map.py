@@ -15,7 +15,7 @@ from mmbatch.label_maps.files import check_maps_exist, map_name, read_map
 from mmbatch.label_maps.manifest import Manifest
 from mmbatch.label_maps.store import MapStore
 from mmbatch.registry import TRANSFORMS
-from mmbatch.storage.images import read_image
+from mmbatch.storage.images import read_bgr
 from mmbatch.storage.text import normalize_accents
 from mmbatch.transforms.geometry import LABEL_MAP, guard_transforms, start_recording_moves
 
@@ -116,7 +116,7 @@ class LoadLabelMap:
                     raise self._no_map_error(path, command)
 
     def _no_map_error(self, path: str, command: str) -> InputError:
-        read_image(path)  # Raises the more useful error if the image is damaged.
+        read_bgr(path)  # Raises the more useful error if the image is damaged.
         return InputError(
             f'{self.root} has no label map for {path}, which is new or has changed. Run '
             f'`{command}` with the same teacher; it makes only what is missing.'

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from benchmarks.top5_maps import write_map
 from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.label_maps.files import read_map
-from mmbatch.storage.images import read_image
+from mmbatch.storage.images import read_bgr
 from tests.harness.token_runs import write_image
 
 NOISE = np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8)
@@ -39,21 +39,21 @@ def test_undecodable_bytes_are_a_damaged_file(tmp_path, suffix, damage):
     else:
         write_image(path, NOISE, suffix)
     path.write_bytes(DAMAGES[damage](path.read_bytes()))
-    error = refusal(read_map if suffix == '.pt' else read_image, path)
+    error = refusal(read_map if suffix == '.pt' else read_bgr, path)
     assert isinstance(error, DamagedFileError)
     assert error.path == pickle.loads(pickle.dumps(error)).path == str(path)
 
 
 def test_a_jpeg_whose_download_left_zeros_is_damaged_but_a_padded_one_is_not(tmp_path):
     write_image(path := tmp_path / 'a.jpg', NOISE, '.jpg')
-    data, whole = path.read_bytes(), read_image(path)
+    data, whole = path.read_bytes(), read_bgr(path)
     path.write_bytes(data + bytes(100))
-    assert (read_image(path) == whole).all()
+    assert (read_bgr(path) == whole).all()
     path.write_bytes(data[:2000] + bytes(len(data)))
-    assert isinstance(refusal(read_image, path), DamagedFileError)
+    assert isinstance(refusal(read_bgr, path), DamagedFileError)
 
 
-@pytest.mark.parametrize('read', [read_image, read_map])
+@pytest.mark.parametrize('read', [read_bgr, read_map])
 def test_a_file_that_cannot_be_read_is_not_damaged(tmp_path, read):
     (tmp_path / 'folder').mkdir()
     (tmp_path / 'loop').symlink_to(tmp_path / 'loop')
@@ -63,9 +63,9 @@ def test_a_file_that_cannot_be_read_is_not_damaged(tmp_path, read):
 
 def test_an_intact_file_of_another_format_is_not_damaged(tmp_path):
     (photo := tmp_path / 'phone.jpg').write_bytes(b'\0\0\0\x18ftypheic' + bytes(40))
-    assert type(refusal(read_image, photo)) is InputError
+    assert type(refusal(read_bgr, photo)) is InputError
     write_image(depths := tmp_path / 'depths.tif', np.full((4, 4), 900, np.float32), '.tif')
-    assert type(refusal(read_image, depths)) is InputError
+    assert type(refusal(read_bgr, depths)) is InputError
     for stored in (Path('a'), torch.zeros(3)):
         torch.save(stored, tmp_path / 'a.pt')
         assert type(refusal(read_map, tmp_path / 'a.pt')) is InputError
@@ -74,5 +74,5 @@ def test_an_intact_file_of_another_format_is_not_damaged(tmp_path):
 def test_the_error_leaves_a_worker_with_its_class_and_path(tmp_path):
     (path := tmp_path / 'a.png').touch()
     with pytest.raises(DamagedFileError) as caught:
-        list(DataLoader([path], batch_size=None, collate_fn=read_image, num_workers=1))
+        list(DataLoader([path], batch_size=None, collate_fn=read_bgr, num_workers=1))
     assert caught.value.path == str(path)

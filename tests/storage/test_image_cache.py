@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmbatch import ImageFolder, MultiSourceSampler, PlannedLoader
+from mmbatch.storage.cached_images import image_key
 from mmbatch.storage.image_cache import ImageCache, default_cap, is_supported
 from tests.harness.token_runs import write_image
 
@@ -26,14 +27,13 @@ def image(number):
 
 
 def read(cache, number, decoded=None):
-    """Any one file will do, as the decoding options are part of the key."""
 
     def decode():
         if decoded is not None:
             decoded.append(number)
         return image(number)
 
-    return cache.get(__file__, number, decode)
+    return cache.get(image_key(__file__, number), decode)
 
 
 @given(st.integers(1, 200_000), st.integers(1, 400), st.integers(0, 20), st.integers(0, 99))

@@ -6,7 +6,7 @@ from mmbatch import LoadImage
 from mmbatch.errors import InputError
 from mmbatch.ops.resizing.image import resize_image
 from mmbatch.storage.image_files import walk_images
-from mmbatch.storage.images import channels_first, read_image, read_image_scale
+from mmbatch.storage.images import channels_first, read_bgr, read_image_scale
 from tests.harness.token_runs import write_image
 
 NOISE = np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8)
@@ -34,12 +34,12 @@ def test_any_colour_mode_decodes_as_in_pillow_whatever_the_suffix(tmp_path, mode
     halves().convert(mode).save(path, file_type, quality=95)
     with Image.open(path) as img:
         expected = np.asarray(img.convert('RGB'), int)
-    assert np.abs(read_image(path)[..., ::-1] - expected).mean() < 2
+    assert np.abs(read_bgr(path)[..., ::-1] - expected).mean() < 2
 
 
 def test_sixteen_bits_are_scaled_not_clipped(tmp_path):
     write_image(tmp_path / 'a.png', np.full((4, 4), 0x8080, np.uint16))
-    assert (read_image(tmp_path / 'a.png') == 128).all()
+    assert (read_bgr(tmp_path / 'a.png') == 128).all()
 
 
 @pytest.mark.parametrize('orientation', range(1, 9))
@@ -50,7 +50,7 @@ def test_exif_orientation_is_applied(tmp_path, orientation):
     with Image.open(path) as img:
         upright = ImageOps.exif_transpose(img)
     assert read_image_scale(path) == upright.size
-    assert np.abs(read_image(path)[..., ::-1] - np.asarray(upright, int)).mean() < 2
+    assert np.abs(read_bgr(path)[..., ::-1] - np.asarray(upright, int)).mean() < 2
 
 
 @pytest.mark.parametrize('file_type', ['.jpg', '.png'])
@@ -60,14 +60,14 @@ def test_a_file_cut_short_is_an_error_that_names_it(tmp_path, file_type, kept):
     write_image(path, NOISE, file_type)
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     with pytest.raises(InputError, match=f'cut{file_type}'):
-        read_image(path)
+        read_bgr(path)
 
 
 def test_a_jpeg_may_have_more_pixels_than_pillow_allows(tmp_path, monkeypatch):
     monkeypatch.setattr(Image, 'MAX_IMAGE_PIXELS', 1000)
     write_image(path := tmp_path / 'a.jpg', np.tile(NOISE, (10, 10, 1)), '.jpg')
     path.write_bytes(path.read_bytes() + b'a trailer')
-    assert read_image(path, 75).shape == (75, 113, 3)
+    assert read_bgr(path, 75).shape == (75, 113, 3)
     assert read_image_scale(str(path)) == (900, 600)
     assert LoadImage(75)({'img_path': path})['img'].shape == (75, 113, 3)
     assert Image.MAX_IMAGE_PIXELS == 1000
@@ -75,9 +75,9 @@ def test_a_jpeg_may_have_more_pixels_than_pillow_allows(tmp_path, monkeypatch):
 
 def test_bytes_after_a_jpeg_are_harmless(tmp_path):
     write_image(path := tmp_path / 'a.jpg', NOISE, '.jpg')
-    whole = read_image(path)
+    whole = read_bgr(path)
     path.write_bytes(path.read_bytes() + b'\xff\xda a video')
-    assert (read_image(path) == whole).all()
+    assert (read_bgr(path) == whole).all()
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_bytes_after_a_jpeg_are_harmless(tmp_path):
 )
 def test_a_reduced_decode_keeps_the_short_side_asked_for(tmp_path, min_side, shape):
     write_image(path := tmp_path / 'a.jpg', np.tile(NOISE, (10, 10, 1)), '.jpg')
-    assert read_image(path, min_side).shape[:2] == shape
+    assert read_bgr(path, min_side).shape[:2] == shape
 
 
 @pytest.mark.parametrize('scale', [(20, 31), (130, 40), (1, 1), (90, 60)])
@@ -144,7 +144,7 @@ def test_transparency_lies_over_white_unless_white_hides_all(
     drawn.convert(mode).save(path := tmp_path / 'a.png', file_type, lossless=True)
     expected = laid_over(ground, drawn.convert(mode))
     assert np.ptp(expected) > 50
-    assert np.abs(read_image(path) - expected).max() <= 1
+    assert np.abs(read_bgr(path) - expected).max() <= 1
 
 
 @pytest.mark.parametrize(('mode', 'key'), [('L', 0), ('RGB', (0, 0, 0))])
@@ -152,13 +152,13 @@ def test_a_transparent_colour_lies_over_white(tmp_path, mode, key):
     img = Image.new(mode, (4, 4))
     img.paste('#010101', (0, 0, 2, 4))
     img.save(path := tmp_path / 'a.png', transparency=key)
-    assert read_image(path)[0, :, 0].tolist() == [1, 1, 255, 255]
+    assert read_bgr(path)[0, :, 0].tolist() == [1, 1, 255, 255]
 
 
 @pytest.mark.parametrize('alpha', [0, 255])
 def test_an_unused_alpha_channel_changes_nothing(tmp_path, alpha):
     write_image(tmp_path / 'a.png', np.dstack([NOISE, np.full((60, 90), alpha, np.uint8)]))
-    assert (read_image(tmp_path / 'a.png') == NOISE).all()
+    assert (read_bgr(tmp_path / 'a.png') == NOISE).all()
 
 
 @pytest.mark.parametrize('file_type', ['.png', '.tif', '.pgm'])
@@ -168,14 +168,14 @@ def test_an_unclear_range_is_refused_by_name(tmp_path, file_type, low, high):
         path := tmp_path / f'scan{file_type}', np.array([[low, high]], np.uint16), file_type
     )
     with pytest.raises(InputError, match=f'scan{file_type}.* {low} to {high}') as caught:
-        read_image(path)
+        read_bgr(path)
     assert type(caught.value) is InputError
 
 
 @pytest.mark.parametrize('values', [[0, 0], [0, 9 * 257], [300, 65535]])
 def test_a_clear_sixteen_bit_range_keeps_its_high_byte(tmp_path, values):
     write_image(path := tmp_path / 'a.png', np.array([values], np.uint16))
-    assert read_image(path)[0, :, 0].tolist() == [value // 256 for value in values]
+    assert read_bgr(path)[0, :, 0].tolist() == [value // 256 for value in values]
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_a_clear_sixteen_bit_range_keeps_its_high_byte(tmp_path, values):
 )
 def test_a_pgm_is_scaled_by_the_white_that_it_declares(tmp_path, data):
     (tmp_path / 'a.pgm').write_bytes(data)
-    assert read_image(tmp_path / 'a.pgm')[0, :, 0].tolist() == [0, 255]
+    assert read_bgr(tmp_path / 'a.pgm')[0, :, 0].tolist() == [0, 255]
 
 
 @pytest.mark.parametrize('orientation', range(1, 9))
@@ -197,4 +197,4 @@ def test_every_format_is_turned_upright_and_measured_so(tmp_path, file_type, mod
     img.getexif()[274] = orientation
     upright = ImageOps.exif_transpose(img).convert('RGB')
     assert read_image_scale(path) == upright.size
-    assert (read_image(path)[..., ::-1] == np.asarray(upright)).all()
+    assert (read_bgr(path)[..., ::-1] == np.asarray(upright)).all()

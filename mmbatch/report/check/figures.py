@@ -15,7 +15,7 @@ from mmbatch.report.display.image_grid import draw_page
 from mmbatch.report.display.legend import legend_of
 from mmbatch.report.display.panels import Panel, Targets, shrink
 from mmbatch.report.formatting import number, shorten
-from mmbatch.storage.images import read_image
+from mmbatch.storage.images import read_bgr
 
 _MAX_IMAGES = 24
 
@@ -70,7 +70,7 @@ def _panel(entry: _Entry) -> Panel | None:
     check, image, annotations, caption = entry
     labels = check.labels
     try:
-        pixels = read_image(labels.files[image])
+        pixels = read_bgr(labels.files[image])
     except InputError:
         return None
     legend = legend_of(check.dataset, labels.keypoint_names)

@@ -15,7 +15,7 @@ from mmbatch.datasets.masks import MaskClasses, decode_mask, present_values
 from mmbatch.datasets.pipelines import pipeline_transforms
 from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.storage.image_files import IMAGE_SUFFIXES
-from mmbatch.storage.images import read_image, read_image_scale
+from mmbatch.storage.images import read_bgr, read_image_scale
 from mmbatch.transforms.classification import LoadImage
 
 _SIDE, _SAMPLED_SIDE = 12, 72
@@ -107,8 +107,8 @@ def _decode(path: str) -> tuple[np.ndarray, tuple[int, int]]:
     """
     with suppress(OSError):
         if path.lower().endswith(('.jpg', '.jpeg')) and os.path.getsize(path) > _LARGE_FILE_BYTES:
-            return read_image(path, min_side=_SAMPLED_SIDE), read_image_scale(path)
-    image = read_image(path)
+            return read_bgr(path, min_side=_SAMPLED_SIDE), read_image_scale(path)
+    image = read_bgr(path)
     return image, (image.shape[1], image.shape[0])
 
 

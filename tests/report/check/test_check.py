@@ -216,8 +216,8 @@ def shapes(root, *steps):
 
 def test_every_file_is_read_once_whatever_repeats_it(monkeypatch):
     draw_shapes(Path('day'), 'day', 12)
-    read, reader = [], files.read_image
-    monkeypatch.setattr(files, 'read_image', lambda path: read.append(path) or reader(path))
+    read, reader = [], files.read_bgr
+    monkeypatch.setattr(files, 'read_bgr', lambda path: read.append(path) or reader(path))
     repeated = dict(type='RepeatDataset', times=3, dataset=shapes('day'))
     result = check(
         config('mmengine', repeated, dict(shapes('day'), indices=2)), workers=3
