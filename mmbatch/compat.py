@@ -15,13 +15,13 @@ from mmbatch.patching import when_imported
 
 
 class MissingOperatorError(InputError, RuntimeError):
-    """A model called one of mmcv's compiled operators, but the installed mmcv has none."""
+    """A model called one of mmcv's compiled operators, which mmbatch can't replace in mmcv-lite."""
 
 
 def apply() -> None:
     """Apply the workarounds that this environment needs. A second call changes nothing.
 
-    Call it before importing a host's models. The workarounds let those be imported without mmcv's
+    Call it before importing a host's models. The workarounds let most of those run without mmcv's
     compiled operators, let ``torch.load`` read MMEngine's checkpoints safely, fix two faults under
     NumPy 2, and accept annotation files with a byte order mark. Spawned workers apply them too.
 
@@ -34,7 +34,7 @@ def apply() -> None:
         >>> float(torch.load('log.pth')['loss'].mean())
         2.0
     """
-    mmcv.mock_missing_operators(MissingOperatorError)
+    mmcv.replace_missing_operators(MissingOperatorError)
     checkpoints.allow_mmengine_checkpoints()
     mmpose.fix_xtcocotools_masks()
     when_imported('mmcv', mmcv.fix_negative_hues)

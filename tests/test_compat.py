@@ -34,16 +34,18 @@ import mmbatch.apply_compat
 
 @pytest.mark.skipif(find_spec('mmcv') is None, reason='needs mmcv')
 def test_an_mmcv_operator_works_if_compiled_and_else_says_how_to_get_it():
-    from mmcv.ops import nms
+    from mmcv.ops import nms, soft_nms
     from mmengine.utils.dl_utils import mmcv_full_available
 
     boxes, scores = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 5]]), torch.tensor([0.1, 0.9])
     assert mmcv_full_available() == mmcv_is_compiled()
+    assert nms(boxes, scores, 0.5)[1].tolist() == [1]
     if mmcv_is_compiled():
-        assert nms(boxes, scores, 0.5)[1].tolist() == [1]
+        assert sys.modules['mmcv._ext'].__file__, 'A compiled mmcv is never replaced.'
+        assert soft_nms(boxes, scores, 0.5)[1].tolist() == [1, 0]
     else:
-        with pytest.raises(compat.MissingOperatorError, match=r"(?s)'nms'.*conda-forge"):
-            nms(boxes, scores, 0.5)
+        with pytest.raises(compat.MissingOperatorError, match=r"(?s)'softnms'.*conda-forge"):
+            soft_nms(boxes, scores, 0.5)
 
 
 def test_xtcocotools_decodes_a_mask():

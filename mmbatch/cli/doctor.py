@@ -235,7 +235,10 @@ def _check_package(
 def _check_extras() -> Iterator[Finding]:
     if 'mmcv' in sys.modules:
         if not mmcv_is_compiled():
-            text = 'no compiled operators. YOLOX-Pose, RTMO, RTMPose and classifiers need none.'
+            text = (
+                'no compiled operators. Pose models, classifiers and the common detectors run '
+                'without them. Deformable convolution and Soft-NMS need them.'
+            )
             yield Finding('note', 'mmcv', text)
         if find_spec('pkg_resources') is None:
             text = "no pkg_resources. mmbatch needs none, but mim and the hosts' own tools do."

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from types import ModuleType
-from typing import NoReturn
+from typing import Any
 
 from mmbatch.hosts.host import Host
 
@@ -20,6 +20,11 @@ HOST = Host(
     },
     augmentations='RandomFlip',
 )
+#: The compiled operators that ``mmbatch.hosts.mmcv_operators`` replaces, on the CPU and CUDA.
+_REPLACED_OPERATORS = (
+    'nms', 'roi_align_forward', 'roi_align_backward', 'sigmoid_focal_loss_forward',
+    'sigmoid_focal_loss_backward', 'ms_deform_attn_forward', 'ms_deform_attn_backward',
+)  # fmt: skip
 
 
 def mmcv_is_compiled() -> bool:
@@ -29,34 +34,50 @@ def mmcv_is_compiled() -> bool:
     return bool(folders and PathFinder.find_spec('_ext', folders))
 
 
-def mock_missing_operators(error: type[Exception]) -> None:
+def replace_missing_operators(error: type[Exception]) -> None:
     """Let the hosts' models be imported with mmcv-lite 2.x, which has no compiled operators.
 
-    All the models import the operators, but few call them. A call raises ``error``.
+    All the models import all the operators, but most call only those in ``_REPLACED_OPERATORS``.
+    A call of any other raises ``error``.
     """
     if find_spec('mmcv') is not None and not mmcv_is_compiled():
-        sys.modules.setdefault('mmcv._ext', _MissingOperators(error))
+        sys.modules.setdefault('mmcv._ext', ReplacedOperators(error))
 
 
-class _MissingOperators(ModuleType):
+class ReplacedOperators(ModuleType):
+    """Takes the place of ``mmcv._ext``, the module of mmcv's compiled operators."""
+
     def __init__(self, error: type[Exception]) -> None:
         super().__init__('mmcv._ext')
         self._error = error
         # With no loader in the spec, MMEngine's mmcv_full_available() still answers False.
         self.__spec__ = ModuleSpec(self.__name__, loader=None)
 
-    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith('__'):
             raise AttributeError(name)
 
-        def missing(*args: object, **kwargs: object) -> NoReturn:
-            raise self._error(
-                f"This model calls mmcv's compiled operator {name!r}, but the installed mmcv has "
-                'no compiled operators. Use an environment with a full build:\n'
-                "  micromamba create -n mm -c conda-forge python=3.10 'mmcv=2.1.0' torchvision pip"
-            )
+        def operator(*args: Any, **kwargs: Any) -> Any:
+            # Imported here, because `mmbatch doctor` loads this module without torch.
+            from mmbatch.hosts import mmcv_operators
 
-        return missing
+            if name not in _REPLACED_OPERATORS:
+                raise self._missing(repr(name))
+            if args[0].device.type not in ('cpu', 'cuda'):
+                raise self._missing(f'{name!r} on {args[0].device.type}')
+            try:
+                return getattr(mmcv_operators, name)(*args, **kwargs)
+            except mmcv_operators.UnmatchedOptionError as option:
+                raise self._missing(f'{name!r} with {option}') from None
+
+        return operator
+
+    def _missing(self, operator: str) -> Exception:
+        return self._error(
+            f"This model calls mmcv's compiled operator {operator}, but the installed mmcv has "
+            'no compiled operators. Use an environment with a full build:\n'
+            "  micromamba create -n mm -c conda-forge python=3.10 'mmcv=2.1.0' torchvision pip"
+        )
 
 
 def fix_negative_hues(mmcv: ModuleType) -> None:

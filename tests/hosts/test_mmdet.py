@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 
-from mmbatch.hosts.mmcv import mmcv_is_compiled
 from mmbatch.report.display.panels import describe_step
 from mmbatch.report.step import batches_at
 from mmbatch.report.summary import summarise
@@ -125,8 +124,6 @@ def test_our_sampler_groups_in_place_of_the_base_configs_batch_sampler(tmp_path)
 @pytest.mark.parametrize('resizer', ['pipeline', 'preprocessor'])
 @pytest.mark.parametrize('recipe', [recipes.solo, recipes.mask_rcnn])
 def test_a_mask_model_gets_the_planned_shapes_with_masks_on_their_blocks(tmp_path, recipe, resizer):
-    if recipe is recipes.mask_rcnn and not mmcv_is_compiled():
-        pytest.skip("Mask R-CNN needs mmcv's compiled operators")
     cfg = recipe(tmp_path)
     if resizer == 'preprocessor':
         for source in cfg.train_dataloader.dataset.datasets:

@@ -11,7 +11,6 @@ from torch.utils.data import BatchSampler
 from mmbatch import compat
 from mmbatch.engine.launcher import load_config
 from mmbatch.hosts import HOSTS
-from mmbatch.hosts.mmcv import mmcv_is_compiled
 from mmbatch.samplers.foreign import ForeignPlan
 from tests.engine.checkpoint.test_resume import assert_goes_on_as
 from tests.engine.loops.test_train import LOADER
@@ -111,8 +110,6 @@ def _small(value):
 )
 def test_soft_teacher_resumes_with_its_hook_and_either_sampler(tmp_path, sampler):
     host('mmdet.models')
-    if not mmcv_is_compiled():
-        pytest.skip("Faster R-CNN needs mmcv's compiled operators")
     name = 'mmdet::soft_teacher/soft-teacher_faster-rcnn_r50-caffe_fpn_180k_semi-0.1-coco.py'
     options = {
         'model.detector.backbone': dict(depth=18, base_channels=8, init_cfg=None),
