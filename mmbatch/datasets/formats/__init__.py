@@ -1,0 +1,1 @@
+"""A reader for each format of labels. All of them return ``Annotations``."""
