@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from importlib import import_module
 from pathlib import Path
 
@@ -48,9 +49,18 @@ def no_run_left_over():
     DefaultScope._instance_dict.clear()
 
 
-@pytest.fixture(scope='session')
-def own_cache(tmp_path_factory):
-    """Keeps the classes of drawn masks out of the user's cache."""
+@pytest.fixture(scope='session', autouse=True)
+def cache_of_fixtures(tmp_path_factory):
+    """Keeps what a module's fixtures build out of the user's cache folder."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv('XDG_CACHE_HOME', str(tmp_path_factory.mktemp('cache')))
+        patch.setenv('MMBATCH_CACHE_DIR', str(tmp_path_factory.mktemp('cache')))
+        patch.delenv('MMBATCH_INDEX', raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(cache_of_fixtures):
+    """The test's own cache folder, which starts empty."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv('MMBATCH_CACHE_DIR', folder)
+        yield Path(folder)

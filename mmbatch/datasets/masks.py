@@ -23,6 +23,7 @@ from mmbatch.datasets.wrappers import class_names_of
 from mmbatch.distributed import map_over_ranks
 from mmbatch.errors import InputError
 from mmbatch.storage.atomic import atomic_write
+from mmbatch.storage.cache_folder import cache_folder
 
 IGNORED = 255
 
@@ -135,8 +136,7 @@ def _cached_records(paths: Sequence[str], backend: BaseStorageBackend) -> Iterat
         yield {}
         return
     folder = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
-    home = os.environ.get('XDG_CACHE_HOME') or os.path.expanduser('~/.cache')
-    file = Path(home, 'mmbatch', 'masks', f'{_hash(folder).hex()}.npz')
+    file = cache_folder() / 'masks' / f'{_hash(folder).hex()}.npz'
     stored: Records = {}
     with suppress(Exception), np.load(file) as arrays:  # The archive's checksum shows damage.
         stored = _by_path(arrays['records'].tobytes())
@@ -156,7 +156,7 @@ def _save(records: Records, file: Path) -> None:
     except OSError as error:
         print_log(
             f"The masks' classes can't be kept ({error}), so the next run reads them again. Set "
-            'XDG_CACHE_HOME to a folder that you can write to.',
+            'MMBATCH_CACHE_DIR to a folder that you can write to.',
             'current',
             logging.WARNING,
         )

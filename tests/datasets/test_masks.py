@@ -17,7 +17,6 @@ from mmbatch.errors import InputError
 from mmbatch.plan.classes import Classes
 from tests.harness.processes import output, run_script
 
-pytestmark = pytest.mark.usefixtures('own_cache')
 RANKS = """
 import json, os, shutil
 from pathlib import Path
@@ -27,7 +26,7 @@ from mmbatch.datasets.masks import values_in_masks
 
 distributed.init_process_group('gloo')
 rank, paths = distributed.get_rank(), sorted(map(str, Path('masks').iterdir()))
-os.environ['XDG_CACHE_HOME'] = f'machine{rank}'
+os.environ['MMBATCH_CACHE_DIR'] = f'machine{rank}'
 decoded, stock = [], Image.open
 Image.open = lambda file: decoded.append(file) or stock(file)
 together = values_in_masks(paths[:-1], None).argmax(1).tolist()
@@ -150,13 +149,13 @@ def test_only_new_and_changed_masks_are_decoded_again(tmp_path, decoded):
 
 def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path, monkeypatch, decoded, capsys):
     paths = write_masks(tmp_path, [[0, 1]])
-    monkeypatch.setenv('XDG_CACHE_HOME', str(tmp_path / 'cache'))
+    monkeypatch.setenv('MMBATCH_CACHE_DIR', str(tmp_path / 'cache'))
     values(paths)
     (kept,) = tmp_path.rglob('*.npz')
     kept.write_bytes(kept.read_bytes().replace(b'\xc0' + bytes(31), b'\xf0' + bytes(31)))
     assert values(paths) == values(paths) == [[0, 1]] and len(decoded) == 2
-    monkeypatch.setenv('XDG_CACHE_HOME', paths[0])
-    assert values(paths) == [[0, 1]] and 'Set XDG_CACHE_HOME' in capsys.readouterr().out
+    monkeypatch.setenv('MMBATCH_CACHE_DIR', paths[0])
+    assert values(paths) == [[0, 1]] and 'Set MMBATCH_CACHE_DIR' in capsys.readouterr().out
 
 
 def test_a_bad_mask_is_named_and_the_work_before_it_is_kept(tmp_path, decoded):

@@ -44,7 +44,7 @@ def test_the_detector_example_groups_by_shape(tmp_path):
     assert batch.run.loop.dataloader.sampler.aspect_ratios is not None
 
 
-def test_the_mmseg_example_resizes_masks_with_the_batch(tmp_path, own_cache):
+def test_the_mmseg_example_resizes_masks_with_the_batch(tmp_path):
     cfg = example(tmp_path, 'mmseg')
     drawn = draw_masks(tmp_path, 2)
     cfg.train_dataloader.dataset.update(

@@ -19,7 +19,6 @@ from tests.hosts import recipes
 from tests.report.display.test_image_grid import columns_in
 
 pytest.importorskip('mmseg')
-pytestmark = pytest.mark.usefixtures('own_cache')
 #: RGB, of each class in the images and in the palette.
 PAINT = np.array([(220, 30, 30), (30, 220, 30), (30, 30, 220)], np.uint8)
 PALETTE = [[255, 0, 255], [255, 255, 0], [0, 255, 255]]

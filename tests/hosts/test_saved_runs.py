@@ -95,7 +95,7 @@ def train_briefly(host, folder, real_data):
     return str(Path(cfg.work_dir, 'config.py')), str(Path(cfg.work_dir, 'iter_1.pth'))
 
 
-def test_each_hosts_inferencer_loads_the_run_without_mmbatch(tmp_path, real_data, own_cache):
+def test_each_hosts_inferencer_loads_the_run_without_mmbatch(tmp_path, real_data):
     runs = []
     for host in filter(find_spec, HOSTS):
         (folder := tmp_path / host).mkdir()
