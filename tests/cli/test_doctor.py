@@ -44,7 +44,7 @@ from mmbatch.cli.main import main
 print(sorted(mmbatch.MultiSourceSampler(range(4), batch_size=2, seed=0)))
 print('train:', main(['train', {str(TOY_CONFIG)!r}, '--cfg-options', 'default_scope=mmpose']))
 for name in ('mmpretrain', 'mmdet', 'mmseg', 'timm'):
-    del doctor.HOSTS[name]
+    del doctor.HOST_PACKAGES[name]
 print('doctor:', main(['doctor']))
 """
     done = subprocess.run(
@@ -100,7 +100,7 @@ def findings_with(tmp_path, monkeypatch):
             (folder / 'RECORD').write_text(f'{module}/__init__.py,,\n{module}/version.py,,\n')
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.delenv('ASCEND_HOME_PATH', raising=False)
-        monkeypatch.setattr(doctor, 'REQUIRED', {'absent': ((), doctor.HOSTS['mmdet'][1])})
+        monkeypatch.setattr(doctor, 'REQUIRED', {'absent': ((), doctor.HOST_PACKAGES['mmdet'][1])})
         return {
             finding.subject: finding._replace(fix=[c.partition(' pip ')[2] for c in finding.fix])
             for finding in doctor.diagnose(device=device)
