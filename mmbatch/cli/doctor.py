@@ -72,6 +72,9 @@ REQUIRED: dict[str, tuple[tuple[int, ...], Sequence[str]]] = {
     'cv2': ((4,), _HEADLESS_OPENCV),
     'mmengine': ((0, 10), ['install mmengine==0.10.7']),
     'safetensors': ((), ['install safetensors']),
+    'msgspec': ((0, 18), ['install --upgrade msgspec']),
+    'defusedxml': ((), ['install defusedxml']),
+    'hotcoco': ((1, 3), ['install --upgrade hotcoco']),
 }
 #: The optional packages: the submodules that a run imports, and how to install them.
 HOST_PACKAGES = {
