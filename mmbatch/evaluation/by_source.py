@@ -17,7 +17,7 @@ from typing import cast
 import numpy as np
 from mmengine.dist import get_dist_info
 from mmengine.evaluator import Evaluator
-from mmengine.logging import MessageHub, print_log
+from mmengine.logging import print_log
 from mmengine.runner import BaseLoop, Runner, TestLoop
 from mmengine.structures import BaseDataElement
 from torch import Tensor
@@ -36,8 +36,10 @@ from mmbatch.datasets.wrappers import (
     sources_of,
     wrapper_chain,
 )
+from mmbatch.errors import InputError
 from mmbatch.evaluation.ground_truth import Source, converters_of, joined_id, write_joined
 from mmbatch.hosts import has_class_name
+from mmbatch.hosts.mmengine.runner import forget_logged_metrics
 from mmbatch.hosts.mmengine.structures import copy_element
 
 Metrics = dict[str, object]
@@ -106,12 +108,8 @@ class SourceEvaluator(Evaluator):
                 by_source[f'{part.prefix}/{name}'] = value
                 if self.overall is None:
                     metrics.setdefault(name, value)
-        # The log would average a name with 'time' or 'loss' in it over past evaluations, and keep
-        # the last figures of a source that has since been named.
-        scalars = MessageHub.get_current_instance().log_scalars
-        for key in [key for key in scalars if key.startswith(('val/', 'test/'))]:
-            if (name := key.partition('/')[2]) in by_source or re.match(r'source_\d+/', name):
-                del scalars[key]
+        # A source's numbered name may be left from before the user named it.
+        forget_logged_metrics(lambda name: name in by_source or re.match(r'source_\d+/', name))
         return {**metrics, **by_source}
 
     def _renumbered(self, sample: BaseDataElement, source: int) -> BaseDataElement:
@@ -209,7 +207,17 @@ class _EvaluatorBuilder:
             evaluator = self._build_joined(files, meta, alone=True)
         if evaluator is None:
             file = files[0].ann_file if len(files) == 1 else None
-            evaluator = self._build(file, meta, alone=True)
+            try:
+                evaluator = self._build(file, meta, alone=True)
+            except (ValueError, AssertionError) as error:
+                if file is None or not any(self._reads_file):
+                    raise
+                raise InputError(
+                    f"The evaluator can't read {file}, the annotation file of one of the sources "
+                    f'that it must score ({type(source).__name__}). All those sources must have '
+                    "the evaluator's format. Leave this one out, convert it, or give the sources "
+                    'in a data file with --data.'
+                ) from error
         return evaluator
 
     def overall(self, sources: Mapping[int, object]) -> tuple[Evaluator, dict[int, int] | None]:

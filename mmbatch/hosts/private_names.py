@@ -90,6 +90,7 @@ PRIVATE_NAMES: dict[Feature, dict[str, str]] = {
         'mmpose.models.data_preprocessors:BatchSyncRandomResize': '_random_size_range '
         '_size_divisor _interval',
         # mmbatch only skips, allows or explains these, so nothing is lost if one is gone.
+        'mmdet.evaluation:CocoMetric': '_coco_api',
         'mmengine.model:BaseModule': '_is_init _params_init_info',
         'mmdet.models.dense_heads.base_dense_head:BaseDenseHead': '_raw_positive_infos',
         'mmengine.optim:OneCycleParamScheduler': '_annealing_cos _annealing_linear',

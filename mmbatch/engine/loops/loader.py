@@ -12,6 +12,7 @@ from mmbatch.context import current_runner
 from mmbatch.datasets.pipelines import bind_transforms
 from mmbatch.errors import InputError
 from mmbatch.evaluation.by_source import evaluate_by_source
+from mmbatch.evaluation.host_metrics import prepare_host_metrics
 from mmbatch.hosts import find_host, names_with_role
 from mmbatch.hosts.private_names import require_private_names
 from mmbatch.loading.fast_collate import fast_collate
@@ -95,6 +96,7 @@ def plan_evaluation(loop: BaseLoop | None) -> None:
     else:
         loop.dataloader = _with_plan(loader, plan)
     evaluate_by_source(loop)
+    prepare_host_metrics(loop)
 
 
 def _swap_batch_sampler(loader: DataLoader) -> None:

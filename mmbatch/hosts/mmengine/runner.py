@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from mmengine.logging import MessageHub
 from torch import nn
 
 from mmbatch.hosts.private_names import require_private_names
@@ -71,3 +73,14 @@ def unwrapped_model(runner: Runner) -> nn.Module:
     from mmengine.model import is_model_wrapper  # A slow import, which samplers don't need.
 
     return runner.model.module if is_model_wrapper(runner.model) else runner.model
+
+
+def forget_logged_metrics(is_forgotten: Callable[[str], object]) -> None:
+    """Drop the values that earlier evaluations logged for some metrics, chosen by their names.
+
+    The log would average a metric with 'time' or 'loss' in its name over past evaluations.
+    """
+    scalars = MessageHub.get_current_instance().log_scalars
+    for key in [key for key in scalars if key.startswith(('val/', 'test/'))]:
+        if is_forgotten(key.partition('/')[2]):
+            del scalars[key]
