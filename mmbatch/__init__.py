@@ -45,6 +45,7 @@ _MODULES = {
     'TokenLabelClassifier': 'models.token_label_classifier',
     'SmallCNN': 'models.small_cnn',
     'Accuracy': 'evaluation.accuracy',
+    'KeypointSigmasHook': 'engine.sigmas_hook',
     'EpochBasedTrainLoop': 'engine.loops.train',
     'IterBasedTrainLoop': 'engine.loops.train',
 }
@@ -55,6 +56,7 @@ if TYPE_CHECKING:  # Editors and type checkers see these names, and no others.
     from mmbatch.datasets.source_names import named_source as named_source
     from mmbatch.engine.loops.train import EpochBasedTrainLoop as EpochBasedTrainLoop
     from mmbatch.engine.loops.train import IterBasedTrainLoop as IterBasedTrainLoop
+    from mmbatch.engine.sigmas_hook import KeypointSigmasHook as KeypointSigmasHook
     from mmbatch.evaluation.accuracy import Accuracy as Accuracy
     from mmbatch.hosts.transformers import PlannedTrainerMixin as PlannedTrainerMixin
     from mmbatch.loading.fast_collate import fast_collate as fast_collate

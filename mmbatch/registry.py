@@ -34,6 +34,7 @@ class _OnDemandRegistry(root.Registry):
 DATA_SAMPLERS = _OnDemandRegistry(root.DATA_SAMPLERS)
 DATASETS = _OnDemandRegistry(root.DATASETS)
 FUNCTIONS = _OnDemandRegistry(root.FUNCTIONS)
+HOOKS = _OnDemandRegistry(root.HOOKS)
 LOOPS = _OnDemandRegistry(root.LOOPS)
 METRICS = _OnDemandRegistry(root.METRICS)
 MODELS = _OnDemandRegistry(root.MODELS)
