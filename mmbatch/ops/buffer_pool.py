@@ -80,15 +80,16 @@ def open_shared_block(block: Tensor) -> np.ndarray:
 
 def _borrow(size: int) -> np.ndarray:
     """Return ``size`` aligned bytes of a private block."""
-    blocks, needed = _pop_all(_spare), size + ALIGNMENT
-    removed = reused = _best_fit(blocks, needed, _MAX_WASTE)
-    if reused is None:
+    blocks = _pop_all(_spare)
+    removed = block = _best_fit(blocks, size, _MAX_WASTE)
+    if block is None:
         # The new block replaces the largest that is too small, so growing sizes don't pile up.
-        removed = max((block for block in blocks if len(block) < needed), key=len, default=None)
-    _spare.extend(block for block in blocks if block is not removed)
-    # NumPy asks Linux for huge pages, whereas torch would take a page fault for every 4 KB.
-    block = np.empty(needed, np.uint8) if reused is None else reused
-    return _lend(block[-block.ctypes.data % ALIGNMENT :][:size], partial(_spare.append, block))
+        removed = max((spare for spare in blocks if len(spare) < size), key=len, default=None)
+        # NumPy asks Linux for huge pages, whereas torch would take a page fault for every 4 KB.
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        block = memory[-memory.ctypes.data % ALIGNMENT :][:size]
+    _spare.extend([spare for spare in blocks if spare is not removed])
+    return _lend(block[:size], partial(_spare.append, block))
 
 
 def _pop_all(pool: deque[Block]) -> list[Block]:

@@ -18,6 +18,7 @@ import numpy as np
 from mmbatch.ops.lazy.geometry import Resized, Warped, shift_origin
 from mmbatch.ops.lazy.image import LazyImage, as_color, call_on_arrays, rendered
 from mmbatch.ops.lazy.layers import Canvas, Color
+from mmbatch.tracing.boxes import get_numpy_box_type
 from mmbatch.tracing.masks import LazyBitmapMasks, decode_rle
 from mmbatch.tracing.sample import quick_copy
 from mmbatch.tracing.source_hash import nested_code
@@ -63,6 +64,8 @@ def replacement_for(value: Any) -> Any:
         return _ImageModule(value) if value.__name__ in _IMAGE_MODULES else value
     if isinstance(value, FunctionType) and value.__module__ == _TRACED_MODULE:
         return traced(value)
+    if isinstance(value, FunctionType) and value.__name__ == 'get_box_type':
+        return partial(get_numpy_box_type, value)
     if isinstance(value, partial):
         return partial(replacement_for(value.func), *value.args, **value.keywords)
     if isinstance(value, type) and value.__name__ == 'BitmapMasks':
@@ -104,7 +107,7 @@ def _resize(src: Any, dsize: Any, dst: Any = None, **options: Any) -> object:
     if not (_is_pending(src) and is_usual and dsize and min(dsize) > 0):
         return cv2.resize(rendered(src), dsize, dst, **options)
     size = int(dsize[0]), int(dsize[1])
-    if size == src.layer.size:
+    if size == src.shape[1::-1]:
         return src.copy()
     return LazyImage(Resized(src.layer, size, interpolation), src.dtype)
 
@@ -114,11 +117,11 @@ def _warp(real: Any, src: Any, matrix: np.ndarray, dsize: Sequence[int], **optio
     color = _border_color(options.get('borderValue', 0))
     is_linear = options.get('flags', cv2.INTER_LINEAR) == cv2.INTER_LINEAR
     is_usual = is_linear and options.keys() <= {'flags', 'borderValue'}
-    (a, b, c), (d, e, f), *last = matrix.tolist()
+    (a, b, _), (d, e, _), *last = matrix.tolist()
     is_invertible_affine = last in ([], [[0, 0, 1]]) and 1e-12 < abs(a * e - b * d) < 1e12
     if not (_is_pending(src) and color and is_usual and is_invertible_affine):
         return real(rendered(src), matrix, dsize, **options)
-    affine = shift_origin(np.array([[a, b, c], [d, e, f], [0, 0, 1]], float), 0.5)
+    affine = shift_origin(matrix, 0.5)
     return LazyImage(Warped(src.layer, (int(dsize[0]), int(dsize[1])), affine, color), src.dtype)
 
 
@@ -136,7 +139,8 @@ def _copy_make_border(
 
 def _border_color(value: Any) -> Color | None:
     """Return a border's value as OpenCV reads it. Its versions differ on what one number means."""
-    return as_color(value if np.ndim(value) else np.multiply(value, _channels_of_scalar()))
+    value = np.asarray(value)
+    return as_color(value if value.ndim else value * _channels_of_scalar())
 
 
 @cache

@@ -12,7 +12,7 @@ import numpy as np
 
 from mmbatch.ops.lazy.image import LazyImage
 from mmbatch.ops.lazy.layers import UINT8, Pixels
-from mmbatch.tracing.boxes import NumpyBoxes, restore_host_boxes, use_numpy_boxes
+from mmbatch.tracing.boxes import restore_host_boxes, use_numpy_boxes
 from mmbatch.tracing.masks import MASK_METHODS, LazyBitmapMasks
 from mmbatch.tracing.proxy import unproxied
 from mmbatch.tracing.tested import why_untested
@@ -46,8 +46,10 @@ def make_lazy(results: Results, force: bool = False) -> bool:
         size = masks.height, masks.width
         results['gt_masks'] = LazyBitmapMasks.create(type(masks), masks.masks, *size)
     for sample in (results, *results.get('mix_results', ())):
-        if 'gt_masks' not in sample:  # Masks look up the class of the boxes in a registry.
-            use_numpy_boxes(sample.get('gt_bboxes'))
+        if 'gt_masks' in sample:  # Masks look up the class of the boxes in a registry.
+            restore_host_boxes(sample.get('gt_bboxes'))
+        elif 'gt_bboxes' in sample:
+            use_numpy_boxes(sample['gt_bboxes'])
     return has_lazy_image
 
 
@@ -69,7 +71,7 @@ def as_real(value: object) -> object:
         return value.real()
     if type(value) is np.ndarray and not value.flags.writeable:
         return value.copy()
-    return restore_host_boxes(value) if isinstance(value, NumpyBoxes) else value
+    return restore_host_boxes(value)
 
 
 def has_aliases(results: Results) -> bool:
@@ -97,15 +99,22 @@ def quick_copy(value: Any, depth: int = 2) -> Any:
     cls = type(value)
     if cls in _IMMUTABLE or not depth:
         return value
+    if cls is np.ndarray or cls is LazyImage:
+        return value.copy()
+    if cls is list:
+        if depth == 1 or _IMMUTABLE.issuperset(map(type, value)):
+            return value.copy()
+        return [quick_copy(item, depth - 1) for item in value]
     if cls is dict:
         if type(value.get('img')) is np.ndarray and has_aliases(value):
             return copy.deepcopy(value)  # The copy must have the same aliases.
-        # The partners of a mixing transform are samples too.
-        return {k: quick_copy(v, 3 if k == 'mix_results' else depth - 1) for k, v in value.items()}
-    if cls is list and depth > 1:
-        return [v if type(v) in _IMMUTABLE else quick_copy(v, depth - 1) for v in value]
-    if cls in (list, np.ndarray, LazyImage):
-        return value.copy()
+        copied = value.copy()
+        for key, item in value.items():
+            if key == 'mix_results':  # The partners of a mixing transform are samples too.
+                copied[key] = quick_copy(item, 3)
+            elif depth > 1 and type(item) not in _IMMUTABLE:
+                copied[key] = quick_copy(item, depth - 1)
+        return copied
     if hasattr(cls, 'box_dim'):
         return value.clone()
     # A transform replaces the masks by new ones, and never changes them.

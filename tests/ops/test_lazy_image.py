@@ -6,9 +6,9 @@ import cv2
 import numpy as np
 import pytest
 
-from mmbatch.ops.lazy.geometry import Cropped, Fitted, Mirrored, Resized, Warped
+from mmbatch.ops.lazy.geometry import Cropped, Fitted, Mirrored, Resized, Warped, shift_origin
 from mmbatch.ops.lazy.image import LazyImage, rendered
-from mmbatch.ops.lazy.layers import Canvas, Pixels, Window, whole
+from mmbatch.ops.lazy.layers import Blended, Canvas, Pixels, Recolored, Window, content_of, whole
 
 
 def test_a_window_of_a_resized_image_is_that_part_of_the_whole():
@@ -44,6 +44,62 @@ def test_a_layers_matrix_says_where_its_pixels_go(moving):
     mass = cv2.moments(layer.render(whole(layer))[..., 0])
     centre = np.array([mass['m10'], mass['m01']]) / mass['m00'] + 0.5
     assert centre == pytest.approx((layer.matrix @ [26, 18, 1])[:2], abs=0.05)
+
+
+def random_layers(draws, depth, size):
+    """Return a layer on top of others, and its pixels as OpenCV computes them with no shortcut."""
+    width, height = size
+    color = [(114, 114, 114), (114, 114, 114), (0, 90, 200)][draws.integers(3)]
+    other_size = tuple(draws.integers(1, 100, 2).tolist())
+    kind = draws.choice(['paste', 'paste', 'warp', 'resize', 'mirror', 'blend', 'recolor'])
+    if not depth:
+        pixels = cv2.resize(draws.integers(0, 256, (3, 3, 3), np.uint8), size)
+        return Pixels(pixels), pixels
+    if kind == 'paste':
+        pasted, board = [], np.full((height + 300, width + 300, 3), color, np.uint8)
+        for _ in range(draws.integers(4)):
+            layer, pixels = random_layers(draws, depth - 1, other_size)
+            x, y = draws.integers(-40, size).tolist()
+            Window(0, 0, *other_size).moved(x + 100, y + 100).of(board)[...] = pixels
+            pasted.append((layer, x, y))
+        return Canvas(size, color, pasted), board[100:-200, 100:-200]
+    below, pixels = random_layers(draws, depth - 1, other_size if kind == 'warp' else size)
+    if kind == 'warp':
+        matrix = cv2.getRotationMatrix2D((0, 0), draws.choice([0, 0, 20]), draws.uniform(0.3, 2))
+        matrix[:, 2] = draws.uniform(-20, size) / 2
+        pixels = cv2.warpAffine(pixels, matrix, size, borderValue=color)
+        return Warped(below, size, shift_origin(matrix, 0.5), color), pixels
+    if kind == 'resize':
+        below, pixels = random_layers(draws, depth - 1, other_size)
+        return Resized(below, size, cv2.INTER_LINEAR), cv2.resize(pixels, size)
+    if kind == 'mirror':
+        return Mirrored(below, True, False), cv2.flip(pixels, 1)
+    if kind == 'blend':
+        second, more = random_layers(draws, depth - 1, size)
+        return Blended(below, second), (0.5 * pixels + 0.5 * more).astype(np.uint8)
+    # More saturation would turn a difference of 1 in a grey pixel into a large one.
+    gains = draws.integers((-9, -40, -40), (9, 1, 40))
+    hsv = cv2.cvtColor(np.ascontiguousarray(pixels), cv2.COLOR_BGR2HSV) + gains
+    hsv[..., 0] %= 180
+    pixels = cv2.cvtColor(hsv.clip(0, 255).astype(np.uint8), cv2.COLOR_HSV2BGR)
+    return Recolored(below, tuple(gains.tolist())), pixels
+
+
+def test_layers_that_skip_their_padding_give_the_pixels_of_plain_opencv():
+    draws, padded = np.random.default_rng(0), 0
+    for _ in range(600):
+        size = tuple(draws.integers(1, 100, 2).tolist())
+        layer, expected = random_layers(draws, draws.integers(1, 5), size)
+        (x1, x2), (y1, y2) = (sorted(draws.choice(side + 1, 2, False).tolist()) for side in size)
+        for window in whole(layer), Window(x1, y1, x2, y2):
+            gap = np.abs(layer.render(window) - window.of(expected).astype(int))
+            assert gap.max() <= 16  # A part of a resized image may be a 32nd of a pixel off.
+        if content := content_of(layer):
+            for part in whole(layer).without(content.window):
+                # Each conversion from HSV rounds a row's last pixels differently, by up to 1.
+                assert np.abs(part.of(expected) - np.array(content.padding)).max() <= 3
+                padded += 1
+    assert padded > 300
 
 
 def random_key(draws, shape):

@@ -5,17 +5,32 @@ and a mirror is x -> w - x. OpenCV's coordinates are half a pixel smaller.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import cv2
 import numpy as np
 
-from mmbatch.ops.lazy.layers import Color, Layer, Window, empty_pixels, filled, whole
+from mmbatch.ops.lazy.layers import (
+    Canvas,
+    Color,
+    Computed,
+    Content,
+    Layer,
+    Window,
+    content_of,
+    content_window,
+    empty_pixels,
+    fill,
+    whole,
+)
 from mmbatch.ops.resizing.image import Padding, fit_array, resize_image
 
 # A part of a resized image lies within 1/32 of a pixel of its true place.
 _SUBPIXELS = 32
+# A matrix that was solved from three points may have such small numbers in place of zeros.
+_NO_ROTATION = 1e-7
 
 
 class Moving(Layer, Protocol):
@@ -30,10 +45,10 @@ class Moving(Layer, Protocol):
 
 
 def shift_origin(matrix: np.ndarray, offset: float) -> np.ndarray:
-    """Return the same affine map for coordinates that are all larger by ``offset``."""
-    result = matrix.copy()
-    result[:2, 2] += (1 - result[:2, 0] - result[:2, 1]) * offset
-    return result
+    """Return the same affine map, as 3×3, for coordinates that are all larger by ``offset``."""
+    (a, b, c), (d, e, f) = matrix[:2].tolist()
+    c, f = c + (1 - a - b) * offset, f + (1 - d - e) * offset
+    return np.array([[a, b, c], [d, e, f], [0, 0, 1]], np.float64)
 
 
 @dataclass
@@ -120,14 +135,22 @@ class Mirrored:
         rows = [1 - 2 * horizontal, 0, width * horizontal], [0, 1 - 2 * vertical, height * vertical]
         return np.array([*rows, [0, 0, 1]], np.float64)
 
+    @property
+    def content(self) -> Content | None:
+        below = content_of(self.layer)
+        return below and Content(self._mirrored(below.window), below.padding)
+
     def render(self, window: Window) -> np.ndarray:
+        code = -1 if self.horizontal and self.vertical else int(self.horizontal)
+        return cv2.flip(self.layer.render(self._mirrored(window)), code, empty_pixels(window.size))
+
+    def _mirrored(self, window: Window) -> Window:
         (x1, y1, x2, y2), (width, height) = window, self.size
         if self.horizontal:
             x1, x2 = width - x2, width - x1
         if self.vertical:
             y1, y2 = height - y2, height - y1
-        code = -1 if self.horizontal and self.vertical else int(self.horizontal)
-        return cv2.flip(self.layer.render(Window(x1, y1, x2, y2)), code, empty_pixels(window.size))
+        return Window(x1, y1, x2, y2)
 
 
 @dataclass
@@ -137,6 +160,14 @@ class Resized:
     layer: Layer
     size: tuple[int, int]
     interpolation: int
+
+    @property
+    def content(self) -> Content | None:
+        if self.interpolation != cv2.INTER_LINEAR or not (below := content_of(self.layer)):
+            return None
+        (old_width, old_height), (width, height) = self.layer.size, self.size
+        scaling = (width / old_width, 0, 0), (0, height / old_height, 0)
+        return Content(_bounds(scaling, below.window.grown(1)).within(whole(self)), below.padding)
 
     def render(self, window: Window) -> np.ndarray:
         (old_width, old_height), (width, height) = self.layer.size, self.size
@@ -165,7 +196,7 @@ def _source_span(start: int, end: int, old: int, new: int) -> tuple[int, int]:
 
 
 @dataclass
-class Warped:
+class Warped(Computed):
     """A pending bilinear ``cv2.warpAffine``.
 
     Attributes:
@@ -178,31 +209,42 @@ class Warped:
     matrix: np.ndarray
     color: Color
 
-    def render(self, window: Window) -> np.ndarray:
+    def __post_init__(self) -> None:
         layer, matrix = self.layer, self.matrix
-        while isinstance(layer, Mirrored):
+        while isinstance(layer, Mirrored):  # The warp mirrors at no cost.
             matrix = matrix @ layer.matrix
             layer = layer.layer
-        matrix = shift_origin(matrix, -0.5)
-        source = _bounds(cv2.invertAffineTransform(matrix[:2]), window).within(whole(layer))
-        covered = _bounds(matrix, Window(-1, -1, *whole(layer).moved(1, 1)[2:])).within(window)
-        if covered == window and not source.is_empty:
-            pixels = empty_pixels(window.size)
+        self._source, self._visible = layer, content_window(layer, self.color)
+        self._opencv_matrix = shift_origin(matrix, -0.5)[:2]
+        covered = _bounds(self._opencv_matrix.tolist(), self._visible.grown(1))
+        self.content = Content(covered.within(whole(self)), self.color)
+
+    def compute(self, window: Window, out: np.ndarray) -> None:
+        layer, visible = self._source, self._visible
+        (a, b, c), (d, e, f) = self._opencv_matrix.tolist()
+        needed = _bounds(cv2.invertAffineTransform(self._opencv_matrix).tolist(), window)
+        source, border = needed.within(visible), cv2.BORDER_CONSTANT
+        if source.is_empty:
+            fill(out, self.color)
+            return
+        if isinstance(layer, Canvas) and max(abs(b), abs(d)) < _NO_ROTATION:
+            # OpenCV 5 is almost twice as fast if it doesn't rotate, and repeats the edge. A canvas
+            # is put together anyway, so it costs nothing to give it an edge of the border's colour.
+            b, d, source, border = 0, 0, needed.within(visible.grown(1)), cv2.BORDER_REPLICATE
+            framed = Canvas(source.size, self.color, [(layer, -source.x1, -source.y1)])
+            pixels = framed.render(whole(framed))
         else:
-            pixels = filled(window.size, self.color)
-        if not (source.is_empty or covered.is_empty):
-            shifted = matrix[:2].copy()
-            shifted[:, 2] += matrix[:2, :2] @ source[:2] - covered[:2]
-            below, target = layer.render(source), covered.moved(-window.x1, -window.y1).of(pixels)
-            # OpenCV's defaults are bilinear interpolation and a constant border.
-            cv2.warpAffine(below, shifted, covered.size, target, borderValue=self.color)
-        return pixels
+            pixels = layer.render(source)
+        c += a * source.x1 + b * source.y1 - window.x1
+        f += d * source.x1 + e * source.y1 - window.y1
+        matrix = np.array([[a, b, c], [d, e, f]])
+        cv2.warpAffine(pixels, matrix, window.size, out, cv2.INTER_LINEAR, border, self.color)
 
 
-def _bounds(matrix: np.ndarray, window: Window) -> Window:
+def _bounds(matrix: Sequence[Sequence[float]], window: Window) -> Window:
     """Return the bounding box of the warped ``window``, with a margin for interpolation."""
-    (a, b, c), (d, e, f) = matrix[:2].tolist()
-    corners = [(x, y) for x in window[::2] for y in window[1::2]]
-    xs, ys = [a * x + b * y + c for x, y in corners], [d * x + e * y + f for x, y in corners]
-    left, top = math.floor(min(xs)), math.floor(min(ys))
-    return Window(left - 1, top - 1, int(max(xs)) + 3, int(max(ys)) + 3)
+    ((a, b, c), (d, e, f)), (x1, y1, x2, y2) = matrix, window
+    xs = a * x1 + b * y1, a * x2 + b * y1, a * x1 + b * y2, a * x2 + b * y2
+    ys = d * x1 + e * y1, d * x2 + e * y1, d * x1 + e * y2, d * x2 + e * y2
+    left, top = math.floor(min(xs) + c), math.floor(min(ys) + f)
+    return Window(left - 1, top - 1, int(max(xs) + c) + 3, int(max(ys) + f) + 3)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import cv2
@@ -48,7 +49,8 @@ class LazyImage(NDArrayOperatorsMixin):
     _halved: tuple[Layer, ...] = ()
 
     def __init__(self, layer: Layer, dtype: np.dtype = UINT8) -> None:
-        self._layer, self.dtype = layer, dtype
+        width, height = layer.size
+        self._layer, self.shape, self.dtype = layer, (height, width, 3), dtype
 
     @staticmethod
     def accepts(image: object) -> bool:
@@ -58,14 +60,11 @@ class LazyImage(NDArrayOperatorsMixin):
         return image.dtype == UINT8 and image.shape[2:] == (3,) and image.size > 0
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        width, height = self._layer.size
-        return height, width, 3
-
-    @property
     def is_pending(self) -> bool:
         """Whether the image's values are those of its layer, so that more layers can be added."""
-        return not (self._halved or self._is_real())
+        if self._view_of is None:  # The usual case, which is asked about many times for a sample.
+            return self._array is None and not self._halved
+        return not self._is_real()
 
     @property
     def layer(self) -> Layer:
@@ -124,7 +123,7 @@ class LazyImage(NDArrayOperatorsMixin):
             return self.to_array()[key]
         window, horizontal, vertical = parsed
         layer = self._layer
-        if window != whole(layer):
+        if window.size != layer.size:
             layer = Canvas(window.size, (0, 0, 0), [(layer, -window.x1, -window.y1)])
         return self._view(_mirror(layer, horizontal, vertical), key)
 
@@ -221,12 +220,11 @@ class LazyImage(NDArrayOperatorsMixin):
         has_all_channels = len(key) == 2 or key[2] is ... or (type(key[2]), key[2]) == (slice, _ALL)
         if not (has_all_channels and type(key[0]) is type(key[1]) is slice):
             return None
-        width, height = self._layer.size
-        rows, columns = range(height)[key[0]], range(width)[key[1]]
+        rows, columns = range(self.shape[0])[key[0]], range(self.shape[1])[key[1]]
         if not (rows and columns and abs(rows.step) == abs(columns.step) == 1):
             return None
-        (x1, x2), (y1, y2) = (sorted((span[0], span[-1])) for span in (columns, rows))
-        return Window(x1, y1, x2 + 1, y2 + 1), columns.step < 0, rows.step < 0
+        x, y = min(columns[0], columns[-1]), min(rows[0], rows[-1])
+        return Window(x, y, x + len(columns), y + len(rows)), columns.step < 0, rows.step < 0
 
 
 def _half_sum(layers: tuple[Layer, ...], dtype: np.dtype) -> LazyImage:
@@ -252,8 +250,13 @@ def call_on_arrays(convert: Any, function: Any, /, *args: Any, **kwargs: Any) ->
 
 def as_color(value: Any) -> Color | None:
     """Return one or three whole numbers from 0 to 255 as a colour, and None for anything else."""
-    values = np.ravel(value).tolist()
-    if len(values) not in (1, 3) or not all(0 <= v <= 255 and v == int(v) for v in values):
+    values = np.asarray(value).ravel()
+    return _color_of(*values.tolist()) if len(values) in (1, 3) else None
+
+
+@lru_cache(64)
+def _color_of(*values: Any) -> Color | None:
+    if not all(0 <= v <= 255 and v == int(v) for v in values):
         return None
     blue, green, red = map(int, values * (3 // len(values)))
     return blue, green, red

@@ -2,10 +2,14 @@
 
 ``layer.render(window)`` computes only the pixels inside that window, as (height, width, 3) uint8.
 The array that it returns may be shared, so never write to it.
+
+A mosaic that was shrunk or shifted is often a third padding. So a layer may have a ``content``,
+which says where its padding is. The layers above it compute only the pixels inside the content.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple, Protocol
 
 import cv2
@@ -17,6 +21,8 @@ Color = tuple[int, int, int]
 UINT8 = np.dtype(np.uint8)
 # A band of this many pixels stays in the CPU cache over several passes.
 _BAND_PIXELS = 2**15
+# OpenCV converts colours in runs of this many pixels. The rest of a row is slower.
+_RUN_PIXELS = 32
 #: The largest hue gain for which OpenCV's hue (0 to 180) plus the gain fits in uint8.
 MAX_HUE_GAIN = 255 - 180
 
@@ -39,15 +45,48 @@ class Window(NamedTuple):
         return self.x2 <= self.x1 or self.y2 <= self.y1
 
     def moved(self, x: int, y: int) -> 'Window':
-        return Window(self.x1 + x, self.y1 + y, self.x2 + x, self.y2 + y)
+        x1, y1, x2, y2 = self
+        return Window(x1 + x, y1 + y, x2 + x, y2 + y)
+
+    def grown(self, margin: int) -> 'Window':
+        x1, y1, x2, y2 = self
+        return Window(x1 - margin, y1 - margin, x2 + margin, y2 + margin)
 
     def within(self, other: 'Window') -> 'Window':
         """Return the intersection of the two windows."""
-        return Window(*map(max, self[:2], other[:2]), *map(min, self[2:], other[2:]))
+        (x1, y1, x2, y2), (left, top, right, bottom) = self, other
+        return Window(max(x1, left), max(y1, top), min(x2, right), min(y2, bottom))
 
-    def of(self, pixels: np.ndarray) -> np.ndarray:
-        """Return this window of an image, as a view."""
-        return pixels[self.y1 : self.y2, self.x1 : self.x2]
+    def joined(self, other: 'Window') -> 'Window':
+        """Return the smallest window that holds both."""
+        if self.is_empty or other.is_empty:
+            return other if self.is_empty else self
+        (x1, y1, x2, y2), (left, top, right, bottom) = self, other
+        return Window(min(x1, left), min(y1, top), max(x2, right), max(y2, bottom))
+
+    def without(self, other: 'Window') -> list['Window']:
+        """Return up to four windows that together are the part of this one outside ``other``."""
+        (x1, y1, x2, y2), (left, top, right, bottom) = self, self.within(other)
+        if right <= left or bottom <= top:
+            return [self]
+        above, below = (x1, y1, x2, top), (x1, bottom, x2, y2)
+        sides = above, below, (x1, top, left, bottom), (right, top, x2, bottom)
+        return [Window(*side) for side in sides if side[0] < side[2] and side[1] < side[3]]
+
+    def of(self, pixels: np.ndarray, origin: Sequence[int] = (0, 0)) -> np.ndarray:
+        """Return this window of an image whose top left pixel lies at ``origin``, as a view."""
+        (x1, y1, x2, y2), x, y = self, origin[0], origin[1]
+        return pixels[y1 - y : y2 - y, x1 - x : x2 - x]
+
+
+_NOWHERE = Window(0, 0, 0, 0)
+
+
+class Content(NamedTuple):
+    """Says that all of a layer's pixels outside ``window`` have the colour ``padding``."""
+
+    window: Window
+    padding: Color
 
 
 class Layer(Protocol):
@@ -62,8 +101,59 @@ def whole(layer: Layer) -> Window:
     return Window(0, 0, *layer.size)
 
 
+def content_of(layer: Layer) -> Content | None:
+    """Return where the layer's padding is, or None if it is not known to have any."""
+    return getattr(layer, 'content', None)
+
+
+def content_window(layer: Layer, padding: Color) -> Window:
+    """Return a window outside which all of the layer's pixels have the colour ``padding``."""
+    content = content_of(layer)
+    return content.window if content and content.padding == padding else whole(layer)
+
+
 def empty_pixels(size: tuple[int, int]) -> np.ndarray:
     return empty_array((size[1], size[0], 3), UINT8)
+
+
+def fill(pixels: np.ndarray, color: Color) -> np.ndarray:
+    if color[0] == color[1] == color[2]:
+        pixels.fill(color[0])
+    else:
+        pixels[:1] = color
+        pixels[1:] = pixels[0]
+    return pixels
+
+
+def _fill_around(pixels: np.ndarray, window: Window, parts: Iterable[Window], color: Color) -> None:
+    """Fill ``pixels``, which show ``window``, except where ``parts`` will be drawn."""
+    gaps = [window]
+    for part in parts:
+        gaps = [rest for gap in gaps for rest in gap.without(part)]
+    for gap in gaps:
+        fill(gap.of(pixels, window), color)
+
+
+class Computed:
+    """Base class of the layers that compute their content and only fill in their padding."""
+
+    content: Content | None = None
+
+    def compute(self, window: Window, out: np.ndarray) -> None:
+        """Write the pixels of ``window``, which is not empty, into ``out``."""
+        raise NotImplementedError
+
+    def draw(self, window: Window, out: np.ndarray) -> None:
+        """Render into ``out``, which saves a copy."""
+        part = self.content.window.within(window) if self.content else window
+        if self.content and part != window:
+            _fill_around(out, window, [part], self.content.padding)
+        if not part.is_empty:
+            self.compute(part, part.of(out, window))
+
+    def render(self, window: Window) -> np.ndarray:
+        self.draw(window, pixels := empty_pixels(window.size))
+        return pixels
 
 
 @dataclass
@@ -97,79 +187,110 @@ class Canvas:
     color: Color
     pasted: Sequence[tuple[Layer, int, int]] = ()
 
+    @property
+    def content(self) -> Content | None:
+        window = whole(self)
+        if top := self._covering(window):
+            layer, x, y = top
+            below = content_of(layer)
+            return below and Content(below.window.moved(x, y).within(window), below.padding)
+        parts = [content_window(layer, self.color).moved(x, y) for layer, x, y in self.pasted]
+        return Content(reduce(Window.joined, parts, _NOWHERE).within(window), self.color)
+
     def render(self, window: Window) -> np.ndarray:
-        visible = []
-        for layer, x, y in self.pasted:
-            if not (part := whole(layer).moved(x, y).within(window)).is_empty:
-                visible.append((layer, x, y, part))
-        if visible and visible[-1][3] == window:
-            layer, x, y, _ = visible[-1]
+        if top := self._covering(window):
+            layer, x, y = top
             return layer.render(window.moved(-x, -y))
-        pixels = filled(window.size, self.color)
-        for layer, x, y, part in visible:
-            part.moved(-window.x1, -window.y1).of(pixels)[...] = layer.render(part.moved(-x, -y))
+        self.draw(window, pixels := empty_pixels(window.size))
         return pixels
 
+    def draw(self, window: Window, out: np.ndarray) -> None:
+        """Render into ``out``, which saves a copy."""
+        parts = [whole(layer).moved(x, y).within(window) for layer, x, y in self.pasted]
+        if window not in parts:
+            _fill_around(out, window, parts, self.color)
+        for (layer, x, y), part in zip(self.pasted, parts, strict=True):
+            if part.is_empty:
+                continue
+            if isinstance(layer, (Canvas, Computed)):
+                layer.draw(part.moved(-x, -y), part.of(out, window))
+            else:
+                part.of(out, window)[...] = layer.render(part.moved(-x, -y))
 
-def filled(size: tuple[int, int], color: Color) -> np.ndarray:
-    pixels = empty_pixels(size)
-    if color[0] == color[1] == color[2]:
-        pixels.fill(color[0])
-    else:
-        pixels[:1] = color
-        pixels[1:] = pixels[0]
-    return pixels
+    def _covering(self, window: Window) -> tuple[Layer, int, int] | None:
+        """Return the last entry of ``pasted`` that shows in ``window``, if it fills the window."""
+        for layer, x, y in reversed(self.pasted):
+            if not (part := whole(layer).moved(x, y).within(window)).is_empty:
+                return (layer, x, y) if part == window else None
+        return None
 
 
 @dataclass
-class Blended:
+class Blended(Computed):
     """The mean of two layers of one size, rounded down."""
 
     first: Layer
     second: Layer
 
+    def __post_init__(self) -> None:
+        if (first := content_of(self.first)) and (second := content_of(self.second)):
+            blue, green, red = ((first.padding[i] + second.padding[i]) // 2 for i in range(3))
+            self.content = Content(first.window.joined(second.window), (blue, green, red))
+
     @property
     def size(self) -> tuple[int, int]:
         return self.first.size
 
-    def render(self, window: Window) -> np.ndarray:
-        first, second = self.first.render(window), self.second.render(window)
-        blend = empty_pixels(window.size)
-        return cv2.addWeighted(first, 0.5, second, 0.5, -0.49, blend)
+    def compute(self, window: Window, out: np.ndarray) -> None:
+        cv2.addWeighted(self.first.render(window), 0.5, self.second.render(window), 0.5, -0.49, out)
 
 
 @dataclass
-class Recolored:
+class Recolored(Computed):
     """Adds ``gains`` to the hue, saturation and value of a BGR layer. The hue wraps at 180."""
 
     layer: Layer
     gains: tuple[int, int, int]
 
+    def __post_init__(self) -> None:
+        if not (below := content_of(self.layer)):
+            return
+        x1, y1, x2, y2 = below.window
+        window = Window(x1 - x1 % _RUN_PIXELS, y1, x2 + -x2 % _RUN_PIXELS, y2).within(whole(self))
+        if window != whole(self):
+            run = fill(empty_pixels((_RUN_PIXELS, 1)), below.padding)
+            _add_to_hsv(run, self.gains, run)
+            self.content = Content(window, tuple(run[0, 0].tolist()))
+
     @property
     def size(self) -> tuple[int, int]:
         return self.layer.size
 
-    def render(self, window: Window) -> np.ndarray:
-        source, result = self.layer.render(window), empty_pixels(window.size)
-        band = window.size[0], max(_BAND_PIXELS // window.size[0], 1)
-        # OpenCV wraps a hue above 180 by itself. A hue that would go below 0 needs 180 added.
-        hue_wrap = filled(band, (180, 0, 0)) if self.gains[0] < 0 else None
-        up, down = (_gain_image(band, self.gains, sign) for sign in (1, -1))
-        for top in range(0, len(result), band[1]):
-            rows = result[top : top + band[1]]
-            count = len(cv2.cvtColor(source[top : top + band[1]], cv2.COLOR_BGR2HSV, rows))
-            if hue_wrap is not None and down is not None:
-                below = cv2.compare(rows, down[:count], cv2.CMP_LT)
-                cv2.add(rows, cv2.bitwise_and(below, hue_wrap[:count], below), rows)
-            if up is not None:
-                cv2.add(rows, up[:count], rows)
-            if down is not None:
-                cv2.subtract(rows, down[:count], rows)
-            cv2.cvtColor(rows, cv2.COLOR_HSV2BGR, rows)
-        return result
+    def compute(self, window: Window, out: np.ndarray) -> None:
+        _add_to_hsv(self.layer.render(window), self.gains, out)
+
+
+def _add_to_hsv(source: np.ndarray, gains: Sequence[int], out: np.ndarray) -> None:
+    height, width = source.shape[:2]
+    band = width, min(max(_BAND_PIXELS // width, 1), height)
+    # OpenCV wraps a hue above 180 by itself. A hue that would go below 0 needs 180 added.
+    hue_wrap = fill(empty_pixels(band), (180, 0, 0)) if gains[0] < 0 else None
+    up, down = _gain_image(band, gains, 1), _gain_image(band, gains, -1)
+    for top in range(0, height, band[1]):
+        hsv = cv2.cvtColor(source[top : top + band[1]], cv2.COLOR_BGR2HSV)
+        rows = len(hsv)
+        if hue_wrap is not None and down is not None:
+            below = cv2.compare(hsv, down[:rows], cv2.CMP_LT)
+            cv2.add(hsv, cv2.bitwise_and(below, hue_wrap[:rows], below), hsv)
+        if up is not None:
+            cv2.add(hsv, up[:rows], hsv)
+        if down is not None:
+            cv2.subtract(hsv, down[:rows], hsv)
+        cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR, out[top : top + rows])
 
 
 def _gain_image(size: tuple[int, int], gains: Sequence[int], sign: int) -> np.ndarray | None:
     """Return the gains of one sign as an image. OpenCV 5 adds it 5 times as fast as a scalar."""
     hue, saturation, value = (min(max(sign * gain, 0), 255) for gain in gains)
-    return filled(size, (hue, saturation, value)) if hue or saturation or value else None
+    has_gain = hue or saturation or value
+    return fill(empty_pixels(size), (hue, saturation, value)) if has_gain else None
