@@ -1,16 +1,15 @@
 """A classification dataset on a folder of images."""
 
-import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from mmengine.dataset import BaseDataset
-from mmengine.logging import print_log
 
-from mmbatch.datasets.class_names import number_labels, read_classes
-from mmbatch.datasets.label_list import SPLITS, read_label_list
+from mmbatch.datasets.formats.classification import number_folders, number_list, scan_class_folders
+from mmbatch.datasets.formats.images import check_suffixes
+from mmbatch.datasets.formats.label_list import parse_label_list
 from mmbatch.errors import InputError, check_flag
 from mmbatch.hosts.private_names import require_private_names
 from mmbatch.registry import DATASETS
@@ -42,6 +41,8 @@ class ImageFolder(BaseDataset):
         classes: The class names in the order of their ids, as a list, a text file, a folder of
             class folders or a folder of label maps. If None, they are the sorted names that the
             images have. Default: ``None``.
+        split: If the label list has a column of splits, the one to use, such as ``'train'`` or
+            ``'val'``. A list of several splits needs it. Default: ``None``.
         with_sizes: Whether to read each image's ``width`` and ``height`` from its header, as
             ``group_by_aspect`` needs. Default: ``False``.
         indices: Use only the samples with these indices or, for a number, only the first so many.
@@ -69,6 +70,7 @@ class ImageFolder(BaseDataset):
         ann_file: str | os.PathLike[str] = '',
         data_prefix: str = '',
         classes: Sequence[str] | str | os.PathLike[str] | None = None,
+        split: str | None = None,
         with_sizes: bool = False,
         indices: int | Sequence[int] | None = None,
         **kwargs: Any,
@@ -76,7 +78,7 @@ class ImageFolder(BaseDataset):
         root, prefix, listed = map(os.path.expanduser, (data_root, data_prefix, ann_file or ''))
         self.folder = os.path.normpath(os.path.join(root, prefix))
         self.with_sizes = check_flag('with_sizes', with_sizes)
-        self._classes, self._chosen = classes, indices
+        self._classes, self._split, self._chosen = classes, split, indices
         self._labels = np.empty(0, np.int64)
         self.has_given_classes = False
         require_private_names('ImageFolder')
@@ -95,12 +97,7 @@ class ImageFolder(BaseDataset):
             entries = [entries[index] for index in _resolve_indices(len(entries), self._chosen)]
         names, labels = [name for name, _ in entries], [ids[label] for _, label in entries]
         self._labels = np.array(labels, np.int64)
-        if unsupported := [name for name in names if name.lower().endswith(UNSUPPORTED_SUFFIXES)]:
-            raise InputError(
-                f'{self.folder} holds {len(unsupported):,} images of a kind that mmbatch '
-                f"doesn't read, such as {unsupported[0]}. Convert them to JPEG or PNG, or "
-                'remove them.'
-            )
+        check_suffixes(self.folder, names)
         for transform in self.pipeline.transforms:
             if hasattr(transform, 'check_images'):
                 transform.bind_to(self.pipeline, self)
@@ -143,48 +140,14 @@ class ImageFolder(BaseDataset):
         """Return the (image, label) pairs, the id of each label, and the class names."""
         given = self._metainfo.get('classes') if self._classes is None else self._classes
         self.has_given_classes = given is not None
-        listed = read_label_list(self.ann_file, self.folder) if self.ann_file else None
-        if listed:
-            entries = listed.entries
-            origins = {label: f'Line {n} of {self.ann_file}' for label, n in listed.lines.items()}
-        else:
-            entries = self._scan(classes_given=given is not None)
-            origins = {label: self.folder for _, label in entries}
-        classes = None if given is None else read_classes(given, origins)
-        if listed:
-            listed.check_suspect_labels(classes or ())
-        may_be_ids = listed is not None and not listed.are_texts
-        return entries, *number_labels(origins, classes, may_be_ids=may_be_ids)
-
-    def _scan(self, *, classes_given: bool) -> list[tuple[str, str]]:
-        names = list(walk_images(self.folder))
-        entries = [
-            (name, normalize_accents(name.partition('/')[0])) for name in names if '/' in name
-        ]
-        if not entries:
-            raise InputError(
-                f'{self.folder} has no class folder with an image in it. Lay it out as '
-                '<class>/<image>, or give a label list as ann_file.'
-            )
-        found = {label.lower() for _, label in entries}
-        if found & {'train', 'training'} and found <= SPLITS:
-            raise InputError(
-                f'The folders of {self.folder} are {sorted(found)}, which are splits, not classes. '
-                "Choose one with data_prefix='train'."
-            )
-        if len(found) == 1 and not classes_given and all(n.count('/') > 1 for n, _ in entries):
-            raise InputError(
-                f'{self.folder} has only the folder {entries[0][1]!r}, which holds more folders. '
-                'If those are the classes, add it to data_prefix. If it is the class, give classes.'
-            )
-        if loose := [name for name in names if '/' not in name]:
-            print_log(
-                f'{len(loose):,} images in {self.folder}, such as {loose[0]}, are in no class '
-                'folder and are left out.',
-                'current',
-                logging.WARNING,
-            )
-        return entries
+        if self.ann_file:
+            advice = 'Paths are relative to data_root joined with data_prefix.'
+            listed = parse_label_list(self.ann_file, self.folder, advice)
+            return listed.entries_of(self._split), *number_list(listed, given)
+        if self._split is not None:
+            raise InputError("split needs a label list. Choose a split's folder with data_prefix.")
+        entries = scan_class_folders(self.folder, classes_given=given is not None)
+        return entries, *number_folders(self.folder, entries, given)
 
 
 def _resolve_indices(length: int, indices: Sequence[int] | int) -> list[int]:

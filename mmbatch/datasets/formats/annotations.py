@@ -11,6 +11,8 @@ import numpy as np
 Task = Literal['boxes', 'masks', 'keypoints', 'classification']
 #: COCO's polygons, as [[x, y, x, y, ...], ...], or its run-length mask with 'size' and 'counts'.
 Segmentation = list[list[float]] | dict[str, Any]
+#: A kind of finding, the file that it concerns, and a text that follows the file's name.
+Note = tuple[str, str, str]
 
 NO_IMAGE = 'its image is not listed'
 
@@ -64,7 +66,7 @@ class Annotations:
         class_ids: The export's own id for each of them.
         has_class_names: False if the export gives only ids. The names are then the ids as text.
         keypoint_names: The K names, or none if the export doesn't name K keypoints.
-        notes: Pairs of an image's index and something odd about it, which the reader got round.
+        notes: What the reader left out or got round, each as a kind, a file and a text.
         files: (N,), each image's path.
         label_files: (N,), the path of each image's own label file, or ''.
         image_ids: (N,), the export's ids as int64 or as text. Without ids, the positions.
@@ -94,7 +96,7 @@ class Annotations:
     class_ids: list[int | str]
     has_class_names: bool
     keypoint_names: list[str]
-    notes: list[tuple[int, str]]
+    notes: list[Note]
 
     files: Texts
     label_files: Texts

@@ -1,12 +1,13 @@
 """Reads label lists: text or CSV files with an image's path and its label on each line."""
 
 import csv
-import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mmbatch.datasets.formats.files import MAX_LIST_BYTES, ListedFiles, check_file
+from mmbatch.datasets.formats.split import SPLIT_NAMES
 from mmbatch.errors import InputError
 from mmbatch.storage.image_files import ALL_SUFFIXES
 from mmbatch.storage.text import (
@@ -31,7 +32,14 @@ _LABEL_NAMES = (
     'text',
 )
 _NO_LABEL = re.compile('split|fold|set|subset|width|height|id|index')
-SPLITS = {'train', 'training', 'val', 'valid', 'validation', 'dev', 'eval', 'test', 'testing'}
+_SPLIT_COLUMN = re.compile('(data|dataset)?split(name)?')
+#: Columns of true or false, with the split of the rows that are true and of the others.
+_SPLIT_FLAGS = {
+    re.compile('(is)?train(ing)?(image|img|set)?'): ('train', 'val'),
+    re.compile('isval(id|idation)?|val|validation'): ('val', 'train'),
+    re.compile('(is)?test'): ('test', 'train'),
+}
+_FLAGS = {'1': True, 'true': True, 'yes': True, '0': False, 'false': False, 'no': False}
 _SUFFIX = '|'.join(map(re.escape, ALL_SUFFIXES))
 # A path may hold any separator, so it is the image's suffix that marks where it ends.
 _ENTRY = re.compile(rf"""(["']?)\s*(.+(?:{_SUFFIX}))\s*?\1([\s,;|]+)(.+)""", re.IGNORECASE)
@@ -62,17 +70,37 @@ class LabelList:
     """The contents of a label list.
 
     Attributes:
+        path: The list's file.
         entries: The (image, label) pairs. An image's path is spelled as it is on the disk.
         lines: The number of the first line that has each label.
         are_texts: Whether the labels are the text that the images show. Then '7' is no class id,
             and 'The' is no typo for 'the'.
         suspects: An error message for each label that looks like a mistake.
+        splits: Each entry's split, if a column gives them.
     """
 
+    path: str
     entries: list[tuple[str, str]]
     lines: dict[str, int]
     are_texts: bool
     suspects: dict[str, str]
+    splits: list[str]
+
+    def entries_of(self, split: str | None) -> list[tuple[str, str]]:
+        """Return the entries of ``split``. None takes all, and refuses a list of several splits."""
+        present = list(dict.fromkeys(self.splits))
+        shown = ', '.join(f'{name!r:.40}' for name in present[:8])
+        if split is None and len(present) > 1:
+            raise InputError(
+                f"{self.path} has rows of the splits {shown}. Choose one with the dataset's "
+                "option split, as in split='train', so that no held-out image is trained on."
+            )
+        if split is None:
+            return self.entries
+        if (chosen := _split_name(str(split))) not in present:
+            others = f'Its splits are {shown}.' if present else "It has no column 'split'."
+            raise InputError(f'{self.path} has no row of the split {split!r}. {others}')
+        return [e for e, name in zip(self.entries, self.splits, strict=True) if name == chosen]
 
     def check_suspect_labels(self, classes: Collection[str]) -> None:
         """Raise for a label that looks like a mistake, unless it is one of ``classes``."""
@@ -88,47 +116,13 @@ class _Row(NamedTuple):
     label: str
     #: Whether only spaces separate the label from the path. Its words may then be columns.
     spaced: bool
+    #: All its cells, if it has more than a path and a label.
+    cells: list[str]
 
 
-class ListedFiles:
-    """Finds listed paths on the disk, ignoring letter case. It lists each folder only once."""
-
-    def __init__(self, root: str) -> None:
-        self.root = root
-        self.exact: dict[str, set[str]] = {}
-        self.loose: dict[str, dict[str, list[str]]] = {}
-
-    def find(self, listed: str) -> str | None:
-        folder, slash, name = listed.rpartition('/')
-        if name in self.exact.get(folder + slash, ()):
-            return listed
-        path = os.path.normpath(listed.replace('\\', '/'))
-        if os.path.isabs(path):
-            path = os.path.relpath(path, self.root)
-        found = ''
-        for part in path.split(os.sep):
-            spelled = part if part == '..' else self._spelling(found, part)
-            if spelled is None:
-                return None
-            found += f'{spelled}/'
-        return found[:-1]
-
-    def _spelling(self, folder: str, name: str) -> str | None:
-        if folder not in self.exact:
-            path = os.path.join(self.root, folder)
-            self.exact[folder] = set(os.listdir(path)) if os.path.isdir(path) else set()
-        if name in self.exact[folder]:
-            return name
-        if folder not in self.loose:
-            self.loose[folder] = {}
-            for present in self.exact[folder]:
-                self.loose[folder].setdefault(fold_name(present), []).append(present)
-        matches = self.loose[folder].get(fold_name(name), [])
-        return matches[0] if len(matches) == 1 else None
-
-
-def read_label_list(path: str, folder: str) -> LabelList:
-    """Read the list at ``path``, whose images are in ``folder``."""
+def parse_label_list(path: str, folder: str, advice: str = '') -> LabelList:
+    """Read the list at ``path``. ``advice`` says what to do if its images aren't in ``folder``."""
+    check_file(path, MAX_LIST_BYTES)
     lines = [(number, line) for number, line in read_lines(path) if strip_empty_cells(line)]
     first = next((i for i, (_, line) in enumerate(lines) if _is_a_row(line)), len(lines))
     above, header = lines[:first], None
@@ -140,7 +134,7 @@ def read_label_list(path: str, folder: str) -> LabelList:
                 header = _read_header(line, lines[first][1], f'Line {number} of {path}')
         repeated = above.pop()[1] if header else None  # Concatenated lists repeat it.
         body = [each for each in lines[first:] if each[1] != repeated]
-        rows = list(_rows(body, header, files, path))
+        rows = list(_rows(body, header, files, path, advice))
     except csv.Error as error:
         raise InputError(f"Can't read {path} as a table: {error}.") from error
     first_lines = {row.label: row.number for row in reversed(rows)}
@@ -151,7 +145,30 @@ def read_label_list(path: str, folder: str) -> LabelList:
         raise InputError(f"{path} lists no image. Each line must be like 'cats/001.jpg 3'.")
     are_texts = header is not None and header.names[header.label] == 'text'
     suspects = {} if are_texts else dict(_suspect_labels(rows, path))
-    return LabelList([(row.image, row.label) for row in rows], first_lines, are_texts, suspects)
+    splits = _splits(rows, header) if header and not header.is_plain else []
+    entries = [(row.image, row.label) for row in rows]
+    return LabelList(path, entries, first_lines, are_texts, suspects, splits)
+
+
+def _splits(rows: list[_Row], header: Header) -> list[str]:
+    """Return each row's split, from a column that is known by its title or by its values."""
+    for index, title in enumerate(header.names):
+        if index in (header.file, header.label):
+            continue
+        cells = [row.cells[index] if index < len(row.cells) else '' for row in rows]
+        names = {cell: _split_name(cell) for cell in set(cells)}
+        values = set(names.values())
+        for pattern, (true, false) in _SPLIT_FLAGS.items():
+            if pattern.fullmatch(title) and values <= _FLAGS.keys():
+                return [true if _FLAGS[names[cell]] else false for cell in cells]
+        holds_splits = len(values & {'train', 'trainval', 'val', 'test'}) >= min(2, len(values))
+        if _SPLIT_COLUMN.fullmatch(title) or (holds_splits and len(values) <= 8):
+            return [names[cell] for cell in cells]
+    return []
+
+
+def _split_name(cell: str) -> str:
+    return SPLIT_NAMES.get(name := fold_name(cell), name)
 
 
 def _is_a_row(line: str) -> bool:
@@ -162,11 +179,12 @@ def _is_a_row(line: str) -> bool:
 
 
 def _rows(
-    lines: list[tuple[int, str]], header: Header | None, files: ListedFiles, path: str
+    lines: list[tuple[int, str]], header: Header | None, files: ListedFiles, path: str, advice: str
 ) -> Iterator[_Row]:
     seen: dict[str, str] = {}
     for number, line in lines:
-        cells = _split_row(line, header) if header and not header.is_plain else _split_line(line)
+        row = _cells(line, header.separator) if header and not header.is_plain else []
+        cells = _split_row(row, header) if header and row else _split_line(line)
         image = files.find(cells[0]) if cells else None
         if image is None and line.lstrip().startswith('#') and not _MISSING.match(line):
             continue
@@ -175,7 +193,7 @@ def _rows(
         if image is None:
             raise InputError(
                 f'Line {number} of {path} names {cells[0][:200]!r}, which is not in {files.root}. '
-                'Paths are relative to data_root joined with data_prefix.'
+                f'{advice}'
             )
         label = cells[1] if cells[1].isdecimal() else normalize_name(cells[1])
         if seen.setdefault(image, label) != label:
@@ -183,7 +201,7 @@ def _rows(
                 f'Line {number} of {path} labels {image} {label!r}, but an earlier line labels it '
                 f'{seen[image]!r}. Keep one.'
             )
-        yield _Row(number, image, label, cells[2] and header is None)
+        yield _Row(number, image, label, cells[2] and header is None, row)
 
 
 def _split_line(line: str) -> tuple[str, str, bool] | None:
@@ -203,8 +221,7 @@ def _split_line(line: str) -> tuple[str, str, bool] | None:
     return image, label, not separator
 
 
-def _split_row(line: str, header: Header) -> tuple[str, str, bool] | None:
-    cells = _cells(line, header.separator)
+def _split_row(cells: list[str], header: Header) -> tuple[str, str, bool] | None:
     if len(cells) <= max(header.file, header.label) or any(cells[len(header.names) :]):
         return None
     if header.separator == ' ' and len(cells) < len(header.names):  # Any cell may be the lost one.
@@ -261,7 +278,7 @@ def _suspect_labels(rows: list[_Row], path: str) -> Iterator[tuple[str, str]]:
             problem = 'stands for a missing value. Label the image or remove the line'
         elif re.fullmatch(r'\[.*\]', row.label) or (len(parts) > 1 and set(parts) <= firsts.keys()):
             problem = 'is several labels. Keep one'
-        elif row.spaced and len(words) > 1 and (len(lengths) == 1 or words[-1].lower() in SPLITS):
+        elif row.spaced and len(words) > 1 and (len(lengths) == 1 or words[-1].lower() in SPLIT_NAMES):
             problem = "may be several columns. Add a header that names 'file', 'label' and the rest"
         else:
             continue

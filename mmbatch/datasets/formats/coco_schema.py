@@ -1,0 +1,65 @@
+"""The fields of a COCO file that are decoded. Others are skipped, which saves time and memory.
+
+A field takes any value, so that a wrong one can be named later. One that is left out is ``...``.
+"""
+
+import json
+from typing import Any
+
+import msgspec
+
+from mmbatch.errors import InputError
+
+
+class Image(msgspec.Struct, gc=False):
+    id: Any = ...
+    file_name: Any = ...
+    width: Any = ...
+    height: Any = ...
+    crowd_index: Any = msgspec.field(default=None, name='crowdIndex')
+
+
+class Category(msgspec.Struct, gc=False):
+    id: Any = ...
+    name: Any = ...
+    keypoints: Any = ...
+
+
+class Annotation(msgspec.Struct, gc=False):
+    id: Any = ...
+    image_id: Any = ...
+    category_id: Any = ...
+    bbox: Any = ...
+    area: Any = ...
+    iscrowd: Any = ...
+    ignore: Any = ...
+    keypoints: Any = ...
+    num_keypoints: Any = ...
+    model_labelled: Any = ...
+    #: Left as JSON text. Decoding polygons would take most of the time to read a file.
+    segmentation: msgspec.Raw = msgspec.Raw()
+
+
+class Document(msgspec.Struct):
+    images: list[Image]
+    categories: list[Category] = []
+    annotations: list[Annotation] = []
+
+
+def decode(data: bytes, path: str) -> Document:
+    try:
+        try:
+            return msgspec.json.decode(data, type=Document)
+        except (msgspec.DecodeError, UnicodeError):
+            # Python's parser also takes NaN, which then becomes null, and a byte order mark. Its
+            # errors give the line.
+            return msgspec.json.decode(msgspec.json.encode(json.loads(data)), type=Document)
+    except msgspec.ValidationError as error:
+        raise InputError(
+            f'{path} is not a COCO file, which has lists of "images", "categories" and '
+            f'"annotations": {error}.'
+        ) from error
+    except UnicodeError as error:
+        raise InputError(f'{path} is not UTF-8 text. Save it again as UTF-8.') from error
+    except (ValueError, RecursionError, OverflowError) as error:
+        raise InputError(f"Can't read {path} as JSON: {error}.") from error
