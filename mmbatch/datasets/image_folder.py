@@ -13,9 +13,7 @@ from mmbatch.datasets.formats.label_list import parse_label_list
 from mmbatch.errors import InputError, check_flag
 from mmbatch.hosts.private_names import require_private_names
 from mmbatch.registry import DATASETS
-from mmbatch.storage.image_files import UNSUPPORTED_SUFFIXES, walk_images
 from mmbatch.storage.images import read_image_scale
-from mmbatch.storage.text import normalize_accents
 
 # Only a longer data list is serialised. That saves the workers' memory, but costs a full garbage
 # collection.

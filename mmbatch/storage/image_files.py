@@ -28,8 +28,14 @@ def is_hidden(name: str) -> bool:
     return _SYSTEM_FILES.fullmatch(name) is not None
 
 
-def walk_images(folder: str, _parents: tuple[str, ...] = ()) -> Iterator[str]:
+def walk_images(folder: str) -> Iterator[str]:
     """Yield the images at any depth of ``folder``, sorted, as relative paths with ``/``."""
+    return walk_files(folder, ALL_SUFFIXES)
+
+
+def walk_files(
+    folder: str, suffixes: tuple[str, ...], _parents: tuple[str, ...] = ()
+) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in _parents:  # A symbolic link to a parent folder.
         return
@@ -42,7 +48,7 @@ def walk_images(folder: str, _parents: tuple[str, ...] = ()) -> Iterator[str]:
         if is_hidden(name):
             continue
         if is_folder:
-            inside = walk_images(os.path.join(folder, name), (*_parents, real))
+            inside = walk_files(os.path.join(folder, name), suffixes, (*_parents, real))
             yield from (f'{name}/{path}' for path in inside)
-        elif name.lower().endswith(ALL_SUFFIXES):
+        elif name.lower().endswith(suffixes):
             yield name

@@ -24,7 +24,9 @@ Entry = tuple[str, str]
 def read_class_folders(folder: str) -> Annotations:
     """Read images that lie at ``folder/<class>/<image>``."""
     entries = scan_class_folders(folder, classes_given=False)
-    return _annotations('class_folders', folder, folder, entries, *number_folders(folder, entries, None))
+    return _annotations(
+        'class_folders', folder, folder, entries, *number_folders(folder, entries, None)
+    )
 
 
 def read_label_list(path: str, images: str | None = None, split: str = 'train') -> Annotations:

@@ -36,13 +36,15 @@ def read_coco(path: str, images: str | None = None, split: str = 'train') -> Ann
     folder, files = find_images(path, [image.file_name for image in coco.images], images, split)
     _fill_in_scales(coco, folder, files)
     found = annotations_of(coco, folder, files)
-    keypoints, names = _keypoints_by_name(coco) or (found.keypoints, found.keypoint_names)
+    if union := _keypoints_by_name(coco):
+        counts = (union[0][..., 2] > 0).sum(1)
+        found = replace(found, keypoints=union[0], keypoint_names=union[1], num_keypoints=counts)
     for row in np.flatnonzero(found.has_mask & ~found.boxes.any(1)).tolist():
         if isinstance(polygons := found.segmentation(row), list):
             found.boxes[row], found.has_box[row] = box_around(polygons), True
     # Some tools write an area of 0 for every object.
     areas = np.where(np.isfinite(found.areas) & (found.areas > 0), found.areas, np.nan)
-    return replace(found, areas=areas, keypoints=keypoints, keypoint_names=names)
+    return replace(found, areas=areas)
 
 
 def annotations_of(coco: CocoFile, folder: str, files: Sequence[str]) -> Annotations:

@@ -108,7 +108,9 @@ class CocoFile:
 
     def check_keypoint_count(self, count: int) -> int:
         if count > MAX_KEYPOINTS:
-            raise InputError(f'{self.path} has {count:,} keypoints. The limit is {MAX_KEYPOINTS:,}.')
+            raise InputError(
+                f'{self.path} has {count:,} keypoints. The limit is {MAX_KEYPOINTS:,}.'
+            )
         return count
 
     def _indices(self, entries: Sequence[Any], ids: list[Any]) -> np.ndarray:

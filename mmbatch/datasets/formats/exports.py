@@ -76,12 +76,14 @@ def _splits_at(path: str, task: Task | None) -> _Splits:
     if name.endswith('.json'):
         return {None: Split('coco', path)}
     if name.endswith(_LIST_SUFFIXES) and os.path.isfile(path):
-        is_yolo = task != 'classification' and name.endswith('.txt') and yolo_layout.is_image_list(path)
+        is_yolo = (
+            task != 'classification' and name.endswith('.txt') and yolo_layout.is_image_list(path)
+        )
         format = 'voc' if voc.is_image_set(path) else 'yolo' if is_yolo else 'label_list'
         return {None: Split(format, path)}
     raise InputError(
         f"{path} is in no format that mmbatch reads. Give an export's folder, a COCO .json file, a "
-        "YOLO data.yaml with `names`, or a .txt or .csv list. An archive must be unpacked first."
+        'YOLO data.yaml with `names`, or a .txt or .csv list. An archive must be unpacked first.'
     )
 
 
@@ -104,9 +106,10 @@ def _splits_in_folder(folder: str, task: Task | None, depth: int = 3) -> _Splits
         return splits
     names = list_folder(folder)
     folders = [name for name in names if os.path.isdir(os.path.join(folder, name))]
-    named = _by_split(os.path.join(folder, name) for name in folders if _is_a_split(name))
-    # A class may be called 'train', but it has other classes beside it, and holds only images.
-    if depth and named and (len(named) > 1 or not _holds_only_images(*named.values())):
+    named = _split_folders(folder)
+    # A class may be called 'train', but then the folders here hold only images.
+    paths = (os.path.join(folder, name) for name in folders)
+    if depth and named and (len(named) > 1 or not any(map(_holds_only_images, paths))):
         return {name: _split_in_folder(path, name, task, depth - 1) for name, path in named.items()}
     has_images = any(name.lower().endswith(ALL_SUFFIXES) for name in names)
     if depth and len(folders) == 1 and not has_images:  # As an unpacked archive has.
@@ -114,7 +117,9 @@ def _splits_in_folder(folder: str, task: Task | None, depth: int = 3) -> _Splits
         if task not in (None, 'classification') or not _holds_only_images(inner):
             return _splits_in_folder(inner, task, depth - 1)
     classes = (name for name in folders if name.lower() != 'images')
-    if task in (None, 'classification') and any(any(walk_images(os.path.join(folder, name))) for name in classes):
+    if task in (None, 'classification') and any(
+        any(walk_images(os.path.join(folder, name))) for name in classes
+    ):
         return {None: Split('class_folders', folder)}
     wanted = 'class folders' if task == 'classification' else 'COCO, YOLO or Pascal VOC labels'
     raise InputError(
@@ -144,29 +149,28 @@ def _holds_only_images(folder: str) -> bool:
 
 
 def _detection_splits(folder: str, task: Task | None) -> _Splits:
-    if data_file := yolo_layout.data_file_in(folder):
-        if yolo_layout.split_paths(data_file) or not yolo_layout.has_labels(folder):
-            return _yolo_splits(data_file)
+    data_file = yolo_layout.data_file_in(folder)
+    if data_file and yolo_layout.split_paths(data_file):
+        return _yolo_splits(data_file)
     if files := _coco_files(folder, task):
         named = _by_split(files)
         return _of_format('coco', named or {None: _only(files)})
     if labels := voc.labels_in(folder):
         sets = subfolder(folder, 'imagesets/main', 'imagesets')
         named = _by_split(_lists_in(sets)) if sets else {}
-        if not named and (name := next(filter(_is_a_split, list_folder(labels)), None)):
-            if os.path.isdir(os.path.join(labels, name)):
-                raise InputError(
-                    f"{labels} has a folder for each split. Give each as the source's `train` or "
-                    '`val`, with `images`.'
-                )
-        return _of_format('voc', named or {None: folder})
+        return _of_format('voc', named or _split_folders(labels) or {None: folder})
     if lists := _by_split(filter(yolo_layout.is_image_list, _lists_in(folder))):
         return _of_format('yolo', lists)
     if not yolo_layout.has_labels(folder):
         return {}
-    images = subfolder(folder, 'images') or folder
-    named = _by_split(os.path.join(images, n) for n in list_folder(images) if _is_a_split(n))
-    return _of_format('yolo', {n: p for n, p in named.items() if os.path.isdir(p)} or {None: folder})
+    return _of_format(
+        'yolo', _split_folders(subfolder(folder, 'images') or folder) or {None: folder}
+    )
+
+
+def _split_folders(folder: str) -> dict[str | None, str]:
+    paths = (os.path.join(folder, name) for name in list_folder(folder) if _is_a_split(name))
+    return _by_split(filter(os.path.isdir, paths))
 
 
 def _of_format(format: str, paths: dict[str | None, str]) -> _Splits:
@@ -201,7 +205,9 @@ def _only(paths: list[str]) -> str:
 
 def _coco_files(folder: str, task: Task | None) -> list[str]:
     folders = filter(None, (folder, subfolder(folder, *ANNOTATION_FOLDERS)))
-    names = [(each, n) for each in folders for n in list_folder(each) if n.lower().endswith('.json')]
+    names = [
+        (each, n) for each in folders for n in list_folder(each) if n.lower().endswith('.json')
+    ]
     paths = [os.path.join(*pair) for pair in names if _OTHER_TASKS.isdisjoint(words_of(pair[1]))]
     paths = list(filter(_names_images, paths[:_MAX_JSON_FILES]))
     is_pose = task == 'keypoints'
@@ -211,8 +217,12 @@ def _coco_files(folder: str, task: Task | None) -> list[str]:
 
 def _names_images(path: str) -> bool:
     """Return whether a JSON file has COCO's key "file_name"."""
-    if os.path.isfile(path):
-        with suppress(OSError, ValueError), open(path, 'rb') as file:
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return data.find(b'"file_name"') >= 0 or data.find(b'\0', 0, 4) >= 0
+    if not os.path.isfile(path):
+        return False
+    with (
+        suppress(OSError, ValueError),
+        open(path, 'rb') as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        return data.find(b'"file_name"') >= 0 or data.find(b'\0', 0, 4) >= 0  # Or UTF-16.
     return False

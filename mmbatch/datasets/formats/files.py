@@ -52,6 +52,16 @@ def subfolder(folder: str, *names: str) -> str | None:
     return next(filter(os.path.isdir, found), None)
 
 
+def mirror_folder(folder: str, names: tuple[str, ...], others: tuple[str, ...]) -> str | None:
+    """Return 'a/labels/train' for 'a/images/train': one of ``others`` replaces one of ``names``."""
+    parts = folder.split(os.sep)
+    for index in reversed(range(1, len(parts))):
+        if parts[index].lower() in names:
+            paths = ('/'.join([other, *parts[index + 1 :]]) for other in others)
+            return subfolder(os.sep.join(parts[:index]) or os.sep, *paths)
+    return None
+
+
 def path_endings(path: str) -> Iterator[str]:
     """Yield 'a/b/c', 'b/c' and 'c' for a path or address that was written on another machine."""
     for spelling in dict.fromkeys((path, unquote(path).replace('?d=', '/'))):

@@ -278,7 +278,11 @@ def _suspect_labels(rows: list[_Row], path: str) -> Iterator[tuple[str, str]]:
             problem = 'stands for a missing value. Label the image or remove the line'
         elif re.fullmatch(r'\[.*\]', row.label) or (len(parts) > 1 and set(parts) <= firsts.keys()):
             problem = 'is several labels. Keep one'
-        elif row.spaced and len(words) > 1 and (len(lengths) == 1 or words[-1].lower() in SPLIT_NAMES):
+        elif (
+            row.spaced
+            and len(words) > 1
+            and (len(lengths) == 1 or words[-1].lower() in SPLIT_NAMES)
+        ):
             problem = "may be several columns. Add a header that names 'file', 'label' and the rest"
         else:
             continue

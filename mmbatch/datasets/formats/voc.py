@@ -16,6 +16,7 @@ from mmbatch.datasets.formats.files import (
     ListedFiles,
     check_file,
     list_folder,
+    mirror_folder,
     read_bytes,
     subfolder,
 )
@@ -73,8 +74,7 @@ def find_files(path: str, images: str | None) -> VocFiles:
     if (labels := labels_in(root)) is None:
         raise InputError(f'{root} has no XML files, and no folder Annotations with some.')
     names = list(walk_files(labels, ('.xml',)) if root == path else _listed(path, labels))
-    parent, name = os.path.split(labels)
-    beside = subfolder(parent, *_IMAGE_FOLDERS) if name.lower() in _LABEL_FOLDERS else None
+    beside = mirror_folder(labels, _LABEL_FOLDERS, _IMAGE_FOLDERS)
     return VocFiles(labels, list(dict.fromkeys(names)), images or beside or root)
 
 
@@ -122,7 +122,9 @@ def read_voc(path: str, images: str | None = None) -> Annotations:
         ids=np.array([number for count in counts for number in range(1, count + 1)], np.int64),
         classes=np.array([names.get(each.name, -1) for each in objects], np.int64),
         # Many tools count from 0, and their 0 stays on the image. Fractions stay, to be reported.
-        boxes=np.where((boxes >= 1) & (boxes.max(1, keepdims=True, initial=0) > 1), boxes - 1, boxes),
+        boxes=np.where(
+            (boxes >= 1) & (boxes.max(1, keepdims=True, initial=0) > 1), boxes - 1, boxes
+        ),
         has_box=np.array([each.box is not None for each in objects], bool),
         is_crowd=np.array([each.is_difficult for each in objects], bool),
     )
@@ -142,7 +144,9 @@ def _pair_with_images(found: VocFiles, is_whole: bool) -> tuple[dict[str, _Recor
         if len(matches) > 1:
             named = [f for f in matches if os.path.basename(f) == record.file_name]
             if len(named) != 1:
-                raise InputError(f'{record.path} could belong to {matches[0]} or to {matches[1]}. Keep one.')
+                raise InputError(
+                    f'{record.path} could belong to {matches[0]} or to {matches[1]}. Keep one.'
+                )
             matches = named
         if not matches:
             notes.append(('no_image', record.path, 'has no image, and is left out'))
@@ -185,7 +189,9 @@ def _read_record(path: str) -> _Record:
     try:
         root: Element = ElementTree.fromstring(read_bytes(path, MAX_LABEL_BYTES).lstrip())
     except DefusedXmlException as error:
-        raise InputError(f'{path} declares XML entities, which are not read. Remove them.') from error
+        raise InputError(
+            f'{path} declares XML entities, which are not read. Remove them.'
+        ) from error
     except InputError:
         raise
     except (ParseError, ValueError, LookupError) as error:

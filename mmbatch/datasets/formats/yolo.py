@@ -28,7 +28,11 @@ def read_yolo(path: str, images: str | None = None, split: str = 'train') -> Ann
     listed = [file[len(folder) :].lstrip(os.sep) for file in found.labels]
     scales, notes = read_scales(folder, listed)
     notes += [('no_image', file, 'has no image, and is left out') for file in found.strays]
-    kept = [each for each in zip(listed, found.labels.values(), scales.tolist(), strict=True) if each[2][0]]
+    kept = [
+        each
+        for each in zip(listed, found.labels.values(), scales.tolist(), strict=True)
+        if each[2][0]
+    ]
     image, lines, classes, boxes, areas, polygons = [], [], [], [], [], []
     for index, (_, label_file, scale) in enumerate(kept):
         if label_file:

@@ -17,6 +17,7 @@ from mmbatch.datasets.formats.files import (
     ListedFiles,
     check_file,
     list_folder,
+    mirror_folder,
     path_endings,
     read_bytes,
     subfolder,
@@ -88,23 +89,27 @@ def split_paths(data_file: str) -> dict[str, list[str]]:
 
 
 def find_path(data_file: str, written: str) -> str:
-    """Find a split's folder or list. The data.yaml may come from another machine.
-
-    Roboflow also writes '../train/images' for a folder that lies beside the file.
-    """
-    folder, root = os.path.dirname(data_file), _load(data_file).get('path', '')
-    root, written = (str(p).strip().replace('\\', '/') if isinstance(p, str) else '' for p in (root, written))
-    # The export's own folders come first: another export may lie at the path as it is written.
-    beside = [re.sub(r'^(\.\./)+', '', written)] if written.startswith('../') and not root else []
+    """Find a split's folder or list. The data.yaml may come from another machine."""
+    folder, root = os.path.dirname(data_file), _load(data_file).get('path')
+    root, written = _with_slashes(root if isinstance(root, str) else ''), _with_slashes(written)
+    files = ListedFiles(folder)
+    # Roboflow writes '../train/images' for a folder that lies beside the file. Another export may
+    # lie at that path.
+    others = (_with_slashes(each) for paths in split_paths(data_file).values() for each in paths)
+    if not root and any(each.startswith('../') and files.find(each[3:]) for each in others):
+        written = written.removeprefix('../')
     roots = [os.path.expanduser(root), '', *path_endings(root)]
     exact = [os.path.join(each, os.path.expanduser(written)) for each in roots]
     # A bare 'images' would take the images of every split.
     endings = [end for end in path_endings(written) if split_in(end) or not split_in(written)]
-    files = ListedFiles(folder)
-    for path in (*beside, *exact, *endings):
+    for path in (*exact, *endings):
         if found := '.' if os.path.normpath(path) == '.' else files.find_as_written(path):
             return os.path.normpath(os.path.join(folder, found))
     raise InputError(f'{data_file} names {written:.200}, which does not exist. Correct the path.')
+
+
+def _with_slashes(path: str) -> str:
+    return path.strip().replace('\\', '/')
 
 
 def find_class_file(path: str) -> str:
@@ -151,19 +156,11 @@ def read_class_names(path: str) -> tuple[dict[int, str], bool]:
 
 def labels_folder(images: str) -> str | None:
     """Return the folder that mirrors ``images``, with 'labels' for its last 'images'."""
-    return _mirror(images, ('images', 'jpegimages'), 'labels')
+    return mirror_folder(images, ('images', 'jpegimages'), ('labels',))
 
 
 def images_folder(labels: str) -> str | None:
-    return _mirror(labels, ('labels',), 'images')
-
-
-def _mirror(folder: str, names: tuple[str, ...], other: str) -> str | None:
-    parts = folder.split(os.sep)
-    for index in reversed(range(1, len(parts))):
-        if parts[index].lower() in names:
-            return subfolder(os.sep.join(parts[:index]) or os.sep, '/'.join([other, *parts[index + 1 :]]))
-    return None
+    return mirror_folder(labels, ('labels',), ('images', 'jpegimages'))
 
 
 @dataclass(frozen=True)
