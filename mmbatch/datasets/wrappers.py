@@ -60,6 +60,17 @@ def inner_index(wrapper: object, index: int) -> int:
     return index if indices is None else int(indices[index])
 
 
+def leaf_at(dataset: object, index: int) -> Any:
+    """Return the leaf that holds the sample ``index`` of ``dataset``."""
+    for layer in wrapper_chain(dataset):
+        index = inner_index(layer, index)
+    for part in concat_parts(layer):
+        if index < len(part):
+            return leaf_at(part, index)
+        index -= len(part)
+    return layer
+
+
 def find_layout(dataset: Any) -> Layout:
     """Return which indices of ``dataset`` belong to which source."""
     if has_class_name(dataset, '_SlicedDataset'):

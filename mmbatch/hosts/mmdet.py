@@ -1,4 +1,4 @@
-"""The table for mmdet."""
+"""The tables for mmdet."""
 
 from mmbatch.hosts.host import Host
 
@@ -39,3 +39,21 @@ HOST = Host(
         'unread': 'instances seg_map_path',
     },
 )
+#: The heads out of whose loss ``mmbatch.models.class_masking`` can keep a class, by where their
+#: class logits are. Those of all but ``'rois'`` are the first thing that ``forward`` returns.
+MASKED_HEADS = {
+    # One map for each level.
+    'maps': 'ATSSHead CenterNetUpdateHead DDODHead FCOSHead FoveaHead FSAFHead GFLHead RetinaHead '
+    'RetinaSepBNHead RTMDetHead RTMDetInsHead RTMDetInsSepBNHead RTMDetSepBNHead SSDHead YOLOFHead',
+    # Likewise, and the third result is the objectness.
+    'objectness': 'YOLOXHead',
+    # One row for each query of each decoder layer.
+    'queries': 'ConditionalDETRHead DABDETRHead DeformableDETRHead DETRHead',
+    # Likewise, and the last of ``cls_branches`` classifies the encoder's output.
+    'encoder': 'DINOHead',
+    # In the head ``bbox_head`` of each stage, which follows that stage's ``bbox_roi_extractor``.
+    'rois': 'CascadeRoIHead DynamicRoIHead HybridTaskCascadeRoIHead MaskScoringRoIHead '
+    'PointRendRoIHead StandardRoIHead',
+    # One row for each RoI.
+    'rows': 'BBoxHead ConvFCBBoxHead Shared2FCBBoxHead Shared4Conv1FCBBoxHead',
+}

@@ -22,6 +22,7 @@ from mmbatch.datasets.pipelines import (
     with_nested,
 )
 from mmbatch.datasets.source_names import SourceMarker
+from mmbatch.datasets.unlabelled import follow_mixing, load_marked, maskable_classes
 from mmbatch.datasets.wrappers import leaf_datasets
 from mmbatch.errors import InputError
 from mmbatch.loading.damaged_files import damaged_file, replacement_indices
@@ -90,6 +91,7 @@ class PlannedDataset(Dataset[Any]):
     model_resizes: bool
     partners: Partners | None
     _marker: SourceMarker
+    _maskable: np.ndarray | None
     _settings: SpeedSettings
     _skips_damaged: bool
     _may_hold_out: bool
@@ -103,7 +105,7 @@ class PlannedDataset(Dataset[Any]):
     ) -> None:
         self.dataset = ALL_DATASETS.build(dataset) if isinstance(dataset, dict) else dataset
         self.model_resizes = model_resizes
-        self._marker = SourceMarker(self.dataset)
+        self._marker, self._maskable = SourceMarker(self.dataset), None
         self._settings = SpeedSettings(swap=False)
         self._skips_damaged = self._may_hold_out = False
         self.partners = self._cache = self._traced = self._seeder = self._patch_count = None
@@ -132,6 +134,9 @@ class PlannedDataset(Dataset[Any]):
         """
         bind_transforms(self)
         follow_shares(self, plan.shares, self._settings.recent_partners)
+        self._maskable = maskable_classes(self) if self._skips_damaged else None
+        if self._maskable is not None:
+            follow_mixing(self)
         self._traced = self._seeder = None
         self._may_hold_out = may_hold_out(plan)
         if self._cache is None and self._skips_damaged:
@@ -253,7 +258,8 @@ class PlannedDataset(Dataset[Any]):
             self._traced = swapped_dataset(self.dataset)
         token = current_sample.set(context)
         try:
-            sample = (self._traced if self._settings.swap else self.dataset)[context.index]
+            dataset = self._traced if self._settings.swap else self.dataset
+            sample = load_marked(lambda: dataset[context.index], self._maskable)
         finally:
             current_sample.reset(token)
         self._marker.mark(sample, context.index)

@@ -4,6 +4,7 @@ A partner is an extra sample that a mixing transform, such as Mosaic or MixUp, f
 """
 
 from collections.abc import Callable, MutableMapping
+from functools import partial
 from inspect import getattr_static
 from typing import Any
 
@@ -13,11 +14,13 @@ from mmengine.registry import TRANSFORMS as ALL_TRANSFORMS
 
 from mmbatch.context import SampleContext, current_sample
 from mmbatch.datasets.pipelines import has_results_cache, own_transforms, with_nested
+from mmbatch.datasets.unlabelled import class_sets_of, current_parts, maskable_classes
 from mmbatch.datasets.wrappers import (
     concat_parts,
     inner_index,
     is_same_dataset,
     iter_datasets,
+    leaf_at,
     wrapper_chain,
 )
 from mmbatch.errors import InputError, InputTypeError
@@ -31,6 +34,8 @@ _SUPPORTED = (
     'Use MultiImageMixDataset around the joined sources, or give a ConcatDataset subclass a '
     "Compose named `pipeline` and set results['dataset'] = self."
 )
+#: How often to draw a partner that labels the sample's classes: a recent one, and then any.
+_RECENT_TRIES, _TRIES = 32, 10_000
 
 
 @TRANSFORMS.register_module()
@@ -102,14 +107,17 @@ def unwrapped(transform: object) -> object:
 def follow_shares(dataset: Any, shares: Shares | None, takes_recent: bool = False) -> bool:
     """Make the transforms that mix across ``dataset`` follow ``shares``. Return whether any do.
 
-    A source that mixes only its own samples can't change the shares, so it is left alone.
+    A source that mixes only its own samples can't change the shares, so it is left alone. If the
+    sources label different classes, partners are also kept to those that label the sample's.
 
     Args:
         takes_recent: Whether all mixing transforms, also those of a single source, take their
             partners from the rank's recent draws.
     """
     context = SampleContext(None, dataset=dataset, partners=Partners(shares) if shares else None)
-    if shares and has_class_name(dataset, 'PlannedDataset'):
+    is_planned = has_class_name(dataset, 'PlannedDataset')
+    by_classes = is_planned and maskable_classes(dataset) is not None
+    if is_planned and (shares or by_classes):
         dataset.partners = context.partners
         require_private_names('planned partners')
         if hasattr(core := wrapper_chain(dataset)[-1], '_rand_another'):
@@ -117,7 +125,7 @@ def follow_shares(dataset: Any, shares: Shares | None, takes_recent: bool = Fals
     found, owners = False, iter_datasets(dataset) if takes_recent else wrapper_chain(dataset)
     for transform in with_nested([t for owner in owners for t in own_transforms(owner)]):
         name = _fetching_method(transform)
-        if name and (takes_recent or (shares and not shares.is_natural)):
+        if name and (takes_recent or by_classes or (shares and not shares.is_natural)):
             # Don't wrap the transform: hooks find it by its class, and change its options.
             vars(transform).setdefault(name, _PlannedMethod(transform, name))
         for method in planned_methods(transform):
@@ -170,7 +178,7 @@ class _PlannedMethod:
         is_planned = context is not None and _has_shares_over(context, dataset)
         if not is_planned and dataset is not None:
             self.check_unplanned(dataset, context)
-        if context is None or not (is_planned or _takes_recent(context)):
+        if context is None or not (is_planned or _takes_recent(context) or current_parts.get()):
             return method(argument)
         source = _PartnerSource(dataset, context)
         if picks_indices:
@@ -231,7 +239,7 @@ class _PartnerSource:
 
     def _draw(self) -> int:
         context, dataset = self._context, self._dataset
-        return recent_index(dataset) if _takes_recent(context) else _draw(context, dataset)
+        return recent_index(dataset) if _takes_recent(context) else _new_index(context, dataset)
 
 
 class _Refetch:
@@ -241,10 +249,10 @@ class _Refetch:
         self._dataset = dataset
 
     def __call__(self) -> int:
-        context = current_sample.get()
-        if context is None or not _has_shares_over(context, self._dataset):
-            return type(self._dataset)._rand_another(self._dataset)
-        return _draw(context, self._dataset, same_source=True)
+        context, dataset = current_sample.get(), self._dataset
+        if context is None or not _has_shares_over(context, dataset):
+            return _first_admitted(dataset, partial(type(dataset)._rand_another, dataset))
+        return _draw(context, dataset, same_source=True)
 
 
 def _joins_sources(dataset: object) -> bool:
@@ -264,12 +272,36 @@ def _takes_recent(context: SampleContext) -> bool:
 def recent_index(dataset: BaseDataset) -> int:
     """Return one of the rank's recent draws. While there are too few, draw by the shares."""
     context = current_sample.get()
-    recent = context and context.recent
-    if context and recent and (index := recent.draw(dataset, context.index)) is not None:
-        return index
-    if context and _has_shares_over(context, dataset):
-        return _draw(context, dataset)
-    return any_index(context.dataset if context else dataset, dataset)
+    if context is None:
+        return any_index(dataset, dataset)
+    index, recent = None, context.recent
+    for _ in range(_RECENT_TRIES):
+        if recent is None or (index := recent.draw(dataset, context.index)) is None:
+            break
+        if _admits(dataset, index):
+            return index
+    # With spares, a new draw could leave the training fold. The sample masks more classes instead.
+    return index if index is not None and recent and recent.spares else _new_index(context, dataset)
+
+
+def _new_index(context: SampleContext, dataset: BaseDataset) -> int:
+    """Return a partner, drawn by the shares if the plan has any over ``dataset``."""
+    if _has_shares_over(context, dataset):
+        return _first_admitted(dataset, partial(_draw, context, dataset))
+    return _first_admitted(dataset, partial(any_index, context.dataset, dataset))
+
+
+def _first_admitted(dataset: object, draw: Callable[[], int]) -> int:
+    """Draw until a partner labels the sample's classes. If none does, return the last draw."""
+    for _ in range(_TRIES):
+        if _admits(dataset, index := draw()):
+            break
+    return index
+
+
+def _admits(dataset: object, index: int) -> bool:
+    parts = current_parts.get()
+    return parts is None or parts.admit(class_sets_of(leaf_at(dataset, index)))
 
 
 def _draw(context: SampleContext, dataset: object, same_source: bool = False) -> int:

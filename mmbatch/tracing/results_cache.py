@@ -8,6 +8,7 @@ from copy import deepcopy
 import numpy as np
 
 from mmbatch.context import current_sample
+from mmbatch.datasets.unlabelled import admit_entry, stamp_entry
 from mmbatch.tracing.masks import LazyBitmapMasks
 from mmbatch.tracing.sample import Results, make_lazy
 
@@ -20,7 +21,8 @@ class PlannedResultsCache:
 
     One worker loads a whole batch, so the batch's earlier samples are kept, as the host keeps them.
     The other entries would come from earlier batches, which a resumed run has not seen. Each of
-    those is loaded from the plan's recent draws when the transform reads it.
+    those is loaded from the plan's recent draws when the transform reads it. So is one whose source
+    labels other classes than the sample's.
     """
 
     def __init__(self) -> None:
@@ -53,8 +55,9 @@ class PlannedResultsCache:
         return self._length
 
     def __getitem__(self, index: int) -> Results:
-        if index not in self._entries:
+        if index not in self._entries or not admit_entry(self._entries[index]):
             self._entries[index] = entry = self._load_partner()
+            stamp_entry(entry)
             make_lazy(entry, force=True)
             # mmdet converts plain arrays to its box class, but only those of the sample itself.
             if isinstance(boxes := entry['gt_bboxes'], np.ndarray):
@@ -65,6 +68,7 @@ class PlannedResultsCache:
         masks = entry.get('gt_masks')
         if masks is not None and type(masks) is not LazyBitmapMasks:
             entry['gt_masks'] = deepcopy(masks)  # A later transform may change them in place.
+        stamp_entry(entry)
         self._kept.append(entry)
 
     def pop(self, index: int) -> None:

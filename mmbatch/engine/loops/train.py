@@ -5,6 +5,7 @@
 
 import signal
 from abc import abstractmethod
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from mmbatch.context import BatchInfo, use_runner
+from mmbatch.datasets.unlabelled import maskable_classes
 from mmbatch.engine.checkpoint.attributes import AttributeTracker
 from mmbatch.engine.checkpoint.divergence import LossCheckHook
 from mmbatch.engine.checkpoint.hook import save_now, use_safe_checkpoint_hooks
@@ -27,11 +29,17 @@ from mmbatch.engine.loops.plan_log import PlanLogHook
 from mmbatch.engine.loops.preemption import Preemption
 from mmbatch.errors import InputError, check_choice
 from mmbatch.hosts.mmengine.preprocessors import build_listed_augments
-from mmbatch.hosts.mmengine.runner import run_seed, seeds_differ_by_rank, set_nominal_batch_size
+from mmbatch.hosts.mmengine.runner import (
+    run_seed,
+    seeds_differ_by_rank,
+    set_nominal_batch_size,
+    unwrapped_model,
+)
 from mmbatch.hosts.torch import reduce_unused_parameters
 from mmbatch.loading.loader import PlannedLoader
 from mmbatch.loading.seeding import seed_process
 from mmbatch.loading.speed_settings import SpeedSettings
+from mmbatch.models.class_masking import ClassMasking
 from mmbatch.models.label_smoothing import prevent_double_smoothing
 from mmbatch.models.padding import fit_preprocessor
 from mmbatch.plan.hashing import make_key
@@ -64,6 +72,7 @@ class PlannedLoop(BaseLoop):
     _max_iters: int
     _loader: PlannedLoader
     _built_loader: Loader
+    _masking: ClassMasking | None = None
     batch_info: BatchInfo
 
     def __new__(cls, runner: Runner, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -126,6 +135,10 @@ class PlannedLoop(BaseLoop):
         build_listed_augments(self.runner.model)
         fit_preprocessor(self.runner.model, planned.sampler.scales)
         prevent_double_smoothing(self.runner.model, planned.collate_fn)
+        is_real = isinstance(self.runner.model, nn.Module)  # `inspect` has a mock.
+        if self._masking is None and is_real and maskable_classes(planned.dataset) is not None:
+            self._masking = ClassMasking(unwrapped_model(self.runner))
+            self.runner.logger.info("A class that a source doesn't label gets no loss there.")
         self._loader = planned
 
     def run(self) -> nn.Module:
@@ -148,6 +161,8 @@ class PlannedLoop(BaseLoop):
                 runner.call_hook('after_train')
             finally:
                 self._loader.stop_workers()
+                if self._masking:
+                    self._masking.remove_hooks()
         return runner.model
 
     def begin_training(self) -> None:
@@ -215,7 +230,8 @@ class PlannedLoop(BaseLoop):
         known = self._loader.damaged.files
         self._preemption.begin_step(any(path not in known for path in batch_info.damaged))
         self.enter_step(batch_info)
-        self.run_iter(*arguments)
+        with self._masking.step() if self._masking else nullcontext():
+            self.run_iter(*arguments)
         batch_info.check_resized()
         has_new_damage, must_stop = self._preemption.end_step()
         if has_new_damage:

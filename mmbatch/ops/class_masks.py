@@ -1,0 +1,36 @@
+"""Takes classes out of a detector's logits, so that a loss gives them no gradient.
+
+Each ``mask`` broadcasts to the class logits, and is True for a class that is taken out. ``dim`` is
+the axis of the classes. No function waits for the device, and each result is finite in float16.
+"""
+
+import torch
+from torch import Tensor
+
+from mmbatch.ops.devices import at_least_float32
+
+_SIGMOID_OFF, _SOFTMAX_OFF, _TINY = -20.0, -1e4, 1e-12
+
+
+def mask_sigmoid(logits: Tensor, mask: Tensor, dim: int) -> Tensor:
+    """Give the masked classes a score of almost 0, for a head with a sigmoid for each class."""
+    return logits.masked_fill(mask, _SIGMOID_OFF)
+
+
+def mask_softmax(logits: Tensor, mask: Tensor, dim: int) -> Tensor:
+    """Add the masked classes' probability to that of the background, which is the last logit."""
+    classes, background = at_least_float32(logits).split([logits.shape[dim] - 1, 1], dim)
+    joined = torch.cat([classes.detach().masked_fill(~mask, -torch.inf), background], dim)
+    masked = [classes.masked_fill(mask, _SOFTMAX_OFF), joined.logsumexp(dim, keepdim=True)]
+    return torch.cat(masked, dim).to(logits.dtype)
+
+
+def mask_objectness(objectness: Tensor, logits: Tensor, mask: Tensor, dim: int) -> Tensor:
+    """Multiply the probability of an object by the unmasked classes' part of the class scores."""
+    scores = at_least_float32(logits.detach()).sigmoid()
+    kept = scores.masked_fill(mask, 0).sum(dim, keepdim=True) + _TINY
+    masked = scores.masked_fill(~mask, 0).sum(dim, keepdim=True)
+    part, rest = kept / (kept + masked), masked / (kept + masked)
+    # This is logit(sigmoid(objectness) * part), in a form that can't overflow.
+    result = part.log() - torch.logaddexp(rest.log(), -at_least_float32(objectness))
+    return result.to(objectness.dtype)
