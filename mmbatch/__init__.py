@@ -15,6 +15,7 @@ _MODULES = {
     'PlannedLoader': 'loading.loader',
     'PlannedTrainerMixin': 'hosts.transformers',
     'PlannedDataset': 'loading.planned_dataset',
+    'read_image': 'storage.pil_images',
     'named_source': 'datasets.source_names',
     'PlannedPartners': 'samplers.partners',
     'ResizeToPlan': 'transforms.resize_to_plan',
@@ -82,6 +83,7 @@ if TYPE_CHECKING:  # Editors and type checkers see these names, and no others.
     from mmbatch.samplers.multi_scale import MultiScaleSampler as MultiScaleSampler
     from mmbatch.samplers.multi_source import MultiSourceSampler as MultiSourceSampler
     from mmbatch.samplers.partners import PlannedPartners as PlannedPartners
+    from mmbatch.storage.pil_images import read_image as read_image
     from mmbatch.transforms.classification import CenterCrop as CenterCrop
     from mmbatch.transforms.classification import LoadImage as LoadImage
     from mmbatch.transforms.classification import PackClsInputs as PackClsInputs

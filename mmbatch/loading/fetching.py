@@ -18,6 +18,7 @@ from mmbatch.loading.workers import shield_workers
 from mmbatch.plan.hashing import make_key
 from mmbatch.samplers.batch_plan import BatchPlan, PlannedBatch
 from mmbatch.samplers.recent import recent_steps
+from mmbatch.storage.image_cache import inherited_by_workers
 
 NO_BATCH = (
     'The train loader yields no batch. Check that the dataset is not empty, and with '
@@ -48,7 +49,8 @@ class Fetcher:
         reads_recent = self._dataset.reads_recent
         self._batch_sampler.requests = _requests(plan, epoch, start, endless, sent, reads_recent)
         self._generator.manual_seed(make_key(plan.seed, 'workers', plan.rank, epoch))
-        results = iter(self._loader)
+        with inherited_by_workers(self._dataset._cache):
+            results = iter(self._loader)
         while True:
             with nullcontext() if self._loader.num_workers else preserve_rng_state():
                 result = next(results, None)

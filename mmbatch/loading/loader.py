@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from mmbatch.hosts.private_names import require_private_names
 from mmbatch.loading.damaged_files import DamagedFiles
 from mmbatch.loading.fetching import Fetcher
 from mmbatch.loading.fingerprint import dataset_fingerprint
+from mmbatch.loading.loader_cache import LoaderCache
 from mmbatch.loading.planned_dataset import PlannedDataset
 from mmbatch.loading.speed_settings import SpeedSettings
 from mmbatch.plan.batches import PLAN_VERSION
@@ -73,14 +74,16 @@ class PlannedLoader:
             Default: ``None``.
         swap: Whether to run the hosts' pipeline transforms on lazy images, which is faster.
             Default: ``True``.
-        image_cache_gb: The most memory that this rank uses for decoded images. None is a share of
-            the free memory, and 0 turns the cache off. Default: ``None``.
+        image_cache_gb: The memory, in GB, that this rank gives to the cache of decoded images. A
+            machine's ranks pool it in one cache. With None they take up to half of the free memory
+            together, and 0 turns the cache off. Default: ``None``.
         recent_partners: Whether Mosaic and MixUp take their extra samples from this rank's last
             few steps, whose images are still in the cache. Default: ``False``.
         **options: The other arguments of ``DataLoader``, such as ``pin_memory``.
 
     Attributes:
         planned_dataset: The wrapper around ``dataset`` that the workers read.
+        image_cache: Holds the cache of decoded images, from the first pass on.
         in_train_loop: Whether the loader belongs to one of mmbatch's train loops. The loop iterates
             with ``take`` and counts the damaged files. Other passes leave the position alone.
 
@@ -139,7 +142,7 @@ class PlannedLoader:
         if batch_size is not None:
             plan.take_batch_size(batch_size)
         self.sampler, self.planned_dataset, self._dataset = plan, planned, dataset
-        self.speed_settings = settings
+        self.speed_settings, self.image_cache = settings, LoaderCache(image_cache_gb)
         self._had_pipeline = hasattr(dataset, 'pipeline')
         self.batch_sampler: object = plan
         self.damaged = DamagedFiles()
@@ -287,6 +290,14 @@ class PlannedLoader:
         """Stop persistent workers now. The garbage collector would take 5 s for each."""
         self._iterator = None
 
+    def take_over_cache(self, old: 'PlannedLoader') -> None:
+        """Keep the cache of the loader that this one replaces, or free it if the data differs."""
+        if old is not self:
+            old.stop_workers()
+            self.image_cache.take_over(
+                old.image_cache, lambda: self._fingerprint == old._fingerprint
+            )
+
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), '_iterator': None, '_open_passes': {}}
 
@@ -296,10 +307,14 @@ class PlannedLoader:
 
     def _fetcher(self, shared: bool) -> Fetcher:
         """Return the workers for a pass. Only one pass at a time can share the persistent ones."""
+        if self.image_cache.is_outdated:
+            self.stop_workers()  # They started before the process group, with a cache of their own.
         if shared and self._iterator is not None:
             return self._iterator
         self._pass_on_pipeline()
-        self.planned_dataset.prepare(self.sampler, self.num_workers * (self.prefetch_factor or 0))
+        in_flight = self.num_workers * (self.prefetch_factor or 0)
+        open_cache = partial(self.image_cache.open, lambda: self._fingerprint)
+        self.planned_dataset.prepare(self.sampler, in_flight, open_cache)
         persistent = shared and self.persistent_workers
         options = {**options_of(self), 'persistent_workers': persistent}
         fetcher = Fetcher(self.planned_dataset, **options)

@@ -1,6 +1,6 @@
 """The dataset wrapper that loads a planned batch: it seeds each sample and passes on the scale."""
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -126,11 +126,14 @@ class PlannedDataset(Dataset[Any]):
         planned._settings = settings if planned._skips_damaged else replace(settings, swap=False)
         return planned
 
-    def prepare(self, plan: BatchPlan, in_flight: int) -> None:
+    def prepare(
+        self, plan: BatchPlan, in_flight: int, open_cache: Callable[[int, int], ImageCache | None]
+    ) -> None:
         """Bind the pipeline to the plan. Call this before workers start, as hooks may change it.
 
         Args:
             in_flight: The most batches that are being loaded at a time.
+            open_cache: Returns the image cache, given the numbers of samples and of recent images.
         """
         bind_transforms(self)
         follow_shares(self, plan.shares, self._settings.recent_partners)
@@ -139,10 +142,10 @@ class PlannedDataset(Dataset[Any]):
             follow_mixing(self)
         self._traced = self._seeder = None
         self._may_hold_out = may_hold_out(plan)
-        if self._cache is None and self._skips_damaged:
+        if self._skips_damaged:
             steps = recent_steps(plan.batch_size) + in_flight if self.reads_recent else 0
             size = sum(map(len, leaf_datasets(self)))
-            self._cache = self._settings.make_cache(size, 2 * steps * max(plan.batch_sizes))
+            self._cache = open_cache(size, 2 * steps * max(plan.batch_sizes))
 
     @property
     def reads_recent(self) -> bool:

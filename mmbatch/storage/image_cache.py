@@ -1,42 +1,39 @@
-"""A cache of decoded images that a rank's workers share.
+"""The cache of decoded images: decides which images to keep, and where.
 
-The cache is an anonymous file in memory, so it needs no ``/dev/shm`` and is freed when its last
-process exits. The file holds a header, a hash table, the images that are kept permanently, and at
-its end a ring buffer of recent images.
-
-A killed worker can't corrupt or block the cache. The system releases its file lock, and an entry
-becomes visible only when its key is written, which happens last.
+``image_stores.py`` holds the images, and ``loading/loader_cache.py`` opens a loader's cache.
 """
 
-import ctypes
-import mmap
 import os
-import struct
 import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing import context, reduction
-from pathlib import Path
+from contextlib import contextmanager
+from contextvars import ContextVar
+from multiprocessing.context import get_spawning_popen
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
-from mmengine.dist import get_world_size
+
+from mmbatch.storage.free_memory import memory_limits
+from mmbatch.storage.image_stores import KeptImages, RecentImages
+from mmbatch.storage.memory_file import MemoryFile
 
 Decode = Callable[[], np.ndarray | None]
 Select = Callable[[Any], Any]
-#: The header: the bytes and the number of all images offered so far, the bytes kept permanently,
-#: the bytes written to the ring so far, and the ring's length.
-_HEADER = struct.Struct('5Q')
-#: A slot of the hash table: key, offset of the pixels, whether they are in the ring, height, width.
-_ENTRY = struct.Struct('16sQ?II')
-_NO_KEY = bytes(16)
-_CLOSE_ON_EXEC = 1
-_PROBES, _MAX_SLOTS = 8, 2**22
-# Images are kept permanently if the dataset seems at most this many times as large as the cache.
-# Samples often share a file, and even a third of the data is worth keeping.
+# Images are kept if the dataset seems at most this many times as large as the cache. Even a third
+# of the data is worth keeping. For less, the memory does more good as page cache for the files.
 _OVERSIZE = 3
-# The least size assumed for an image when the ring is laid out. The first may be a thumbnail.
-_MIN_IMAGE_BYTES = 2**20
+# The cache grows only while more memory is free than a fraction of all memory, plus a fraction of
+# its own size. The latter covers page tables, which take 0.2% of the cache in each worker.
+_RESERVE_OF_TOTAL, _RESERVE_OF_CACHE = 0.1, 0.25
+_SECONDS_BETWEEN_MEMORY_CHECKS = 0.05
+# Each process counts its hits and misses in its own row, which is one cache line of the CPU.
+_COUNTER_ROWS, _COUNTER_COLUMNS = 64, 8
+_HIT, _MISS = 0, 1
+
+_CACHES: 'WeakSet[ImageCache]' = WeakSet()
+_inherited: ContextVar['ImageCache | None'] = ContextVar('inherited_cache', default=None)
 
 
 def whole(pixels: object) -> object:
@@ -44,49 +41,69 @@ def whole(pixels: object) -> object:
 
 
 class ImageCache:
-    """Keeps all images if the dataset roughly fits, and otherwise only the most recent ones.
+    """One rank's view of the cache, which its workers and threads share.
+
+    It keeps images for all ranks of the machine if the dataset roughly fits. An image that is not
+    kept goes to this rank's ring of recent images. A key is a digest of 16 bytes.
 
     Args:
-        cap: The largest size of the cache, in bytes.
+        share: The bytes that this rank adds to the cache's cap.
         samples: The length of the dataset, from which the cache estimates whether it fits.
-        recent: How many of the latest images are likely to be read again.
-        file: The descriptor of an existing cache to share, or None to make a new one.
+        recent: How many of this rank's latest images are likely to be read again.
+        file: The file of the machine's ``KeptImages``, or None to make one for this rank alone.
+        rank: This rank's number among all ranks of the run.
     """
 
-    def __init__(self, cap: int, samples: int, recent: int, file: int | None = None) -> None:
-        self.cap, self.samples, self.recent = cap, samples, recent
-        self._slots = min(4 * (samples + recent), _MAX_SLOTS, cap // (16 * _ENTRY.size)) + 1
-        self._start = _HEADER.size + self._slots * _ENTRY.size
-        self._file = _memory_file() if file is None else file
-        os.ftruncate(self._file, max(cap, self._start))
-        self._memory = mmap.mmap(self._file, 0, access=mmap.ACCESS_READ)
-        self._latest: tuple[bytes, np.ndarray] | None = None
+    def __init__(
+        self, share: int, samples: int, recent: int, file: MemoryFile | None = None, rank: int = 0
+    ) -> None:
+        self._share, self._samples, self._rank = share, samples, rank
+        self.kept: KeptImages | None = KeptImages(file or KeptImages.create_file(share, samples, 1))
+        self._recent = RecentImages(share // 2, recent) if recent else None
+        self._counter_file = MemoryFile.create(_COUNTER_ROWS * _COUNTER_COLUMNS * 8, writable=True)
+        self._reported = np.zeros(_COUNTER_COLUMNS, np.int64)
+        self._give_share(self.kept)
+        self._start_process()
 
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if hasattr(self, '_file'):
-            close(self._file)
+    def __getstate__(self) -> dict[str, object]:
+        """Only a process that is being spawned gets the memory. Any other copy is closed."""
+        state = {**vars(self), '_counts': None, '_latest': None}
+        closed = {'kept': None, '_recent': None, '_counter_file': None}
+        return state if get_spawning_popen() else state | closed
 
-    def __reduce__(self) -> tuple[Callable[..., 'ImageCache'], tuple[object, ...]]:
-        shared = reduction.DupFd(self._file) if context.get_spawning_popen() else None
-        return _rebuild, (self.cap, self.samples, self.recent, shared)
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if self.kept is not None:
+            self._start_process()
 
     def __contains__(self, key: bytes) -> bool:
-        return self.peek(key) is not None
+        """Whether the image is cached now. This takes no lock, and is not counted as a hit."""
+        kept, recent = self.kept, self._recent
+        is_kept = kept is not None and kept.find(key) is not None
+        return is_kept or (recent is not None and key in recent)
 
     def get(self, key: bytes, decode: Decode, select: Select = whole) -> Any:
         """Return ``select`` of the cached image. On a miss, decode the image and cache it."""
-        if self._latest is not None and self._latest[0] == key:  # mmdet's MixUp reads twice.
-            return select(self._latest[1])
-        with self._locked(shared=True):
-            if found := self._find(key):
-                pixels, in_ring = found
-                return select(pixels).copy() if in_ring else select(pixels)
+        kept, recent, latest = self.kept, self._recent, self._latest
+        if kept is None:
+            return select(decode())
+        if latest is not None and latest[0] == key:  # mmdet's MixUp reads twice.
+            return select(latest[1])
+        if (pixels := kept.find(key)) is not None:
+            self._counts[_HIT] += 1
+            return select(pixels)
+        if recent is not None:
+            copied = recent.read(key, lambda pixels: select(pixels).copy())
+            if copied is not None:
+                self._counts[_HIT] += 1
+                return copied
+        self._counts[_MISS] += 1
         decoded = decode()
         if decoded is None or decoded.dtype != np.uint8 or decoded.shape[2:] != (3,):
             return select(decoded)
         pixels = np.ascontiguousarray(decoded)
         pixels.flags.writeable = False
-        self._put(key, pixels)
+        self._add(kept, key, pixels)
         self._latest = key, pixels
         return select(pixels)
 
@@ -95,129 +112,78 @@ class ImageCache:
 
         An image in the ring may be overwritten at any time, so only its shape is reliable.
         """
-        with self._locked(shared=True):
-            return self._find(key)
+        kept, recent = self.kept, self._recent
+        if kept is not None and (pixels := kept.find(key)) is not None:
+            self._counts[_HIT] += 1
+            return pixels, False
+        return None if recent is None else recent.read(key, lambda pixels: (pixels, True))
 
-    def _find(self, key: bytes) -> tuple[np.ndarray, bool] | None:
-        *_, written, ring = _HEADER.unpack_from(self._memory)
-        for slot in self._slot_offsets(key):
-            found, at, in_ring, height, width = _ENTRY.unpack_from(self._memory, slot)
-            if found == key and not (in_ring and written > at + ring):
-                start = self.cap - ring + at % ring if in_ring else at
-                return np.ndarray((height, width, 3), np.uint8, self._memory, start), in_ring
-        return None
+    def take_hit_rate(self) -> float | None:
+        """Return the hit rate of this rank's processes since the last call, if they read images."""
+        totals = np.frombuffer(self._counter_file, np.int64).reshape(_COUNTER_ROWS, -1).sum(0)
+        counts, self._reported = totals - self._reported, totals
+        return float(counts[_HIT] / counts.sum()) if counts.sum() > 0 else None
 
-    def _put(self, key: bytes, pixels: np.ndarray) -> None:
-        size = pixels.nbytes + -pixels.nbytes % 64
-        with self._locked(shared=False):
-            offered, count, kept, written, ring = _HEADER.unpack_from(self._memory)
-            offered, count, room = offered + size, count + 1, self.cap - self._start
-            free, at = self._free_slot(key, written - ring), None
-            fits = offered / count * self.samples <= _OVERSIZE * room
-            in_ring = not (fits and kept + size <= room - (ring or room // 2 * (self.recent > 0)))
-            wanted_ring = self.recent * max(offered // count, _MIN_IMAGE_BYTES)
-            if free and not in_ring:
-                at, kept = self._start + kept, kept + size
-            elif free and size <= (length := ring or min(room - kept, wanted_ring)):
-                ring = length
-                at = written + (-written % ring if written % ring + size > ring else 0)
-                written = at + size
-            # The header is written first, as it invalidates the entries that will be overwritten.
-            os.pwrite(self._file, _HEADER.pack(offered, count, kept, written, ring), 0)
-            if at is None or not free:
-                return
-            start = self.cap - ring + at % ring if in_ring else at
-            if os.pwrite(self._file, pixels.data, start) == pixels.nbytes:
-                os.pwrite(self._file, _ENTRY.pack(_NO_KEY, at, in_ring, *pixels.shape[:2]), free)
-                os.pwrite(self._file, key, free)
+    def close(self) -> None:
+        """Let go of the images in this process. From now on, every image is decoded."""
+        self.kept = self._recent = self._latest = None
 
-    def _free_slot(self, key: bytes, oldest: int) -> int | None:
-        """Return a free slot's offset, or None if the key is cached or all its slots are taken."""
-        free = None
-        for slot in self._slot_offsets(key):
-            found, at, in_ring, *_ = _ENTRY.unpack_from(self._memory, slot)
-            if found == _NO_KEY or (in_ring and at < oldest):
-                free = free or slot
-            elif found == key:
-                return None
-        return free
+    def _start_process(self) -> None:
+        row = os.getpid() % _COUNTER_ROWS * _COUNTER_COLUMNS
+        self._counts = memoryview(self._counter_file).cast('Q')[row : row + _COUNTER_COLUMNS]
+        self._latest: tuple[bytes, np.ndarray] | None = None
+        self._offered_bytes = self._offered_images = 0
+        self._spare_memory, self._next_memory_check = 0.0, 0.0
+        _CACHES.add(self)
 
-    def _slot_offsets(self, key: bytes) -> list[int]:
-        first = int.from_bytes(key[:8], 'little')
-        return [
-            _HEADER.size + (first + probe) % self._slots * _ENTRY.size for probe in range(_PROBES)
-        ]
+    def _give_share(self, kept: KeptImages) -> None:
+        """Give the machine's store what this rank's ring doesn't need."""
+        kept.set_share(self._rank, max(self._share - (self._recent.cap if self._recent else 0), 1))
 
-    @contextmanager
-    def _locked(self, shared: bool) -> Iterator[None]:
-        import fcntl
+    def _add(self, kept: KeptImages, key: bytes, pixels: np.ndarray) -> None:
+        recent = self._recent
+        if recent is not None and not self._offered_images:
+            recent.choose_length(pixels.nbytes)
+            self._give_share(kept)
+        self._offered_images += 1
+        self._offered_bytes += pixels.nbytes
+        fits = self._offered_bytes / self._offered_images * self._samples <= _OVERSIZE * kept.cap
+        if fits and self._may_grow(kept.size) and kept.add(key, pixels):
+            return
+        if recent is not None and (not recent.is_growing or self._may_grow(0)):
+            recent.add(key, pixels)
 
-        fcntl.lockf(self._file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.lockf(self._file, fcntl.LOCK_UN)
+    def _may_grow(self, size: int) -> bool:
+        """Whether enough memory is free for a store of ``size`` bytes to grow."""
+        if (now := time.monotonic()) >= self._next_memory_check:
+            self._spare_memory = min(
+                free - total * _RESERVE_OF_TOTAL for total, free in memory_limits()
+            )
+            self._next_memory_check = now + _SECONDS_BETWEEN_MEMORY_CHECKS
+        return self._spare_memory > size * _RESERVE_OF_CACHE
 
 
-def is_supported() -> bool:
-    return sys.platform == 'linux' and hasattr(ctypes.CDLL(None), 'memfd_create')
+@contextmanager
+def inherited_by_workers(cache: ImageCache | None) -> Iterator[None]:
+    """Let the processes that this block forks keep ``cache``.
+
+    Any other forked process closes it. Otherwise a process that never reads the cache, such as a
+    persistent validation worker, would keep it in memory after its loader is gone.
+    """
+    token = _inherited.set(cache)
+    try:
+        yield
+    finally:
+        _inherited.reset(token)
 
 
-def _memory_file() -> int:
-    # conda's Python is built without os.memfd_create.
-    file = ctypes.CDLL(None, use_errno=True).memfd_create(b'mmbatch-images', _CLOSE_ON_EXEC)
-    if file < 0:
-        raise OSError(ctypes.get_errno(), "Can't make the image cache. Set image_cache_gb=0")
-    return int(file)
+def _after_fork() -> None:
+    for cache in list(_CACHES):
+        if cache is _inherited.get():
+            cache._start_process()
+        else:
+            cache.close()
 
 
-def _rebuild(cap: int, samples: int, recent: int, shared: Any) -> ImageCache:
-    return ImageCache(cap, samples, recent, shared and shared.detach())
-
-
-#: The fraction of the free memory that the caches of a machine's ranks may take together.
-_MEMORY_FRACTION = 0.25
-#: For cgroups v2 and v1: the files with the limit and the usage, and the name of the page cache.
-_CGROUP_FILES = {
-    '': ('memory.max', 'memory.current', 'inactive_file'),
-    'memory': ('memory.limit_in_bytes', 'memory.usage_in_bytes', 'total_inactive_file'),
-}
-
-
-def default_cap(root: Path = Path('/')) -> int:
-    """Return a rank's default cache size in bytes, within a container's or Slurm job's limits."""
-    free = [_read_stat(root / 'proc/meminfo', 'MemAvailable:') * 1024]
-    with suppress(OSError):
-        for line in (root / 'proc/self/cgroup').read_text().splitlines():
-            _, controller, group = line.split(':', 2)
-            if controller in _CGROUP_FILES:
-                free += _cgroup_free(root, controller, Path(group[1:]))
-    ranks = int(os.environ.get('LOCAL_WORLD_SIZE') or min(get_world_size(), 16))
-    return max(min([int(min(free) * _MEMORY_FRACTION) // ranks, *_process_caps(root)]), 0)
-
-
-def _process_caps(root: Path) -> list[int]:
-    """Return the caps from ``ulimit -f`` and ``-v``, as the cache is one memory-mapped file."""
-    import resource  # Windows lacks it.
-
-    file = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    space = resource.getrlimit(resource.RLIMIT_AS)[0]
-    unmapped = space - _read_stat(root / 'proc/self/status', 'VmSize:') * 1024
-    caps = (file, file), (space, int(unmapped * _MEMORY_FRACTION))
-    return [cap for limit, cap in caps if limit != resource.RLIM_INFINITY]
-
-
-def _cgroup_free(root: Path, controller: str, group: Path) -> list[int]:
-    """Return the free bytes under the limit of a control group, and of each group above it."""
-    limit, use, cached = _CGROUP_FILES[controller]
-    free = []
-    for folder in (root / 'sys/fs/cgroup' / controller / each for each in (group, *group.parents)):
-        with suppress(OSError, ValueError):  # The limit may be 'max'.
-            taken = int((folder / use).read_text()) - _read_stat(folder / 'memory.stat', cached)
-            free.append(int((folder / limit).read_text()) - taken)
-    return free
-
-
-def _read_stat(path: Path, name: str) -> int:
-    words = path.read_text().split() if path.exists() else []
-    return int(words[words.index(name) + 1]) if name in words else 0
+if sys.platform == 'linux':
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,57 +1,93 @@
+import copy
+import hashlib
 import multiprocessing
 import os
 import signal
-from pathlib import Path
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmbatch import ImageFolder, MultiSourceSampler, PlannedLoader
-from mmbatch.storage.cached_images import image_key
-from mmbatch.storage.image_cache import ImageCache, default_cap, is_supported
-from tests.harness.token_runs import write_image
+from mmbatch.storage import image_cache
+from mmbatch.storage.free_memory import Limit
+from mmbatch.storage.image_cache import ImageCache, inherited_by_workers
+from mmbatch.storage.image_stores import KeptImages
+from mmbatch.storage.memory_file import is_supported
+from tests.harness.caches import cache_files, fake_system
 
 pytestmark = pytest.mark.skipif(not is_supported(), reason='the cache needs Linux')
 FORK = multiprocessing.get_context('fork')
+PAGE = os.sysconf('SC_PAGESIZE') if is_supported() else 0
 
 
-def used(cache):
-    """The bytes of memory that it takes."""
-    return os.fstat(cache._file).st_blocks * 512
+def used(*caches):
+    """The bytes of memory that their images take."""
+    stores = [store for cache in caches for store in (cache.kept, cache._recent) if store]
+    descriptors = {store.file.descriptor for store in stores}
+    return sum(os.fstat(descriptor).st_blocks * 512 for descriptor in descriptors)
 
 
 def image(number):
     return np.random.default_rng(number).integers(0, 256, (20 + number % 30, 40, 3), np.uint8)
 
 
-def read(cache, number, decoded=None):
+def key(number):
+    return hashlib.blake2b(str(number).encode(), digest_size=16).digest()
 
+
+def read(cache, number, decoded=None):
     def decode():
         if decoded is not None:
             decoded.append(number)
         return image(number)
 
-    return cache.get(image_key(__file__, number), decode)
+    return cache.get(key(number), decode)
 
 
-@given(st.integers(1, 200_000), st.integers(1, 400), st.integers(0, 20), st.integers(0, 99))
-def test_it_gives_the_right_pixels_and_stays_under_its_cap(cap, samples, recent, seed):
-    cache, kept = ImageCache(cap, samples, recent), []
-    for number in np.random.default_rng(seed).integers(0, samples, 300).tolist():
-        kept.append((number, read(cache, number)))
-    assert all(np.array_equal(pixels, image(number)) for number, pixels in kept)
-    assert used(cache) <= cap + 4096
+def run_workers(cache, *jobs):
+    workers = [FORK.Process(target=job) for job in jobs]
+    with inherited_by_workers(cache):
+        for worker in workers:
+            worker.start()
+    for worker in workers:
+        worker.join(60)
+        worker.kill()
+    return [worker.exitcode for worker in workers]
+
+
+@given(
+    st.lists(st.integers(1, 200_000), min_size=1, max_size=3),
+    st.integers(1, 400),
+    st.integers(0, 20),
+    st.integers(0, 99),
+)
+def test_ranks_get_the_right_pixels_and_stay_under_their_shares(shares, samples, recent, seed):
+    file, results = KeptImages.create_file(10**6, samples, len(shares)), []
+    ranks = [ImageCache(share, samples, recent, file, rank) for rank, share in enumerate(shares)]
+    for step, number in enumerate(np.random.default_rng(seed).integers(0, samples, 300).tolist()):
+        results.append((number, read(ranks[step % len(ranks)], number)))
+    assert all(np.array_equal(pixels, image(number)) for number, pixels in results)
+    assert used(*ranks) <= sum(shares) + (len(ranks) + 2) * PAGE
 
 
 def test_data_that_fits_is_decoded_once_by_all_processes():
     cache, decoded = ImageCache(10**6, 100, 0), []
-    worker = FORK.Process(target=lambda: [read(cache, number) for number in range(100)])
-    worker.start()
-    worker.join()
-    assert not any(read(cache, number, decoded).flags.writeable for number in range(100))
-    assert len(decoded) <= 1  # All of a key's places may be taken.
+    assert run_workers(cache, lambda: [read(cache, number) for number in range(100)]) == [0]
+    assert cache.take_hit_rate() == 0 and cache.take_hit_rate() is None
+    assert all(key(number) in cache for number in range(100)) and key(100) not in cache
+    assert not any(read(cache, number, decoded).flags.writeable for number in range(125))
+    assert decoded == list(range(100, 125)) and cache.take_hit_rate() == 0.8
+
+
+def test_a_sample_may_read_many_files():
+    cache, decoded = ImageCache(10**7, 2, 0), []
+    for number in 2 * list(range(500)):
+        read(cache, number, decoded)
+    assert len(decoded) == 500
 
 
 def test_of_ten_times_too_much_data_only_the_recent_images_are_kept():
@@ -59,7 +95,8 @@ def test_of_ten_times_too_much_data_only_the_recent_images_are_kept():
     cache = ImageCache(400_000, 1000, 20)
     for number in range(1000):
         read(without, number), read(cache, number), read(cache, max(number - 15, 0), decoded)
-    assert len(decoded) < 10 and used(without) < 30_000 and used(cache) <= 400_000 + 4096
+    assert not decoded and used(without) < 10_000 and used(cache) <= 400_000
+    assert key(990) in cache and key(900) not in cache
 
 
 @pytest.mark.parametrize('writes', range(4))
@@ -68,109 +105,92 @@ def test_a_worker_killed_in_mid_write_leaves_no_wrong_image_and_no_lock(writes, 
     def die_at_a_write():
         def write(file, data, at):
             if not next(left):
-                real(
-                    file, bytes(data)[: len(bytes(data)) // 2] if len(bytes(data)) > 99 else b'', at
-                )
+                part = bytes(data)
+                real(file, part[: len(part) // 2] if len(part) > 99 else b'', at)
                 os.kill(os.getpid(), signal.SIGKILL)
             return real(file, data, at)
 
+        cache._offered_images = 1  # So the first write is the image's, and not this rank's share.
+        cache._offered_bytes = 3000
         real, left, os.pwrite = os.pwrite, iter(range(writes, -1, -1)), write
         read(cache, 29)
 
-    cache = ImageCache(20_000, samples, 2)
+    cache = ImageCache(80_000 if samples == 10 else 40_000, samples, 2)
     for number in range(6):
         read(cache, number)
-    (worker := FORK.Process(target=die_at_a_write)).start()
-    worker.join(30)
-    assert worker.exitcode == -signal.SIGKILL or samples == 10
-    for number in (29, *range(6), 29):
+    assert run_workers(cache, die_at_a_write) == [-signal.SIGKILL]
+    for number in (7, 29, *range(8), 29):
         assert np.array_equal(read(cache, number), image(number))
 
 
-def test_workers_that_overwrite_each_other_never_read_a_wrong_image():
+@pytest.mark.parametrize(('cap', 'samples'), [(2 * 10**6, 300), (40_000, 12)], ids=['kept', 'ring'])
+def test_the_threads_of_several_workers_never_read_a_wrong_image(cap, samples):
     def work(seed):
-        for number in np.random.default_rng(seed).integers(0, 12, 1500).tolist():
-            assert np.array_equal(read(cache, number), images[number])
+        for number in np.random.default_rng([seed, os.getpid()]).integers(0, samples, 600).tolist():
+            assert np.array_equal(cache.get(key(number), images[number].copy), images[number])
 
-    cache, images = ImageCache(20_000, 10**6, 2), [image(number) for number in range(12)]
-    workers = [FORK.Process(target=work, args=(seed,)) for seed in range(3)]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join(60)
-    assert [worker.exitcode for worker in workers] == [0, 0, 0]
+    def work_in_threads():
+        sys.setswitchinterval(1e-6)
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(work, range(3)))
 
-
-def first_pixel(results):
-    results['img'][0, 1] = 0  # A transform may write to its image.
-    return int(results['img'][0, 0, 0])
+    cache, images = ImageCache(cap, samples, 2), [image(number) for number in range(samples)]
+    assert run_workers(cache, work_in_threads, work_in_threads) == [0, 0]
+    work(0)
 
 
-@pytest.mark.parametrize('start', ['fork', 'spawn'])
-def test_a_loaders_workers_share_it_and_notice_a_changed_file(tmp_path, start):
-    for number in range(2):
-        write_image(tmp_path / 'a' / f'{number}.png', np.full((200, 200, 3), 7, np.uint8))
-    dataset = ImageFolder(tmp_path, [dict(type='mmbatch.LoadImage'), first_pixel])
-    options = dict(num_workers=1, multiprocessing_context=start, persistent_workers=True)
-    loader = PlannedLoader(dataset, MultiSourceSampler(dataset, 2), collate_fn=sorted, **options)
-    assert list(loader) == [[7, 7]] and used(loader.planned_dataset._cache) >= 2 * 200 * 200 * 3
-    write_image(tmp_path / 'a/1.png', np.full((200, 200, 3), 9, np.uint8))
-    assert list(loader) == [[7, 9]]
-    assert 'memfd:mmbatch-images' in Path('/proc/self/maps').read_text()
+def test_a_worker_that_is_forked_while_a_thread_holds_the_lock_does_not_hang():
+    def hold():
+        with other.kept.file.locked():
+            holding.set(), done.wait()
+
+    cache, other = ImageCache(10**6, 10, 0), ImageCache(10**6, 10, 0)
+    holding, done = threading.Event(), threading.Event()
+    (thread := threading.Thread(target=hold)).start()
+    holding.wait()
+    statuses = run_workers(cache, lambda: read(cache, 0))
+    done.set(), thread.join()
+    assert statuses == [0] and key(0) in cache
 
 
-def test_a_cap_of_0_turns_it_off():
-    loader = PlannedLoader(range(4), MultiSourceSampler(range(4), 2), image_cache_gb=0)
-    assert len(list(loader)) == 2 and loader.planned_dataset._cache is None
+def test_a_copy_or_a_process_that_is_no_worker_decodes_and_holds_no_image():
+    def look():
+        assert np.array_equal(read(cache, 1), image(1)) and key(1) not in cache
+        assert max(cache_files().values()) <= PAGE
+
+    cache = ImageCache(10**6, 100, 5)
+    for number in range(100):
+        read(cache, number)
+    assert run_workers(None, look) == [0]
+    assert key(1) in cache and key(1) not in copy.deepcopy(cache)
 
 
-@pytest.mark.parametrize(
-    ('groups', 'files', 'free'),
-    [
-        ('0::/', {'memory.max': 'max', 'memory.current': '5'}, 8000 * 1024),
-        (
-            '0::/job/step',
-            {
-                'job/memory.max': '5000',
-                'job/memory.current': '3000',
-                'job/memory.stat': 'anon 1\ninactive_file 2000',
-                'job/step/memory.max': 'max',
-            },
-            4000,
-        ),
-        (
-            '4:memory:/docker/x',
-            {'memory/memory.limit_in_bytes': '9000', 'memory/memory.usage_in_bytes': '1000'},
-            8000,
-        ),
-    ],
-    ids=['no limit', 'a job', 'a container'],
-)
-def test_two_ranks_share_a_quarter_of_what_is_free_under_any_limit(
-    tmp_path, monkeypatch, groups, files, free
-):
-    written = {f'sys/fs/cgroup/{name}': text for name, text in files.items()}
-    written |= {'proc/self/cgroup': groups, 'proc/meminfo': 'MemTotal: 9 kB\nMemAvailable: 8000 kB'}
-    for name, text in written.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + '\n')
-    monkeypatch.setenv('LOCAL_WORLD_SIZE', '2')
-    assert default_cap(tmp_path) == free // 8
+@pytest.mark.parametrize('samples', [2000, 10**6], ids=['kept', 'ring'])
+def test_five_caches_that_fill_together_leave_memory_free(monkeypatch, samples):
+    total = 5 * 10**6
+    caches = [ImageCache(total, samples, 2000) for _ in range(5)]
+    monkeypatch.setattr(image_cache, 'memory_limits', lambda: [Limit(total, total - used(*caches))])
+    monkeypatch.setattr(image_cache, '_SECONDS_BETWEEN_MEMORY_CHECKS', 0)
+    for number in range(400):
+        for cache in caches:
+            assert np.array_equal(read(cache, number), image(number))
+    assert 0.8 * total < used(*caches) < 0.91 * total
 
 
-@pytest.mark.parametrize('name', ['RLIMIT_AS', 'RLIMIT_FSIZE'])
-def test_the_default_cap_fits_under_a_ulimit(name):
-    def use_it():
-        import resource
+def test_it_grows_again_once_a_container_has_memory_free(tmp_path, monkeypatch):
+    cache = ImageCache(10**6, 100, 0)
+    for number, (current, cached) in enumerate([(950, 0), (950, 400), (990, 0), (500, 0)]):
+        files = {'memory.max': 10**9, 'memory.current': current * 10**6}
+        files['memory.stat'] = f'active_file {cached * 10**6}'
+        fake_system(monkeypatch, tmp_path, 10**8, 10**8, files=files)
+        read(cache, number)
+    assert [key(number) in cache for number in range(4)] == [False, True, False, True]
 
-        mapped = int(Path('/proc/self/statm').read_text().split()[0]) * os.sysconf('SC_PAGESIZE')
-        limit = 10**8 + mapped * (name == 'RLIMIT_AS')
-        resource.setrlimit(getattr(resource, name), (limit, limit))
-        cache, decoded = ImageCache(default_cap(), 1, 0), []
-        read(cache, 0), read(cache, 1), read(cache, 0, decoded)
-        assert not decoded
 
-    process = FORK.Process(target=use_it)
-    process.start()
-    process.join()
-    assert process.exitcode == 0
+def test_an_image_that_the_system_has_no_memory_for_is_just_not_cached(monkeypatch):
+    def refuse(*_):
+        raise OSError(12, 'Cannot allocate memory')
+
+    cache = ImageCache(10**6, 100, 5)
+    monkeypatch.setattr(os, 'pwrite', refuse)
+    assert np.array_equal(read(cache, 3), image(3)) and key(3) not in cache

@@ -1,4 +1,4 @@
-"""Logs the sources' shares, the scale and the swapped transforms of a run."""
+"""Logs the sources' shares, the scale, the swapped transforms and the image cache of a run."""
 
 import numpy as np
 from mmengine.hooks import Hook, LoggerHook
@@ -17,8 +17,8 @@ _SHARE = 'train/share_'
 class PlanLogHook(Hook):
     """Hook that sends the shares and the scale to MMEngine's log and visualiser back ends.
 
-    ``share_<source>`` covers this rank's batches since the last line of the log. ``scale_w`` and
-    ``scale_h`` are the size of the latest batch.
+    ``share_<source>`` and ``cache_hit_rate`` cover this rank's batches since the last line of the
+    log. ``scale_w`` and ``scale_h`` are the size of the latest batch.
     """
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class PlanLogHook(Hook):
         self._indices: list[int] = []
         self._interval, self._steps = 1, 0
         self._swapped: dict[str, str | None] | None = None
-        self._warned = False
+        self._warned = self._has_logged_cap = False
 
     def before_train(self, runner: Runner) -> None:
         intervals = [hook.interval for hook in runner.hooks if isinstance(hook, LoggerHook)]
@@ -38,6 +38,10 @@ class PlanLogHook(Hook):
         loader, batch = runner.train_dataloader, runner.train_loop.batch_info
         if loader is not self._loader:
             self._log_sources(runner, loader, batch.step.epoch)
+        if not self._has_logged_cap and (cap := loader.image_cache.describe()):
+            # After a step, so that the other ranks have added their shares.
+            self._has_logged_cap = True
+            runner.logger.info(cap)
         if loader.speed_settings.swap and not (batch.step.step and self._swapped is not None):
             self._log_swaps(runner, loader.dataset)
         if self._shares is not None:
@@ -53,6 +57,8 @@ class PlanLogHook(Hook):
                     runner.message_hub.log_scalars.pop(_SHARE + key, None)
                 runner.message_hub.update_scalar(_SHARE + key, count / len(sources))
             self._indices = []
+        if (rate := loader.image_cache.take_hit_rate()) is not None:
+            runner.message_hub.update_scalar('train/cache_hit_rate', rate)
         if scale := batch.resized_to or batch.step.scale:
             runner.message_hub.update_scalars(
                 {'train/scale_w': scale[0], 'train/scale_h': scale[1]}

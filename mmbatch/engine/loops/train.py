@@ -132,6 +132,7 @@ class PlannedLoop(BaseLoop):
             planned.sampler.set_seeds(self._loader.sampler.seeds)
             planned.seek(*self._loader.position)
             planned.damaged = self._loader.damaged
+            planned.take_over_cache(self._loader)
         build_listed_augments(self.runner.model)
         fit_preprocessor(self.runner.model, planned.sampler.scales)
         prevent_double_smoothing(self.runner.model, planned.collate_fn)
@@ -279,8 +280,9 @@ class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
             ``'next_epoch'`` trains the rest of this epoch, and all later ones, under the new
             plan. Default: ``'error'``.
         swap: Run the hosts' transforms on lazy images, which is faster. Default: ``True``.
-        image_cache_gb: The size limit of this rank's cache of decoded images, in GB. 0 turns the
-            cache off, and None sets the limit from the free memory. Default: ``None``.
+        image_cache_gb: The memory, in GB, that this rank gives to the cache of decoded images. A
+            machine's ranks pool it in one cache. With None they take up to half of the free memory
+            together, and 0 turns the cache off. Default: ``None``.
         recent_partners: Take the extra images of Mosaic and MixUp from this rank's last few
             steps, which the cache still holds. Default: ``False``.
 
@@ -393,8 +395,9 @@ class IterBasedTrainLoop(PlannedLoop, stock.IterBasedTrainLoop):
             global batch size has changed. ``'error'`` stops and lists the changes.
             ``'next_epoch'`` continues from the new plan's next epoch. Default: ``'error'``.
         swap: Run the hosts' transforms on lazy images, which is faster. Default: ``True``.
-        image_cache_gb: The size limit of this rank's cache of decoded images, in GB. 0 turns the
-            cache off, and None sets the limit from the free memory. Default: ``None``.
+        image_cache_gb: The memory, in GB, that this rank gives to the cache of decoded images. A
+            machine's ranks pool it in one cache. With None they take up to half of the free memory
+            together, and 0 turns the cache off. Default: ``None``.
         recent_partners: Take the extra images of Mosaic and MixUp from this rank's last few
             steps, which the cache still holds. Default: ``False``.
 

@@ -1,0 +1,44 @@
+"""``read_image``, which brings the loader's image cache to any dataset."""
+
+import os
+from functools import partial
+
+from PIL import Image
+
+from mmbatch.storage.cached_images import cached_image
+from mmbatch.storage.images import read_bgr
+
+
+def read_image(path: str | os.PathLike[str]) -> Image.Image:
+    """Read an image file as an upright RGB ``PIL.Image``, through the loader's image cache.
+
+    Give it to a torchvision dataset as ``loader=``, or call it in your own ``__getitem__``. While a
+    ``PlannedLoader`` loads a training sample, the decoded image is cached for all workers and ranks
+    of the machine. Anywhere else, the file is simply decoded.
+
+    Unlike torchvision's default loader, it turns the image as its EXIF tag says, and puts a
+    background behind transparent pixels. The result is your own copy, which you may change.
+
+    Args:
+        path: A JPEG, PNG, BMP, WebP, TIFF or PPM file.
+
+    Returns:
+        An image of mode ``'RGB'``.
+
+    Example:
+        >>> import os
+        >>> from PIL import Image
+        >>> from torchvision.datasets import ImageFolder
+        >>> import mmbatch
+        >>> os.makedirs('photos/cat')
+        >>> Image.new('L', (80, 60)).save('photos/cat/1.png')
+        >>> image, label = ImageFolder('photos', loader=mmbatch.read_image)[0]
+        >>> image.mode, image.size
+        ('RGB', (80, 60))
+    """
+    path = os.fspath(path)
+    pixels = cached_image(path, None, partial(read_bgr, path))
+    # Image.frombytes would first fill the image with black.
+    image = Image.new('RGB', (pixels.shape[1], pixels.shape[0]), None)
+    image.frombytes(pixels.data, 'raw', 'BGR')
+    return image
