@@ -3,6 +3,8 @@
 import os
 from functools import partial
 
+import cv2
+import numpy as np
 from PIL import Image
 
 from mmbatch.storage.cached_images import cached_image
@@ -37,8 +39,9 @@ def read_image(path: str | os.PathLike[str]) -> Image.Image:
         ('RGB', (80, 60))
     """
     path = os.fspath(path)
-    pixels = cached_image(path, None, partial(read_bgr, path))
-    # Image.frombytes would first fill the image with black.
-    image = Image.new('RGB', (pixels.shape[1], pixels.shape[0]), None)
-    image.frombytes(pixels.data, 'raw', 'BGR')
-    return image
+    # Pillow copies RGB nearly twice as fast as BGR, so the cache holds RGB.
+    return Image.fromarray(cached_image(path, 'RGB', partial(_read_rgb, path)))
+
+
+def _read_rgb(path: str) -> np.ndarray:
+    return cv2.cvtColor(read_bgr(path), cv2.COLOR_BGR2RGB)
