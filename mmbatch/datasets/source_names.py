@@ -42,8 +42,7 @@ def named_source(dataset_type: str | Callable[..., Any], source_name: str, **opt
         >>> dataset.source_name, len(dataset)
         ('night', 6)
     """
-    is_text = isinstance(source_name, str) and source_name.strip() and source_name.isprintable()
-    if not is_text or source_name.strip().isdecimal() or '/' in source_name:
+    if not is_source_name(source_name):
         raise InputError(
             f"source_name must be a text such as 'lab', which is no number and has no slash, but "
             f'got {source_name!r}.'
@@ -51,6 +50,13 @@ def named_source(dataset_type: str | Callable[..., Any], source_name: str, **opt
     dataset = ALL_DATASETS.build({'type': dataset_type, **options})
     dataset.source_name = source_name
     return dataset
+
+
+def is_source_name(name: object) -> bool:
+    """Return whether a source may have this name. Metrics' keys and ``--source`` contain it."""
+    if not (isinstance(name, str) and name.strip() and name.isprintable()):
+        return False
+    return not name.strip().isdecimal() and '/' not in name
 
 
 def given_names(dataset: object) -> list[str | None]:

@@ -5,6 +5,7 @@ from mmbatch.hosts.host import Host
 HOST = Host(
     'mmbatch',
     dataset_wrappers='PlannedDataset MarkedDataset',
+    concat_datasets='Sources',
     trace_modes={
         'loading': 'LoadImage',
         'accepts_lazy': 'LoadLabelMap RandomResizedCrop CenterCrop RandomFlip RandomErasing '

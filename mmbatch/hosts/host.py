@@ -7,7 +7,7 @@ from typing import Literal
 Role = Literal[
     'dataset_wrappers', 'concat_datasets', 'mixing_wrappers', 'mixing_transforms', 'containers',
     'switch_hooks', 'sharding_wrappers', 'batch_resizers', 'smoothing_losses', 'color_transforms',
-    'augmentations', 'class_packers', 'aspect_ratio_samplers',
+    'augmentations', 'class_packers', 'aspect_ratio_samplers', 'keypoint_flips', 'box_transforms',
 ]  # fmt: skip
 
 #: How a transform runs on a lazy image. ``mmbatch.tracing.transforms`` describes each mode.
@@ -34,6 +34,11 @@ class Host:
         augmentations: Other random transforms that a pipeline can do without.
         deterministic_options: For each random transform that a pipeline needs, the options that
             turn its randomness off.
+        keep_empty_options: For each transform that rejects a sample with no object left, the
+            options that make it keep the sample.
+        keypoint_flips: Transforms that mirror keypoints, and so need their flip pairs.
+        pose_modes: The transforms that occur only in 'topdown' or only in 'bottomup' pipelines.
+        box_transforms: Transforms that occur only in a detector's pipeline.
         class_packers: The transforms that end a classifier's pipeline.
         no_repeat_options: The dataset options that repeat samples, each with the value that
             turns the repetition off.
@@ -70,6 +75,10 @@ class Host:
     color_transforms: str = ''
     augmentations: str = ''
     deterministic_options: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    keep_empty_options: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    keypoint_flips: str = ''
+    pose_modes: Mapping[str, str] = field(default_factory=dict)
+    box_transforms: str = ''
     class_packers: str = ''
     no_repeat_options: Mapping[str, object] = field(default_factory=dict)
     switch_hooks: str = ''

@@ -21,6 +21,12 @@ HOST = Host(
     'YOLOXHSVRandomAug',
     augmentations='Albu CachedMixUp CachedMosaic CopyPaste Expand MinIoURandomCrop MixUp '
     'Mosaic RandomAffine RandomShift',
+    keep_empty_options={
+        'Albu': {'skip_img_without_anno': False},
+        'FilterAnnotations': {'keep_empty': False},  # In spite of its name, True rejects them.
+        'RandomCrop': {'allow_negative_crop': True},
+    },
+    box_transforms='LoadAnnotations PackDetInputs',
     switch_hooks='YOLOXModeSwitchHook PipelineSwitchHook',
     trace_modes={
         'traced': 'LoadAnnotations Resize RandomCrop RandomFlip Pad Mosaic RandomAffine MixUp',

@@ -1,7 +1,11 @@
 """The table and the workarounds for mmpose, and for xtcocotools, which reads its annotations."""
 
+import os
+from collections.abc import Mapping
 from importlib.util import find_spec
+from typing import Any
 
+from mmbatch.errors import InputError
 from mmbatch.hosts.host import Host
 
 HOST = Host(
@@ -20,6 +24,13 @@ HOST = Host(
         'BottomupRandomAffine': {'shift_prob': 0, 'scale_prob': 0, 'rotate_prob': 0}
     },
     no_repeat_options={'sample_ratio_factor': None},
+    keep_empty_options={'FilterAnnotations': {'keep_empty': False}},
+    keypoint_flips='RandomFlip YOLOXMixUp',
+    pose_modes={
+        'topdown': 'GetBBoxCenterScale TopdownAffine',
+        'bottomup': 'BottomupRandomAffine BottomupRandomChoiceResize BottomupRandomCrop '
+        'BottomupResize MixImageTransform',
+    },
     switch_hooks='YOLOXPoseModeSwitchHook',
     trace_modes={
         'loading': 'LoadImage',
@@ -43,6 +54,21 @@ HOST = Host(
         'unread': 'segmentation invalid_segs',
     },
 )
+
+
+def read_dataset_info(metainfo: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a skeleton's ``dataset_info``. Like mmpose, look for ``from_file`` in its configs."""
+    if 'from_file' not in metainfo:
+        return metainfo
+    from mmengine.config import Config
+
+    paths = [path := metainfo['from_file']]
+    if (spec := find_spec('mmpose')) and spec.origin:
+        folder = os.path.join(os.path.dirname(spec.origin), '.mim', 'configs', '_base_', 'datasets')
+        paths.append(os.path.join(folder, os.path.basename(path)))
+    if (found := next(filter(os.path.isfile, paths), None)) is None:
+        raise InputError(f"The skeleton file {path} does not exist, nor is it one of mmpose's.")
+    return Config.fromfile(found).dataset_info.to_dict()
 
 
 def fix_xtcocotools_masks() -> None:
