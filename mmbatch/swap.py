@@ -9,6 +9,7 @@ from mmengine.runner import Runner
 from mmbatch import compat
 from mmbatch.engine.launch.swaps import swap_parts
 from mmbatch.hosts.private_names import require_private_names
+from mmbatch.loading.indexed_datasets import use_index
 
 _stock_from_cfg = vars(Runner)['from_cfg'].__func__
 
@@ -21,4 +22,5 @@ def _from_cfg(cls: type[Runner], cfg: Config) -> Runner:
 
 require_private_names('launching')
 compat.apply()
+use_index()
 Runner.from_cfg = classmethod(_from_cfg)  # type: ignore[assignment, method-assign]

@@ -1,10 +1,12 @@
 """Finds the aspect ratios of a dataset's samples without loading any."""
 
 from collections.abc import Sized
+from functools import partial
 
 import numpy as np
 from mmengine.fileio import load
 
+from mmbatch.datasets.derived import derived
 from mmbatch.datasets.wrappers import data_info, per_sample
 from mmbatch.errors import InputError, InputTypeError
 from mmbatch.hosts import has_class_name
@@ -38,10 +40,15 @@ def find_aspect_ratios(dataset: Sized | None, given: object) -> np.ndarray:
 
 
 def _read(dataset: Sized) -> Ragged:
-    images = {}
-    ann_file = getattr(dataset, 'ann_file', None)
+    files = []
     if has_class_name(dataset, 'BaseCocoStyleDataset') and 'width' not in data_info(dataset, 0):
-        # mmpose leaves the sizes out of its data list.
+        files = [vars(dataset)['ann_file']]  # mmpose leaves the sizes out of its data list.
+    return derived(dataset, 'aspect ratios', partial(_read_sizes, dataset, *files), files)
+
+
+def _read_sizes(dataset: Sized, ann_file: str | None = None) -> Ragged:
+    images = {}
+    if ann_file is not None:
         coco = load(ann_file, file_format='json')
         images = {image['id']: image for image in coco['images']} if 'images' in coco else {}
     sizes = np.empty((len(dataset), 2))

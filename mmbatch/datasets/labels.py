@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from mmengine.dataset import BaseDataset
 
+from mmbatch.datasets.derived import derived, index_key
 from mmbatch.datasets.masks import IGNORED, MaskClasses, values_in_masks
 from mmbatch.datasets.wrappers import data_info, per_sample
 from mmbatch.errors import InputError, InputTypeError
@@ -22,11 +23,16 @@ def find_labels(dataset: Sized, labels: object) -> Ragged:
     ``labels`` is None for the dataset's own labels, the name of a field of its data list, or the
     labels themselves.
     """
-    if labels is None:
-        return per_sample(dataset, _read, 'Class balance')
-    if isinstance(labels, str):
-        return per_sample(dataset, partial(_read_field, labels), 'Class balance')
+    if labels is None or isinstance(labels, str):
+        return per_sample(dataset, partial(_read_once, labels), 'Class balance')
     return _as_rows(labels, len(dataset), 'labels=')
+
+
+def _read_once(field: str | None, dataset: Sized) -> Ragged:
+    read = partial(_read, dataset) if field is None else partial(_read_field, field, dataset)
+    # Labels in an attribute, such as `targets`, may change while the records stay the same.
+    is_in_records = index_key(dataset) is not None and _stored_labels(dataset) is None
+    return derived(dataset, ('labels', field), read) if is_in_records else read()
 
 
 def _read(dataset: Sized) -> Ragged:

@@ -120,9 +120,11 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
     from mmbatch.engine.checkpoint.hook import use_safe_checkpoint_hooks
     from mmbatch.engine.launch.cpu_runner import CpuRunner
     from mmbatch.engine.launch.swaps import swap_parts
+    from mmbatch.loading.indexed_datasets import use_index
 
     check_numbers(cfg)
     compat.apply()
+    use_index()
     cfg.work_dir = str(work_dir_of(cfg))
     use_source_names(cfg)
     for key in ('train_dataloader', 'val_dataloader', 'test_dataloader'):

@@ -10,9 +10,11 @@ from itertools import islice
 import numpy as np
 from mmengine.dataset import BaseDataset
 
+from mmbatch.datasets.derived import index_key
 from mmbatch.datasets.wrappers import iter_datasets, leaf_datasets, sampled_data_infos
 from mmbatch.hosts import LABEL_FIELDS
 from mmbatch.samplers.state import SAMPLES, Fingerprint
+from mmbatch.storage.index import cached_value
 
 # Stored fingerprints depend on these numbers.
 _FILES_CHECKED, _CHUNK = 64, 500
@@ -20,15 +22,26 @@ _FILE_FIELDS = ('img_name', 'img_path')
 
 
 def dataset_fingerprint(dataset: Sized) -> Fingerprint:
-    sampled, complete = hashlib.sha256(), hashlib.sha256()
+    sampled = hashlib.sha256()
     for leaf in leaf_datasets(dataset):
         for info in sampled_data_infos(leaf, _FILES_CHECKED):
             sampled.update(os.fsencode(os.path.basename(str(info.get('img_path', '')))))
-    for inner in iter_datasets(dataset):
-        for column in _columns(inner):
-            complete.update(_as_bytes(column))
-    digests = {'file names': sampled.hexdigest()[:16], SAMPLES: complete.hexdigest()[:16]}
+    inners = list(iter_datasets(dataset))
+    if any(keys := [index_key(inner) for inner in inners]):
+        keys = [key or _digest([inner]) for key, inner in zip(keys, inners, strict=True)]
+        complete = cached_value(('fingerprint', keys), lambda: _digest(inners))
+    else:
+        complete = _digest(inners)
+    digests = {'file names': sampled.hexdigest()[:16], SAMPLES: complete}
     return {'dataset size': len(dataset), **digests}
+
+
+def _digest(datasets: Sequence[object]) -> str:
+    digest = hashlib.sha256()
+    for dataset in datasets:
+        for column in _columns(dataset):
+            digest.update(_as_bytes(column))
+    return digest.hexdigest()[:16]
 
 
 def _columns(dataset: object) -> Iterator[object]:

@@ -40,7 +40,7 @@ def why_untested(instance: object, *methods: str, skip: str = '') -> str | None:
     Args:
         instance: An object, or a class.
         methods: The methods that would be called. All that they call is checked too.
-        skip: A method that is not checked, nor followed.
+        skip: Methods that are not checked, nor followed, with spaces between their names.
     """
     cls = instance if isinstance(instance, type) else type(instance)
     reason, names = _check_class(cls, methods, skip)
@@ -62,13 +62,14 @@ def forget_if_patched() -> int:
     for read, before in _watched.values():
         if len(now := read()) != len(before) or not all(map(is_, now, before)):
             _watched.clear()
-            for cached in (_check_class, *code_caches):
+            for cached in (reachable_functions, _check_class, *code_caches):
                 cached.cache_clear()
             _patch_count += 1
             break
     return _patch_count
 
 
+@cache
 def reachable_functions(
     cls: type, methods: tuple[str, ...], skip: str = ''
 ) -> tuple[list[tuple[str, str | None]], set[str]]:
@@ -100,7 +101,8 @@ def reachable_functions(
             if is_followed and isinstance(part, FunctionType):
                 _watch(part, partial(attrgetter('__code__', '__defaults__'), part))
                 used = {name for code in nested_code(part.__code__) for name in code.co_names}
-                names.update(used - {skip, 'full_init'})  # full_init runs before any sample.
+                # full_init runs before any sample, so it counts only on request.
+                names.update(used - {*skip.split(), 'full_init'})
                 if _is_host(module):
                     visit_globals(part.__globals__, used, set())
 

@@ -1,14 +1,17 @@
 """Regenerates ``mmbatch/tracing/tested_hashes.py``, the list of host code that may be swapped.
 
-    MMBATCH_DATA=... python -m tests.tracing.update_tested_hashes FOLDER
+    MMBATCH_DATA=... python -m tests.tracing.update_tested_hashes FOLDER [--new-only]
 
 It installs each of ``RELEASES`` into a subfolder of FOLDER, with no dependencies, and puts each
-row in front of the present environment. It lists a row's functions if the same-samples tests pass
-with them. The tests are skipped for a row that adds no new hash. Run it on the current stack.
+row in front of the present environment. It lists a row's functions if the tests of the swap and of
+the index pass with them. Each of these two groups of tests is skipped for a row that adds no hash
+to it. With ``--new-only``, a hash that is already in the list counts as tested, which is much
+faster. Run it on the current stack.
 """
 
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -48,21 +51,24 @@ DATASETS = [
     'mmseg.datasets.MultiImageMixDataset',
 ]
 TRANSFORM_MODULES = {'mmengine': 'mmengine.dataset', 'mmcv': 'mmcv.transforms'}
-TESTS = ['test_same_samples.py', 'test_results_cache.py']
+TESTS = {
+    'swap': ['tests/tracing/test_same_samples.py', 'tests/tracing/test_results_cache.py'],
+    'index': ['tests/loading/test_indexed_datasets.py::test_an_indexed_dataset_equals_the_hosts'],
+}
 QUIET = ['--tb=line', '--show-capture=no', '--disable-warnings']
 
 
 def installed_hashes():
-    """Return (name, hash) for each function that the swap would run in the installed hosts."""
-    from pkgutil import resolve_name
-
+    """Return (name, hash) for each function that the swap, or the index, would run."""
     from mmbatch import compat
     from mmbatch.engine.launch.swaps import MODULE_METHODS
     from mmbatch.engine.loops.loader import BATCH_SAMPLER_METHODS
     from mmbatch.hosts import HOSTS
+    from mmbatch.hosts.annotation_readers import PARSING_METHODS, SKIPPED_METHODS
+    from mmbatch.loading.indexed_datasets import RECORD_METHODS
     from mmbatch.tracing.dataset import DATASET_METHODS, REPLACED_CLASSES
-    from mmbatch.tracing.tested import reachable_functions
     from mmbatch.tracing.transforms import TRANSFORM_METHODS
+    from tests.harness.annotation_files import INDEXED_DATASETS
 
     compat.apply()
     roots = [('mmengine.fileio.LocalBackend', ('get',))]
@@ -76,13 +82,23 @@ def installed_hashes():
             roots.append((f'{host.package}.models.data_preprocessors.{name}', MODULE_METHODS))
         for name in host.aspect_ratio_samplers.split():
             roots.append((f'{host.package}.datasets.{name}', BATCH_SAMPLER_METHODS))
+    parsing = hashes_of([(name, PARSING_METHODS) for name in INDEXED_DATASETS], SKIPPED_METHODS)
+    reading = hashes_of([(name, RECORD_METHODS) for name in INDEXED_DATASETS])
+    return {'swap': list(hashes_of(roots)), 'index': list(parsing | reading)}
+
+
+def hashes_of(roots, skip=''):
+    from pkgutil import resolve_name
+
+    from mmbatch.tracing.tested import reachable_functions
+
     entries = set()
     for name, methods in roots:
         try:
             cls = resolve_name(name)
         except (AttributeError, AssertionError):  # The release lacks it, or refuses this mmcv.
             continue
-        entries.update(reachable_functions(cls, methods)[0])
+        entries.update(reachable_functions(cls, methods, skip)[0])
     return entries
 
 
@@ -129,30 +145,37 @@ def environment_with(row, folder):
     return os.environ | {'PYTHONPATH': os.pathsep.join(map(str, paths))}
 
 
-def main(folder):
+def passes(group, selection, options):
+    selection = selection if group == 'swap' else ''
+    pytest = [sys.executable, '-m', 'pytest', '-q', *QUIET, *TESTS[group], '-k', selection]
+    run = subprocess.run(pytest, stdout=subprocess.PIPE, text=True, **options)
+    print(run.stdout)
+    return not run.returncode and 'skipped' not in run.stdout.splitlines()[-1]
+
+
+def main(folder, new_only):
+    before = runpy.run_path(str(TARGET))['TESTED_HASHES'] if new_only else {}
+    known = {(name, digest) for name, digests in before.items() for digest in digests.split()}
     entries, listed = set(), []
     for row, selection in RELEASES.items():
         options = dict(env=environment_with(row, folder), cwd=ROOT)
         printed = subprocess.check_output([sys.executable, '-m', __spec__.name], **options)
-        found = set(map(tuple, json.loads(printed.splitlines()[-1])))
+        groups = {k: set(map(tuple, v)) for k, v in json.loads(printed.splitlines()[-1]).items()}
+        found = set().union(*groups.values())
         if unhashed := [name for name, digest in found if digest in (None, 'patched')]:
             sys.exit(f'{row}: no source for {unhashed}')
-        print(f'{row}: {len(found - entries)} new hashes', flush=True)
-        if found - entries:
-            write(entries | found, [*listed, row])
-            tests = [*(f'tests/tracing/{name}' for name in TESTS), '-k', selection]
-            pytest = [sys.executable, '-m', 'pytest', '-q', *QUIET, *tests]
-            run = subprocess.run(pytest, stdout=subprocess.PIPE, text=True, **options)
-            print(run.stdout)
-            if run.returncode or 'skipped' in run.stdout.splitlines()[-1]:
-                print(f'{row}: FAILED, so it is not listed', flush=True)
-                continue
-        entries, listed = entries | found, [*listed, row]
+        print(f'{row}: {len(found - entries - known)} new hashes', flush=True)
+        write(known | entries | found, [*listed, row])
+        changed = (group for group, hashes in groups.items() if hashes - entries - known)
+        if all(passes(group, selection, options) for group in changed):
+            entries, listed = entries | found, [*listed, row]
+        else:
+            print(f'{row}: FAILED, so it is not listed', flush=True)
     write(entries, listed)
     return len(listed) != len(RELEASES)
 
 
 if __name__ == '__main__':
     if sys.argv[1:]:
-        sys.exit(main(Path(sys.argv[1]).resolve()))
-    print(json.dumps(list(installed_hashes())))
+        sys.exit(main(Path(sys.argv[1]).resolve(), '--new-only' in sys.argv))
+    print(json.dumps(installed_hashes()))

@@ -25,6 +25,7 @@ from mmbatch.engine.launch.errors import explain_errors
 from mmbatch.engine.launch.swaps import swap_modules
 from mmbatch.errors import InputError, check_int
 from mmbatch.hosts import HOSTS
+from mmbatch.loading.indexed_datasets import use_index
 from mmbatch.loading.workers import usable_cores
 from mmbatch.report.check.files import list_files, read_files
 from mmbatch.report.check.losses import (
@@ -124,6 +125,7 @@ def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None
     if not any(configs.values()):
         raise InputError(f'{nothing} train_dataloader or val_dataloader.')
     compat.apply()
+    use_index()
     check_host(cfg)
     check_data(cfg, *_LOADERS.values())
     with DefaultScope.overwrite_default_scope(cfg.get('default_scope')), explain_errors():
