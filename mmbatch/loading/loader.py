@@ -294,9 +294,7 @@ class PlannedLoader:
         """Keep the cache of the loader that this one replaces, or free it if the data differs."""
         if old is not self:
             old.stop_workers()
-            self.image_cache.take_over(
-                old.image_cache, lambda: self._fingerprint == old._fingerprint
-            )
+            self.image_cache.take_over(old.image_cache, lambda: self._data_id() == old._data_id())
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), '_iterator': None, '_open_passes': {}}
@@ -304,6 +302,10 @@ class PlannedLoader:
     @cached_property
     def _fingerprint(self) -> Fingerprint:
         return dataset_fingerprint(self.planned_dataset)
+
+    def _data_id(self) -> Fingerprint:
+        """Return the fingerprint without storing it, so that no state depends on the cache."""
+        return vars(self).get('_fingerprint') or dataset_fingerprint(self.planned_dataset)
 
     def _fetcher(self, shared: bool) -> Fetcher:
         """Return the workers for a pass. Only one pass at a time can share the persistent ones."""
@@ -313,7 +315,7 @@ class PlannedLoader:
             return self._iterator
         self._pass_on_pipeline()
         in_flight = self.num_workers * (self.prefetch_factor or 0)
-        open_cache = partial(self.image_cache.open, lambda: self._fingerprint)
+        open_cache = partial(self.image_cache.open, self._data_id)
         self.planned_dataset.prepare(self.sampler, in_flight, open_cache)
         persistent = shared and self.persistent_workers
         options = {**options_of(self), 'persistent_workers': persistent}

@@ -15,11 +15,13 @@ from multiprocessing import queues, resource_tracker
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+_SECONDS_BETWEEN_CHECKS = 1
+
 
 def shield_workers(loader: object) -> None:
     """Make the workers of a ``DataLoader`` ignore a SIGTERM from any process but their parent."""
     if not (
-        isinstance(loader, DataLoader) and loader.num_workers and hasattr(signal, 'sigwaitinfo')
+        isinstance(loader, DataLoader) and loader.num_workers and hasattr(signal, 'sigtimedwait')
     ):
         return
     if not isinstance(loader.worker_init_fn, _WorkerInit):
@@ -51,16 +53,25 @@ class _WorkerInit:
 
     def __call__(self, worker_id: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=self._exit_on_parent_sigterm, daemon=True).start()
+        threading.Thread(target=self._exit_with_parent, daemon=True).start()
         # By default a batch that can't be sent is dropped, and the training process waits for ever.
         queues.Queue._on_queue_feeder_error = staticmethod(_end_worker)  # type: ignore[attr-defined]
         gc.freeze()  # A collection would make the worker copy every page of objects that it shares.
         if self._user_init is not None:
             self._user_init(worker_id)
 
-    def _exit_on_parent_sigterm(self) -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != self._parent:
-            pass
+    def _exit_with_parent(self) -> None:
+        """End the worker when its parent sends SIGTERM, or has died.
+
+        torch's worker notices a dead parent too, but then waits for ever to send its last batch,
+        and keeps the image cache in memory.
+        """
+        # Under the forkserver start method, these are two different processes.
+        starter, parent = os.getppid(), multiprocessing.parent_process()
+        while os.getppid() == starter and (parent is None or parent.is_alive()):
+            received = signal.sigtimedwait({signal.SIGTERM}, _SECONDS_BETWEEN_CHECKS)
+            if received is not None and received.si_pid == self._parent:
+                break
         os._exit(0)
 
 

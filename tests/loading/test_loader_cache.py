@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import re
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -276,6 +277,29 @@ def test_a_rank_goes_on_when_the_other_is_killed_while_it_holds_the_lock(greys, 
         os._exit(0)
 
     on_ranks(work, statuses=[-signal.SIGKILL, 0])
+
+
+@pytest.mark.parametrize('victim', ['rank', 'worker'])
+def test_no_process_holds_the_cache_after_a_rank_or_a_worker_is_killed(greys, victim):
+    def rank():
+        # A batch overfills the pipe, so that each worker is in the middle of sending one.
+        loader = loader_of(greys, num_workers=2, collate_fn=lambda _: bytes(10**6))
+        batches = iter(loader)
+        next(batches)
+        workers[:] = [child.pid for child in multiprocessing.active_children()]
+        assert all(map(cache_files, workers))
+        os.kill(os.getpid() if victim == 'rank' else workers[0], signal.SIGKILL)
+        list(batches)
+
+    workers = FORK.Array('i', 2, lock=False)
+    (process := FORK.Process(target=rank)).start()
+    deadline = time.monotonic() + 30
+    while (process.is_alive() or any(map(cache_files, workers))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    left = [pid for pid in (process.pid, *workers) if cache_files(pid)]
+    for pid in left:
+        os.kill(pid, signal.SIGKILL)
+    assert not left and process.exitcode == (-signal.SIGKILL if victim == 'rank' else 1)
 
 
 class Mean(BaseModel):

@@ -38,10 +38,6 @@ class PlanLogHook(Hook):
         loader, batch = runner.train_dataloader, runner.train_loop.batch_info
         if loader is not self._loader:
             self._log_sources(runner, loader, batch.step.epoch)
-        if not self._has_logged_cap and (cap := loader.image_cache.describe()):
-            # After a step, so that the other ranks have added their shares.
-            self._has_logged_cap = True
-            runner.logger.info(cap)
         if loader.speed_settings.swap and not (batch.step.step and self._swapped is not None):
             self._log_swaps(runner, loader.dataset)
         if self._shares is not None:
@@ -59,6 +55,9 @@ class PlanLogHook(Hook):
             self._indices = []
         if (rate := loader.image_cache.take_hit_rate()) is not None:
             runner.message_hub.update_scalar('train/cache_hit_rate', rate)
+            if not self._has_logged_cap:  # By now the other ranks have added their shares.
+                self._has_logged_cap = True
+                runner.logger.info(loader.image_cache.describe())
         if scale := batch.resized_to or batch.step.scale:
             runner.message_hub.update_scalars(
                 {'train/scale_w': scale[0], 'train/scale_h': scale[1]}
