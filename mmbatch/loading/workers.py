@@ -70,7 +70,8 @@ class _WorkerInit:
         starter, parent = os.getppid(), multiprocessing.parent_process()
         while os.getppid() == starter and (parent is None or parent.is_alive()):
             received = signal.sigtimedwait({signal.SIGTERM}, _SECONDS_BETWEEN_CHECKS)
-            if received is not None and received.si_pid == self._parent:
+            # After the process was suspended, Python may return a result with no signal in it.
+            if received and (received.si_signo, received.si_pid) == (signal.SIGTERM, self._parent):
                 break
         os._exit(0)
 
