@@ -16,10 +16,14 @@ from mmengine.logging import MessageHub
 from mmbatch import compat
 from mmbatch.datasets.aspect_ratios import find_aspect_ratios
 from mmbatch.datasets.labels import find_labels
+from mmbatch.datasets.wrappers import leaf_datasets
+from mmbatch.engine.launcher import load_config, train
+from mmbatch.hosts.annotation_readers import PARSING_METHODS, SKIPPED_METHODS
 from mmbatch.loading import indexed_datasets
 from mmbatch.loading.fingerprint import dataset_fingerprint
 from mmbatch.storage import index
 from mmbatch.storage.array_file import MappedArray
+from mmbatch.tracing.tested import why_untested
 from tests.harness.annotation_files import (
     CLASSES,
     INDEXED_DATASETS,
@@ -27,6 +31,7 @@ from tests.harness.annotation_files import (
     dataset_options,
     installed_class,
 )
+from tests.harness.pose_runs import pose_config
 from tests.harness.same import assert_same
 
 compat.apply()
@@ -98,19 +103,19 @@ def test_an_indexed_dataset_equals_the_hosts(name, tmp_path, builds):
         messages.clear()
 
 
-def test_no_other_reader_of_the_hosts_counts_as_tested():
+def test_the_listed_readers_and_no_others_count_as_tested():
     """Others read further files or draw random numbers, so their index could be stale."""
     listed = [cls for name in INDEXED_DATASETS if (cls := installed_class(name))]
-    parsers = ('load_data_list', '_load_annotations', 'parse_data_info', 'filter_data')
+    parsers = ('full_init', 'load_data_list', '_load_annotations', 'parse_data_info', 'filter_data')
 
     def code(cls):
         return [getattr(cls, name, None) for name in parsers]
 
     for package in ('mmdet', 'mmpose', 'mmpretrain'):
         for _, cls in inspect.getmembers(sys.modules[f'{package}.datasets'], inspect.isclass):
-            skip = indexed_datasets.SKIPPED_METHODS
-            if issubclass(cls, BaseDataset) and code(cls) not in map(code, listed):
-                assert indexed_datasets.why_untested(cls, 'full_init', skip=skip), cls
+            if issubclass(cls, BaseDataset):
+                reason = why_untested(cls, *PARSING_METHODS, skip=SKIPPED_METHODS)
+                assert (reason is None) == (code(cls) in map(code, listed)), (cls, reason)
 
 
 @pytest.mark.parametrize('name', [DET, POSE])
@@ -280,3 +285,26 @@ def test_derived_values_follow_changes_to_a_built_dataset(tmp_path):
     assert set(find_labels(dataset, None).values) == {9}
     (dataset := cls(**options)).get_subset_(3)
     assert_same(start_up_values(dataset), start_up_values(cls(**options, indices=3)))
+
+
+def test_a_run_and_its_rebuilt_loader_use_the_index_and_learn_the_same(
+    tmp_path, real_data, monkeypatch, builds
+):
+    options = {'train_dataloader.num_workers': 0, 'train_cfg.max_epochs': 2}
+    options |= {'train_dataloader.sampler.epoch_size': 4, 'default_hooks.checkpoint.interval': 9}
+    config = pose_config(tmp_path, 'yoloxpose-s', real_data, options)
+    monkeypatch.chdir(tmp_path)
+
+    def run():
+        runner = train(load_config(config))
+        loaders = runner.train_dataloader, runner.val_dataloader
+        leaves = [leaf for loader in loaders for leaf in leaf_datasets(loader.dataset)]
+        return set(map(is_indexed, leaves)), runner.model.state_dict(), runner.cfg.pretty_text
+
+    plain = unindexed(run)
+    for _ in range(2):
+        builds.clear()
+        indexed = run()
+        assert (plain[0], indexed[0]) == ({False}, {True})
+        assert_same(indexed[1:], plain[1:])
+    assert not builds
