@@ -33,6 +33,7 @@ _MODULES = {
     'fast_collate': 'loading.fast_collate',
     'PoseDataPreprocessor': 'models.dense_preprocessor',
     'DetDataPreprocessor': 'models.dense_preprocessor',
+    'Sources': 'datasets.sources.dataset',
     'ImageFolder': 'datasets.image_folder',
     'LoadImage': 'transforms.classification',
     'LoadLabelMap': 'transforms.load_label_map',
@@ -55,6 +56,7 @@ if TYPE_CHECKING:  # Editors and type checkers see these names, and no others.
     from mmbatch import ops as ops
     from mmbatch.datasets.image_folder import ImageFolder as ImageFolder
     from mmbatch.datasets.source_names import named_source as named_source
+    from mmbatch.datasets.sources.dataset import Sources as Sources
     from mmbatch.engine.loops.train import EpochBasedTrainLoop as EpochBasedTrainLoop
     from mmbatch.engine.loops.train import IterBasedTrainLoop as IterBasedTrainLoop
     from mmbatch.engine.sigmas_hook import KeypointSigmasHook as KeypointSigmasHook

@@ -10,6 +10,7 @@ from mmengine.logging import print_log
 from mmbatch.context import current_runner
 from mmbatch.datasets.labels import find_labels
 from mmbatch.datasets.source_names import given_names
+from mmbatch.datasets.sources.dataset import find_sources
 from mmbatch.datasets.wrappers import concat_parts, source_name, wrapper_chain
 from mmbatch.errors import check_flag, check_int, check_number
 from mmbatch.hosts.mmengine.runner import has_train_loop
@@ -44,12 +45,14 @@ class MultiSourceSampler(IndexSampler):
     ``source_ratio``, ``temperature`` and ``balance`` also take a schedule, ``{epoch: value}``.
 
     Args:
-        dataset: A ``ConcatDataset`` or mmpose's ``CombinedDataset``, whose parts are the sources.
-            It may be inside wrappers such as ``RepeatDataset``. Any other dataset is one source.
+        dataset: ``Sources``, a ``ConcatDataset`` or mmpose's ``CombinedDataset``, whose parts are
+            the sources. It may be inside wrappers such as ``RepeatDataset``. Any other dataset is
+            one source.
         batch_size: One rank's batch size. None takes it from the loader's config, or from
             ``PlannedLoader``. Default: ``None``.
         source_ratio: The share of each source, as a list or as a dict by ``source_name``. None
-            draws in proportion to the sources' sizes. Default: ``None``.
+            takes the shares in the data file of ``Sources``, or else draws in proportion to the
+            sources' sizes. Default: ``None``.
         shuffle: If False, each source is read in order, and a batch is sorted by source.
             Default: ``True``.
         round_up: Whether the number of steps in an epoch is rounded up or down. Every batch is
@@ -58,8 +61,8 @@ class MultiSourceSampler(IndexSampler):
             ``seed_everything``, or else a random one that all ranks share. Default: ``None``.
         temperature: In place of ``source_ratio``, draws each source in proportion to
             size ** (1 / temperature). Default: ``None``.
-        balance: The class balance inside each source, as in ``DistributedBalancedSampler``.
-            Default: ``0.0``.
+        balance: The class balance inside each source, as in ``DistributedBalancedSampler``. None
+            takes the one in the data file of ``Sources``, or else 0. Default: ``None``.
         labels: A label or a list of labels for each sample, or the name of the data list's field
             that holds them. None reads the dataset's own labels. Default: ``None``.
         repeat_threshold: With ``balance='repeat_factor'``, a class is repeated if it is in less
@@ -96,7 +99,7 @@ class MultiSourceSampler(IndexSampler):
         seed: int | None = None,
         *,
         temperature: Scheduled[float] | None = None,
-        balance: Scheduled[Balance] = 0.0,
+        balance: Scheduled[Balance] | None = None,
         labels: Labels | None = None,
         repeat_threshold: float = 0.001,
         single_source: bool = False,
@@ -109,6 +112,10 @@ class MultiSourceSampler(IndexSampler):
     ) -> None:
         layout = checked_layout(dataset)
         name_of = partial(source_name, dataset)
+        if (sources := find_sources(dataset)) is not None:
+            if source_ratio is None and temperature is None:
+                source_ratio = sources.source_ratio
+            balance = sources.catalog.data.balance if balance is None else balance
         if (
             source_ratio is not None
             and not concat_parts(wrapper_chain(dataset)[-1])
@@ -121,7 +128,7 @@ class MultiSourceSampler(IndexSampler):
             source_ratio = None
         sizes, names = layout.sizes.tolist(), given_names(dataset)
         weights = source_weights(sizes, source_ratio, temperature, name_of, names)
-        balances = parse_schedule('balance', balance, parse_balance)
+        balances = parse_schedule('balance', 0.0 if balance is None else balance, parse_balance)
         balanced = any(balances.values)
         shares = Shares(
             layout,

@@ -10,6 +10,7 @@ from typing import Any
 from mmengine.dataset import BaseDataset
 
 from mmbatch.datasets.pipelines import own_transforms
+from mmbatch.datasets.sources.dataset import Sources
 from mmbatch.datasets.wrappers import concat_parts, iter_datasets, wrapper_chain
 from mmbatch.hosts import PARTNER_METHODS, has_role, listed_trace_mode
 from mmbatch.samplers.partners import unwrapped
@@ -157,7 +158,8 @@ def _why_not_compose(pipeline: object) -> str | None:
 
 def _why_no_partners(dataset: object) -> str | None:
     """Return why partners can't go straight from ``get_data_info`` to the pipeline, or None."""
-    if getattr(type(dataset), 'prepare_data', None) is not BaseDataset.prepare_data:
+    prepare_data = getattr(type(dataset), 'prepare_data', None)
+    if prepare_data not in (BaseDataset.prepare_data, Sources.prepare_data):
         return f"{_name(dataset)} does not use BaseDataset's prepare_data."
     return None
 

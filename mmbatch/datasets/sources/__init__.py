@@ -1,0 +1,1 @@
+"""``Sources``: a dataset made of named sources, whose classes and keypoints are matched by name."""
