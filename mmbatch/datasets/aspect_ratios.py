@@ -40,6 +40,8 @@ def find_aspect_ratios(dataset: Sized | None, given: object) -> np.ndarray:
 
 
 def _read(dataset: Sized) -> Ragged:
+    if hasattr(dataset, 'get_aspect_ratios'):
+        return Ragged(dataset.get_aspect_ratios())
     files = []
     if has_class_name(dataset, 'BaseCocoStyleDataset') and 'width' not in data_info(dataset, 0):
         files = [vars(dataset)['ann_file']]  # mmpose leaves the sizes out of its data list.

@@ -79,7 +79,7 @@ class ImageFolder(BaseDataset):
         self._classes, self._split, self._chosen = classes, split, indices
         self._labels = np.empty(0, np.int64)
         self.has_given_classes = False
-        require_private_names('ImageFolder')
+        require_private_names('datasets')
         super().__init__(ann_file=listed, data_root=root, pipeline=list(pipeline), **kwargs)
 
     def load_data_list(self) -> list[dict[str, object]]:

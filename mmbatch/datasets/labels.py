@@ -9,7 +9,7 @@ from mmengine.dataset import BaseDataset
 
 from mmbatch.datasets.derived import derived, index_key
 from mmbatch.datasets.masks import IGNORED, MaskClasses, values_in_masks
-from mmbatch.datasets.wrappers import data_info, per_sample
+from mmbatch.datasets.wrappers import data_info, leaf_datasets, per_sample
 from mmbatch.errors import InputError, InputTypeError
 from mmbatch.plan.classes import IGNORED_LABEL
 from mmbatch.plan.ragged import Ragged
@@ -23,9 +23,12 @@ def find_labels(dataset: Sized, labels: object) -> Ragged:
     ``labels`` is None for the dataset's own labels, the name of a field of its data list, or the
     labels themselves.
     """
-    if labels is None or isinstance(labels, str):
-        return per_sample(dataset, partial(_read_once, labels), 'Class balance')
-    return _as_rows(labels, len(dataset), 'labels=')
+    if not (labels is None or isinstance(labels, str)):
+        return _as_rows(labels, len(dataset), 'labels=')
+    rows = per_sample(dataset, partial(_read_once, labels), 'Class balance')
+    if labels is None and len(rows) and not rows.values.size:
+        raise _no_labels_error(leaf_datasets(dataset)[0])
+    return rows
 
 
 def _read_once(field: str | None, dataset: Sized) -> Ragged:
@@ -48,14 +51,22 @@ def _read(dataset: Sized) -> Ragged:
     if found is None:
         with suppress(KeyError):
             found = _read_each(dataset)
+    if isinstance(found, Ragged):
+        return found
     if found is not None and (rows := _as_rows(found, len(dataset), name)).values.size:
         return rows
     if (classes := MaskClasses.of(dataset)) is not None:
         return _read_masks(dataset, classes)
-    raise InputError(
-        f'Class balance needs labels, and {name} gives none. Pass labels= to the sampler, with a '
-        'label or a list of labels for each sample, or give the dataset get_labels(), targets, '
-        "get_cat_ids(index) or a 'gt_label' field in its data list."
+    if found is not None and 'instances' in data_info(dataset, 0):
+        return rows  # A detector's source of background images.
+    raise _no_labels_error(dataset)
+
+
+def _no_labels_error(dataset: Sized) -> InputError:
+    return InputError(
+        f'Class balance needs labels, and {type(dataset).__name__} gives none. Pass labels= to the '
+        'sampler, with a label or a list of labels for each sample, or give the dataset '
+        "get_labels(), targets, get_cat_ids(index) or a 'gt_label' field in its data list."
     )
 
 

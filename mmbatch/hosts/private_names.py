@@ -19,7 +19,7 @@ from mmbatch.errors import InputError
 Feature = Literal[
     'reading configs', 'launching', "reading the Runner's seed", 'planned training', 'checkpoints',
     'inspecting', 'PlannedLoader', 'sharing a seed', 'data samples', 'data preprocessors',
-    'ImageFolder', 'Sources', 'TokenLabelClassifier', 'planned partners', 'reading datasets',
+    'datasets', 'TokenLabelClassifier', 'planned partners', 'reading datasets',
     'resuming host modules', 'Lightning', 'PlannedTrainerMixin', 'unchecked',
 ]  # fmt: skip
 
@@ -62,8 +62,7 @@ PRIVATE_NAMES: dict[Feature, dict[str, str]] = {
         'mmengine.model:ImgDataPreprocessor': '_channel_conversion _non_blocking',
         'torch.nn:Module': '_forward_hooks _forward_pre_hooks',
     },
-    'ImageFolder': {'mmengine.dataset:BaseDataset': '_metainfo'},
-    'Sources': {'mmengine.dataset:BaseDataset': '_metainfo _fully_initialized'},
+    'datasets': {'mmengine.dataset:BaseDataset': '_metainfo _fully_initialized'},
     'TokenLabelClassifier': {'torch.nn:Module': '_save_to_state_dict _load_from_state_dict'},
     'planned partners': {'mmengine.dataset:BaseDataset': '_rand_another'},
     'reading datasets': {

@@ -11,6 +11,7 @@ import numpy as np
 from mmengine.dataset import BaseDataset
 
 from mmbatch.datasets.derived import index_key
+from mmbatch.datasets.sources.source import Source
 from mmbatch.datasets.wrappers import iter_datasets, leaf_datasets, sampled_data_infos
 from mmbatch.hosts import LABEL_FIELDS
 from mmbatch.samplers.state import SAMPLES, Fingerprint
@@ -46,6 +47,9 @@ def _digest(datasets: Sequence[object]) -> str:
 
 def _columns(dataset: object) -> Iterator[object]:
     """Yield the file names and labels that this dataset lists, without those of inner datasets."""
+    if isinstance(dataset, Source):
+        yield from dataset.fingerprint_columns()
+        return
     attributes = getattr(dataset, '__dict__', {})
     if not isinstance(dataset, BaseDataset):
         # torch's and torchvision's datasets keep them in these attributes.

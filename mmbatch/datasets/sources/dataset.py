@@ -111,7 +111,7 @@ class Sources(BaseDataset):
         lazy_init: bool = False,
         max_refetch: int = 1000,
     ) -> None:
-        require_private_names('Sources')
+        require_private_names('datasets')
         self.split = check_choice('split', split, SPLITS)
         if data_mode is not None:
             check_choice('data_mode', data_mode, get_args(DataMode))

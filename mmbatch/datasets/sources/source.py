@@ -1,7 +1,9 @@
 """One split of one source, as a dataset that makes the hosts' records from arrays."""
 
 import copy
+import hashlib
 import os
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ from mmbatch.datasets.sources.catalog import Catalog
 from mmbatch.datasets.sources.tasks import DataMode
 from mmbatch.datasets.unlabelled import note_source
 from mmbatch.plan.ragged import Ragged
+from mmbatch.storage.images import read_image_scale
 
 Record = dict[str, Any]
 #: The parts of the skeleton that mmpose's transforms read from a record.
@@ -66,10 +69,21 @@ class Source(BaseDataset):
         self._usable, self._labels_of = indexed.usable[self.task], np.append(self.class_map, -1)
         self._read_names(catalog, split)
         self.samples = self._choose_samples()
-        self._fully_initialized = True
+        self._split_key, self._fully_initialized = indexed.key, True
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    @property
+    def index_key(self) -> str | None:
+        """A value that changes whenever a record does. What is derived from them is kept by it."""
+        if self._split_key is None:
+            return None
+        # The split's key stands for the arrays that are as long as the annotations.
+        long = ('annotations', '_usable', '_listed')
+        state = {name: value for name, value in vars(self).items() if name not in long}
+        plain = {name: value for name, value in state.items() if not callable(value)}
+        return hashlib.sha256(pickle.dumps((type(self).__name__, plain))).hexdigest()
 
     @property
     def labels(self) -> np.ndarray:
@@ -193,6 +207,11 @@ class ClassificationSource(Source):
 
     def get_labels(self) -> Ragged:
         return Ragged(self.labels[self.annotations.offsets[self.samples]])
+
+    def get_aspect_ratios(self) -> np.ndarray:
+        """Read them from the images' headers, as a classifier's labels have no sizes."""
+        scales = (read_image_scale(self.annotations.path(image)) for image in self.samples.tolist())
+        return np.array([width / height for width, height in scales])
 
     def _choose_samples(self) -> np.ndarray:
         return np.flatnonzero(self._has_objects(self._kept()))
