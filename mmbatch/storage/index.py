@@ -9,6 +9,7 @@ import ctypes
 import gc
 import hashlib
 import io
+import locale
 import logging
 import os
 import pickle
@@ -26,6 +27,7 @@ from filelock import FileLock, Timeout
 from mmengine.fileio import LocalBackend, get_file_backend
 from mmengine.logging import print_log
 
+from mmbatch import __version__
 from mmbatch.errors import InputError
 from mmbatch.storage.array_file import Arrays, map_arrays, read_arrays, write_arrays
 from mmbatch.storage.atomic import atomic_write
@@ -85,7 +87,9 @@ def load_or_build(
     if not is_enabled():
         return Entry(_run(build), None)
     before = _file_versions(files, backend_args)
-    name = hash_of((key, [content for content, _ in before], _CODE, sys.version, np.__version__))
+    # Parsers that open a file as text decode it by the locale.
+    setting = _CODE, sys.version, np.__version__, locale.getpreferredencoding(False)
+    name = hash_of((key, [content for content, _ in before], setting))
 
     def build_entry() -> Entry:
         arrays = _run(build)
@@ -238,7 +242,8 @@ def _file_versions(
 
 
 def _own_code() -> str:
-    return hash_of([path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob('*.py'))])
+    paths = filter(Path.is_file, sorted(Path(__file__).parents[1].rglob('*.py')))
+    return hash_of([__version__, *map(Path.read_bytes, paths)])
 
 
 def _warn(folder: Path, error: OSError) -> None:
