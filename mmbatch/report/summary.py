@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from mmengine.config import Config
 
+from mmbatch.datasets.sources.dataset import find_sources
 from mmbatch.datasets.wrappers import class_names_of
 from mmbatch.hosts.mmengine.runner import nominal_batch_size
 from mmbatch.report.dry_run import DryRun, configured_seed, dry_run
@@ -94,6 +96,7 @@ def summarise(cfg: Config, world_size: int | None = None, checkpoint: str | None
             'sources': sources,
             'stages': stage_rows,
             'classes': _classes(counted, cfg.train_dataloader),
+            'name_tables': _name_tables(stages[0].dataset),
             'scales': count_scales(stages, run.seed),
             'padding': measure_padding(stages, collected),
         }
@@ -173,6 +176,11 @@ def _classes(counted: Counted, loader: Mapping[str, Any]) -> list[Row]:
         if label in rows:
             rows[label]['last_stage_share'] = share
     return sorted(rows.values(), key=lambda row: -row['size'])
+
+
+def _name_tables(dataset: object) -> list[Row]:
+    sources = find_sources(dataset)
+    return [] if sources is None else [asdict(table) for table in sources.catalog.tables()]
 
 
 def _class_row(label: object, name: str) -> Row:

@@ -25,14 +25,14 @@ class NameTable:
     notes: list[str]
 
     def __str__(self) -> str:
-        rows = [list(map(_printable, row)) for row in (self.header, *self.rows[:MAX_ROWS])]
+        rows = [self.header, *self.rows[:MAX_ROWS]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             '  '.join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
             for name, *cells in rows
         ]
         lines += [f'and {len(self.rows) - MAX_ROWS:,} more'] * (len(self.rows) > MAX_ROWS)
-        return '\n'.join([self.title, *lines, *map(_printable, self.notes)])
+        return '\n'.join([self.title, *lines, *self.notes])
 
 
 def name_tables(catalog: 'Catalog', splits: Sequence[str]) -> list[NameTable]:
@@ -48,7 +48,7 @@ def name_tables(catalog: 'Catalog', splits: Sequence[str]) -> list[NameTable]:
 
 
 def _class_table(catalog: 'Catalog', sources: dict[str, list[str]], splits: list[str]) -> NameTable:
-    names = ['(images)', *catalog.classes]
+    names = ['(images)', *map(_printable, catalog.classes)]
     header, columns, notes = ['Class'], [], []
     for source, own in sources.items():
         cells = [_class_cells(catalog, source, split) for split in own]
@@ -116,15 +116,13 @@ def _keypoint_table(catalog: 'Catalog', sources: dict[str, list[str]]) -> NameTa
             notes.append(f'{source} drops the keypoints {listed(dropped, len(dropped))}.')
     if any('-' in column for column in columns):
         notes.insert(0, '-: the source lacks this keypoint, so it gets no loss there.')
-    flips = [
-        '' if other == number else skeleton.names[other]
-        for number, other in enumerate(skeleton.flip_indices)
-    ]
+    shown = list(map(_printable, skeleton.names))
+    flips = ['' if i == other else shown[other] for i, other in enumerate(skeleton.flip_indices)]
     sigmas = [f'{sigma:.3g}' for sigma in skeleton.sigmas]
     return NameTable(
         'Labelled keypoints by source',
         [*header, 'Flips with', 'Sigma'],
-        [list(row) for row in zip(skeleton.names, *columns, flips, sigmas, strict=True)],
+        [list(row) for row in zip(shown, *columns, flips, sigmas, strict=True)],
         notes,
     )
 

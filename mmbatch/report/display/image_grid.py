@@ -1,24 +1,28 @@
 """Draws a grid of images with their targets."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
 import cv2
 import numpy as np
+from matplotlib import patheffects
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
 
 from mmbatch.report.display.canvas import canvas
 from mmbatch.report.display.legend import SIDE_COLORS, Color, text_color
-from mmbatch.report.display.panels import Panel
+from mmbatch.report.display.panels import Panel, Targets
 from mmbatch.report.formatting import Values, shorten, step_headline
 
 PAGE = 64
 _DEFAULT_COLOR = (0.3, 0.9, 0.3)
 _SIDE, _CAPTION, _GAP, _TITLE = 2.5, 0.42, 0.1, 0.45  # inches
 _MAX_TAGGED_BOXES, _MAX_TAGGED_CLASSES = 12, 6
+_MAX_NUMBERED_KEYPOINTS = 32
+_KEY_LINE, _KEY_CHAR = 0.15, 0.066  # inches
 
 
 def draw_step(
@@ -37,8 +41,11 @@ def draw_page(title: str, panels: Sequence[Panel], path: Path, missing_chars: se
     row_height = min(float(np.quantile(ratios, 0.75)), 1.5) * _SIDE
     columns = min(max(math.ceil(math.sqrt(len(panels) * (row_height + _CAPTION) / _SIDE)), 4), 8)
     width = columns * (_SIDE + _GAP) + _GAP
-    height = -(-len(panels) // columns) * (row_height + _CAPTION) + _TITLE
+    key = _keypoint_key(panels, int(width / _KEY_CHAR))
+    height = -(-len(panels) // columns) * (row_height + _CAPTION) + _TITLE + len(key) * _KEY_LINE
     with canvas(path, (width, height), missing_chars) as figure:
+        if key:
+            figure.text(_GAP / width, 0.04 / height, '\n'.join(key), va='bottom', size=7.5)
         figure.text(_GAP / width, 1 - 0.12 / height, title, va='top', size=11, weight='bold')
         if any(t.targets.keypoints is not None and any(t.legend.sides) for t in panels):
             sides = [Line2D([], [], c=SIDE_COLORS[side], lw=3) for side in ('left', 'right')]
@@ -50,6 +57,34 @@ def draw_page(title: str, panels: Sequence[Panel], path: Path, missing_chars: se
             axes = figure.add_axes((left, bottom, _SIDE / width, row_height / height), anchor='SW')
             _draw_panel(axes, panel)
             figure.text(left, bottom - 0.04 / height, panel.caption, va='top', size=7.5)
+
+
+def _keypoint_key(panels: Sequence[Panel], length: int) -> list[str]:
+    """Return lines of up to ``length`` characters that name the keypoints' numbers.
+
+    There are none if the panels have different skeletons, as those of ``check`` may.
+    """
+    names = {tuple(one.legend.keypoint_names) for one in panels if _numbers_keypoints(one)}
+    if len(names) != 1:
+        return []
+    entries = (f'{number} {shorten(name, 24)}' for number, name in enumerate(names.pop()))
+    return textwrap.wrap('   '.join(entry.replace(' ', '\xa0') for entry in entries), length)
+
+
+def _numbers_keypoints(panel: Panel) -> bool:
+    keypoints, count = panel.targets.keypoints, len(panel.legend.keypoint_names)
+    return keypoints is not None and keypoints.shape[1] == count <= _MAX_NUMBERED_KEYPOINTS
+
+
+def _number_keypoints(axes: Axes, poses: np.ndarray) -> None:
+    """Write its number beside each keypoint of the largest pose."""
+    shown = [pose[np.isfinite(pose).all(1)] for pose in poses]
+    sizes = [np.ptp(points, axis=0).sum() if len(points) else -1 for points in shown]
+    outline = [patheffects.withStroke(linewidth=1.6, foreground='black')]
+    for number, point in enumerate(poses[np.argmax(sizes)] if sizes else ()):
+        if np.isfinite(point).all():
+            text = axes.annotate(str(number), point, (2, 1), textcoords='offset points')
+            text.set(size=6.5, c='white', path_effects=outline, clip_on=True)
 
 
 def _draw_panel(axes: Axes, panel: Panel) -> None:
@@ -72,6 +107,8 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     _draw_instances(axes, panel)
     for points in () if targets.keypoints is None else targets.keypoints:
         _draw_pose(axes, points, panel)
+    if targets.keypoints is not None and _numbers_keypoints(panel):
+        _number_keypoints(axes, targets.keypoints)
     left, top, right, bottom = _view(panel)
     axes.set(xlim=(left, right), ylim=(bottom, top))
 
@@ -103,14 +140,25 @@ def _draw_instances(axes: Axes, panel: Panel) -> None:
         closed = [(np.vstack([one[:, 0], one[0]]) + 0.5) * scale for one in outlines]
         axes.add_collection(LineCollection(closed, colors=[color(number)], linewidths=1.1), False)
     boxes = () if targets.boxes is None else targets.boxes
+    tagged = _tagged_boxes(targets)
     for number, box in enumerate(boxes):
         corners = box[[[0, 1], [2, 1], [2, 3], [0, 3], [0, 1]],]
         # A box of under a pixel would not show as a line.
         marker = 's' if (np.abs(box[2:] - box[:2]) <= 1.01).all() else ''
         axes.plot(*corners.T, c=color(number), lw=1.1, marker=marker, ms=4)
-        is_tagged = len(boxes) <= _MAX_TAGGED_BOXES and np.isfinite(box).all()
-        if targets.box_labels is not None and is_tagged:
+        if targets.box_labels is not None and number in tagged and np.isfinite(box).all():
             _tag(axes, panel, int(targets.box_labels[number]), (box[0], box[1]))
+
+
+def _tagged_boxes(targets: Targets) -> list[int]:
+    """Return the boxes to name: all of a few, or else the largest of each class."""
+    if targets.boxes is None or targets.box_labels is None:
+        return []
+    if len(targets.boxes) <= _MAX_TAGGED_BOXES:
+        return list(range(len(targets.boxes)))
+    by_area = np.argsort(-(targets.boxes[:, 2:] - targets.boxes[:, :2]).prod(1), kind='stable')
+    firsts = np.sort(np.unique(targets.box_labels[by_area], return_index=True)[1])
+    return by_area[firsts[:_MAX_TAGGED_BOXES]].tolist()
 
 
 def _draw_pose(axes: Axes, points: np.ndarray, panel: Panel) -> None:

@@ -27,6 +27,7 @@ class Legend:
 
     Attributes:
         sides: 'left', 'right' or None for each keypoint.
+        keypoint_names: The name of each keypoint.
         palette: A segmenter's own colours for its classes, as RGB bytes.
         ignored: The pixel value that the loss ignores, in addition to 255.
     """
@@ -34,6 +35,7 @@ class Legend:
     names: Sequence[str]
     skeleton: Sequence[tuple[int, int]]
     sides: Sequence[str | None]
+    keypoint_names: Sequence[str] = ()
     palette: Sequence[Sequence[int]] = ()
     ignored: int = IGNORED
 
@@ -60,7 +62,8 @@ def legend_of(dataset: object, keypoint_names: Sequence[str] | None = None) -> L
     names = model_names if keypoint_names is None else keypoint_names
     links = cast(list[tuple[int, int]], metainfo.get('skeleton_links', []))
     sides = [side_and_part(name)[0] for name in names]
-    legend = Legend(class_names_of(dataset), links if len(model_names) == len(names) else [], sides)
+    links = links if len(model_names) == len(names) else []
+    legend = Legend(class_names_of(dataset), links, sides, names)
     if MaskClasses.of(first := leaf_datasets(dataset)[0]) is None:
         return legend
     palette = cast(list[list[int]], metainfo_of(first).get('palette') or [])

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mmbatch.datasets.checks.labels import KINDS
+from mmbatch.datasets.sources.tables import MAX_ROWS
 from mmbatch.report.formatting import (
     Values,
     format_scale,
@@ -48,11 +49,21 @@ def print_summary(summary: Values) -> None:
         headers = 'Epochs', 'Begun by', 'First step', 'Steps an epoch', 'Balance'
         _print_table(console, 'Stages', headers, rows, left=2, limit=3 * _MAX_STAGES)
     _print_sources(console, summary)
+    print_name_tables(summary['name_tables'])
     if summary['classes']:
         _print_classes(console, summary)
     if summary['scales']:
         _print_scales(console, summary)
     _print_findings(console, summary['findings'])
+
+
+def print_name_tables(tables: Iterable[Values]) -> None:
+    """Print the tables of classes and of keypoints by source. Each is a ``NameTable`` as a dict."""
+    console = _plain_console()
+    for table in tables:
+        _print_table(console, table['title'], table['header'], table['rows'], limit=MAX_ROWS)
+        for note in table['notes']:
+            console.print(note)
 
 
 def print_step(description: Values) -> None:
