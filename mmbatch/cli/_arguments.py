@@ -24,9 +24,19 @@ if TYPE_CHECKING:
     from mmbatch.engine.classifier import Classifier
 
 
-def add_config_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add CONFIG and its options, which ``read_config`` reads."""
-    parser.add_argument('config', help="a config file, or an installed one as 'package::path'")
+def add_config_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    """Add CONFIG, which may be ``optional``, and its options. ``read_config`` reads them."""
+    parser.add_argument(
+        'config',
+        nargs='?' if optional else None,
+        help="a config file, or an installed one as 'package::path'",
+    )
+    parser.add_argument(
+        '--data',
+        metavar='PATH',
+        help="use these datasets in place of the config's: a data file, or an export's folder, "
+        'COCO file or YOLO data.yaml',
+    )
     parser.add_argument(
         '--cfg-options',
         nargs='+',
@@ -59,14 +69,29 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_config(args: argparse.Namespace) -> 'Config':
-    """Load the config that the command line names, and apply its ``--cfg-options``."""
+    """Load the config that the command line names, with its ``--cfg-options`` and ``--data``."""
     from mmbatch.engine.launch.checks import check_numbers
     from mmbatch.engine.launch.config import load_config
 
-    cfg = load_config(args.config, dict(map(_parse_option, args.cfg_options)))
+    cfg = load_config(args.config, dict(map(_parse_option, args.cfg_options)), args.data)
     if args.no_swap and cfg.get('train_cfg'):
         cfg.train_cfg.swap = False
     check_numbers(cfg)
+    return cfg
+
+
+def read_adapted_config(args: argparse.Namespace) -> 'Config':
+    """Load the config for a command that has no log, and print how it is adapted to its data."""
+    from mmbatch.engine.launch.checks import check_host
+    from mmbatch.engine.launch.data_key import KEY
+
+    cfg = read_config(args)
+    if KEY in cfg:
+        from mmbatch.engine.launch.data import apply_data
+
+        check_host(cfg)
+        for note in apply_data(cfg, args.checkpoint).notes:
+            print(note, file=sys.stderr)
     return cfg
 
 

@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> tuple[dict[str, object], list[Path]]:
-    cfg = _arguments.read_config(args)
+    cfg = _arguments.read_adapted_config(args)
     if args.profile is not None:
         from mmbatch.report.profile import profile
 

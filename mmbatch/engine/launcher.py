@@ -1,5 +1,7 @@
 """Runs a config from Python, as the commands do: ``train(load_config(path))``."""
 
+import re
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,16 @@ from mmengine.runner import Runner
 from mmbatch import compat
 from mmbatch.context import use_runner
 from mmbatch.engine.launch.checks import TRAINING_DATA, check_data, check_host, check_numbers
-from mmbatch.engine.launch.config import load_config, use_source_names
+from mmbatch.engine.launch.config import load_config, use_source_names, work_dir_of
+from mmbatch.engine.launch.data import apply_data, dataset_to_test
+from mmbatch.engine.launch.data_key import KEY
 from mmbatch.engine.launch.errors import explain_errors
 from mmbatch.engine.launch.ranks import join_ranks
 from mmbatch.errors import InputError
 from mmbatch.hosts import find_host
+from mmbatch.hosts.mmengine.runner import set_test_dataset
 from mmbatch.hosts.private_names import require_private_names
+from mmbatch.patching import replaced
 
 __all__ = ['build_runner', 'evaluate', 'load_config', 'train', 'work_dir_of']
 
@@ -48,7 +54,8 @@ def train(cfg: Config) -> Runner:
 
     _require_keys(cfg, 'train', 'model', 'train_dataloader', 'train_cfg', 'optim_wrapper')
     check_host(cfg)
-    check_data(cfg, *TRAINING_DATA)
+    if KEY not in cfg:  # Otherwise these paths are about to be replaced.
+        check_data(cfg, *TRAINING_DATA)
     with explain_errors():
         runner = build_runner(cfg)
         runner.register_hook(TrainChecks())
@@ -86,7 +93,8 @@ def evaluate(cfg: Config, allow_missing_weights: bool = False) -> dict[str, Any]
 
     _require_keys(cfg, 'test', 'model', 'test_dataloader', 'test_cfg', 'test_evaluator')
     check_host(cfg)
-    check_data(cfg, 'test_dataloader', 'test_evaluator')
+    if KEY not in cfg:
+        check_data(cfg, 'test_dataloader', 'test_evaluator')
     with explain_errors():
         runner = build_runner(cfg, trains=False)
         runner.register_hook(EvaluationChecks(allow_missing_weights))
@@ -102,6 +110,7 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
 
     Args:
         cfg: A config from ``load_config``. Defaults such as ``work_dir`` are filled into it.
+            If it was given ``data``, it is adapted to that.
         trains: Whether the Runner will train. If not, its train loop and train loader are neither
             checked nor swapped. Default: ``True``.
 
@@ -126,6 +135,7 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
     compat.apply()
     use_index()
     cfg.work_dir = str(work_dir_of(cfg))
+    adapted = apply_data(cfg, trains=trains)
     use_source_names(cfg)
     for key in ('train_dataloader', 'val_dataloader', 'test_dataloader'):
         if loader := cfg.get(key):
@@ -135,10 +145,15 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
     if trains and loop and not {'type', 'by_epoch'} & loop.keys():
         raise InputError(f'train_cfg needs by_epoch=True or False, or a type, but is {dict(loop)}.')
     join_ranks(cfg)
-    if 'runner_type' in cfg:
-        runner = RUNNERS.build(cfg)
-    else:
-        runner = (CpuRunner if get_device() == 'cpu' else Runner).from_cfg(cfg)
+    with _keeping_saved_config(cfg, trains):
+        if 'runner_type' in cfg:
+            runner = RUNNERS.build(cfg)
+        else:
+            runner = (CpuRunner if get_device() == 'cpu' else Runner).from_cfg(cfg)
+    for paragraph in (*adapted.notes, *adapted.tables):
+        runner.logger.info(paragraph)
+    if KEY in cfg and cfg.get('test_dataloader'):
+        set_test_dataset(runner, dataset_to_test(cfg))
     if not flexible:
         swap_parts(runner, trains)
     elif trains:
@@ -150,10 +165,11 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
     return runner
 
 
-def work_dir_of(cfg: Config) -> Path:
-    """Return the config's ``work_dir`` or, without one, ``work_dirs/<the config's name>``."""
-    default = Path('work_dirs', Path(cfg.filename or 'run').stem)
-    return Path(cfg.get('work_dir') or default).expanduser()
+def _keeping_saved_config(cfg: Config, trains: bool) -> AbstractContextManager[object]:
+    """Stop a test on other data from replacing the config that its training run has saved."""
+    if trains or KEY not in cfg or not Path(cfg.work_dir, Path(cfg.filename or '').name).is_file():
+        return nullcontext()
+    return replaced(Runner, 'dump_config', lambda runner: None)
 
 
 def _complete_loader(loader: dict[str, Any], scope: str | None) -> None:
@@ -163,7 +179,7 @@ def _complete_loader(loader: dict[str, Any], scope: str | None) -> None:
     # A host's configs rely on the default collate function of its scripts. That function may not
     # suit a pipeline with mmbatch's transforms, whose samples can differ in shape.
     host = find_host(scope)
-    dataset = str(loader.get('dataset')).replace('mmbatch.named_source', '')
+    dataset = re.sub(r'mmbatch\.(named_source|Sources)', '', str(loader.get('dataset')))
     if host and host.collate_fn and 'mmbatch.' not in dataset:
         loader.setdefault('collate_fn', {'type': host.collate_fn})
 

@@ -30,7 +30,7 @@ PRIVATE_NAMES: dict[Feature, dict[str, str]] = {
         'mmengine.config:DictAction': '_parse_int_float_bool _parse_iterable',
     },
     'launching': {
-        'mmengine.runner:Runner': '_train_loop _train_dataloader',
+        'mmengine.runner:Runner': '_train_loop _train_dataloader _test_dataloader',
         'torch.nn.modules.batchnorm': '_BatchNorm',
         'torch.nn:BatchNorm1d': '_check_input_dim',
         'torch:Tensor': '_version',

@@ -1,7 +1,6 @@
-"""The manual's way from two COCO-format datasets of one's own to a tested model."""
+"""A config that joins two COCO-format datasets of one's own with mmpose's dataset classes."""
 
 import json
-import re
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -48,15 +47,13 @@ def write_dataset(folder, count, keypoints):
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (ROOT / 'docs/pose.md').read_text('utf-8')
-    blocks = re.findall(r'```python\n(.*?)```', page, flags=re.DOTALL)
-    for name, text in zip(('skeleton.py', 'mice.py'), blocks, strict=True):
-        (tmp_path / name).write_text(text)
+    for name in ('skeleton', 'mice'):
+        shutil.copy(ROOT / 'tests/configs/mice' / f'{name}.txt', f'{name}.py')
     write_dataset(tmp_path / 'data/lab', 3, keypoints=(0, 3, 4))
     write_dataset(tmp_path / 'data/field', 2, keypoints=(4, 3))
 
 
-def test_the_manuals_config_trains_and_tests_a_skeleton_of_ones_own(tmp_path):
+def test_the_config_trains_and_tests_a_skeleton_of_ones_own(tmp_path):
     for file in tmp_path.rglob('*.json'):  # As Windows saves them.
         text = json.dumps(json.loads(file.read_text()), indent=1)
         file.write_text(text, 'utf-8-sig', newline='\r\n')

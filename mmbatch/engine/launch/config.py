@@ -7,12 +7,13 @@ from difflib import get_close_matches
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from mmengine.config import Config
 from mmengine.utils import import_modules_from_strings
 
 from mmbatch import compat
+from mmbatch.engine.launch.data_key import record_data
 from mmbatch.errors import InputError
 from mmbatch.hosts.mmengine.files import reading_configs
 from mmbatch.hosts.private_names import require_private_names
@@ -27,7 +28,9 @@ _TOP_LEVEL = {'train_cfg', 'test_cfg', 'data_preprocessor', 'load_from', 'compil
 
 
 def load_config(
-    path: str | PathLike[str], cfg_options: Mapping[str, object] | None = None
+    path: str | PathLike[str],
+    cfg_options: Mapping[str, object] | None = None,
+    data: str | PathLike[str] | Mapping[str, Any] | None = None,
 ) -> Config:
     """Read a config, merge ``cfg_options`` into it and import its ``custom_imports``.
 
@@ -37,6 +40,9 @@ def load_config(
         path: A file, or ``package::path`` for one of an installed package's configs, such as
             ``mmbatch::pose/rtmo-s_mixed.py``. A config's ``_base_`` may use that form too.
         cfg_options: Values that replace the config's, by dotted key. Default: ``None``.
+        data: What ``--data`` takes: a data file, its content as a dict, or a dataset's export.
+            It is recorded in the config, which ``train``, ``evaluate`` and ``build_runner`` then
+            adapt to it. Default: ``None``.
 
     Returns:
         The config, with its base configs merged in.
@@ -77,7 +83,15 @@ def load_config(
     _refuse_unused_options(cfg, cfg_options or {})
     _import_custom_modules(cfg.get('custom_imports'))
     use_source_names(cfg)
+    if data is not None:
+        record_data(cfg, data)
     return cfg
+
+
+def work_dir_of(cfg: Config) -> Path:
+    """Return the config's ``work_dir`` or, without one, ``work_dirs/<the config's name>``."""
+    default = Path('work_dirs', Path(cfg.filename or 'run').stem)
+    return Path(cfg.get('work_dir') or default).expanduser()
 
 
 def use_source_names(cfg: Config) -> None:

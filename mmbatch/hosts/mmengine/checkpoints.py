@@ -28,6 +28,7 @@ def allow_mmengine_checkpoints() -> None:
     allowed: list[Any] = [HistoryBuffer, ConfigDict, (_restricted_getattr, 'builtins.getattr')]
     allowed.append((_OneCycle, 'mmengine.optim.scheduler.param_scheduler.OneCycleParamScheduler'))
     allowed += [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in '?bBhHiIlLqQefdSU'}]
+    allowed.append(bytes)  # An empty array needs it, such as a skeleton's colours of no links.
     constructors = {'_reconstruct': np.empty(0), 'scalar': np.float64()}
     for package in ('numpy.core', 'numpy._core'):  # as NumPy 1 and NumPy 2 name it
         for name, example in constructors.items():

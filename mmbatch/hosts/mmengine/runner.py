@@ -58,6 +58,11 @@ def unbuilt_train_configs(runner: Runner) -> tuple[dict[str, Any], dict[str, Any
     return loop, loader if isinstance(loader, dict) else {}
 
 
+def set_test_dataset(runner: Runner, dataset: dict[str, Any]) -> None:
+    """Change the dataset of the test loader, which is not yet built, but not in ``runner.cfg``."""
+    runner._test_dataloader = {**runner._test_dataloader, 'dataset': dataset}
+
+
 def nominal_batch_size(runner: Runner) -> float:
     """Return the config's batch size. Once the loop is built, only ``auto_scale_lr`` reads it."""
     return runner._train_dataloader.get('batch_size', 1)
