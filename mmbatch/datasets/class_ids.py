@@ -18,6 +18,10 @@ _FIX_FOR_OTHER_DATASETS = (
     "Give every source the same classes in the same order. With torchvision's ImageFolder, "
     'override find_classes, or map the ids with a target_transform.'
 )
+FIX_FOR_DETECTORS = (
+    "Give every dataset the model's classes, and list them all in each file. Or give the data with "
+    '--data, which matches classes by name.'
+)
 
 
 def check_class_names(dataset: object) -> None:
@@ -26,7 +30,7 @@ def check_class_names(dataset: object) -> None:
     No sample is loaded. A source is not checked if the user's code may change its labels. Sources
     with no class name in common pass: they may have a head each, or one may be unlabelled.
     """
-    leaves = list(_plain_leaves(dataset))
+    leaves = list(plain_leaves(dataset))
     if len(leaves) < 2:
         return
     numberings: dict[str, dict[str, int]] = {}
@@ -38,6 +42,7 @@ def check_class_names(dataset: object) -> None:
             automatic[name] = numberings[name]
     all_ours = all(isinstance(leaf, ImageFolder) for _, leaf in leaves)
     fix = _FIX if all_ours else _FIX_FOR_OTHER_DATASETS
+    fix = FIX_FOR_DETECTORS if any(hasattr(leaf, 'cat_ids') for _, leaf in leaves) else fix
     check_class_ids(numberings, fix=fix)
     _check_shared_ids(automatic, fix)
 
@@ -55,6 +60,14 @@ def check_class_ids(*numberings: Numberings, fix: str = _FIX) -> None:
                 )
 
 
+def detector_classes(dataset: object) -> Numberings:
+    """Return the classes of each of mmdet's datasets whose labels reach the batch unchanged."""
+    leaves = plain_leaves(dataset)
+    return {
+        name: _class_ids(leaf) for name, leaf in leaves if has_class_name(leaf, 'BaseDetDataset')
+    }
+
+
 def _check_shared_ids(numberings: Mapping[str, Mapping[str, int]], fix: str) -> None:
     """Refuse an id that means different classes in two sources that have a class in common."""
     first_source: dict[str, str] = {}
@@ -70,14 +83,14 @@ def _check_shared_ids(numberings: Mapping[str, Mapping[str, int]], fix: str) -> 
                     )
 
 
-def _plain_leaves(dataset: object) -> Iterator[tuple[str, Any]]:
+def plain_leaves(dataset: object) -> Iterator[tuple[str, Any]]:
     """Yield the name and the dataset of each source whose labels reach the batch unchanged."""
     chain = wrapper_chain(dataset)
     if any(map(_may_change_labels, chain)):
         return
     parts = concat_parts(core := chain[-1])
     for part in parts:
-        yield from _plain_leaves(part)
+        yield from plain_leaves(part)
     if not parts:
         paths = (getattr(core, key, None) for key in ('ann_file', 'folder', 'root', 'data_root'))
         path = next((p for p in paths if isinstance(p, (str, os.PathLike)) and p), None)

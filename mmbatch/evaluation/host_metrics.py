@@ -38,6 +38,7 @@ def _number_annotations(coco: Any) -> None:
     annotations = coco.dataset.get('annotations', ())
     for number, annotation in enumerate(annotations, 1):
         annotation['id'] = number
+        annotation['iscrowd'] = annotation.get('iscrowd') or 0  # COCOeval fails without one.
     coco.anns = dict(enumerate(annotations, 1))
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from mmbatch import compat
 from mmbatch.datasets.checks.annotations import check_datasets
-from mmbatch.datasets.checks.coco_file import check_coco_file, read_coco_file
+from mmbatch.datasets.checks.coco_entries import check_coco_file
 from mmbatch.engine.launch.pose_checks import check_pose_evaluation, check_pose_training
 from mmbatch.errors import InputError
 
@@ -49,19 +49,6 @@ def test_a_wrong_image_is_named_with_its_field(tmp_path, change):
 def test_an_id_that_two_entries_share_is_refused(tmp_path, part):
     with pytest.raises(InputError, match=f'two {part} have the id 1'):
         check(tmp_path, part, {'id': 1})
-
-
-@pytest.mark.parametrize('indent', [None, 1])
-def test_polygons_are_skipped_and_all_else_is_read_as_json_reads_it(tmp_path, indent):
-    outlines = [[[1, 2.5, 3e1, 4]], [], {'counts': [1, 2], 'size': [3, 4]}, [{'counts': 'a]'}]]
-    annotations = [{'id': 1, 'segmentation': each, 'bbox': [1, 2, 3, 4]} for each in outlines]
-    annotations += [{'note': '"segmentation": [1]', 'segmentation': each} for each in outlines]
-    (tmp_path / 'a.json').write_text(
-        json.dumps({'annotations': annotations, 'images': []}, indent=indent)
-    )
-    read = read_coco_file(str(tmp_path / 'a.json')).annotations
-    assert [each.pop('segmentation') for each in read] == [0, 0, *outlines[2:]] * 2
-    assert read == [{k: v for k, v in each.items() if k != 'segmentation'} for each in annotations]
 
 
 @pytest.mark.parametrize(

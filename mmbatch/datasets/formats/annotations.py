@@ -14,7 +14,14 @@ Segmentation = list[list[float]] | dict[str, Any]
 #: A kind of finding, the file that it concerns, and a text that follows the file's name.
 Note = tuple[str, str, str]
 
+# Reasons to drop an annotation.
 NO_IMAGE = 'its image is not listed'
+NO_BOX = 'it has no box'
+NOT_FINITE_BOX = 'its box is not four finite numbers'
+EMPTY_BOX = 'its box is empty or off the image'
+CROWD = 'it is a crowd'
+NO_KEYPOINT = 'it has no labelled keypoint'
+NO_MASK = 'it has no valid segmentation'
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +66,8 @@ class Annotations:
     can't be used, so that these can be named, drawn and scored: ``usable`` tells them apart.
 
     Attributes:
-        format: 'coco', 'yolo', 'voc', 'background', 'class_folders' or 'label_list'.
+        format: 'coco', 'yolo', 'voc', 'background', 'class_folders' or 'label_list'. The checks
+            also make 'data_list', from the samples of any dataset.
         origin: The annotation file or the folder that was read.
         folder: The folder that ``files`` are relative to.
         class_names: The classes as the export lists them. Some may be unused, or repeated.
@@ -232,22 +240,22 @@ class Annotations:
         # mmpose clips a box to the last pixel, and mmdet to the image's edge.
         clipped = self.boxes.clip(0, np.tile(self.image_scales, 2) - is_pose)
         reasons |= {
-            'it has no box': ~self.has_box,
-            'its box is not four finite numbers': ~np.isfinite(self.boxes).all(1),
+            NO_BOX: ~self.has_box,
+            NOT_FINITE_BOX: ~np.isfinite(self.boxes).all(1),
             'it is marked as ignored': self.is_ignored,
         }
         if is_pose:
             reasons |= {
-                'it is a crowd': self.is_crowd,
+                CROWD: self.is_crowd,
                 'its keypoints are malformed': ~np.isfinite(self.keypoints).all((1, 2)),
-                'it has no labelled keypoint': ~(self.keypoints[..., 2] > 0).any(1),
+                NO_KEYPOINT: ~(self.keypoints[..., 2] > 0).any(1),
             }
         with np.errstate(invalid='ignore'):
-            reasons['its box is empty or off the image'] = (clipped[:, 2:] <= clipped[:, :2]).any(1)
+            reasons[EMPTY_BOX] = (clipped[:, 2:] <= clipped[:, :2]).any(1)
             if not is_pose:
                 reasons['its box is under a pixel wide or high'] = (self.xywh[:, 2:] < 1).any(1)
         if task == 'masks':
-            reasons['it has no valid segmentation'] = ~self.has_mask
+            reasons[NO_MASK] = ~self.has_mask
         return reasons
 
 

@@ -43,7 +43,7 @@ def read_coco(path: str, images: str | None = None, split: str = 'train') -> Ann
         if isinstance(polygons := found.segmentation(row), list):
             found.boxes[row], found.has_box[row] = box_around(polygons), True
     # Some tools write an area of 0 for every object.
-    areas = np.where(np.isfinite(found.areas) & (found.areas > 0), found.areas, np.nan)
+    areas = np.where((found.areas > 0) & (found.areas <= _MAX_SIDE**2), found.areas, np.nan)
     return replace(found, areas=areas)
 
 
@@ -52,7 +52,7 @@ def annotations_of(coco: CocoFile, folder: str, files: Sequence[str]) -> Annotat
     corners, width = coco.boxes.values.copy(), coco.keypoints.values.shape[1]
     with np.errstate(invalid='ignore', over='ignore'):
         corners[:, 2:] += corners[:, :2]
-        corners[np.abs(corners) > np.finfo(np.float32).max] = np.nan
+        corners[np.abs(corners) > np.finfo(np.float32).max] *= np.inf
         keypoints = coco.keypoints.values.astype(np.float32).reshape(len(corners), width // 3, 3)
     declared = pack_numbers(coco.values('num_keypoints'))
     is_declared = declared.given & (np.abs(declared.values[:, 0]) <= width)

@@ -10,6 +10,8 @@ import msgspec
 
 from mmbatch.errors import InputError
 
+_CONSTANTS = {'NaN': None, 'Infinity': 1e308, '-Infinity': -1e308}
+
 
 class Image(msgspec.Struct, gc=False):
     id: Any = ...
@@ -51,9 +53,10 @@ def decode(data: bytes, path: str) -> Document:
         try:
             return msgspec.json.decode(data, type=Document)
         except (msgspec.DecodeError, UnicodeError):
-            # Python's parser also takes NaN, which then becomes null, and a byte order mark. Its
-            # errors give the line.
-            return msgspec.json.decode(msgspec.json.encode(json.loads(data)), type=Document)
+            # Python's parser also takes NaN, Infinity and a byte order mark, and its errors give
+            # the line.
+            content = json.loads(data, parse_constant=_CONSTANTS.get)
+            return msgspec.json.decode(msgspec.json.encode(content), type=Document)
     except msgspec.ValidationError as error:
         raise InputError(
             f'{path} is not a COCO file, which has lists of "images", "categories" and '

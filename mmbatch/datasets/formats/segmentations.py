@@ -1,7 +1,6 @@
 """Tells valid COCO segmentations from others, mostly without decoding their numbers."""
 
 import json
-import math
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -56,7 +55,7 @@ def _mended(given: Any, scale: list[float]) -> Segmentation | None:
     if not isinstance(given, list):
         return None
     parts = given if all(isinstance(part, list) for part in given) else [given]
-    if not all(type(v) in (int, float) and math.isfinite(v) for part in parts for v in part):
+    if not all(type(v) in (int, float) and abs(v) < 2**24 for part in parts for v in part):
         return None
     return [part for part in parts if len(part) >= 6 and len(part) % 2 == 0] or None
 

@@ -180,7 +180,7 @@ def _check_scale(record: _Record, file: str, scale: list[float]) -> list[Note]:
             f'{file} {text}, and the boxes in {record.path} fit only that size. The image may have '
             'been resized or turned after it was labelled. Correct the boxes, or restore the image.'
         )
-    return [('wrong_declared_size', file, f"{text}. The image's own size is used")]
+    return [('wrong_size', file, f"{text}. The image's own size is used")]
 
 
 def _read_record(path: str) -> _Record:

@@ -12,7 +12,8 @@ from mmengine.config.utils import MODULE2PACKAGE
 from mmengine.registry import Registry
 
 import mmbatch
-from mmbatch.datasets.checks.coco_file import check_coco_file
+from mmbatch.datasets.checks.annotations import stock_coco_methods
+from mmbatch.datasets.checks.coco_entries import check_coco_file
 from mmbatch.engine.launch.config import require_package
 from mmbatch.errors import InputError
 
@@ -73,11 +74,12 @@ def _explain(error: Exception) -> InputError | None:
 
 
 def _bad_annotations(error: Exception, frames: list[FrameType]) -> InputError | None:
-    file = None
+    file, dataset = None, None
     for frame in frames:
         if frame.f_code.co_name in ('full_init', '__init__'):
             owner = frame.f_locals.get('self')
             file = frame.f_locals.get('ann_file') or getattr(owner, 'ann_file', None) or file
+            dataset = owner if hasattr(owner, 'load_data_list') else dataset
     if not file:
         return None
     functions = {
@@ -87,17 +89,24 @@ def _bad_annotations(error: Exception, frames: list[FrameType]) -> InputError | 
         return InputError(f"Can't read {file}: {error}. Mend it, or save it again as UTF-8.")
     if isinstance(error, TypeError) and str(error).lower() == 'unsupported format: json':
         return InputError(f'MMEngine knows a format by its suffix. Rename {file} to end in .json.')
-    if any(package == 'mmpose' for package, _ in functions):
+    is_pose = any(package == 'mmpose' for package, _ in functions)
+    if is_pose or (('mmdet', 'load_data_list') in functions and all(stock_coco_methods(dataset))):
         try:
-            check_coco_file(str(file))
+            check_coco_file(str(file), is_pose=is_pose)
         except InputError as fault:
             return fault
     if isinstance(error, KeyError) and ('mmpose', '_load_annotations') in functions:
         return InputError(f"An entry of {file} lacks {error}, which COCO's format needs.")
     if ('mmengine', '_serialize_data') in functions and 'at least one array' in str(error):
+        advice = 'For pose, each needs "bbox" and "keypoints".'
+        if not is_pose:
+            advice = "Check that the dataset's classes are spelled as in the file."
+        if (getattr(dataset, 'filter_cfg', None) or {}).get('filter_empty_gt'):
+            advice += (
+                ' For a source of background images, set filter_empty_gt=False in its filter_cfg.'
+            )
         return InputError(
-            f'{file} gives no sample, as it has no annotation that the dataset can use. For pose, '
-            'each needs "bbox" and "keypoints".'
+            f'{file} gives no sample, as it has no annotation that the dataset can use. {advice}'
         )
     return None
 

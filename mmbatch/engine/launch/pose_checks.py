@@ -1,16 +1,13 @@
-"""Checks that each keypoint source fits its KeypointConverter, the model's head and the metric."""
+"""Checks that each keypoint source fits the model's head and the metric."""
 
-import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol, cast
 
 import numpy as np
-from mmengine.logging import print_log
 
-from mmbatch.datasets.checks.annotations import keypoint_names_in_file
-from mmbatch.datasets.checks.coco_file import check_coco_file
-from mmbatch.datasets.checks.geometry import side_and_part
+from mmbatch.datasets.checks.coco_entries import check_coco_file
+from mmbatch.datasets.checks.pipelines import converted_count, transforms_of
 from mmbatch.datasets.wrappers import (
     concat_parts,
     data_info,
@@ -19,10 +16,7 @@ from mmbatch.datasets.wrappers import (
     wrapper_chain,
 )
 from mmbatch.errors import InputError
-from mmbatch.evaluation.ground_truth import Converter
 from mmbatch.hosts import has_class_name
-
-_KNOWN_PACKAGES = ('mmpose.', 'mmdet.', 'mmbatch.')
 
 
 class _Pipeline(Protocol):
@@ -48,14 +42,14 @@ def check_pose_training(dataset: object, model: object, hooks: Iterable[object] 
     """Check each source's keypoints and categories against the model's head."""
     head = cast(_Head, getattr(model, 'head', None))
     combined = wrapper_chain(dataset)[-1]
-    names = getattr(combined, 'metainfo', {}).get('keypoint_id2name', {})
     sources = [p for p in iter_datasets(dataset) if has_class_name(p, 'BaseCocoStyleDataset')]
     sources = [source for source in sources if len(source)]
     for source in sources:
-        count = _count_keypoints(source, combined, names)
         # Other heads may learn another skeleton than the data's, and have no categories.
         if has_class_name(head, 'YOLOXPoseHead'):
             _check_categories(source, head.num_classes)
+            count = np.shape(data_info(source, 0).get('keypoints', [[]]))[1]
+            count = converted_count(count, transforms_of(source, dataset)) if count else None
             if count not in (None, head.num_keypoints):
                 raise InputError(
                     f'{source.ann_file} gives the model {count} keypoints, but its head has '
@@ -96,48 +90,6 @@ def _check_mixed_sources(shared: Sequence[object], sources: Sequence[_Source]) -
 
 def _includes(transforms: Iterable[object], class_name: str) -> bool:
     return any(has_class_name(transform, class_name) for transform in transforms)
-
-
-def _count_keypoints(source: _Source, combined: object, names: Mapping[int, str]) -> int | None:
-    """Return how many keypoints the model gets. None if a user's transform may change that."""
-    count = np.shape(data_info(source, 0).get('keypoints', [[]]))[1]
-    outer = getattr(combined, 'pipeline', None) if concat_parts(combined) else None
-    for transform in (*source.pipeline.transforms, *getattr(outer, 'transforms', ())):
-        is_known = type(transform).__module__.startswith(_KNOWN_PACKAGES)
-        if has_class_name(transform, 'KeypointConverter') and count:
-            _check_mapping(source, count, converter := cast(Converter, transform), names)
-            count = converter.num_keypoints
-        elif not is_known or has_class_name(transform, 'SingleHandConverter'):
-            return None
-    return count or None
-
-
-def _check_mapping(
-    source: _Source, count: int, converter: Converter, names: Mapping[int, str]
-) -> None:
-    file_names = keypoint_names_in_file(source, count)
-    for start, end in converter.mapping:
-        if np.max(start) >= count or end >= converter.num_keypoints:
-            raise InputError(
-                f'The KeypointConverter of {source.ann_file} has the pair {(start, end)}, but the '
-                f'file has {count} keypoints and the skeleton {converter.num_keypoints}. Each pair '
-                "is (the file's keypoint, the skeleton's), counted from 0."
-            )
-        name = file_names[start] if file_names and isinstance(start, int) else None
-        # Not an error: converted datasets often keep another dataset's names.
-        if name and _are_mirrored(name, names.get(end, '')):
-            print_log(
-                f"The KeypointConverter of {source.ann_file} takes the file's {name!r} as the "
-                f"skeleton's {names[end]!r}. Check its pair {(start, end)}.",
-                'current',
-                logging.WARNING,
-            )
-
-
-def _are_mirrored(name: str, other: str) -> bool:
-    """Return whether the two names are the left and the right of one body part."""
-    sides, body_parts = zip(side_and_part(name), side_and_part(other), strict=True)
-    return set(sides) == {'left', 'right'} and body_parts[0] == body_parts[1]
 
 
 def _check_categories(source: _Source, num_classes: int) -> None:

@@ -10,15 +10,9 @@ from mmengine.logging import MMLogger
 from mmengine.runner import Runner
 from torch import nn
 
-from mmbatch.datasets.checks.annotations import (
-    TEST,
-    TRAINING,
-    VALIDATION,
-    DatasetCheck,
-    check_datasets,
-)
-from mmbatch.datasets.checks.labels import KINDS
-from mmbatch.datasets.class_ids import check_class_ids
+from mmbatch.datasets.checks.annotations import check_datasets
+from mmbatch.datasets.checks.labels import KINDS, TEST, TRAINING, VALIDATION, DatasetCheck
+from mmbatch.datasets.class_ids import FIX_FOR_DETECTORS, check_class_ids, detector_classes
 from mmbatch.datasets.wrappers import iter_datasets
 from mmbatch.distributed import on_rank_0
 from mmbatch.engine.launch.pose_checks import check_pose_evaluation, check_pose_training
@@ -75,6 +69,8 @@ class EvaluationChecks(Hook):
         _check_head(unwrapped_model(runner), _class_lists(_dataset(runner.test_loop)))
         _check_labels({TEST: _dataset(runner.test_loop)}, runner.logger)
         _check_evaluation(runner.test_loop, self._trained_on)
+        tested_on = detector_classes(_dataset(runner.test_loop))
+        check_class_ids(self._trained_on, tested_on, fix=FIX_FOR_DETECTORS)
 
     def _check_weights(self, model: nn.Module, cfg: Config) -> None:
         now = _weight_versions(model)
@@ -136,8 +132,9 @@ def _describe_labels(source: DatasetCheck) -> list[str]:
     first = {(f.level, f.kind): f for f in reversed(labels.findings)}
     lines = [f'  {source.source}, {source.split}: {labels.used.sum():,} images']
     for (level, kind), count in sorted(counts.items(), key=lambda item: item[0][0] != 'fault'):
-        file = labels.file_of(first[level, kind])
-        lines.append(f'    {count:,} × {KINDS[kind]} ({level}), as in {file}')
+        example = first[level, kind]
+        where = labels.file_of(example) + f': {example.text}' * (example.image is None)
+        lines.append(f'    {count:,} × {KINDS[kind]} ({level}), as in {where}')
     for noun, dropped in (('annotation', labels.dropped), ('image', labels.dropped_images)):
         lines += [f'    {len(at):,} × {noun} dropped: {why}' for why, at in dropped.items()]
     return lines

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mmbatch.datasets.checks.annotations import DatasetCheck
-from mmbatch.datasets.checks.labels import KINDS
+from mmbatch.datasets.checks.labels import KINDS, DatasetCheck, skeleton_names
+from mmbatch.datasets.checks.rules import keypoint_names
 from mmbatch.datasets.masks import MaskClasses, decode_mask
 from mmbatch.errors import InputError
 from mmbatch.report.check.result import CheckResult
@@ -60,27 +60,27 @@ def _loss_entries(checked: CheckResult) -> Iterator[list[_Entry]]:
         for index in np.argsort(-losses.values, kind='stable')[:_MAX_IMAGES].tolist():
             loss, image = losses.values[index], int(losses.images[index])
             if np.isfinite(loss) and image >= 0:
-                id_, ids = losses.annotations.get(index), check.labels.ids
-                annotations = [ids.index(id_)] if id_ is not None and id_ in ids else None
+                found, id_ = check.labels.annotations, losses.annotations.get(index)
+                annotations = [row for row in found.rows(image) if found.ids[row] == id_] or None
                 group.append((check, image, annotations, f'Loss {number(loss)}'))
         yield group
 
 
 def _panel(entry: _Entry) -> Panel | None:
     check, image, annotations, caption = entry
-    labels = check.labels
+    labels, found = check.labels, check.labels.annotations
     try:
         pixels = read_bgr(labels.files[image])
     except InputError:
         return None
-    legend = legend_of(check.dataset, labels.keypoint_names)
-    indices = np.array(annotations) if annotations else np.flatnonzero(labels.image == image)
-    boxed = indices[labels.has_box[indices]]
-    targets = Targets(boxes=labels.boxes[boxed])
-    if len(boxed) and (labels.box_classes[boxed] >= 0).all():
-        targets.box_labels = labels.box_classes[boxed]
-    if labels.keypoints.size:
-        points = labels.keypoints[indices]
+    legend = legend_of(check.dataset, keypoint_names(found, skeleton_names(check.dataset)))
+    indices = np.array(annotations or found.rows(image), int)
+    boxed = indices[found.has_box[indices]]
+    targets = Targets(boxes=found.boxes[boxed])
+    if len(boxed) and (labels.classes[boxed] >= 0).all():
+        targets.box_labels = labels.classes[boxed]
+    if found.keypoints.size:
+        points = found.keypoints[indices]
         targets.keypoints = np.where(points[..., 2:] > 0, points[..., :2], np.nan)
     if labels.masks and (mask := labels.masks[image]) and check.mask_classes:
         targets.classes = _class_map(mask, check.mask_classes)

@@ -9,8 +9,7 @@ from itertools import repeat
 import cv2
 import numpy as np
 
-from mmbatch.datasets.checks.annotations import VALIDATION, DatasetCheck
-from mmbatch.datasets.checks.labels import Finding, indices_of
+from mmbatch.datasets.checks.labels import VALIDATION, DatasetCheck, Finding, indices_of
 from mmbatch.datasets.masks import MaskClasses, decode_mask, present_values
 from mmbatch.datasets.pipelines import pipeline_transforms
 from mmbatch.errors import DamagedFileError, InputError
@@ -133,7 +132,7 @@ def _check_file(path: str, users: _Users, findings: _Findings) -> np.ndarray | N
             findings.append((check, _read_error_finding(path, error, check, index)))
         return None
     for check, index in users:
-        w, h = check.labels.scales[index].tolist()
+        w, h = check.labels.annotations.scales[index].tolist()
         if abs(w - width) >= 1 or abs(h - height) >= 1:
             message = f'is {width}×{height}, but its annotation says {w:g}×{h:g}'
             message += '. An EXIF tag may turn it' * ((w, h) == (height, width))

@@ -17,8 +17,7 @@ from mmengine.registry import MODELS
 from torch.utils.data import DataLoader, Dataset
 
 from mmbatch.context import SampleContext, Scale, current_sample
-from mmbatch.datasets.checks.annotations import DatasetCheck
-from mmbatch.datasets.checks.labels import Finding
+from mmbatch.datasets.checks.labels import DatasetCheck, Finding
 from mmbatch.datasets.pipelines import bind_transforms
 from mmbatch.datasets.source_names import MapDataset, iter_data_samples
 from mmbatch.datasets.wrappers import data_info

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,9 +16,10 @@ from rich import progress
 from rich.console import Console
 
 from mmbatch import compat
-from mmbatch.datasets.checks.annotations import TRAINING, VALIDATION, DatasetCheck, check_datasets
-from mmbatch.datasets.checks.coco_file import gc_paused
-from mmbatch.datasets.checks.labels import KINDS, Finding
+from mmbatch.datasets.checks.annotations import check_datasets
+from mmbatch.datasets.checks.coco_entries import MalformedFileError
+from mmbatch.datasets.checks.labels import KINDS, TRAINING, VALIDATION, DatasetCheck, Finding
+from mmbatch.datasets.formats.coco_file import gc_paused
 from mmbatch.datasets.source_names import MapDataset
 from mmbatch.engine.launch.checks import check_data, check_host
 from mmbatch.engine.launch.config import nested_dicts, use_source_names
@@ -82,7 +84,7 @@ class CheckResult:
             'name': parts[0].source,
             'samples': sum(len(each.dataset) for each in parts),
             'images': sum(int(each.labels.used.sum()) for each in parts),
-            'annotations': sum(len(each.labels.ids) for each in parts),
+            'annotations': sum(len(each.labels.annotations.ids) for each in parts),
             'faults': levels.count('fault'),
             'doubts': levels.count('doubt'),
             'dropped': [row for each in parts for row in _dropped_rows(each)],
@@ -133,12 +135,12 @@ def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None
         if model is not None:
             swap_modules(model, cfg)
             configs[TRAINING] = plain_training_data(cfg)
-        datasets = {split: _build_dataset(config) for split, config in configs.items() if config}
-        checks, losses = check_datasets(datasets), []
+        datasets, unbuilt = _build_datasets(configs)
+        checks, losses = [*unbuilt, *check_datasets(datasets)], []
         files = list_files(checks)
         with _progress('Reading images', len(files)) as advance:
             read_files(files, workers, advance)
-        if model is not None:
+        if model is not None and TRAINING in datasets:
             dataset, trained = datasets[TRAINING], [s for s in checks if s.split == TRAINING]
             with _progress('Computing losses', len(dataset)) as advance:
                 losses = measure_losses(
@@ -161,6 +163,21 @@ def _progress(title: str, total: int) -> Iterator[Callable[[int], object]]:
     ) as bar:
         task = bar.add_task(title, total=total)
         yield lambda count: bar.advance(task, count)
+
+
+def _build_datasets(
+    configs: Mapping[str, Mapping[str, object] | None],
+) -> tuple[dict[str, MapDataset], list[DatasetCheck]]:
+    """Return each split's dataset, and the findings in the files that a host fails to load."""
+    datasets, unbuilt = {}, []
+    for split, config in configs.items():
+        try:
+            with explain_errors():
+                datasets |= {split: _build_dataset(config)} if config else {}
+        except MalformedFileError as error:
+            name = os.path.basename(error.labels.origin)
+            unbuilt.append(DatasetCheck(split, name, (), error.labels, is_local=True))
+    return datasets, unbuilt
 
 
 @gc_paused()
@@ -189,7 +206,7 @@ def _finding_row(check: DatasetCheck, finding: Finding) -> Values:
         'split': check.split,
         'source': check.source,
         'file': check.labels.file_of(finding),
-        'annotation': None if index is None else _json_id(check.labels.ids[index]),
+        'annotation': None if index is None else _json_id(check.labels.annotations.ids[index]),
         'text': finding.text,
     }
 
@@ -201,13 +218,13 @@ def _json_id(given: object) -> int | str:
 def _dropped_rows(check: DatasetCheck) -> Iterator[Values]:
     labels = check.labels
     for reason, indices in labels.dropped.items():
-        images = np.unique(labels.image[indices])
+        images = np.unique(labels.annotations.image[indices])
         yield {
             'what': 'annotation',
             'reason': reason,
             'count': len(indices),
             'files': [labels.files[image] for image in images[images >= 0]],
-            'annotations': [_json_id(labels.ids[index]) for index in indices],
+            'annotations': [_json_id(labels.annotations.ids[index]) for index in indices],
         }
     for reason, indices in labels.dropped_images.items():
         files = [labels.files[index] for index in indices]
@@ -228,6 +245,8 @@ def _loss_rows(losses: Losses) -> Iterator[Values]:
 
 def _note(check: DatasetCheck) -> str | None:
     source = f'{check.split} source {check.source}'
+    if isinstance(check.dataset, tuple):
+        return f"The {source} can't be loaded, so the rest of that split was not checked."
     if len(check.dataset) and not check.labels.files:
         return f'The {source} lists no image files, so it was not checked.'
     if not check.is_local:
