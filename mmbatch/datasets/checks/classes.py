@@ -32,7 +32,7 @@ def misnumbered_classes(labels: Labels, classes: Sequence[str] | None) -> Iterat
             if twice := next((n for n in names if found.class_names.count(n) > 1), None):
                 fix = f'The file lists {twice!r} twice: rename or remove the one that is unused.'
             text = (
-                f"the category {name!r} gets the label {label}, which is {meaning} in the "
+                f'the category {name!r} gets the label {label}, which is {meaning} in the '
                 f"dataset's classes. {fix}"
             )
         else:

@@ -146,7 +146,7 @@ def _not_finite_areas_and_masks(
     for row in indices_of(is_not_finite(coco.areas.values, 'area')):
         yield not_finite(found, row, 'area', coco.areas.values[row], stops)
     for row in indices_of(~found.has_mask & (np.diff(found.segmentations.offsets) > len('null'))):
-        if any(value in found.segmentations[row] for value in ('null', 'e308')):
+        if 'null' in found.segmentations[row]:  # NaN and Infinity have become null too.
             text = 'has a "segmentation" that is not finite'
             yield Finding.about(found, row, 'not_finite', 'fault', text)
 

@@ -33,7 +33,7 @@ class Texts:
 
     @classmethod
     def of(cls, texts: Iterable[str]) -> 'Texts':
-        return cls.of_bytes([text.encode('utf-8', 'surrogateescape') for text in texts])
+        return cls.of_bytes([text.encode('utf-8', 'surrogatepass') for text in texts])
 
     @classmethod
     def of_bytes(cls, texts: Sequence[bytes]) -> 'Texts':
@@ -50,12 +50,12 @@ class Texts:
 
     def __getitem__(self, index: int) -> str:
         text = self.data[self.offsets[index] : self.offsets[index + 1]].tobytes()
-        return text.decode('utf-8', 'surrogateescape')
+        return text.decode('utf-8', 'surrogatepass')
 
     def __iter__(self) -> Iterator[str]:
         data, ends = self.data.tobytes(), self.offsets.tolist()
         for start, end in zip(ends, ends[1:], strict=False):
-            yield data[start:end].decode('utf-8', 'surrogateescape')
+            yield data[start:end].decode('utf-8', 'surrogatepass')
 
 
 @dataclass(frozen=True, eq=False)

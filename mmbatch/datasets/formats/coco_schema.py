@@ -3,14 +3,13 @@
 A field takes any value, so that a wrong one can be named later. One that is left out is ``...``.
 """
 
+import codecs
 import json
 from typing import Any
 
 import msgspec
 
 from mmbatch.errors import InputError
-
-_CONSTANTS = {'NaN': None, 'Infinity': 1e308, '-Infinity': -1e308}
 
 
 class Image(msgspec.Struct, gc=False):
@@ -51,12 +50,9 @@ class Document(msgspec.Struct):
 def decode(data: bytes, path: str) -> Document:
     try:
         try:
-            return msgspec.json.decode(data, type=Document)
+            return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=Document)
         except (msgspec.DecodeError, UnicodeError):
-            # Python's parser also takes NaN, Infinity and a byte order mark, and its errors give
-            # the line.
-            content = json.loads(data, parse_constant=_CONSTANTS.get)
-            return msgspec.json.decode(msgspec.json.encode(content), type=Document)
+            return _decode_as_python(data)
     except msgspec.ValidationError as error:
         raise InputError(
             f'{path} is not a COCO file, which has lists of "images", "categories" and '
@@ -66,3 +62,13 @@ def decode(data: bytes, path: str) -> Document:
         raise InputError(f'{path} is not UTF-8 text. Save it again as UTF-8.') from error
     except (ValueError, RecursionError, OverflowError) as error:
         raise InputError(f"Can't read {path} as JSON: {error}.") from error
+
+
+def _decode_as_python(data: bytes) -> Document:
+    """Use Python's slower parser. It also takes NaN and Infinity, and its errors give the line."""
+    content = json.loads(data)
+    annotations = content.get('annotations') if isinstance(content, dict) else None
+    for each in annotations if isinstance(annotations, list) else ():
+        if isinstance(each, dict) and 'segmentation' in each:
+            each['segmentation'] = msgspec.Raw(msgspec.json.encode(each['segmentation']))
+    return msgspec.convert(content, Document)
