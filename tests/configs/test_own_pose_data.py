@@ -147,11 +147,10 @@ def test_every_rank_stops_for_what_the_first_has_found(tmp_path):
     assert output(run).count('for data/field/images/0001.png. That would make the loss NaN') == 2
 
 
-def test_a_mapping_that_swaps_left_and_right_is_pointed_out(capsys):
+def test_a_mapping_that_swaps_left_and_right_is_refused(capsys):
     edit(FIELD, 'categories', keypoints=['Left-Ear', 'Right-Ear'])
-    edit(VAL, 'annotations', area=None)  # Ends the run before a step.
-    main(['train', 'mice.py', '--cfg-options', *SMALL])
-    assert "takes the file's 'Left-Ear' as the skeleton's 'right_ear'" in capsys.readouterr().out
+    assert main(['train', 'mice.py', '--cfg-options', *SMALL]) == 1
+    assert "'Left-Ear' would be trained as the skeleton's 'right_ear'" in capsys.readouterr().err
 
 
 def test_a_converter_that_the_mode_switch_would_drop_is_refused(capsys):
