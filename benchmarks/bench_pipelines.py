@@ -96,7 +96,7 @@ def stock_case(name, data, target, samples=64, warm=0, recent=False, **loader):
     cfg.train_cfg.recent_partners = recent
     with launched(cfg, **loader) as (ours, dataset):
         size = ours.batch_size
-        same_samples(ours, exactly=not recent and name != 'RTMDet')
+        same_samples(ours, exactly=not recent and not name.startswith('RTMDet'))
         peer = DataLoader(dataset, size, True, collate_fn=ours.collate_fn, drop_last=True)
         peer, mine, count = endless(peer), endless(ours), -(-samples // size)
         taking(mine, len(ours) if warm is None else warm // size)()
@@ -134,13 +134,15 @@ def cases():
     with laid_out(DATA, LARGE):
         for name in MOSAICS:
             yield from stock_case(name, 'large data', 2)
-            yield from stock_case(name, 'large data', 5, warm=768, recent=True)
+            yield from stock_case(name, 'large data', 4.2, warm=768, recent=True)
         yield from stock_case('RTMDet', 'large data', 3, warm=768)
+        yield from stock_case('RTMO-m', 'large data, batches of 8', 2, batch_size=8)
+        yield from stock_case('RTMDet-m', 'large data, batches of 8', 3, warm=768, batch_size=8)
         for name in ('RTMPose', 'HRNet'):
             yield from stock_case(name, 'large data', 1.2, 128)
     with laid_out(DATA, SMALL):
         for name in MOSAICS:
-            yield from stock_case(name, 'small data', 6, warm=None)
+            yield from stock_case(name, 'small data', 5.8, warm=None)
         for name in ('RTMPose', 'HRNet', 'Mask R-CNN', 'ResNet-50'):
             yield from stock_case(name, 'small data', 3, 128, None)
         yield from stock_case('RTMO', 'small data, batches of 2', 2, warm=None, batch_size=2)

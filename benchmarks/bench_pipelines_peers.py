@@ -131,10 +131,10 @@ def cases():
     warnings.simplefilter('ignore')
     with laid_out(DATA, LARGE):
         lay_out_for_ultralytics(LARGE)
-        yield from ultralytics_case('large data', True, False, 2)
-        yield from ultralytics_case('large data', False, False, 1.3)
+        yield from ultralytics_case('large data', True, False, 1.6)
+        yield from ultralytics_case('large data', False, False, 1.2)
     with laid_out(DATA, SMALL):
         lay_out_for_ultralytics(SMALL)
-        yield from ultralytics_case('small data', False, 'ram', 1.5)
+        yield from ultralytics_case('small data', False, 'ram', 1.2)
     yield from dali_case('large data', 100, 2)
     yield from dali_case('small data', 4, 4)

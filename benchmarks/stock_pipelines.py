@@ -14,8 +14,10 @@ from mmbatch.engine.launcher import load_config
 CONFIGS = {
     'YOLOX-Pose': 'mmpose::body_2d_keypoint/yoloxpose/coco/yoloxpose_s_8xb32-300e_coco-640.py',
     'RTMO': 'mmpose::body_2d_keypoint/rtmo/coco/rtmo-s_8xb32-600e_coco-640x640.py',
+    'RTMO-m': 'mmpose::body_2d_keypoint/rtmo/coco/rtmo-m_16xb16-600e_coco-640x640.py',
     'YOLOX': 'mmdet::yolox/yolox_s_8xb8-300e_coco.py',
     'RTMDet': 'mmdet::rtmdet/rtmdet_l_8xb32-300e_coco.py',
+    'RTMDet-m': 'mmdet::rtmdet/rtmdet_m_8xb32-300e_coco.py',
     'RTMPose': 'mmpose::body_2d_keypoint/rtmpose/coco/rtmpose-m_8xb256-420e_coco-256x192.py',
     'HRNet': 'mmpose::body_2d_keypoint/topdown_heatmap/coco/'
     'td-hm_hrnet-w32_8xb64-210e_coco-256x192.py',

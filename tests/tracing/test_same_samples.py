@@ -422,7 +422,7 @@ def test_a_subclass_and_a_namesake_are_left_alone(folder):
     check(dataset, 0, ['RandomFlip'])
 
 
-@pytest.mark.parametrize('name', [name for name in CONFIGS if name != 'RTMDet'])
+@pytest.mark.parametrize('name', [name for name in CONFIGS if not name.startswith('RTMDet')])
 def test_the_stock_pipelines_on_real_photos(name, real_data, tmp_path, monkeypatch):
     pytest.importorskip(CONFIGS[name].partition('::')[0])
     monkeypatch.chdir(tmp_path)
