@@ -17,8 +17,8 @@ Read the modules in this order:
 - ``lazy_ops``: *traces* a function, which has nothing to do with ``torch.jit``. The traced function
   runs the same code, but finds mmbatch's replacements for OpenCV, NumPy and ``deepcopy``.
 - ``sample``: converts a sample's image, masks and boxes to their fast forms, and back.
-- ``image_loading``, ``results_cache``, ``masks``, ``boxes``: mmbatch's own versions of the image
-  loaders, of ``CachedMosaic``'s cache, of ``BitmapMasks`` and of ``HorizontalBoxes``.
+- ``image_loading``, ``packing``, ``results_cache``, ``masks``, ``boxes``: mmbatch's own versions of
+  loading and packing, of ``CachedMosaic``'s cache, of ``BitmapMasks`` and of ``HorizontalBoxes``.
 
 To swap another transform, list it in its host's ``trace_modes``, add it to
 ``tests/tracing/test_same_samples.py``, and run ``python -m tests.tracing.update_tested_hashes``.

@@ -167,7 +167,10 @@ def _why_no_partners(dataset: object) -> str | None:
 def _make_dataset_proxy(
     dataset: Any, shortcuts: Shortcuts, returns_lazy: bool, in_tested_wrappers: bool
 ) -> Any:
-    """Return the proxy of one dataset. Those of the datasets inside it are made on first use.
+    """Return the proxy of one dataset, and make those of its transforms and inner datasets.
+
+    Making them now saves memory, as workers that are forked later share them. Whatever a hook adds
+    afterwards gets its proxy on first use.
 
     Args:
         returns_lazy: Whether the code that reads this dataset accepts samples in fast forms.
@@ -206,6 +209,10 @@ def _make_dataset_proxy(
             methods |= traced_methods(cls, 'get_data_info')
         swap = _by_identity(lambda p: _make_pipeline_proxy(p, swapper, returns_lazy), limit=16)
         methods['pipeline'] = attribute_view('pipeline', swap)
+    for inner in wrapper_chain(dataset)[1:2] or concat_parts(dataset):
+        proxy_of(inner)
+    for transform in own_transforms(dataset) if 'pipeline' in methods else ():
+        swapper.replacement(transform)
     return make_proxy(dataset, methods) if methods else dataset
 
 

@@ -7,19 +7,21 @@ are the host's own, whatever the options. The host's function and module are nev
 
 import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cv2
 import numpy as np
+from mmengine.structures import InstanceData
 
 from mmbatch.ops.lazy.geometry import Resized, Warped, shift_origin
 from mmbatch.ops.lazy.image import LazyImage, as_color, call_on_arrays, rendered
 from mmbatch.ops.lazy.layers import Canvas, Color
 from mmbatch.tracing.boxes import get_numpy_box_type
 from mmbatch.tracing.masks import LazyBitmapMasks, decode_rle
+from mmbatch.tracing.packing import QuickInstanceData
 from mmbatch.tracing.sample import quick_copy
 from mmbatch.tracing.source_hash import nested_code
 from mmbatch.tracing.tested import code_caches
@@ -30,7 +32,8 @@ _IMAGE_MODULES = ('cv2', 'mmcv', 'PIL.Image')
 _TRACED_MODULE = 'mmcv.image.geometric'
 
 
-def traced_methods(cls: type, *names: str) -> dict[str, object]:
+@cache
+def traced_methods(cls: type, *names: str) -> Mapping[str, object]:
     """Return traced copies of the named methods, or of all methods except the special ones."""
     methods: dict[str, object] = {}
     for name in names or [name for name in dir(cls) if not name.startswith('__')]:
@@ -39,6 +42,10 @@ def traced_methods(cls: type, *names: str) -> dict[str, object]:
             methods[name] = staticmethod(traced(method.__func__))
         elif isinstance(method, FunctionType):
             methods[name] = traced(method)
+        elif type(method).__name__ == 'cache_randomness':
+            # mmcv's decorator copies itself at each call. To share draws, mmcv sets the method on
+            # the instance, so this one then doesn't run.
+            methods[name] = method.func
     return methods
 
 
@@ -179,6 +186,7 @@ _REPLACEMENTS: dict[int, object] = {
     id(cv2.copyMakeBorder): _copy_make_border,
     id(copy.deepcopy): quick_copy,
     id(copy): SimpleNamespace(copy=copy.copy, deepcopy=quick_copy),
+    id(InstanceData): QuickInstanceData,
     id(np): _LAZY_NUMPY,
 }
-code_caches.append(traced)
+code_caches.extend([traced, traced_methods])

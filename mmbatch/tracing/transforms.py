@@ -8,7 +8,7 @@ A host's table (``trace_modes`` in ``mmbatch.hosts``) gives each known transform
 - ``'cached'``: it is traced, and its ``results_cache`` follows the plan (``results_cache``).
 - ``'accepts_lazy'``: it does not read the image, or accepts a lazy one. It runs as it is.
 - ``'hsv'``: ``YOLOXHSVRandomAug``. It draws its gains, and a lazy layer applies them.
-- ``'packing'``: it packs the annotations. mmbatch renders the image and copies the metainfo.
+- ``'packing'``: it is traced, but mmbatch packs the image and the metainfo (``packing``).
   It must have ``meta_keys``, and return ``inputs`` and ``data_samples``.
 - ``'container'``: it only runs other transforms, which are swapped one by one.
 
@@ -17,12 +17,10 @@ transform that would run untested code (``why_left_alone``).
 """
 
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 from mmengine.dataset import BaseDataset
 from mmengine.fileio import get_file_backend
 
@@ -30,20 +28,12 @@ from mmbatch.hosts import PARTNER_METHODS, TraceMode, listed_trace_mode
 from mmbatch.ops.lazy.image import LazyImage
 from mmbatch.ops.lazy.layers import MAX_HUE_GAIN, Recolored
 from mmbatch.samplers.partners import PlannedPartners, planned_methods, recent_index, unwrapped
-from mmbatch.storage.images import channels_first
 from mmbatch.tracing.image_loading import load_image
 from mmbatch.tracing.lazy_ops import replacement_for, traced_methods
+from mmbatch.tracing.packing import pack
 from mmbatch.tracing.proxy import attribute_view, make_proxy
 from mmbatch.tracing.results_cache import PlannedResultsCache
-from mmbatch.tracing.sample import (
-    FAST_KEYS,
-    Results,
-    as_real,
-    is_lazy,
-    make_lazy,
-    make_real,
-    quick_copy,
-)
+from mmbatch.tracing.sample import FAST_KEYS, Results, make_lazy, make_real
 from mmbatch.tracing.tested import why_untested
 
 Transform = Callable[[Results], Any]
@@ -147,8 +137,11 @@ class Swapper:
             return transform
         if mode == 'loading':  # mmbatch's own LoadImage uses the cache by itself.
             return getattr(transform, 'shared', None) or partial(self._load, transform)
-        if mode in ('hsv', 'packing'):
-            return partial(_recolor if mode == 'hsv' else self._pack, transform)
+        if mode == 'hsv':
+            return partial(_recolor, transform)
+        if mode == 'packing':
+            proxy = self._traced_proxy(transform, meta_keys=property(lambda _: ()))
+            return partial(self._pack, transform, proxy)
         self._shortcuts.only_tested_code = False
         return LeftAlone(transform)
 
@@ -181,25 +174,8 @@ class Swapper:
                 return results
         raise RuntimeError(f'The pipeline rejected {_MAX_REJECTED} partners in a row.')
 
-    def _pack(self, transform: Any, results: Results) -> Any:
-        """Pack a sample. The hosts transpose the image slowly, and copy all metainfo deeply."""
-        kept_keys = {*transform.meta_keys, *getattr(transform, 'algorithm_keys', ())}
-        is_usual = getattr(transform, 'input_key', 'img') == 'img'
-        if not (is_usual and is_lazy(results.get('img')) and kept_keys.isdisjoint(FAST_KEYS)):
-            return transform(make_real(results))
-        packer = object.__new__(type(transform))
-        vars(packer).update(vars(transform), meta_keys=())
-        packed = packer({**results, 'img': np.empty((1, 1, 3), np.uint8)})
-        packed['inputs'], sample = channels_first(results['img'].render()), packed['data_samples']
-        is_quick = self._shortcuts.only_tested_code
-        for key in transform.meta_keys:
-            if key in results:
-                value = quick_copy(results[key], 1) if is_quick else deepcopy(results[key])
-                sample.set_field(value, key, field_type='metainfo')
-        for part in sample.values():
-            fields = getattr(part, '__dict__', {})
-            fields.update({key: as_real(value) for key, value in fields.items()})
-        return packed
+    def _pack(self, transform: Any, traced: Any, results: Results) -> Any:
+        return pack(transform, traced, results, copy_deeply=not self._shortcuts.only_tested_code)
 
 
 @dataclass
