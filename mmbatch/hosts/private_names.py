@@ -95,6 +95,7 @@ PRIVATE_NAMES: dict[Feature, dict[str, str]] = {
         'mmdet.models.dense_heads.base_dense_head:BaseDenseHead': '_raw_positive_infos',
         'mmengine.optim:OneCycleParamScheduler': '_annealing_cos _annealing_linear',
         'mmengine.dataset:BaseDataset': '_serialize_data',
+        'mmpretrain.datasets:CustomDataset': '_find_samples',
         'torch._utils': '_rebuild_tensor_v2 _rebuild_parameter',
         'lightning.fabric.utilities.distributed': '_DatasetSamplerWrapper',
         # These are used while a module is imported, and the traceback names them.
