@@ -13,9 +13,11 @@ from torch import nn
 from mmbatch.datasets.checks.annotations import check_datasets
 from mmbatch.datasets.checks.labels import KINDS, TEST, TRAINING, VALIDATION, DatasetCheck
 from mmbatch.datasets.class_ids import FIX_FOR_DETECTORS, check_class_ids, detector_classes
+from mmbatch.datasets.unlabelled import ANNOTATES_ALL, maskable_classes
 from mmbatch.datasets.wrappers import iter_datasets
 from mmbatch.distributed import on_rank_0
 from mmbatch.engine.launch.pose_checks import check_pose_evaluation, check_pose_training
+from mmbatch.engine.loops.train import PlannedLoop
 from mmbatch.errors import InputError
 from mmbatch.evaluation.by_source import SourceEvaluator
 from mmbatch.hosts import has_class_name
@@ -32,6 +34,7 @@ class TrainChecks(Hook):
 
     def before_train(self, runner: Runner) -> None:
         dataset = _dataset(runner.train_loop)
+        _check_masking(runner.train_loop, dataset)
         validates = runner.cfg.get('val_cfg') is not None
         held_out = {VALIDATION: _dataset(runner.val_loop)} if validates else {}
         _check_labels({TRAINING: dataset, **held_out}, runner.logger)
@@ -89,6 +92,15 @@ class EvaluationChecks(Hook):
                     f"timm's weights are for {published:,} classes, so this model's head for "
                     f'{model.num_classes:,} is untrained. Give a checkpoint after the config.'
                 )
+
+
+def _check_masking(loop: object, dataset: object) -> None:
+    if not isinstance(loop, PlannedLoop) and maskable_classes(dataset) is not None:
+        raise InputError(
+            f"The sources label different classes, and this run's {type(loop).__name__} would not "
+            "keep the unlabelled ones out of the loss. Use MMEngine's Runner with one of its train "
+            f"loops, or with a subclass of one of mmbatch's. {ANNOTATES_ALL}"
+        )
 
 
 def _check_labels(datasets: Mapping[str, object], logger: MMLogger) -> None:

@@ -256,6 +256,27 @@ def _loss_rows(sources: Sequence[Values]) -> Iterator[Sequence[str]]:
             yield source['name'], f'({pluralize(failed, "sample")} rejected or failed)', '-'
 
 
+def print_filled(counts: Sequence[Values], damaged: Sequence[str]) -> None:
+    """Print what ``fill`` added by source and class, and the files that it couldn't decode."""
+    console = _plain_console()
+    rows = [
+        (
+            row['source'],
+            row['class'],
+            f'{row["boxes"]:,}',
+            f'{row["images"]:,}',
+            '-' if row['median_score'] is None else f'{row["median_score"]:.2f}',
+            f'{row["already_labelled"]:,}',
+        )
+        for row in counts
+    ]
+    headers = 'Source', 'Class', 'Added', 'In images', 'Median score', 'Dropped, as on a label'
+    _print_table(console, 'Model-labelled boxes', headers, rows, left=2)
+    if damaged:
+        console.print(f"\n{pluralize(len(damaged), 'file')} couldn't be decoded, and got no boxes:")
+        console.print('\n'.join(damaged[:_MAX_EXAMPLES]))
+
+
 def _plain_console() -> Console:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:  # In a file or a pipe, no name is broken over lines.
