@@ -6,10 +6,12 @@ That is safe only for code which reads nothing but known files and options. Of t
 only such code is on the tested list.
 """
 
+import json
 import marshal
 import pickle
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial, wraps
 from pkgutil import resolve_name
 from types import FunctionType, ModuleType
@@ -27,6 +29,7 @@ from mmbatch.hosts.annotation_readers import (
     PARSING_METHODS,
     SKIPPED_METHODS,
 )
+from mmbatch.hosts.mmengine import files as json_readers
 from mmbatch.patching import when_imported
 from mmbatch.storage.array_file import MappedArray
 from mmbatch.storage.index import hash_of, is_enabled, load_or_build
@@ -45,6 +48,18 @@ def use_index() -> None:
     """Let the hosts' datasets take their records from the index, from now on in this process."""
     for module, class_name in BASE_DATASETS.items():
         when_imported(module, partial(_wrap_full_init, class_name))
+    json_readers.decode_json = decode_json
+
+
+def decode_json(text: str) -> object:
+    """Return ``json.loads(text)``, in a third of the time. Decoding is half of a host's parse."""
+    import msgspec
+
+    if is_enabled():
+        # Python also accepts NaN and the like, and its errors give the line and the column.
+        with suppress(msgspec.DecodeError, ValueError):
+            return msgspec.json.decode(text)
+    return json.loads(text)
 
 
 def _wrap_full_init(class_name: str, module: ModuleType) -> None:

@@ -9,6 +9,8 @@ import sys
 
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 from mmengine.dataset import BaseDataset, ConcatDataset
 from mmengine.fileio import LocalBackend, register_backend
 from mmengine.logging import MessageHub
@@ -256,6 +258,22 @@ def test_a_dataset_outlives_its_index_in_copies_and_spawned_workers(tmp_path, ca
     ).start()
     worker.join(120)
     assert worker.exitcode == 0
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+)
+NUMBERS = st.from_regex(
+    r'-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?([eE][-+]?[0-9]{1,3})?', fullmatch=True
+)
+
+
+@given(JSON_VALUES.map(json.dumps) | NUMBERS)
+@example('[-0, -0.0, 1e-400, 18446744073709551616, -9223372036854775809, {"a": 1, "b": 2, "a": 3}]')
+@example('[NaN, 1e400, "\\ud800"]')
+def test_the_faster_decoder_gives_pythons_values(text):
+    assert repr(indexed_datasets.decode_json(text)) == repr(json.loads(text))
 
 
 def start_up_values(dataset):

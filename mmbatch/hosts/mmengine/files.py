@@ -11,6 +11,8 @@ from mmbatch.patching import replaced
 
 #: The packages that read annotations with ``json.load``, and so refuse a byte order mark.
 JSON_READERS = ('mmengine.fileio', 'mmpose.datasets', 'pycocotools.coco', 'xtcocotools.coco')
+#: Turns their text into values. The annotation index puts a faster function here.
+decode_json: Callable[[str], object] = json.loads
 
 
 @contextmanager
@@ -48,4 +50,5 @@ def accept_byte_order_marks(package: ModuleType) -> None:
 
 def _load_json(file: IO[str], **options: Any) -> object:
     text = file.read()
-    return json.loads(text.removeprefix('\ufeff') if isinstance(text, str) else text, **options)
+    text = text.removeprefix('\ufeff') if isinstance(text, str) else text
+    return json.loads(text, **options) if options else decode_json(text)
