@@ -27,7 +27,7 @@ from torch import distributed
 
 from benchmarks.coco_files import BOXES, CLASSES, IMAGES, PEOPLE, link_images, write_coco
 from benchmarks.harness import Figure
-from mmbatch import compat
+from mmbatch import Sources, compat
 from mmbatch.engine.launch.cpu_runner import CpuRunner
 from mmbatch.engine.launcher import load_config, train
 from mmbatch.loading.indexed_datasets import use_index
@@ -88,6 +88,26 @@ def second_build(name, options, is_stored):
     assert got == wanted
     host = name.partition('.')[0]
     return ratio(f"Building {host}'s `CocoDataset` again", host, peer, ours, 's', 20)
+
+
+def first_read(folder, options):
+    """Time ``Sources`` on a file that the index has never seen. Both must give the same boxes."""
+
+    def build(ours):
+        os.environ['MMBATCH_CACHE_DIR'] = str(folder / 'unused cache')
+        start = time.process_time()
+        if ours:
+            source = dict(train=folder / 'train.json', images=folder / 'train')
+            data = dict(sources=dict(coco=source))
+            dataset = Sources(data, task='masks', filter_cfg=options['filter_cfg'])
+        else:
+            dataset = resolve_name('mmdet.datasets.CocoDataset')(**options)
+        seconds = time.process_time() - start
+        return seconds, [dataset.get_data_info(i)['instances'] for i in range(0, len(dataset), 997)]
+
+    (peer, wanted), (ours, got) = (in_processes(1, lambda _, i=i: build(i))[0] for i in (0, 1))
+    assert got == wanted
+    return ratio('`Sources` reading the file for the first time', 'mmdet', peer, ours, 's', 5)
 
 
 class Measured(Exception):
@@ -184,6 +204,7 @@ def launches(root):
         yield ratio(work, 'mmdet', host[1] - host_base, ours[1] - our_base, 'MB', 10)
     options = dict(config(large).train_dataloader.dataset, pipeline=[])
     yield second_build(f'mmdet.datasets.{options.pop("type")}', options, is_stored=True)
+    yield first_read(large, options)
 
 
 def cases():

@@ -22,6 +22,7 @@ from mmbatch.datasets.pipelines import (
     with_nested,
 )
 from mmbatch.datasets.source_names import SourceMarker
+from mmbatch.datasets.sources.backgrounds import load_despite_rejection
 from mmbatch.datasets.unlabelled import follow_mixing, load_marked, maskable_classes
 from mmbatch.datasets.wrappers import leaf_datasets
 from mmbatch.errors import InputError
@@ -262,7 +263,8 @@ class PlannedDataset(Dataset[Any]):
         token = current_sample.set(context)
         try:
             dataset = self._traced if self._settings.swap else self.dataset
-            sample = load_marked(lambda: dataset[context.index], self._maskable)
+            load = partial(load_marked, lambda: dataset[context.index], self._maskable)
+            sample = load_despite_rejection(load, self.dataset, context.index)
         finally:
             current_sample.reset(token)
         self._marker.mark(sample, context.index)

@@ -62,6 +62,7 @@ def given_by_the_run(name, options):
         'fast_collate': dict(data_batch=samples),
         'token_label_collate': dict(samples=samples),
         'ImageFolder': dict(lazy_init=True),
+        'Sources': dict(lazy_init=True),
         'named_source': dict(lazy_init=True),
         'AverageViews': dict(module=Model()),
         'RoIAlign': dict(aligned=True),
@@ -76,6 +77,7 @@ STAND_INS = {
     'TokenLabelClassifier': dict(
         backbone=dict(type='mmbatch.SmallCNN'), pretrained=False, timm_args=None
     ),
+    'Sources': dict(data=dict(sources=dict(shop='shop')), pipeline=[]),
     'named_source': dict(metainfo=None),
 }
 

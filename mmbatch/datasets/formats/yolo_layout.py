@@ -2,55 +2,36 @@
 
 import os
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
-
-import yaml
 
 from mmbatch.datasets.class_names import read_classes
 from mmbatch.datasets.formats.files import (
     MAX_LABEL_BYTES,
     MAX_LIST_BYTES,
-    MB,
     ListedFiles,
     check_file,
     list_folder,
     mirror_folder,
     path_endings,
-    read_bytes,
     subfolder,
 )
 from mmbatch.datasets.formats.split import SPLIT_NAMES, split_in
+from mmbatch.datasets.formats.yaml_file import read_yaml
 from mmbatch.errors import InputError
 from mmbatch.storage.image_files import ALL_SUFFIXES, walk_files, walk_images
 from mmbatch.storage.text import as_class_id, fold_name, normalize_name, read_lines
 
 YAML_SUFFIXES = ('.yaml', '.yml')
-MAX_YAML_BYTES = 4 * MB
 _CLASS_FILE = re.compile(r'classes\.txt|.*\.names|_darknet\.labels', re.IGNORECASE)
 _NO_LABEL_FILE = re.compile(r'(classes|labels|readme.*|licen[sc]e.*|train|val|valid|test)\.txt')
 _NULL = ('', '~', 'null', 'Null', 'NULL', 'None')
 
 
-class _Loader(yaml.BaseLoader):
-    """Keeps every value as text, so that a class may be called `no` or `007`."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen: dict[str, object] = {}
-        for key, value in (pair for pair in node.value if isinstance(pair[0].value, str)):
-            first = seen.setdefault(key.value, value.value)
-            if first is not value.value and (not isinstance(first, str) or first != value.value):
-                raise yaml.MarkedYAMLError(None, None, f'{key.value} is set twice', key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
 def _load(path: str) -> dict[str, Any]:
-    try:
-        content = yaml.load(read_bytes(path, MAX_YAML_BYTES), _Loader)
-    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
-        raise InputError(f"Can't read {path} as YAML: {error}") from error
+    content = read_yaml(path)
     items = content.items() if isinstance(content, dict) else ()
     return {key.strip().lower(): value for key, value in items if value not in _NULL}
 

@@ -10,9 +10,9 @@ from numbers import Real
 from typing import Any, Literal, TypeVar
 
 from mmbatch.datasets.formats.exports import is_yolo_data_file
+from mmbatch.datasets.formats.yaml_file import read_yaml
 from mmbatch.datasets.source_names import is_source_name
 from mmbatch.datasets.sources.names import NameIndex, did_you_mean, name_key
-from mmbatch.datasets.sources.yaml_file import read_yaml
 from mmbatch.errors import InputError, check_number
 from mmbatch.plan.classes import REPEAT_FACTOR, Balance, parse_balance
 from mmbatch.storage.text import normalize_name, unquote_cell
@@ -92,7 +92,7 @@ def read_data_file(data: Data) -> DataFile:
         )
     if os.path.isfile(path) and path.lower().endswith(('.yaml', '.yml')):
         if not is_yolo_data_file(path):
-            content = read_yaml(path)
+            content = read_yaml(path, nulls=True)
             try:
                 return _parse(content, os.path.dirname(path))
             except InputError as error:

@@ -3,13 +3,16 @@
 import difflib
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from mmbatch.storage.text import fold_name, normalize_name
 
 # A hyphen at either end is a sign, as in the grade 'A-'. Unicode has several hyphens and dashes.
 _SEPARATORS = re.compile(r'(?<=[^\s_])[\s_\-\u2010-\u2015]+(?=[^\s_])|[\s_]+')
+_SEVERAL = -2
 
 
+@lru_cache(maxsize=2**16)
 def name_key(name: str) -> str:
     """Return what two names must share to match. Numbers stay apart, so '1-2' is not '12'."""
     folded = fold_name(name)
@@ -36,7 +39,8 @@ class NameIndex:
 
     def find(self, name: str) -> int:
         """Return the position, or -1."""
-        return self._exact.get(normalize_name(name), self._loose.get(name_key(name), -1))
+        position = self._loose.get(name_key(name), -1)
+        return self._exact.get(normalize_name(name), -1) if position == _SEVERAL else position
 
     def __contains__(self, name: str) -> bool:
         return self.find(name) >= 0
@@ -50,7 +54,7 @@ class NameIndex:
         position, key = len(self.names), name_key(name)
         self.names.append(name)
         self._exact.setdefault(normalize_name(name), position)
-        self._loose[key] = -1 if key in self._loose else position
+        self._loose[key] = _SEVERAL if key in self._loose else position
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:

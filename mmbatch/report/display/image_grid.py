@@ -147,7 +147,9 @@ def _draw_instances(axes: Axes, panel: Panel) -> None:
         marker = 's' if (np.abs(box[2:] - box[:2]) <= 1.01).all() else ''
         axes.plot(*corners.T, c=color(number), lw=1.1, marker=marker, ms=4)
         if targets.box_labels is not None and number in tagged and np.isfinite(box).all():
-            _tag(axes, panel, int(targets.box_labels[number]), (box[0], box[1]))
+            # Inside its box, a tag would hide a small object.
+            has_room = box[1] > 0.06 * max(panel.shape)
+            _tag(axes, panel, int(targets.box_labels[number]), (box[0], box[1]), int(has_room))
 
 
 def _tagged_boxes(targets: Targets) -> list[int]:
@@ -198,5 +200,7 @@ def _tag_top_classes(axes: Axes, panel: Panel, classes: np.ndarray, limit: int) 
 def _tag(axes: Axes, panel: Panel, label: int, at: tuple[float, float], lines_up: int = 0) -> None:
     color, name = panel.legend.color_of(label), shorten(panel.legend.name_of(label), 24)
     bbox = {'facecolor': color, 'edgecolor': 'none', 'pad': 1}
+    # A character is about a fiftieth of the panel wide. A tag must not reach into the next panel.
+    at = max(min(at[0], panel.shape[1] * (1 - len(name) / 46)), min(at[0], 0)), at[1]
     tag = axes.annotate(name, at, (1, 10 * lines_up - 1), textcoords='offset points')
     tag.set(va='top', size=7, c=text_color(color), bbox=bbox, clip_on=True, annotation_clip=False)

@@ -74,7 +74,7 @@ def test_keypoints_are_not_taken_for_a_polygon(load):
         ({'labels/a.txt': 'dog 0.5 0.5 0.1 0.1'}, 'Line 1 of .*a.txt must be a class id'),
         ({'images/a.png': None}, 'a.txt could belong to'),
         ({'data.yaml': 'train: images\nnc: 3\nnames: [cat, dog]'}, '`nc` is 3'),
-        ({'data.yaml': 'train: images\nnames:\n 1: cat\n 1: dog'}, '(?s)1 is set twice.*line 4'),
+        ({'data.yaml': 'train: images\nnames:\n 1: cat\n 1: dog'}, "Line 4 .*'1' is set twice"),
         ({'data.yaml': 'train: rooms\nnames: [a]', 'rooms/b.jpg': None}, 'background: true'),
     ],
 )
