@@ -13,7 +13,7 @@ from mmbatch.storage.text import fold_name, normalize_accents
 #: For each source's name, its classes: a list in the order of the ids, or each name's id.
 Numberings = Mapping[str, Sequence[str] | Mapping[str, int]]
 
-_FIX = 'Give every ImageFolder the classes= that the model is trained with.'
+_FIX = 'Give every ImageFolder or Sources the classes= that the model is trained with.'
 _FIX_FOR_OTHER_DATASETS = (
     "Give every source the same classes in the same order. With torchvision's ImageFolder, "
     'override find_classes, or map the ids with a target_transform.'

@@ -47,6 +47,8 @@ def read_yaml(path: str, *, nulls: bool = False) -> object:
     except yaml.MarkedYAMLError as error:
         line = f'Line {error.problem_mark.line + 1} of ' if error.problem_mark else ''
         fix = ' Indent with spaces, not with tabs.' if "'\\t'" in str(error.problem) else ''
+        if '\xa0'.encode() in content:
+            fix = ' It has non-breaking spaces, as text from a web page may. Type plain ones.'
         problem = ', '.join(filter(None, [error.context, error.problem]))
         raise InputError(f'{line}{path} is not valid YAML: {problem}.{fix}') from error
     except (RecursionError, ValueError, OverflowError) as error:

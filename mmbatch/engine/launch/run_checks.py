@@ -13,6 +13,7 @@ from torch import nn
 from mmbatch.datasets.checks.annotations import check_datasets
 from mmbatch.datasets.checks.labels import KINDS, TEST, TRAINING, VALIDATION, DatasetCheck
 from mmbatch.datasets.class_ids import FIX_FOR_DETECTORS, check_class_ids, detector_classes
+from mmbatch.datasets.sources.dataset import find_sources
 from mmbatch.datasets.unlabelled import ANNOTATES_ALL, maskable_classes
 from mmbatch.datasets.wrappers import iter_datasets
 from mmbatch.distributed import on_rank_0
@@ -22,6 +23,7 @@ from mmbatch.errors import InputError
 from mmbatch.evaluation.by_source import SourceEvaluator
 from mmbatch.hosts import has_class_name
 from mmbatch.hosts.mmengine.runner import unwrapped_model
+from mmbatch.samplers.multi_source import unfollowed_shares
 
 #: The class names, in the order of their ids, for each dataset or checkpoint.
 ClassLists = dict[str, Sequence[str]]
@@ -35,6 +37,7 @@ class TrainChecks(Hook):
     def before_train(self, runner: Runner) -> None:
         dataset = _dataset(runner.train_loop)
         _check_masking(runner.train_loop, dataset)
+        _check_shares(runner)
         validates = runner.cfg.get('val_cfg') is not None
         held_out = {VALIDATION: _dataset(runner.val_loop)} if validates else {}
         _check_labels({TRAINING: dataset, **held_out}, runner.logger)
@@ -161,7 +164,16 @@ def _weight_versions(model: nn.Module) -> dict[str, int]:
     return {name: p._version for name, p in model.named_parameters() if p.requires_grad}
 
 
+def _check_shares(runner: Runner) -> None:
+    loader = runner.train_loop.dataloader
+    sampler = getattr(loader.sampler, 'index_sampler', loader.sampler)
+    if warning := unfollowed_shares(loader.dataset, sampler):
+        runner.logger.warning(warning)
+
+
 def _class_lists(dataset: object) -> ClassLists:
+    if (sources := find_sources(dataset)) is not None:
+        return {f'the {sources.split} sources': sources.catalog.classes}
     folders = (part for part in iter_datasets(dataset) if has_class_name(part, 'ImageFolder'))
     return {
         part.ann_file or part.folder: part.metainfo.get('classes', ())

@@ -108,6 +108,7 @@ def test_a_single_export_is_one_source(tmp_path, path, name):
         ('sources: {a: {train: x, share:3}}', 'space after the colon'),
         ('sources:\n  a: x\n  a: y', "Line 3 of .*'a' is set twice"),
         ('sources:\n\ta: x', 'Line 2 of .*not with tabs'),
+        ('sources: {a: x}\nbalance:\xa01\nsigmas: 0.1', 'non-breaking spaces'),
         ('sources: {a: {share: 1}}', 'names no data'),
         ('sources: {a: {train: [x, y]}}', 'add a source for each'),
         ('sources: {a: {train: x, share: 30%}}', "share of source 'a' is '30%'"),
