@@ -211,7 +211,6 @@ def cases():
     compat.apply()
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
-        os.environ['MMBATCH_CACHE_DIR'] = str(root / 'cache')
         os.environ.pop('MMBATCH_INDEX', None)
         if find_spec('mmdet'):
             for module in MODULES.split():

@@ -12,6 +12,7 @@ import platform
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from benchmarks.harness import Case, Figure, time_case
@@ -124,7 +125,10 @@ def main() -> None:
     if unknown := set(args.areas) - set(known):
         parser.error(f'unknown areas {sorted(unknown)}; choose from {known}')
     if len(args.areas) == 1:
-        text = section(args.areas[0], all_threads=not args.one_thread)
+        # What earlier runs have left in the user's cache folder must not change a time.
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ['MMBATCH_CACHE_DIR'] = cache
+            text = section(args.areas[0], all_threads=not args.one_thread)
         if not args.one_thread:
             write_section(args.areas[0], text)
         return

@@ -82,7 +82,7 @@ def _load_from_index(dataset: Any, stock: Callable[[Any], None]) -> bool:
     if not (is_enabled() and _reads_a_file(dataset)):
         return False
     forget_if_patched()
-    cls = type(dataset)
+    cls: type = type(dataset)
     if reason := why_untested(dataset, *PARSING_METHODS, skip=SKIPPED_METHODS) or _why_patched(cls):
         print_log(f'{cls.__name__} is built without the annotation index: {reason}', 'current')
         return False
@@ -92,7 +92,7 @@ def _load_from_index(dataset: Any, stock: Callable[[Any], None]) -> bool:
     if not files.keys() <= FILE_OPTIONS or any(map(_has_own_handler, files.values())):
         return False
     # Some readers have the option backend_args, but don't use it for their annotations.
-    uses_backend = 'backend_args' in cls.load_data_list.__code__.co_names
+    uses_backend = 'backend_args' in dataset.load_data_list.__code__.co_names
     is_parsing = False
 
     def parse() -> dict[str, np.ndarray | bytes]:
@@ -134,7 +134,7 @@ def _has_own_handler(path: object) -> bool:
 
 def _options(dataset: object, names: set[str]) -> dict[str, Any]:
     """Return the values that the parsing code can read: constants, and the dataset's attributes."""
-    found = {}
+    found: dict[str, Any] = {}
     for base in reversed(type(dataset).__mro__):
         if find_host(base.__module__):
             constants = vars(sys.modules[base.__module__]).items()
