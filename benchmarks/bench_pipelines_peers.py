@@ -1,9 +1,10 @@
 """Pipelines beside other libraries.
 
 Timed and split as above. Ultralytics runs its pose recipe at 640 pixels: mosaic, affine, HSV and
-flip, with a second mosaic for MixUp. mmbatch runs mmpose's steps in that order, with recent
-partners. DALI, on the CPU, decodes only the part of an ImageNet photo that it crops. Draws differ,
-so only shapes are compared. The crop's resize is torch's, and counts among the rest.
+flip, with a second mosaic for MixUp. mmbatch runs mmpose's steps in that order, with the same mean
+zoom and with recent partners. DALI, on the CPU, decodes only the part of an ImageNet photo that it
+crops. Draws differ, so only shapes are compared. The crop's resize is torch's, and counts among the
+rest.
 """
 
 import json
@@ -65,7 +66,9 @@ def ultralytics_loader(mixup, cache):
 def step_for_step(mixup):
     cfg = stock_config('YOLOX-Pose')
     load, mosaic, affine, blend, *rest = cfg.train_dataloader.dataset.pipeline
-    affine.update(rotate_factor=0, shear_factor=0, scale_factor=(0.5, 1.5), transform_mode='affine')
+    # Ultralytics zooms by 0.5 to 1.5, so on average it shows 0.55 of the mosaic's side.
+    affine.update(scale_factor=(0.35, 0.75), shift_factor=0.05)
+    affine.update(rotate_factor=0, shear_factor=0, transform_mode='affine')
     blend.update(ratio_range=(1.0, 1.0), pre_transform=[load, mosaic, affine])
     cfg.train_dataloader.dataset.pipeline = [load, mosaic, affine, *[blend] * mixup, *rest]
     cfg.train_cfg.recent_partners = True
