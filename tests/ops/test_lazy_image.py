@@ -8,7 +8,16 @@ import pytest
 
 from mmbatch.ops.lazy.geometry import Cropped, Fitted, Mirrored, Resized, Warped, shift_origin
 from mmbatch.ops.lazy.image import LazyImage, rendered
-from mmbatch.ops.lazy.layers import Blended, Canvas, Pixels, Recolored, Window, content_of, whole
+from mmbatch.ops.lazy.layers import (
+    Blended,
+    Canvas,
+    Pixels,
+    Recolored,
+    Sliced,
+    Window,
+    content_of,
+    whole,
+)
 
 
 def test_a_window_of_a_resized_image_is_that_part_of_the_whole():
@@ -51,7 +60,7 @@ def random_layers(draws, depth, size):
     width, height = size
     color = [(114, 114, 114), (114, 114, 114), (0, 90, 200)][draws.integers(3)]
     other_size = tuple(draws.integers(1, 100, 2).tolist())
-    kind = draws.choice(['paste', 'paste', 'warp', 'resize', 'mirror', 'blend', 'recolor'])
+    kind = draws.choice(['paste', 'paste', 'warp', 'resize', 'mirror', 'blend', 'recolor', 'slice'])
     if not depth:
         pixels = cv2.resize(draws.integers(0, 256, (3, 3, 3), np.uint8), size)
         return Pixels(pixels), pixels
@@ -63,6 +72,10 @@ def random_layers(draws, depth, size):
             Window(0, 0, *other_size).moved(x + 100, y + 100).of(board)[...] = pixels
             pasted.append((layer, x, y))
         return Canvas(size, color, pasted), board[100:-200, 100:-200]
+    if kind == 'slice':
+        below, pixels = random_layers(draws, depth - 1, (width + 30, height + 30))
+        part = Window(0, 0, *size).moved(*draws.integers(0, 31, 2).tolist())
+        return Sliced(below, part), part.of(pixels)
     below, pixels = random_layers(draws, depth - 1, other_size if kind == 'warp' else size)
     if kind == 'warp':
         matrix = cv2.getRotationMatrix2D((0, 0), draws.choice([0, 0, 20]), draws.uniform(0.3, 2))

@@ -18,6 +18,7 @@ from mmbatch.ops.lazy.layers import (
     Deferred,
     Layer,
     Pixels,
+    Sliced,
     Window,
     whole,
 )
@@ -124,7 +125,7 @@ class LazyImage(NDArrayOperatorsMixin):
         window, horizontal, vertical = parsed
         layer = self._layer
         if window.size != layer.size:
-            layer = Canvas(window.size, (0, 0, 0), [(layer, -window.x1, -window.y1)])
+            layer = Sliced(layer, window)
         return self._view(_mirror(layer, horizontal, vertical), key)
 
     def __setitem__(self, key: Any, value: object) -> None:

@@ -10,7 +10,7 @@ which says where its padding is. The layers above it compute only the pixels ins
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import cv2
 import numpy as np
@@ -101,6 +101,14 @@ def whole(layer: Layer) -> Window:
     return Window(0, 0, *layer.size)
 
 
+def draw(layer: Any, window: Window, out: np.ndarray) -> None:
+    """Render a window of a layer into ``out``. A layer with a method for that saves a copy."""
+    if hasattr(layer, 'draw'):
+        layer.draw(window, out)
+    else:
+        out[...] = layer.render(window)
+
+
 def content_of(layer: Layer) -> Content | None:
     """Return where the layer's padding is, or None if it is not known to have any."""
     return getattr(layer, 'content', None)
@@ -144,7 +152,6 @@ class Computed:
         raise NotImplementedError
 
     def draw(self, window: Window, out: np.ndarray) -> None:
-        """Render into ``out``, which saves a copy."""
         part = self.content.window.within(window) if self.content else window
         if self.content and part != window:
             _fill_around(out, window, [part], self.content.padding)
@@ -177,11 +184,31 @@ class Deferred:
 
 
 @dataclass
-class Canvas:
-    """A background colour with layers pasted on it, each as (layer, left, top).
+class Sliced:
+    """The window ``part`` of a layer."""
 
-    A crop is a canvas that is smaller than the one layer on it.
-    """
+    layer: Layer
+    part: Window
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.part.size
+
+    @property
+    def content(self) -> Content | None:
+        below, (x, y, _, _) = content_of(self.layer), self.part
+        return below and Content(below.window.within(self.part).moved(-x, -y), below.padding)
+
+    def render(self, window: Window) -> np.ndarray:
+        return self.layer.render(window.moved(self.part.x1, self.part.y1))
+
+    def draw(self, window: Window, out: np.ndarray) -> None:
+        draw(self.layer, window.moved(self.part.x1, self.part.y1), out)
+
+
+@dataclass
+class Canvas:
+    """A background colour with layers pasted on it, each as (layer, left, top)."""
 
     size: tuple[int, int]
     color: Color
@@ -189,40 +216,36 @@ class Canvas:
 
     @property
     def content(self) -> Content | None:
-        window = whole(self)
-        if top := self._covering(window):
-            layer, x, y = top
-            below = content_of(layer)
-            return below and Content(below.window.moved(x, y).within(window), below.padding)
+        if top := self._covering(whole(self)):
+            return content_of(top)
         parts = [content_window(layer, self.color).moved(x, y) for layer, x, y in self.pasted]
-        return Content(reduce(Window.joined, parts, _NOWHERE).within(window), self.color)
+        return Content(reduce(Window.joined, parts, _NOWHERE).within(whole(self)), self.color)
 
     def render(self, window: Window) -> np.ndarray:
         if top := self._covering(window):
-            layer, x, y = top
-            return layer.render(window.moved(-x, -y))
+            return top.render(whole(top))
         self.draw(window, pixels := empty_pixels(window.size))
         return pixels
 
     def draw(self, window: Window, out: np.ndarray) -> None:
-        """Render into ``out``, which saves a copy."""
-        parts = [whole(layer).moved(x, y).within(window) for layer, x, y in self.pasted]
+        parts = [_placed(*entry).within(window) for entry in self.pasted]
         if window not in parts:
             _fill_around(out, window, parts, self.color)
         for (layer, x, y), part in zip(self.pasted, parts, strict=True):
-            if part.is_empty:
-                continue
-            if isinstance(layer, (Canvas, Computed)):
-                layer.draw(part.moved(-x, -y), part.of(out, window))
-            else:
-                part.of(out, window)[...] = layer.render(part.moved(-x, -y))
+            if not part.is_empty:
+                draw(layer, part.moved(-x, -y), part.of(out, window))
 
-    def _covering(self, window: Window) -> tuple[Layer, int, int] | None:
-        """Return the last entry of ``pasted`` that shows in ``window``, if it fills the window."""
+    def _covering(self, window: Window) -> Layer | None:
+        """Return ``window`` as a slice of the topmost layer there, if that layer fills it."""
         for layer, x, y in reversed(self.pasted):
-            if not (part := whole(layer).moved(x, y).within(window)).is_empty:
-                return (layer, x, y) if part == window else None
+            if not (part := _placed(layer, x, y).within(window)).is_empty:
+                return Sliced(layer, window.moved(-x, -y)) if part == window else None
         return None
+
+
+def _placed(layer: Layer, x: int, y: int) -> Window:
+    width, height = layer.size
+    return Window(x, y, x + width, y + height)
 
 
 @dataclass
