@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mmbatch.plan.shares import Partners
     from mmbatch.samplers.recent import RecentDraws
     from mmbatch.storage.image_cache import ImageCache
+    from mmbatch.storage.read_ahead import ReadAhead
 
 #: (width, height)
 Scale = tuple[int, int]
@@ -78,6 +79,7 @@ class SampleContext:
         partners: Draws further samples, for Mosaic or MixUp, by the sampler's shares.
         recent: The samples of this rank's last few steps, if the pipeline takes partners from them.
         scale_claimed: Whether a transform has taken on the resize to ``scale``.
+        has_opened_image: Whether the sample's own image has been opened. Others are partners.
     """
 
     scale: Scale | None
@@ -87,7 +89,9 @@ class SampleContext:
     partners: 'Partners | None' = None
     recent: 'RecentDraws | None' = None
     cache: 'ImageCache | None' = None
+    read_ahead: 'ReadAhead | None' = None
     scale_claimed: bool = False
+    has_opened_image: bool = False
 
 
 current_sample: ContextVar[SampleContext | None] = ContextVar('current_sample', default=None)

@@ -18,10 +18,14 @@ class InputTypeError(InputError, TypeError):
     """A value of the wrong type."""
 
 
+class ReadError(InputError, OSError):
+    """A file that can't be read, because it is missing or because the storage has failed."""
+
+
 class DamagedFileError(InputError):
     """A file that was read, but can't be decoded because it is empty, cut short or corrupt.
 
-    A file that can't be read, or that is intact but unsupported, raises a plain ``InputError``.
+    A file that can't be read, or that is intact but unsupported, raises another ``InputError``.
     """
 
     def __init__(self, message: str) -> None:
@@ -33,6 +37,11 @@ class DamagedFileError(InputError):
     @classmethod
     def of(cls, kind: Literal['image', 'label map'], path: str, advice: str) -> 'DamagedFileError':
         return cls(f"Can't read the {kind} {path}: it is damaged, {advice}")
+
+    @classmethod
+    def of_image(cls, path: str) -> 'DamagedFileError':
+        advice = 'or not a JPEG, PNG, BMP, WebP, TIFF or PPM file. Replace or remove it.'
+        return cls.of('image', path, advice)
 
 
 def check_int(name: str, value: object, low: int = 1, high: float = math.inf) -> int:

@@ -18,13 +18,15 @@ SOURCES = {
 }
 
 
-def test_one_module_reads_the_call_stack_and_three_read_an_errors_traceback():
+def test_two_modules_read_the_call_stack_and_four_read_an_errors_traceback():
     reading = re.compile(r'currentframe|_getframe|walk_tb|extract_tb|walk_stack|inspect\.stack')
     assert {name for name, source in SOURCES.items() if reading.search(source)} == {
         'hosts/call_stack.py',
+        'loading/stuck_reads.py',
         'engine/launch/config.py',
         'engine/launch/errors.py',
         'loading/damaged_files.py',
+        'storage/file_reading.py',
     }
     assert not [
         name for name, source in SOURCES.items() if re.search('(import|from) unittest', source)

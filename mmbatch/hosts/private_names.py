@@ -55,6 +55,7 @@ PRIVATE_NAMES: dict[Feature, dict[str, str]] = {
         'torch.utils.data.dataloader': '_BaseDataLoaderIter _MultiProcessingDataLoaderIter',
         'torch:UntypedStorage': '_new_shared',
         'multiprocessing.queues:Queue': '_on_queue_feeder_error',
+        'sys': '_current_frames',
     },
     'sharing a seed': {'torch.distributed.distributed_c10d': '_get_default_store'},
     'data samples': {'mmengine.structures:BaseDataElement': '_data_fields _metainfo_fields'},
@@ -96,6 +97,7 @@ PRIVATE_NAMES: dict[Feature, dict[str, str]] = {
         'mmengine.optim:OneCycleParamScheduler': '_annealing_cos _annealing_linear',
         'mmengine.dataset:BaseDataset': '_serialize_data',
         'mmpretrain.datasets:CustomDataset': '_find_samples',
+        'torch.utils.data.dataloader:_MultiProcessingDataLoaderIter': '_workers',
         'torch._utils': '_rebuild_tensor_v2 _rebuild_parameter',
         'lightning.fabric.utilities.distributed': '_DatasetSamplerWrapper',
         # These are used while a module is imported, and the traceback names them.

@@ -23,7 +23,7 @@ from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.label_maps.encoding import MapCodec
 from mmbatch.label_maps.manifest import DRAFT, Manifest
 from mmbatch.storage.atomic import atomic_write
-from mmbatch.storage.images import read_image_bytes
+from mmbatch.storage.file_reading import read_image_bytes
 
 PART_BYTES = 2**27
 _ADVICE = 'Run `mmbatch label` again, which makes the maps of that file anew.'

@@ -5,17 +5,18 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count
 from pathlib import PurePath
+from types import FrameType
 
 import numpy as np
-from PIL import Image
 
 from mmbatch.datasets.wrappers import find_layout, leaf_datasets
 from mmbatch.errors import DamagedFileError, InputError
 from mmbatch.plan.hashing import make_key
 from mmbatch.plan.layout import Layout
 from mmbatch.plan.shares import Partners
+from mmbatch.storage.file_reading import error_chain, read_image_bytes
 from mmbatch.storage.image_files import IMAGE_SUFFIXES
-from mmbatch.storage.images import read_bgr
+from mmbatch.storage.images import is_damaged
 
 _MIN_ALLOWED, _SHARE_ALLOWED = 10, 0.001
 _DRAWS, _MAX_TRIES = 8, 1000
@@ -31,32 +32,32 @@ def damaged_file(error: BaseException) -> str | None:
         return os.fspath(error.path)
     if isinstance(error, (InputError, MemoryError)) or getattr(error, 'errno', None):
         return None
-    paths = (text for text in _strings_in_traceback(error) if text.lower().endswith(IMAGE_SUFFIXES))
+    frames = [
+        frame
+        for one in error_chain(error)
+        for frame, _ in reversed(list(traceback.walk_tb(one.__traceback__)))
+    ]
+    for frame in frames:  # mmcv's loader still holds the bytes, whichever back end gave them.
+        path, data = (frame.f_locals.get(name) for name in ('filename', 'img_bytes'))
+        if isinstance(path, (str, PurePath)) and isinstance(data, (bytes, bytearray, memoryview)):
+            return str(path) if is_damaged(bytes(data)) else None
+    paths = (path for frame in frames for path in image_paths_in(frame))
     return next(filter(_is_undecodable, dict.fromkeys(paths)), None)
 
 
-def _strings_in_traceback(error: BaseException) -> Iterator[str]:
-    """Yield the strings and paths in the local variables of each frame, the innermost first."""
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        for variable in list(frame.f_locals.values()):
-            values = variable.values() if isinstance(variable, dict) else [variable]
-            yield from (str(value) for value in values if isinstance(value, (str, PurePath)))
-    if error.__context__ is not None:
-        yield from _strings_in_traceback(error.__context__)
+def image_paths_in(frame: FrameType) -> Iterator[str]:
+    """Yield the paths of images that are in a frame's variables, or in the dicts among those."""
+    for variable in list(frame.f_locals.values()):
+        for value in list(variable.values()) if isinstance(variable, dict) else [variable]:
+            if isinstance(value, (str, PurePath)) and str(value).lower().endswith(IMAGE_SUFFIXES):
+                yield str(value)
 
 
 def _is_undecodable(path: str) -> bool:
     try:
-        read_bgr(path)
-    except DamagedFileError:
-        try:
-            with Image.open(path) as image:
-                image.load()  # The loader that failed may read more than OpenCV does.
-        except Exception:  # Damaged bytes fail in many ways.
-            return True
+        return is_damaged(read_image_bytes(path))
     except InputError:
-        pass
-    return False
+        return False
 
 
 def replacement_indices(
@@ -100,8 +101,9 @@ class DamagedFiles:
                 warn(f"{path} can't be decoded. Another sample of its source takes its place.")
 
     def restore(self, stored: Mapping[str, list[int]]) -> None:
+        # A file behind a back end has no stamp. If it is still damaged, it will be found again.
         self.files = {
-            path: stamp for path, stamp in stored.items() if _size_and_time(path) == stamp
+            path: stamp for path, stamp in stored.items() if stamp and _size_and_time(path) == stamp
         }
 
     def are_too_many(self, dataset: object) -> bool:

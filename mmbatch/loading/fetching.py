@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain, count
+from itertools import chain, count, islice
 from typing import Any
 
 import torch
@@ -17,13 +17,15 @@ from mmbatch.loading.seeding import preserve_rng_state
 from mmbatch.loading.workers import shield_workers
 from mmbatch.plan.hashing import make_key
 from mmbatch.samplers.batch_plan import BatchPlan, PlannedBatch
-from mmbatch.samplers.recent import recent_steps
+from mmbatch.samplers.recent import may_hold_out, recent_steps
+from mmbatch.storage import read_ahead
 from mmbatch.storage.image_cache import inherited_by_workers
 
 NO_BATCH = (
     'The train loader yields no batch. Check that the dataset is not empty, and with '
     'drop_last=True that it holds a whole batch.'
 )
+_pass_numbers = count()
 
 
 class Fetcher:
@@ -46,20 +48,26 @@ class Fetcher:
     ) -> Iterator[tuple[BatchInfo, Any]]:
         """Yield the batches from step ``start`` to the end of the epoch, or of all later epochs."""
         sent: deque[BatchInfo] = deque()
-        reads_recent = self._dataset.reads_recent
-        self._batch_sampler.requests = _requests(plan, epoch, start, endless, sent, reads_recent)
+        reads_recent, workers = self._dataset.reads_recent, self._loader.num_workers
+        # An unknown sampler may depend on the steps before, so it is not asked any earlier.
+        stride, number = 0 if may_hold_out(plan) else workers or 1, next(_pass_numbers)
+        requests = _requests(plan, epoch, start, endless, sent, reads_recent, stride)
+        self._batch_sampler.requests = (one._replace(pass_number=number) for one in requests)
         self._generator.manual_seed(make_key(plan.seed, 'workers', plan.rank, epoch))
         with inherited_by_workers(self._dataset._cache):
             results = iter(self._loader)
-        while True:
-            with nullcontext() if self._loader.num_workers else preserve_rng_state():
-                result = next(results, None)
-            if result is None:
-                return
-            info = sent.popleft()
-            data, info.needs_resize, damaged = result
-            info.damaged = tuple(damaged)  # Pinning memory turns a tuple into a list.
-            yield info, data
+        try:
+            while True:
+                with nullcontext() if workers else preserve_rng_state():
+                    result = next(results, None)
+                if result is None:
+                    return
+                info = sent.popleft()
+                data, info.needs_resize, damaged = result
+                info.damaged = tuple(damaged)  # Pinning memory turns a tuple into a list.
+                yield info, data
+        finally:
+            self._dataset.end_pass(number)
 
 
 class _Requests:
@@ -78,22 +86,42 @@ def _requests(
     endless: bool,
     sent: deque[BatchInfo],
     reads_recent: bool,
+    stride: int,
 ) -> Iterator[Request]:
-    """Yield a request for each batch, and append the batch's ``BatchInfo`` to ``sent``."""
+    """Yield a request for each batch, and append the batch's ``BatchInfo`` to ``sent``.
+
+    Args:
+        stride: The number of steps from one of a worker's batches to its next. With 0, a request
+            tells nothing of later batches.
+    """
     seed, rank, steps = plan.seed, plan.rank, plan.steps
     recent: deque[PlannedBatch] = deque(maxlen=reads_recent and recent_steps(plan.batch_size))
     for epoch in count(first_epoch) if endless else [first_epoch]:
         step, earliest = None, max(start - (recent.maxlen or 0), 0)
-        for step, batch in enumerate(plan.batches(epoch, earliest), earliest):
+        batches = _with_later_indices(plan.batches(epoch, earliest), stride)
+        for step, (batch, ahead) in enumerate(batches, earliest):
             if step >= start:
                 iteration = epoch * steps + step
                 sent.append(BatchInfo(Step(seed, epoch, step, iteration, rank, batch.scale), batch))
-                yield Request(batch, list(chain(*recent)) if reads_recent else None)
+                yield Request(batch, list(chain(*recent)) if reads_recent else None, ahead)
             recent.append(batch)
         if step is None and not start:
             raise InputError(NO_BATCH)
         start = 0
         recent.clear()
+
+
+def _with_later_indices(
+    batches: Iterator[PlannedBatch], stride: int
+) -> Iterator[tuple[PlannedBatch, list[int]]]:
+    """Yield each batch with its worker's next indices, enough to keep all its threads busy."""
+    window = deque(islice(batches, 1))
+    while window:
+        batch = window.popleft()
+        length = stride * -(-read_ahead.THREADS // max(len(batch), 1))
+        window.extend(islice(batches, max(length - len(window), 0)))
+        yield batch, list(chain(*islice(window, stride - 1, None, stride))) if stride else []
+        window.extend(islice(batches, not window))
 
 
 def _collate(collate_fn: Callable[..., object], loaded: Loaded) -> tuple[object, ...]:

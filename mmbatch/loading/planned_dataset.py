@@ -29,13 +29,16 @@ from mmbatch.errors import InputError
 from mmbatch.loading.damaged_files import damaged_file, replacement_indices
 from mmbatch.loading.seeding import SampleSeeder, preserve_rng_state
 from mmbatch.loading.speed_settings import SpeedSettings
+from mmbatch.loading.upcoming_files import UpcomingFiles
 from mmbatch.plan.hashing import extend_keys, make_key
 from mmbatch.plan.shares import Partners
 from mmbatch.registry import DATASETS
 from mmbatch.samplers.batch_plan import BatchPlan, FirstIndex, PlannedBatch
 from mmbatch.samplers.partners import follow_shares
 from mmbatch.samplers.recent import RecentDraws, may_hold_out, recent_steps
+from mmbatch.storage.file_reading import with_retries
 from mmbatch.storage.image_cache import ImageCache
+from mmbatch.storage.read_ahead import ReadAhead, RecentStamps
 from mmbatch.tracing.dataset import planned_cache_transforms, swapped_dataset
 from mmbatch.tracing.tested import forget_if_patched
 
@@ -45,10 +48,14 @@ class Request(NamedTuple):
 
     Attributes:
         recent: The indices of the last few steps, if the pipeline takes partners from them.
+        ahead: The indices that this worker gets next, as far as they are known.
+        pass_number: Counts the passes over all loaders.
     """
 
     batch: PlannedBatch
-    recent: list[int] | None
+    recent: list[int] | None = None
+    ahead: Sequence[int] = ()
+    pass_number: int | None = None
 
 
 class Loaded(NamedTuple):
@@ -97,6 +104,9 @@ class PlannedDataset(Dataset[Any]):
     _skips_damaged: bool
     _may_hold_out: bool
     _cache: ImageCache | None
+    _stamps: RecentStamps | None
+    _read_ahead: dict[int, ReadAhead]
+    _upcoming: UpcomingFiles | None
     _traced: Any
     _patch_count: int | None
     _seeder: SampleSeeder | None
@@ -110,6 +120,7 @@ class PlannedDataset(Dataset[Any]):
         self._settings = SpeedSettings(swap=False)
         self._skips_damaged = self._may_hold_out = False
         self.partners = self._cache = self._traced = self._seeder = self._patch_count = None
+        self._stamps, self._read_ahead, self._upcoming = None, {}, None
         bind_transforms(self.dataset)
 
     @classmethod
@@ -141,12 +152,19 @@ class PlannedDataset(Dataset[Any]):
         self._maskable = maskable_classes(self) if self._skips_damaged else None
         if self._maskable is not None:
             follow_mixing(self)
-        self._traced = self._seeder = None
+        self._traced = self._seeder = self._upcoming = None
         self._may_hold_out = may_hold_out(plan)
         if self._skips_damaged:
             steps = recent_steps(plan.batch_size) + in_flight if self.reads_recent else 0
             size = sum(map(len, leaf_datasets(self)))
             self._cache = open_cache(size, 2 * steps * max(plan.batch_sizes))
+        if self._stamps is None and self._cache is not None and self.reads_recent:
+            self._stamps = RecentStamps(is_shared=in_flight > 0)
+
+    def end_pass(self, pass_number: int) -> None:
+        """End the threads that read ahead for a pass in this process, and drop their bytes."""
+        if (read_ahead := self._read_ahead.pop(pass_number, None)) is not None:
+            read_ahead.close()
 
     @property
     def reads_recent(self) -> bool:
@@ -171,7 +189,7 @@ class PlannedDataset(Dataset[Any]):
     def __getitems__(self, indices: Any) -> Any:
         if isinstance(indices, Request):
             # The generators stay seeded for the collate function. The loader restores them.
-            return self._load_batch(*indices)
+            return self._load_batch(indices)
         batch = indices[0].batch if isinstance(indices[0], FirstIndex) else indices
         if not isinstance(batch, PlannedBatch) or batch != indices:
             raise InputError(
@@ -180,7 +198,7 @@ class PlannedDataset(Dataset[Any]):
                 "mmbatch's samplers on the PlannedDataset with the loader's batch size."
             )
         with preserve_rng_state() if get_worker_info() is None else nullcontext():
-            loaded = self._load_batch(batch, None)
+            loaded = self._load_batch(Request(batch))
         if loaded.needs_resize:
             raise scale_not_applied_error(batch.scale)
         return loaded.samples
@@ -199,13 +217,15 @@ class PlannedDataset(Dataset[Any]):
                 setattr(owner, name, value)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), '_traced': None, '_seeder': None}
+        rebuilt = dict.fromkeys(('_traced', '_seeder', '_upcoming'))
+        return {**vars(self), **rebuilt, '_read_ahead': {}}
 
-    def _load_batch(self, batch: PlannedBatch, recent_indices: Sequence[int] | None) -> Loaded:
+    def _load_batch(self, request: Request) -> Loaded:
+        batch, recent_indices = request.batch, request.recent
         # Without workers, a hook's patch to a host takes effect in the middle of a pass.
         is_patchable = self._settings.swap and get_worker_info() is None
         if is_patchable and (patch_count := forget_if_patched()) != self._patch_count:
-            self._traced, self._patch_count = None, patch_count
+            self._traced, self._upcoming, self._patch_count = None, None, patch_count
         keys = extend_keys(make_key(batch.step_key, 'sample'), np.asarray(batch.places))
         order, recent = list(range(len(batch))), None
         # An unknown sampler may draw only a training fold, so extra samples come from its batch.
@@ -223,13 +243,34 @@ class PlannedDataset(Dataset[Any]):
             self._seeder = SampleSeeder(self.dataset, batch.epoch)
         samples, needs_resize = batch.with_items([None] * len(batch)), False
         damaged: list[str] = []
-        for place in order:
+        read_ahead, has_told = self._read_ahead_for(request), False
+        for done, place in enumerate(order):
+            if not has_told and read_ahead is not None and read_ahead.is_active:
+                indices = [*(batch[later] for later in order[done:]), *request.ahead]
+                read_ahead.expect(self._upcoming_files().of(indices))
+                has_told = True
             context = SampleContext(
                 batch.scale, batch.epoch, batch[place], self, self.partners, recent, self._cache
             )
+            context.read_ahead = read_ahead
             samples[place] = self._load_or_replace(context, int(keys[place]), spares, damaged)
             needs_resize |= not (batch.scale is None or context.scale_claimed)
         return Loaded(samples, needs_resize and not self.model_resizes, tuple(damaged))
+
+    def _read_ahead_for(self, request: Request) -> ReadAhead | None:
+        if (number := request.pass_number) is not None and number not in self._read_ahead:
+            # A persistent worker is not told when a pass ends.
+            for earlier in list(self._read_ahead) if get_worker_info() else ():
+                self.end_pass(earlier)
+            shares_stamps = request.recent is not None and self._upcoming_files().knows_all
+            stamps = self._stamps if shares_stamps else None
+            self._read_ahead[number] = ReadAhead(self._cache, str(number), stamps)
+        return None if number is None else self._read_ahead[number]
+
+    def _upcoming_files(self) -> UpcomingFiles:
+        if self._upcoming is None:
+            self._upcoming = UpcomingFiles(self.dataset, self._settings.swap)
+        return self._upcoming
 
     def _load_or_replace(
         self, context: SampleContext, key: int, spares: Sequence[int], damaged: list[str]
@@ -238,8 +279,10 @@ class PlannedDataset(Dataset[Any]):
         assert self._seeder is not None
         first, others = context.index, None
         for attempt in count(1):
+            load = partial(self._load_sample, context)
             try:
-                return self._seeder.load(partial(self._load_sample, context), context.index, key)
+                # This retries the reads of other code. With the same seed, the sample is the same.
+                return with_retries(partial(self._seeder.load, load, context.index, key))
             except Exception as error:
                 may_skip = self._skips_damaged and isinstance(first, Integral)
                 if not may_skip or (path := damaged_file(error)) is None:
@@ -260,6 +303,7 @@ class PlannedDataset(Dataset[Any]):
     def _load_sample(self, context: SampleContext) -> object:
         if self._settings.swap and self._traced is None:
             self._traced = swapped_dataset(self.dataset)
+        context.has_opened_image = False
         token = current_sample.set(context)
         try:
             dataset = self._traced if self._settings.swap else self.dataset

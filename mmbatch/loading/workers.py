@@ -10,16 +10,24 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from multiprocessing import queues, resource_tracker
+from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from mmbatch.loading.stuck_reads import log_stuck_file
+from mmbatch.storage.file_reading import with_retries
 
 _SECONDS_BETWEEN_CHECKS = 1
 
 
 def shield_workers(loader: object) -> None:
-    """Make the workers of a ``DataLoader`` ignore a SIGTERM from any process but their parent."""
+    """Make the workers of a ``DataLoader`` ignore a SIGTERM from any process but their parent.
+
+    They also try a sample again if one of its files can't be read.
+    """
     if not (
         isinstance(loader, DataLoader) and loader.num_workers and hasattr(signal, 'sigtimedwait')
     ):
@@ -59,6 +67,9 @@ class _WorkerInit:
         gc.freeze()  # A collection would make the worker copy every page of objects that it shares.
         if self._user_init is not None:
             self._user_init(worker_id)
+        dataset = getattr(get_worker_info(), 'dataset', None)  # This is the worker's own copy.
+        if hasattr(dataset, '__dict__') and not hasattr(dataset, '__getitems__'):
+            vars(dataset)['__getitems__'] = partial(_load_with_retries, dataset)
 
     def _exit_with_parent(self) -> None:
         """End the worker when its parent sends SIGTERM, or has died.
@@ -73,7 +84,14 @@ class _WorkerInit:
             # After the process was suspended, Python may return a result with no signal in it.
             if received and (received.si_signo, received.si_pid) == (signal.SIGTERM, self._parent):
                 break
-        os._exit(0)
+        try:
+            log_stuck_file()
+        finally:
+            os._exit(0)
+
+
+def _load_with_retries(dataset: Any, indices: list[Any]) -> list[object]:
+    return [with_retries(partial(dataset.__getitem__, index)) for index in indices]
 
 
 def _end_worker(error: Exception, batch: object) -> None:

@@ -7,6 +7,7 @@ and are converted to what an image viewer would show.
 import io
 import os
 import re
+import struct
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -18,6 +19,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from mmbatch.errors import DamagedFileError, InputError, check_sides
 from mmbatch.patching import replaced
+from mmbatch.storage.file_reading import read_image_bytes
 
 MAX_SIDE = 16_384
 _REDUCED = {
@@ -28,7 +30,11 @@ _REDUCED = {
 _SMALL_FILE = 100_000  # Bytes. Below this, reading the header first costs more than it saves.
 #: How GIF, HEIC, AVIF and JPEG XL files begin, whatever their suffix.
 _UNSUPPORTED_MAGIC = re.compile(rb'GIF8|....ftyp|....JXL |\xff\x0a', re.DOTALL)
-_PNG = b'\x89PNG'
+_PNG, _JPEG, _JPEG_END = b'\x89PNG', b'\xff\xd8', b'\xff\xd9'
+#: The JPEG markers of the usual frame headers, of EXIF tags, and of the start of the pixels.
+_FRAMES, _APP1, _SCAN = (0xC0, 0xC1, 0xC2), 0xE1, 0xDA
+#: An EXIF orientation tag that swaps width and height, in either byte order.
+_SIDEWAYS = re.compile(rb'\x01\x12.{6}\x00[\x05-\x08]|\x12\x01.{6}[\x05-\x08]\x00', re.DOTALL)
 _ORIENTATION = 274
 _NETPBM_WHITE = re.compile(rb'P([2356])(?:(?:\s|#.*\n)+(\d+)){3}')
 #: For each EXIF orientation, the arguments of ``cv2.flip``. From 5 up, a transpose comes first.
@@ -44,9 +50,13 @@ def read_bgr(path: str | os.PathLike[str], min_side: int | None = None) -> np.nd
     With ``min_side``, a large JPEG is decoded at a half, a quarter or an eighth of its size, which
     is far quicker, as long as its short side keeps that many pixels.
     """
-    data = read_image_bytes(path)
+    return decode_bgr(read_image_bytes(path), os.fspath(path), min_side)
+
+
+def decode_bgr(data: bytes, path: str, min_side: int | None = None) -> np.ndarray:
+    """Do what ``read_bgr`` does, with the file's bytes. ``path`` is for the error messages."""
     try:
-        img = _decode(data, min_side, os.fspath(path)) if data else None
+        img = _decode(data, min_side, path) if data else None
     except (OSError, SyntaxError):  # Pillow raises these for bytes that it can't parse.
         img = None
     except (cv2.error, Image.DecompressionBombError) as error:
@@ -59,36 +69,79 @@ def read_bgr(path: str | os.PathLike[str], min_side: int | None = None) -> np.nd
             f"Can't read the image {path}: OpenCV doesn't decode its format, whatever its suffix "
             'says. Convert it to JPEG or PNG.'
         )
-    raise DamagedFileError.of(
-        'image',
-        os.fspath(path),
-        'or not a JPEG, PNG, BMP, WebP, TIFF or PPM file. Replace or remove it.',
-    )
+    raise DamagedFileError.of_image(path)
 
 
-def read_image_bytes(path: str | os.PathLike[str]) -> bytes:
+def is_damaged(data: bytes) -> bool:
+    """Return whether neither OpenCV nor Pillow can decode the whole of these bytes."""
+    if is_cut_short_jpeg(data):
+        return True
     try:
-        with open(path, 'rb', buffering=0) as file:
-            return file.read()
-    except OSError as error:
-        raise InputError(f"Can't read the image {path}: {error.strerror}.") from error
+        decode_bgr(data, '')
+    except DamagedFileError:
+        try:
+            Image.open(_StrictStream(data)).load()  # A loader may read more than OpenCV does.
+        except Exception:  # Damaged bytes fail in many ways.
+            return True
+    except InputError:
+        pass
+    return False
+
+
+def is_cut_short_jpeg(data: bytes) -> bool:
+    """Return whether a JPEG lacks some of its pixels. OpenCV 4 paints those grey, with no error."""
+    if not data.startswith(_JPEG) or data.endswith(_JPEG_END):
+        return False
+    try:
+        image = open_jpeg(stream := _StrictStream(data))
+        if data.find(_JPEG_END, stream.tell()) >= 0:
+            return False  # Some cameras append data of their own.
+        image.draft(None, (1, 1))
+        image.load()
+    except (OSError, SyntaxError):
+        return True
+    # An interrupted download leaves zeros in the space that it reserved, and those decode.
+    return data.endswith(bytes(16))
+
+
+class _StrictStream(io.BytesIO):
+    """Raises at its end. With ``LOAD_TRUNCATED_IMAGES`` set, Pillow would make up the rest."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if self.tell() >= len(self.getvalue()):
+            raise OSError('The image is cut short.')
+        return super().read(size)
+
+
+def upright_jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """Return (width, height) from the header of a usual JPEG that is not rotated, or else None."""
+    offset, size = len(_JPEG), None
+    with suppress(struct.error):  # The header is cut short.
+        while data.startswith(_JPEG):
+            start, marker, length = struct.unpack_from('>BBH', data, offset)
+            if start != 0xFF or not (0xC0 <= marker < 0xD0 or _SCAN <= marker < 0xFF):
+                break
+            if marker == _SCAN:
+                return size
+            # Pillow gives up on damaged tags, in which OpenCV may still find a rotation.
+            if marker == _APP1 and _SIDEWAYS.search(data, offset + 4, offset + 2 + length):
+                break
+            if marker in _FRAMES:
+                height, width = struct.unpack_from('>HH', data, offset + 5)
+                size = (width, height) if width and height else None
+            offset += 2 + length
+    return None
 
 
 def _decode(data: bytes, min_side: int | None, path: str) -> np.ndarray | None:
-    flags, is_jpeg = cv2.IMREAD_COLOR, data.startswith(b'\xff\xd8')
+    flags, is_jpeg = cv2.IMREAD_COLOR, data.startswith(_JPEG)
     if not is_jpeg and not _is_plain_png(data):
         return _decode_as_shown(data, path)
     if is_jpeg and min_side and len(data) > _SMALL_FILE:
         max_factor = min(open_jpeg(io.BytesIO(data)).size) // min_side
         flags = next((flag for factor, flag in _REDUCED.items() if factor <= max_factor), flags)
-    if is_jpeg and not data.endswith(b'\xff\xd9'):
-        # OpenCV 4 paints the missing part of a cut-off JPEG grey, and reports no error.
-        whole = open_jpeg(stream := io.BytesIO(data))
-        # An interrupted download leaves zeros in the space that it reserved, and those decode.
-        if data.endswith(bytes(16)) and data.find(b'\xff\xd9', stream.tell()) < 0:
-            return None
-        whole.draft(None, (1, 1))
-        whole.load()
+    if is_cut_short_jpeg(data):
+        return None
     return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
 
 
@@ -115,7 +168,7 @@ def read_image_scale(path: str) -> tuple[int, int]:
     """Return the (width, height) that ``read_bgr`` would give, from the file's header."""
     try:
         with open(path, 'rb') as file:
-            is_jpeg = file.peek(2).startswith(b'\xff\xd8')
+            is_jpeg = file.peek(2).startswith(_JPEG)
             img = open_jpeg(file) if is_jpeg else Image.open(file)
             # From 5 up, the orientation turns the image on its side.
             return img.size[::-1] if _orientation(img) >= 5 else img.size

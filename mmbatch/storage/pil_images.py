@@ -1,14 +1,21 @@
 """``read_image``, which brings the loader's image cache to any dataset."""
 
 import os
-from functools import partial
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from mmbatch.storage.cached_images import cached_image
-from mmbatch.storage.images import read_bgr
+from mmbatch.storage.cached_images import ImageLoader, open_image
+from mmbatch.storage.images import decode_bgr
+
+
+def _decode_rgb(data: bytes, path: str) -> np.ndarray:
+    return cv2.cvtColor(decode_bgr(data, path), cv2.COLOR_BGR2RGB)
+
+
+#: Pillow copies RGB nearly twice as fast as BGR, so the cache holds RGB.
+RGB_LOADER = ImageLoader(_decode_rgb, 'RGB')
 
 
 def read_image(path: str | os.PathLike[str]) -> Image.Image:
@@ -38,10 +45,4 @@ def read_image(path: str | os.PathLike[str]) -> Image.Image:
         >>> image.mode, image.size
         ('RGB', (80, 60))
     """
-    path = os.fspath(path)
-    # Pillow copies RGB nearly twice as fast as BGR, so the cache holds RGB.
-    return Image.fromarray(cached_image(path, 'RGB', partial(_read_rgb, path)))
-
-
-def _read_rgb(path: str) -> np.ndarray:
-    return cv2.cvtColor(read_bgr(path), cv2.COLOR_BGR2RGB)
+    return Image.fromarray(open_image(os.fspath(path), RGB_LOADER).pixels())

@@ -1,20 +1,22 @@
 """Runs a host's image loader through the image cache. Before a mosaic, it may decode late.
 
-The host's transform still does the decoding, so the pixels and the errors are its own.
+mmbatch reads the file, and the host's own code decodes the bytes, so the pixels are the host's.
 """
 
-import re
-from contextlib import suppress
 from functools import partial
+from pathlib import PurePath
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-from PIL.JpegImagePlugin import JpegImageFile
 
-from mmbatch.errors import InputError
+from mmbatch.context import current_sample
+from mmbatch.errors import DamagedFileError, InputError, ReadError
 from mmbatch.ops.lazy.image import LazyImage
 from mmbatch.ops.lazy.layers import Deferred, Pixels, Window
-from mmbatch.storage.cached_images import cached_image, current_cache, image_key
+from mmbatch.storage.cached_images import ImageFile, ImageLoader, open_image
+from mmbatch.storage.file_reading import Backend
+from mmbatch.storage.images import is_cut_short_jpeg, is_damaged, upright_jpeg_size
 from mmbatch.tracing.sample import Results, has_aliases, make_real
 
 #: With these options, a JPEG's header tells the shape of the array that the transform will give.
@@ -24,9 +26,13 @@ _DEFAULT_OPTIONS = {
     'imdecode_backend': 'cv2',
     'ignore_empty': False,
 }
-_LOCAL_BACKENDS = (None, {'backend': 'local'}, {'backend': 'disk'})
-#: An EXIF orientation tag that swaps width and height, in either byte order.
-_SIDEWAYS = re.compile(rb'\x01\x12.{6}\x00[\x05-\x08]|\x12\x01.{6}[\x05-\x08]\x00', re.DOTALL)
+
+
+def image_loader_of(transform: Any) -> ImageLoader:
+    """Return how a ``LoadImageFromFile``, or mmpose's subclass, reads and decodes its files."""
+    client_args = transform.file_client_args
+    backend = Backend(transform.backend_args) if client_args is None else Backend(client_args, True)
+    return ImageLoader(partial(_decode, transform), repr(vars(transform)), backend)
 
 
 def load_image(transform: Any, results: Results, defer: bool) -> Results | None:
@@ -36,14 +42,20 @@ def load_image(transform: Any, results: Results, defer: bool) -> Results | None:
         defer: Whether to decode the file only when a part of it is rendered.
     """
     path = results.get('img_path')
-    is_local = (transform.backend_args or transform.file_client_args or None) in _LOCAL_BACKENDS
-    if 'img' in results or not (is_local and isinstance(path, str)) or has_aliases(results):
+    if 'img' in results or not isinstance(path, (str, PurePath)) or has_aliases(results):
         return transform(make_real(results))
-    options = vars(transform)
-    cache_key, can_defer = repr(options), defer and _DEFAULT_OPTIONS.items() <= options.items()
-    image = _deferred_image(transform, path, cache_key) if can_defer else None
-    if image is None:
-        image = cached_image(path, cache_key, partial(_decode, transform, path))
+    file = open_image(str(path), image_loader_of(transform))
+    can_defer = defer and _DEFAULT_OPTIONS.items() <= vars(transform).items()
+    try:
+        image = _deferred_image(file) if can_defer else None
+        if image is None:
+            image = file.pixels()
+    except ReadError as error:
+        if transform.ignore_empty:
+            return None
+        if isinstance(missing := error.__cause__, FileNotFoundError) and missing.filename:
+            raise missing from None  # A dataset may catch the host's error.
+        raise
     if image is None:
         return None
     results['img'] = LazyImage(Pixels(image)) if LazyImage.accepts(image) else image
@@ -51,35 +63,47 @@ def load_image(transform: Any, results: Results, defer: bool) -> Results | None:
     return results
 
 
-def _decode(transform: Any, path: str) -> np.ndarray | None:
-    return (transform({'img_path': path}) or {}).get('img')
+def _decode(transform: Any, data: bytes, path: str) -> np.ndarray | None:
+    """Run mmcv's ``LoadImageFromFile.transform`` with a ``fileio`` that returns ``data``."""
+    if is_cut_short_jpeg(data):
+        raise DamagedFileError.of_image(path)
+    files = SimpleNamespace(get=lambda *args, **kwargs: data)
+    fileio = SimpleNamespace(
+        get=files.get, FileClient=SimpleNamespace(infer_client=lambda *_: files)
+    )
+    base: Any = next(cls for cls in type(transform).__mro__ if cls.__name__ == 'LoadImageFromFile')
+    load = FunctionType(base.transform.__code__, {**base.transform.__globals__, 'fileio': fileio})
+    try:
+        return (load(transform, {'img_path': path}) or {}).get('img')
+    except Exception as error:
+        if is_damaged(data):
+            raise DamagedFileError.of_image(path) from error
+        raise
 
 
-def _deferred_image(transform: Any, path: str, cache_key: str) -> Any:
-    """Return a lazy image of the file, or None if its size is unknown until it is decoded."""
-    cache = current_cache()
-    key = cache and image_key(path, cache_key)
-    pixels, in_ring = (cache.peek(key) if cache and key else None) or (None, True)
+def _deferred_image(file: ImageFile) -> LazyImage | None:
+    """Return a lazy image of the file, or None if it should be decoded now."""
+    pixels, in_ring = file.peek() or (None, True)
     if pixels is not None and not in_ring:
         return LazyImage(Pixels(pixels))
-    size = _upright_jpeg_size(path) if pixels is None else (pixels.shape[1], pixels.shape[0])
+    if pixels is not None:
+        size: tuple[int, int] | None = pixels.shape[1], pixels.shape[0]
+    elif (sample := current_sample.get()) and sample.recent:
+        return None  # Later samples will look for it in the cache, as their partner.
+    else:
+        try:
+            size = upright_jpeg_size(file.read())
+        except ReadError:
+            return None  # Decoding it now tries again.
 
     def crop(window: Window, decoded: np.ndarray | None) -> np.ndarray:
         if decoded is None or decoded.shape[1::-1] != size:
-            raise InputError(f'{path} changed while it was read, or its header has the wrong size.')
+            raise InputError(
+                f'{file.path} changed while it was read, or its header has the wrong size.'
+            )
         return window.of(decoded)
 
     def read(window: Window) -> np.ndarray:
-        decode = partial(_decode, transform, path)
-        return cached_image(path, cache_key, decode, partial(crop, window))
+        return file.pixels(partial(crop, window))
 
     return LazyImage(Deferred(size, read)) if size else None
-
-
-def _upright_jpeg_size(path: str) -> tuple[int, int] | None:
-    """Return (width, height) from the header of a JPEG that is not rotated, and otherwise None."""
-    with suppress(Exception), JpegImageFile(path) as image:  # Damaged bytes fail in many ways.
-        # getexif() gives up on damaged tags, in which OpenCV may still find a rotation.
-        if not any(name == 'APP1' and _SIDEWAYS.search(tags) for name, tags in image.applist):
-            return image.size
-    return None

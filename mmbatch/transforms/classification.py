@@ -3,6 +3,7 @@
 Random numbers come from the ``random`` module, which the planned loader seeds for each sample.
 """
 
+import io
 import math
 import os
 import random
@@ -25,8 +26,8 @@ from mmbatch.ops.resizing.image import INTERPOLATIONS
 from mmbatch.ops.resizing.targets import Stretch
 from mmbatch.ops.tokens.label_maps import LabelMaps
 from mmbatch.registry import TRANSFORMS
-from mmbatch.storage.cached_images import cached_image
-from mmbatch.storage.images import channels_first, check_scale, open_jpeg, read_bgr
+from mmbatch.storage.cached_images import ImageFile, ImageLoader, open_image
+from mmbatch.storage.images import channels_first, check_scale, decode_bgr, open_jpeg
 from mmbatch.transforms.geometry import LABEL_MAP, MOVES, REDUCTION, ImageTransform, apply_move
 from mmbatch.transforms.map_view import view_map
 from mmbatch.transforms.target_resizer import TargetResizer, may_be_geometry
@@ -72,22 +73,30 @@ class LoadImage(ImageTransform):
             if value is not None
         )
         side = self.min_side if may_reduce else None
-        results['img'] = img = cached_image(os.fspath(path), side, partial(read_bgr, path, side))
+        file = open_image(os.fspath(path), self.image_loader(side))
+        results['img'] = img = file.pixels()
         results['img_shape'] = results['ori_shape'] = img.shape[:2]
         results[MOVES] = []
         if may_reduce and self.min_side and min(img.shape[:2]) >= self.min_side:
-            results[REDUCTION] = factor = _reduction(path, img)
+            results[REDUCTION] = factor = _reduction(file, img)
             if factor > 1:
                 resizer = TargetResizer('LoadImage', Stretch((factor, factor), (1, 1)))
                 resizer.resize_fields(results, results.keys() & FIELD_KINDS.keys())
         return results
 
+    @staticmethod
+    def image_loader(min_side: int | None) -> ImageLoader:
+        """Return how the files are decoded, for the cache and for reading ahead."""
+        if min_side is None:
+            return ImageLoader()
+        return ImageLoader(partial(decode_bgr, min_side=min_side), str(min_side), reads_header=True)
 
-def _reduction(path: str, img: np.ndarray) -> int:
+
+def _reduction(file: ImageFile, img: np.ndarray) -> int:
     """Return the factor by which each side of ``img`` is smaller than in its file."""
     try:
-        with open(path, 'rb') as file:
-            return round(max(open_jpeg(file).size) / max(img.shape[:2]))
+        with open(file.path, 'rb') if file.data is None else io.BytesIO(file.data) as stream:
+            return round(max(open_jpeg(stream).size) / max(img.shape[:2]))
     except SyntaxError:  # Only a JPEG is reduced.
         return 1
 

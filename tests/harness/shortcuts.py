@@ -13,6 +13,8 @@ from mmengine.hooks import runtime_info_hook
 from mmengine.runner import runner
 from mmengine.visualization import Visualizer
 
+from mmbatch.storage import file_reading
+
 _FIGURE = Visualizer._initialize_fig(None, {'frameon': False})
 
 
@@ -32,3 +34,6 @@ runner.get_git_hash = runtime_info_hook.get_git_hash = str
 Visualizer._initialize_fig = lambda visualiser, options: _FIGURE
 # Each checkpoint waits for the disk three times. That guards against a power cut, not a kill.
 os.fsync = lambda file: None
+# A read that fails is tried again after pauses of up to ten seconds.
+file_reading.LONG_PAUSES = (0,) * len(file_reading.LONG_PAUSES)
+file_reading.SHORT_PAUSES = (0,) * len(file_reading.SHORT_PAUSES)

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from benchmarks.top5_maps import write_map
-from mmbatch.errors import DamagedFileError, InputError
+from mmbatch.errors import DamagedFileError, InputError, ReadError
 from mmbatch.label_maps.files import read_map
 from mmbatch.storage.images import read_bgr
 from tests.harness.token_runs import write_image
@@ -58,7 +58,7 @@ def test_a_file_that_cannot_be_read_is_not_damaged(tmp_path, read):
     (tmp_path / 'folder').mkdir()
     (tmp_path / 'loop').symlink_to(tmp_path / 'loop')
     for name in ('missing', 'folder', 'loop'):
-        assert type(refusal(read, tmp_path / name)) is InputError
+        assert type(refusal(read, tmp_path / name)) in (InputError, ReadError)
 
 
 def test_an_intact_file_of_another_format_is_not_damaged(tmp_path):

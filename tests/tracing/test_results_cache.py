@@ -164,7 +164,7 @@ def test_a_later_transform_cannot_change_the_polygons_that_are_remembered(greys)
 def test_a_remembered_crop_does_not_hold_its_whole_image(greys):
     wholes, most = weakref.WeakValueDictionary(), 0
 
-    def decode(transform, path):
+    def decode(transform, data, path):
         nonlocal most
         wholes[object()] = whole = np.zeros((200, 200, 3), np.uint8)
         most = max(most, len(wholes))

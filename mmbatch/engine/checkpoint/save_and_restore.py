@@ -80,11 +80,17 @@ class HookReplay(Component):
     It calls ``before_train``, and then ``before_train_epoch`` for each past epoch.
     """
 
+    def state_dict(self, gather: bool) -> State:
+        # A run whose first batch of an epoch fails is saved after that epoch's hooks.
+        return {'epoch_begun': True} if self.loop.is_before_first_step_of_epoch() else {}
+
     def load_state_dict(self, state: State) -> None:
         loop = self.loop
         loop.begin_training()
         with preserve_training_state(self.runner), loop.attributes.watch_epoch_start():
             loop.seek(*_saved_position(loop, state), loop.iter)
+            if state.get('epoch_begun'):
+                loop.begin_epoch()
 
 
 class ChangedAttributes(Component):

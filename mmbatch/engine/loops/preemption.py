@@ -1,26 +1,36 @@
-"""Stops all ranks at the end of the same step when a cluster sends SIGTERM to any of them."""
+"""Stops all ranks at the same step when any of them gets SIGTERM, or can't load its batch."""
 
 import os
 import signal
+import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from types import FrameType
 
 import torch
 from mmengine import dist
 
-#: One all-reduce carries two counts. The bits below this value count the ranks that got SIGTERM,
-#: and the bits above count the ranks that met a new damaged file.
-_DAMAGE_VOTE = 2**32
+from mmbatch.distributed import group_store
+from mmbatch.loading.stuck_reads import log_stuck_file, main_frame, waiting_for_batch
+
+EXIT_STATUS = 128 + signal.SIGTERM
+#: After SIGTERM, a run waits this many seconds for a batch. torchrun kills it after 30.
+PATIENCE = 5.0
+#: One all-reduce carries three counts of ranks, as the digits of a number with this base.
+_BASE = 2**20
 # The SIGTERM handlers that ``Preemption.listening`` has replaced.
 _previous_handlers: list[Callable[[int, FrameType | None], object] | int] = []
+_run_numbers = count()
 
 
 def _restore_in_child() -> None:
     # A metric's multiprocessing.Pool ends its processes with SIGTERM, and waits until they have.
     if _previous_handlers:
         signal.signal(signal.SIGTERM, _previous_handlers[0])
+        signal.set_wakeup_fd(-1)
         _previous_handlers.clear()
 
 
@@ -28,16 +38,20 @@ if hasattr(os, 'register_at_fork'):
     os.register_at_fork(after_in_child=_restore_in_child)
 
 
+class BatchAbandoned(SystemExit):
+    """Ends the wait for a batch that has not come, some seconds after SIGTERM."""
+
+
 class Preemption:
     """Lets the ranks agree on when to stop, and on when to share their damaged files.
 
-    Ranks get the signal at different moments, or only one gets it. So they vote at every step, in
-    an all-reduce that runs while the step is computed.
+    Ranks get the signal at different moments, or only one gets it. So they vote before every step.
     """
 
     def __init__(self) -> None:
-        self._signalled = self._has_new_damage = False
-        self._vote: tuple[torch.Tensor, torch.distributed.Work] | None = None
+        self._signalled = False
+        self._abandoned: FrameType | None = None
+        self._result, self._voted_at = (False, False), time.monotonic()
         self._device = dist.get_comm_device() if dist.get_world_size() > 1 else None
 
     @contextmanager
@@ -47,28 +61,102 @@ class Preemption:
             return
         _previous_handlers.append(signal.signal(signal.SIGTERM, self._on_sigterm) or signal.SIG_DFL)
         try:
-            yield
+            with self._watching():
+                yield
         finally:
             signal.signal(signal.SIGTERM, _previous_handlers.pop())
 
-    def begin_step(self, has_new_damage: bool) -> None:
-        """Cast this rank's vote. ``has_new_damage`` says that its batch had a new damaged file."""
-        self._has_new_damage = has_new_damage
+    def begin_step(self, has_new_damage: bool, has_failed: bool) -> bool:
+        """Vote, and return whether any rank has failed to load its batch.
+
+        The ranks wait for each other here. One that began the step could no longer save.
+
+        Args:
+            has_new_damage: Whether this rank's batch had a new damaged file.
+        """
+        total = self._signalled + _BASE * has_new_damage + _BASE**2 * has_failed
         if self._device is not None:
-            # Fill the tensor on the device, as a copy from the CPU would wait for the device.
-            votes = torch.full(
-                (1,), self._signalled + _DAMAGE_VOTE * has_new_damage, device=self._device
-            )
-            self._vote = votes, torch.distributed.all_reduce(votes, async_op=True)
+            torch.distributed.all_reduce(votes := torch.full((1,), total, device=self._device))
+            total = int(votes.item())
+        self._result = bool(total // _BASE % _BASE), bool(total % _BASE)
+        self._voted_at = time.monotonic()
+        return total >= _BASE**2
 
     def end_step(self) -> tuple[bool, bool]:
         """Return whether any rank met a new damaged file, and whether the run must stop."""
-        if self._vote is None:
-            return self._has_new_damage, self._signalled
-        votes, work = self._vote
-        work.wait()
-        damaged, signals = divmod(int(votes.item()), _DAMAGE_VOTE)
-        return bool(damaged), bool(signals)
+        has_new_damage, must_stop = self._result
+        return has_new_damage, self._signalled if self._device is None else must_stop
 
-    def _on_sigterm(self, *_: object) -> None:
+    def _on_sigterm(self, _: int, frame: FrameType | None) -> None:
         self._signalled = True
+        if self._abandoned is not None and waiting_for_batch(frame) is self._abandoned:
+            self._abandoned = None
+            raise BatchAbandoned(EXIT_STATUS)
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Run ``_watch`` in a thread. Python runs no handler while the main thread is in C code."""
+        if not hasattr(signal, 'pthread_kill'):
+            yield
+            return
+        signals, sender = socket.socketpair()
+        signals.setblocking(False)
+        sender.setblocking(False)
+        previous = signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False)
+        done = threading.Event()
+        thread = threading.Thread(target=self._watch, args=(signals, done), daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(previous)
+            done.set()
+            thread.join()
+            signals.close()
+            sender.close()
+
+    def _watch(self, signals: socket.socket, done: threading.Event) -> None:
+        """After SIGTERM to any rank, abandon a batch that does not come."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        key = f'mmbatch/SIGTERM/{next(_run_numbers)}'
+        while not (done.wait(PATIENCE / 10) or _has_sigterm(signals)):
+            if time.monotonic() - self._voted_at > PATIENCE and _add(key, 0):
+                break
+        if not done.is_set():
+            _add(key, 1)
+        waiting, since = None, 0.0
+        while not done.wait(PATIENCE / 10):
+            if (now_waiting := waiting_for_batch(main_frame())) is not waiting:
+                waiting, since = now_waiting, time.monotonic()
+            elif waiting is not None and time.monotonic() - since > PATIENCE:
+                self._abandon(waiting, done)
+
+    def _abandon(self, waiting: FrameType, done: threading.Event) -> None:
+        workers = getattr(waiting.f_locals['self'], '_workers', ())
+        if not workers:
+            log_stuck_file()
+        self._abandoned = waiting
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        deadline = time.monotonic() + PATIENCE
+        while waiting_for_batch(main_frame()) is waiting and not done.wait(PATIENCE / 100):
+            if time.monotonic() > deadline:  # Some reads can't be interrupted, as on NFS.
+                os._exit(EXIT_STATUS)
+        for worker in workers if self._abandoned is None else ():
+            worker.terminate()  # It logs its file. torch would wait 5 s for each worker.
+        self._abandoned = None
+
+
+def _has_sigterm(signals: socket.socket) -> bool:
+    with suppress(BlockingIOError):
+        if signal.SIGTERM in signals.recv(4096):
+            return True
+    # The signal stays pending while the main thread is in a read that can't be interrupted.
+    return signal.SIGTERM in signal.sigpending()
+
+
+def _add(key: str, amount: int) -> int:
+    """Add to a counter that the ranks share, and return its value."""
+    with suppress(RuntimeError):  # The store may have ended with rank 0.
+        if (store := group_store()) is not None:
+            return store.add(key, amount)
+    return 0

@@ -3,12 +3,12 @@
 ``checkpoint/save_and_restore.py`` says how a checkpoint is saved and restored.
 """
 
-import signal
 from abc import abstractmethod
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from mmengine import dist
 from mmengine import runner as stock
@@ -26,7 +26,7 @@ from mmbatch.engine.checkpoint.rescheduling import use_compute_clock
 from mmbatch.engine.checkpoint.schedules import Schedules
 from mmbatch.engine.loops.loader import can_be_planned, plan_evaluation, plan_training
 from mmbatch.engine.loops.plan_log import PlanLogHook
-from mmbatch.engine.loops.preemption import Preemption
+from mmbatch.engine.loops.preemption import EXIT_STATUS, BatchAbandoned, Preemption
 from mmbatch.errors import InputError, check_choice
 from mmbatch.hosts.mmengine.preprocessors import build_listed_augments
 from mmbatch.hosts.mmengine.runner import (
@@ -46,6 +46,7 @@ from mmbatch.plan.hashing import make_key
 from mmbatch.registry import LOOPS
 
 Loader = DataLoader | PlannedLoader
+Batch = tuple[BatchInfo, Any]
 #: The arguments that MMEngine's own loops do not take.
 _ADDED_ARGUMENTS = ('on_plan_change', 'swap', 'image_cache_gb', 'recent_partners')
 
@@ -70,6 +71,7 @@ class PlannedLoop(BaseLoop):
     _epoch: int
     _iter: int
     _max_iters: int
+    _first_iter = 0
     _loader: PlannedLoader
     _built_loader: Loader
     _masking: ClassMasking | None = None
@@ -150,7 +152,7 @@ class PlannedLoop(BaseLoop):
         plan_evaluation(runner.val_loop)
         # Fingerprint the data now. That takes seconds, which a save after SIGTERM may not have.
         self._loader.state_dict()
-        self.has_begun = False
+        self.has_begun, self._first_iter = False, self._iter
         with use_runner(runner), self._preemption.listening():
             try:
                 if not self._iter:  # On a resume, HookReplay calls begin_training.
@@ -181,6 +183,11 @@ class PlannedLoop(BaseLoop):
             with self.attributes.watch_epoch_start():
                 self.runner.call_hook('before_train_epoch')
             self._loader.seek(*position)  # A hook has set the sampler's epoch to the Runner's.
+
+    def is_before_first_step_of_epoch(self) -> bool:
+        """Return whether the hooks have begun an epoch of which no step has been taken."""
+        position = self._loader.sampler.cursor.saved_position()
+        return self._epochs_begun > self._epoch and position == (self._epoch, 0, 0)
 
     def enter_step(self, batch_info: BatchInfo) -> None:
         """Give the batch the Runner's iteration number, and seed the generators for this step."""
@@ -226,10 +233,38 @@ class PlannedLoop(BaseLoop):
         self.runner.message_hub.update_info('epoch', self._epoch)
         self._seed('epoch', self._epoch)
 
+    def _next_batch(self, batches: Iterator[Batch]) -> Batch | None:
+        """Return the next batch, or None at the end. If any rank can't load it, save and stop."""
+        epoch, step, _ = self._loader.sampler.cursor.position()
+        batch = failure = None
+        try:
+            batch = next(batches, None)
+        except (Exception, BatchAbandoned) as error:
+            failure = error
+        damaged = batch[0].damaged if batch else ()
+        has_new_damage = any(path not in self._loader.damaged.files for path in damaged)
+        if self._preemption.begin_step(has_new_damage, has_failed=failure is not None):
+            self._loader.seek(epoch, step)  # The ranks that got their batch have moved on.
+            self._save_and_raise(failure)
+        return batch
+
+    def _save_and_raise(self, failure: BaseException | None) -> NoReturn:
+        """End the run on all ranks. ``failure`` is this rank's error, if it has one."""
+        last_line = str(failure).strip().rpartition('\n')[2]  # A worker's error is a traceback.
+        own = failure and (isinstance(failure, BatchAbandoned), last_line or repr(failure))
+        rank, (is_abandoned, reason) = next(
+            (rank, one) for rank, one in enumerate(dist.all_gather_object(own)) if one
+        )
+        message = f"Rank {rank} can't load its batch: {reason}"
+        if is_abandoned:
+            message = f'Stopped by SIGTERM, while rank {rank} was waiting for its batch.'
+        self.runner.logger.warning(message)
+        if self._iter > self._first_iter:
+            self.runner.logger.warning(f'Saved {save_now(self.runner)}; go on with --resume.')
+        raise failure or (SystemExit(EXIT_STATUS) if is_abandoned else InputError(message))
+
     def _train_step(self, batch_info: BatchInfo, *arguments: object) -> None:
         self.validated = False
-        known = self._loader.damaged.files
-        self._preemption.begin_step(any(path not in known for path in batch_info.damaged))
         self.enter_step(batch_info)
         with self._masking.step() if self._masking else nullcontext():
             self.run_iter(*arguments)
@@ -240,7 +275,7 @@ class PlannedLoop(BaseLoop):
         if must_stop:
             path = save_now(self.runner)
             self.runner.logger.warning(f'Stopped by SIGTERM. Saved {path}; go on with --resume.')
-            raise SystemExit(128 + signal.SIGTERM)
+            raise SystemExit(EXIT_STATUS)
 
     def _count_damaged_files(self, batch_info: BatchInfo) -> None:
         """Share the damaged files among all ranks. Past the limit, save and stop."""
@@ -262,8 +297,9 @@ class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
     """MMEngine's epoch-based train loop, with planned batches and exact resume.
 
     Unlike MMEngine's loop, it seeds every sample and step, resumes in the middle of an epoch,
-    saves a checkpoint on SIGTERM, and stops if the loss is not finite. ``mmbatch train`` uses it
-    in place of MMEngine's. Under another script, name it in ``train_cfg``.
+    saves a checkpoint on SIGTERM or when a batch can't be loaded, and stops if the loss is not
+    finite. ``mmbatch train`` uses it in place of MMEngine's. Under another script, name it in
+    ``train_cfg``.
 
     Args:
         runner: The Runner, which passes itself.
@@ -341,8 +377,10 @@ class EpochBasedTrainLoop(PlannedLoop, stock.EpochBasedTrainLoop):
         self.begin_epoch()
         self.update_schedules()
         self.runner.model.train()
-        for batch_info, data_batch in self._loader.take():
-            self._train_step(batch_info, batch_info.step.step, data_batch)
+        with closing(self._loader.take()) as batches:  # type: ignore[type-var]
+            while batch := self._next_batch(batches):
+                batch_info, data_batch = batch
+                self._train_step(batch_info, batch_info.step.step, data_batch)
         self._seed('epoch end', self._epoch)
         self.runner.call_hook('after_train_epoch')
         self._epoch += 1
@@ -456,7 +494,10 @@ class IterBasedTrainLoop(PlannedLoop, stock.IterBasedTrainLoop):
             if loader is not self._loader:  # A hook may replace the loader at any step.
                 loader, batches = self._loader, self._loader.take(endless=True)
             self.runner.model.train()
-            self._train_step(*next(batches))
+            batch = self._next_batch(batches)
+            assert batch is not None
+            self._train_step(*batch)
+            del batch  # Validation may need its memory.
             self.validate_if_due()
 
     def update_schedules(self) -> None:
