@@ -54,11 +54,12 @@ def annotations_of(coco: CocoFile, folder: str, files: Sequence[str]) -> Annotat
         corners[:, 2:] += corners[:, :2]
         corners[np.abs(corners) > np.finfo(np.float32).max] *= np.inf
         keypoints = coco.keypoints.values.astype(np.float32).reshape(len(corners), width // 3, 3)
-    declared = pack_numbers(coco.values('num_keypoints'))
+    declared = coco.numbers('num_keypoints')
     is_declared = declared.given & (np.abs(declared.values[:, 0]) <= width)
     counts = np.where(is_declared, declared.values[:, 0], (keypoints[..., 2] > 0).sum(1))
     image_scales = np.vstack([coco.scales, [np.nan] * 2])[coco.image]
     segmentations, has_mask = pack_segmentations(coco.values('segmentation'), image_scales)
+    crowding = pack_numbers([image.crowd_index for image in coco.images])
     listed = (_keypoint_names(coco, index) for index in _classes_with_keypoints(coco))
     return Annotations.of(
         'coco',
@@ -71,8 +72,8 @@ def annotations_of(coco: CocoFile, folder: str, files: Sequence[str]) -> Annotat
         keypoint_names=next((names for names in listed if 3 * len(names) == width), []),
         image_ids=pack_ids([image.id for image in coco.images]),
         scales=coco.scales,
-        crowd_index=pack_numbers([image.crowd_index for image in coco.images]).values[:, 0],
-        ids=pack_ids(coco.values('id')),
+        crowd_index=np.where(crowding.given, crowding.values[:, 0], np.nan),
+        ids=coco.ids,
         classes=coco.classes,
         boxes=corners,
         has_box=coco.boxes.given.copy(),

@@ -65,24 +65,38 @@ class CocoFile:
         document = decode(read_bytes(path, MAX_COCO_BYTES), path)
         self.path, self.images, self.categories = path, document.images, document.categories
         self.key: Callable[[Any], Hashable] = _exact_id if exact_ids else plain_id
-        image = self._indices(self.images, [each.image_id for each in document.annotations])
-        order = np.argsort(image, kind='stable')
-        self.image = image[order]
-        self.annotations = [document.annotations[index] for index in order.tolist()]
+        # Fields are packed in the file's order, and sorted as arrays. Visiting the objects in
+        # another order than that of their memory takes several times as long.
+        self._unsorted = document.annotations
+        image = self._indices(self.images, self._unsorted_values('image_id'))
+        self._order = np.argsort(image, kind='stable')
+        self.image = image[self._order]
+
+    @cached_property
+    def annotations(self) -> list[Any]:
+        return [self._unsorted[index] for index in self._order.tolist()]
 
     def values(self, field: str) -> list[Any]:
-        return list(map(attrgetter(field), self.annotations))
+        return list(map(self._unsorted_values(field).__getitem__, self._order.tolist()))
 
     def flags(self, field: str) -> np.ndarray:
-        values = self.values(field)
+        values = self._unsorted_values(field)
         if values.count(...) == len(values):
             return np.zeros(len(values), bool)
-        return np.array([value in _TRUE for value in values], bool)
+        return np.array([value in _TRUE for value in values], bool)[self._order]
+
+    def numbers(self, field: str) -> Column:
+        """Return a field that is one number."""
+        return self._sorted(pack_numbers(self._unsorted_values(field)))
+
+    @property
+    def ids(self) -> np.ndarray:
+        return pack_ids(self._unsorted_values('id'))[self._order]
 
     @cached_property
     def classes(self) -> np.ndarray:
         """(M,), the index in ``categories`` of each annotation's category, or -1."""
-        return self._indices(self.categories, self.values('category_id'))
+        return self._indices(self.categories, self._unsorted_values('category_id'))[self._order]
 
     @cached_property
     def scales(self) -> np.ndarray:
@@ -91,20 +105,20 @@ class CocoFile:
 
     @cached_property
     def boxes(self) -> Column:
-        return pack(self.values('bbox'), 4)
+        return self._sorted(pack(self._unsorted_values('bbox'), 4))
 
     @cached_property
     def areas(self) -> Column:
-        return pack_numbers(self.values('area'))
+        return self.numbers('area')
 
     @cached_property
     def keypoints(self) -> Column:
         """The keypoints, with as many values as most annotations have."""
-        listed = self.values('keypoints')
+        listed = self._unsorted_values('keypoints')
         nested = (points for points in listed if isinstance(points, list) and points)
         lengths = Counter(len(p) * (3 if isinstance(p[0], list) else 1) for p in nested)
         count = self.check_keypoint_count(max(lengths, key=lengths.__getitem__, default=0) // 3)
-        return pack(listed, 3 * count)
+        return self._sorted(pack(listed, 3 * count))
 
     def check_keypoint_count(self, count: int) -> int:
         if count > MAX_KEYPOINTS:
@@ -112,6 +126,14 @@ class CocoFile:
                 f'{self.path} has {count:,} keypoints. The limit is {MAX_KEYPOINTS:,}.'
             )
         return count
+
+    def _unsorted_values(self, field: str) -> list[Any]:
+        return list(map(attrgetter(field), self._unsorted))
+
+    def _sorted(self, column: Column) -> Column:
+        order = self._order
+        malformed = np.flatnonzero(np.isin(order, column.malformed)).tolist()
+        return Column(column.values.take(order, 0), column.given[order], malformed)
 
     def _indices(self, entries: Sequence[Any], ids: list[Any]) -> np.ndarray:
         """Return the index of the last entry that has each id, or -1."""
