@@ -47,6 +47,7 @@ _MODULES = {
     'TokenLabelClassifier': 'models.token_label_classifier',
     'SmallCNN': 'models.small_cnn',
     'Accuracy': 'evaluation.accuracy',
+    'CocoMetric': 'evaluation.coco_metric',
     'KeypointSigmasHook': 'engine.sigmas_hook',
     'EpochBasedTrainLoop': 'engine.loops.train',
     'IterBasedTrainLoop': 'engine.loops.train',
@@ -61,6 +62,7 @@ if TYPE_CHECKING:  # Editors and type checkers see these names, and no others.
     from mmbatch.engine.loops.train import IterBasedTrainLoop as IterBasedTrainLoop
     from mmbatch.engine.sigmas_hook import KeypointSigmasHook as KeypointSigmasHook
     from mmbatch.evaluation.accuracy import Accuracy as Accuracy
+    from mmbatch.evaluation.coco_metric import CocoMetric as CocoMetric
     from mmbatch.hosts.transformers import PlannedTrainerMixin as PlannedTrainerMixin
     from mmbatch.loading.fast_collate import fast_collate as fast_collate
     from mmbatch.loading.loader import PlannedLoader as PlannedLoader

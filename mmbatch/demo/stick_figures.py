@@ -34,6 +34,8 @@ LIMBS = {
     (14, 16): (170, 110, 255),
 }
 _FACE = np.array([[0, 0], [0.03, -0.025], [-0.03, -0.025], [0.07, 0], [-0.07, 0]]) + [0, -0.42]
+_PAIRED = ('eye', 'ear', 'shoulder', 'elbow', 'wrist', 'hip', 'knee', 'ankle')
+_NAMES = ['nose', *(f'{side}_{part}' for part in _PAIRED for side in ('left', 'right'))]
 
 
 def draw_sets(folder: Path, sets: dict[str, tuple[int, float]] = SETS) -> None:
@@ -50,7 +52,7 @@ def draw_sets(folder: Path, sets: dict[str, tuple[int, float]] = SETS) -> None:
             encoded.tofile(folder / name / file_name)
             images.append({'id': index + 1, 'file_name': file_name, 'width': SIDE, 'height': SIDE})
             annotations.append({'id': index + 1, 'image_id': index + 1, **_annotate(keypoints)})
-        categories = [{'id': 1, 'name': 'person', 'supercategory': 'person'}]
+        categories = [{'id': 1, 'name': 'person', 'supercategory': 'person', 'keypoints': _NAMES}]
         coco = {'images': images, 'annotations': annotations, 'categories': categories}
         (folder / f'{name}.json').write_text(json.dumps(coco))
 

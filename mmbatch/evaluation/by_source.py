@@ -37,6 +37,7 @@ from mmbatch.datasets.wrappers import (
     wrapper_chain,
 )
 from mmbatch.errors import InputError
+from mmbatch.evaluation.coco_metric import CocoMetric
 from mmbatch.evaluation.ground_truth import Source, converters_of, joined_id, write_joined
 from mmbatch.hosts import has_class_name
 from mmbatch.hosts.mmengine.runner import forget_logged_metrics
@@ -125,8 +126,11 @@ def evaluate_by_source(loop: BaseLoop) -> None:
     loader, stock, runner = loop.dataloader, getattr(loop, 'evaluator', None), loop.runner
     dataset = loader.dataset
     config = runner.cfg.get('test_evaluator' if isinstance(loop, TestLoop) else 'val_evaluator')
-    # mmdet's MultiDatasetsEvaluator does the same job.
-    is_done = has_class_name(stock, 'SourceEvaluator', 'MultiDatasetsEvaluator')
+    ours = [metric for metric in getattr(stock, 'metrics', ()) if isinstance(metric, CocoMetric)]
+    for metric in ours:
+        metric.set_dataset(dataset)
+    # mmbatch's CocoMetric and mmdet's MultiDatasetsEvaluator tell the sources apart themselves.
+    is_done = ours or has_class_name(stock, 'SourceEvaluator', 'MultiDatasetsEvaluator')
     if len(sources := sources_of(dataset)) < 2 or is_done or not isinstance(stock, Evaluator):
         return
     if not all(hasattr(source, 'metainfo') for source in sources):

@@ -47,6 +47,12 @@ def calling_loader_cfg() -> dict[str, Any] | None:
     return next((frame.f_locals['dataloader'] for frame in builders), None)
 
 
+def calling_loop_dataset() -> object:
+    """Return the dataset of the innermost MMEngine loop on the call stack, or None."""
+    loops = (one for one in callers('mmengine.runner.') if has_class_name(one, 'BaseLoop'))
+    return next((loop.dataloader.dataset for loop in loops), None)
+
+
 def loader_prefetches() -> bool:
     """Return whether a ``DataLoader`` with workers is reading the calling sampler.
 
