@@ -33,7 +33,7 @@ _HOSTS_SAMPLER_OPTIONS = ('num_sample_class', 'selected_round')
 _OPTIONS_OF_DATASETS = ('source_ratio', 'epoch_size', 'labels', 'aspect_ratios')
 _METRIC_OPTIONS = (
     'proposal_nums', 'score_mode', 'keypoint_score_thr', 'nms_mode', 'nms_thr',
-    'outfile_prefix', 'format_only', 'prefix',
+    'prefix', 'collect_device',
 )  # fmt: skip
 _PIPELINE_KEYS = ('pipeline', 'switch_pipeline', 'new_train_pipeline')
 _LOADERS = ('train_dataloader', 'val_dataloader', 'test_dataloader')
