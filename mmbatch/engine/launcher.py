@@ -20,6 +20,7 @@ from mmbatch.engine.launch.errors import explain_errors
 from mmbatch.engine.launch.ranks import join_ranks
 from mmbatch.errors import InputError
 from mmbatch.hosts import find_host
+from mmbatch.hosts.mmdet import fix_ssd_heads
 from mmbatch.hosts.mmengine.runner import set_test_dataset
 from mmbatch.hosts.private_names import require_private_names
 from mmbatch.patching import replaced
@@ -155,6 +156,7 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
     if KEY in cfg and cfg.get('test_dataloader'):
         set_test_dataset(runner, dataset_to_test(cfg))
     if not flexible:
+        fix_ssd_heads(runner.model)
         swap_parts(runner, trains)
     elif trains:
         runner.logger.info("FlexibleRunner keeps MMEngine's loop, so a resume is not exact.")

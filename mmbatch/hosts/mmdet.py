@@ -1,6 +1,11 @@
-"""The tables for mmdet."""
+"""The tables and a workaround for mmdet."""
+
+from typing import TYPE_CHECKING
 
 from mmbatch.hosts.host import Host
+
+if TYPE_CHECKING:
+    from torch import nn
 
 HOST = Host(
     'mmdet',
@@ -63,3 +68,11 @@ MASKED_HEADS = {
     # One row for each RoI.
     'rows': 'BBoxHead ConvFCBBoxHead Shared2FCBBoxHead Shared4Conv1FCBBoxHead',
 }
+
+
+def fix_ssd_heads(model: 'nn.Module') -> None:
+    """Give SSD's head the attribute without which it fails at its first prediction (mmdet 3.3)."""
+    for module in model.modules():
+        is_ssd = any(base.__name__ == 'SSDHead' for base in type(module).__mro__)
+        if is_ssd and not hasattr(module, 'loss_cls'):
+            vars(module)['loss_cls'] = None

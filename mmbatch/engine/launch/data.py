@@ -66,6 +66,8 @@ def apply_data(cfg: Config, checkpoint: str | None = None, trains: bool = True) 
     changes, trained = Changes(), _trained_names(cfg, checkpoint, trains)
     notes = [] if trains else _test_on_whole_export(stored, task)
     catalog = _catalog(stored, task, data_mode, trained)
+    if trained and (trained.classes or trained.keypoints):
+        notes.append("The data is matched by name to the checkpoint's classes or keypoints.")
     stored['classes'] = list(catalog.classes)
     if catalog.skeleton:
         stored['keypoints'] = list(catalog.skeleton.names)
@@ -129,7 +131,7 @@ def _task_of(cfg: Config, key: str) -> tuple[Any, str | None]:
     if task is None or {'LoadPanopticAnnotations', 'MultiBranch'} & set(names):
         raise refusal(
             what,
-            f'Its pipeline ({", ".join(names) or "which is empty"}) is not one for boxes, instance '
+            f'Its pipeline ({", ".join(dict.fromkeys(names)) or "which is empty"}) is not one for boxes, instance '
             'masks, 2-D keypoints or classification.',
         )
     if not any('Load' in name and 'Annotations' not in name for name in names):
@@ -153,11 +155,11 @@ def _skeleton_of(cfg: Config) -> Mapping[str, object] | str:
 
 
 def _trained_names(cfg: Config, checkpoint: str | None, trains: bool) -> Names | None:
-    if checkpoint is None and (cfg.get('resume') or not trains):
+    if checkpoint is None and cfg.get('resume'):
+        return read_resumed_names(cfg.get('load_from'), str(work_dir_of(cfg)))
+    if checkpoint is None and not trains:
         checkpoint = cfg.get('load_from')
-    if checkpoint is not None:
-        return read_names(str(checkpoint))
-    return read_resumed_names(str(work_dir_of(cfg))) if cfg.get('resume') else None
+    return None if checkpoint is None else read_names(str(checkpoint))
 
 
 def _test_on_whole_export(stored: Node, task: Any) -> list[str]:

@@ -85,14 +85,17 @@ def read_names(checkpoint: str) -> Names:
     )
 
 
-def read_resumed_names(work_dir: str) -> Names | None:
-    """Return the names in the newest of a run's checkpoints that can be read, if there is one."""
+def read_resumed_names(checkpoint: str | None, work_dir: str) -> Names | None:
+    """Return the names in the checkpoint to resume, or else in the work folder's newest.
+
+    None means that there is none to read. The resume itself reports that, and a command such as
+    ``inspect`` must not: a saved config still names the file that its run once resumed from.
+    """
     from mmbatch.engine.checkpoint.manager import CheckpointIndex
 
     index = CheckpointIndex.read(os.path.abspath(work_dir))
-    if index.last is None:
-        return None
-    for path in filter(None, [index.last, *(entry.path for entry in reversed(index.entries))]):
-        with suppress(InputError):  # The resume itself reports a damaged checkpoint.
-            return read_names(path)
+    saved = [] if index.last is None else [index.last, *(e.path for e in reversed(index.entries))]
+    for path in filter(None, [checkpoint] if checkpoint else saved):
+        with suppress(InputError):
+            return read_names(str(path))
     return None

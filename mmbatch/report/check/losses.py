@@ -23,6 +23,7 @@ from mmbatch.datasets.source_names import MapDataset, iter_data_samples
 from mmbatch.datasets.wrappers import data_info
 from mmbatch.engine.checkpoint.reading import read_checkpoint
 from mmbatch.engine.launch.config import nested_dicts, type_name
+from mmbatch.engine.sigmas_hook import KeypointSigmasHook
 from mmbatch.errors import InputError
 from mmbatch.hosts import HOSTS, has_class_name, names_with_role
 from mmbatch.loading.seeding import seed_cpu_generators
@@ -78,6 +79,9 @@ def load_model(cfg: Config, checkpoint: str) -> BaseModel:
             'the config and options that it was trained with.'
         )
     model.to(get_device()).eval()
+    for hook in cfg.get('custom_hooks') or ():
+        if type_name(hook.get('type')) == 'KeypointSigmasHook':
+            KeypointSigmasHook(hook['sigmas']).apply_to(model)
     if not has_class_name(model, *(host.classifier for host in HOSTS)):
         # Some heads compute what their loss needs only in training mode. Norm and dropout layers,
         # which have no children, stay in eval mode.

@@ -23,6 +23,7 @@ from mmbatch.datasets.formats.coco_file import gc_paused
 from mmbatch.datasets.source_names import MapDataset
 from mmbatch.engine.launch.checks import check_data, check_host
 from mmbatch.engine.launch.config import nested_dicts, use_source_names
+from mmbatch.engine.launch.data import apply_data
 from mmbatch.engine.launch.errors import explain_errors
 from mmbatch.engine.launch.swaps import swap_modules
 from mmbatch.errors import InputError, check_int
@@ -120,6 +121,7 @@ def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None
     workers = min(usable_cores(), 32) if workers is None else workers
     check_int('--workers', workers, 1, 512)
     use_source_names(cfg := copy.deepcopy(cfg))
+    apply_data(cfg, checkpoint)
     configs = {split: cfg[key].get('dataset') for split, key in _LOADERS.items() if cfg.get(key)}
     nothing = f'The config {cfg.filename} has nothing to check: it must set'
     if checkpoint and not (configs.get(TRAINING) and cfg.get('model')):

@@ -166,6 +166,11 @@ def test_a_hosts_checkpoint_gives_its_classes_to_a_test(meta, tmp_path):
     assert cfg.model.bbox_head.num_classes == 4
 
 
+def test_a_saved_config_outlives_the_checkpoint_that_it_resumed(tmp_path):
+    cfg = adapted(RETINANET, tmp_path, {'resume': True, 'load_from': 'gone/epoch_3.pth'})
+    assert cfg.mmbatch_data.classes == ['red', 'green', 'blue']
+
+
 def test_a_checkpoint_without_names_is_not_matched_by_guessing(tmp_path):
     torch.save({'state_dict': {}}, file := tmp_path / 'bare.pth')
     data = draw_objects(tmp_path)
