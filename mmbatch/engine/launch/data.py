@@ -131,8 +131,8 @@ def _task_of(cfg: Config, key: str) -> tuple[Any, str | None]:
     if task is None or {'LoadPanopticAnnotations', 'MultiBranch'} & set(names):
         raise refusal(
             what,
-            f'Its pipeline ({", ".join(dict.fromkeys(names)) or "which is empty"}) is not one for boxes, instance '
-            'masks, 2-D keypoints or classification.',
+            f'Its pipeline ({", ".join(dict.fromkeys(names)) or "which is empty"}) is not one for '
+            'boxes, instance masks, 2-D keypoints or classification.',
         )
     if not any('Load' in name and 'Annotations' not in name for name in names):
         raise refusal(what, 'Its pipeline loads no image file. Use a config for ImageNet or COCO.')
