@@ -78,6 +78,7 @@ class SampleContext:
         index: The sample's index in ``dataset``, which is the loader's dataset.
         partners: Draws further samples, for Mosaic or MixUp, by the sampler's shares.
         recent: The samples of this rank's last few steps, if the pipeline takes partners from them.
+        place: The sample's position in its batch, whose samples may be loaded in any order.
         scale_claimed: Whether a transform has taken on the resize to ``scale``.
         has_opened_image: Whether the sample's own image has been opened. Others are partners.
     """
@@ -90,6 +91,7 @@ class SampleContext:
     recent: 'RecentDraws | None' = None
     cache: 'ImageCache | None' = None
     read_ahead: 'ReadAhead | None' = None
+    place: int = 0
     scale_claimed: bool = False
     has_opened_image: bool = False
 

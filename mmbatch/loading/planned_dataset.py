@@ -252,7 +252,7 @@ class PlannedDataset(Dataset[Any]):
             context = SampleContext(
                 batch.scale, batch.epoch, batch[place], self, self.partners, recent, self._cache
             )
-            context.read_ahead = read_ahead
+            context.read_ahead, context.place = read_ahead, place
             samples[place] = self._load_or_replace(context, int(keys[place]), spares, damaged)
             needs_resize |= not (batch.scale is None or context.scale_claimed)
         return Loaded(samples, needs_resize and not self.model_resizes, tuple(damaged))

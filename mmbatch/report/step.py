@@ -1,7 +1,8 @@
 """Loads the exact batch of one step of a run, or a batch of one source."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,8 +19,10 @@ from mmbatch.patching import replaced
 from mmbatch.report.dry_run import DryRun, Span, configured_seed, dry_run
 from mmbatch.report.findings import dry_run_notes
 from mmbatch.samplers.multi_source import MultiSourceSampler
+from mmbatch.tracing.results_cache import PlannedResultsCache
 
 _SOURCE_BATCH_SIZE = 16
+_FILES = 'mmbatch_files'
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,7 @@ def iter_batches_at(
                 )
             for path in run.loop.batch_info.damaged:
                 notes.append(f"{path} can't be decoded, so another sample takes its place.")
-            read = [names for _, names in files.values()] or [[] for _ in batch]
+            read = [files[position] for position in range(len(batch))]
             place = span.epoch + epochs + 1, within + 1
             yield RankBatch(one, batch, read, arguments, place, notes, dataset, run)
         # The checkpoint's plan is checked where the run saved it, which may be later.
@@ -162,18 +165,37 @@ def _check_seed(cfg: Config) -> None:
 
 
 @contextmanager
-def _files_read(dataset: object) -> Iterator[dict[int, tuple[object, list[str]]]]:
-    """Yield a dict that collects the files that each sample reads, by the id of its context."""
-    files: dict[int, tuple[object, list[str]]] = {}
+def _files_read(dataset: object) -> Iterator[dict[int, list[str]]]:
+    """Yield a dict that collects the files that each sample reads, by its place in the batch."""
+    files: dict[int, list[str]] = defaultdict(list)
+
+    def present_files() -> list[str]:
+        # Outside a sample, the loader reads records to learn which files come next.
+        return [] if (context := current_sample.get()) is None else files[context.place]
+
+    def note(names: Iterable[str]) -> None:
+        noted = present_files()
+        noted += [name for name in names if name and name not in noted]
 
     def recording(get_data_info: Callable[[int], Mapping[str, object]], index: int) -> object:
-        info, context = get_data_info(index), current_sample.get()
-        names = files.setdefault(id(context), (context, []))[1]
-        if (name := str(info.get('img_path') or '')) and name not in names:
-            names.append(name)
+        info = get_data_info(index)
+        note([str(info.get('img_path') or '')])
         return info
 
+    # CachedMosaic and CachedMixUp also mix in the batch's earlier samples, with all their files.
+    append, get_entry = PlannedResultsCache.append, PlannedResultsCache.__getitem__
+
+    def append_with_files(cache: PlannedResultsCache, entry: dict[str, Any]) -> None:
+        entry[_FILES] = tuple(present_files())
+        append(cache, entry)
+
+    def get_with_files(cache: PlannedResultsCache, index: int) -> dict[str, Any]:
+        note((entry := get_entry(cache, index)).get(_FILES, ()))
+        return entry
+
     with ExitStack() as stack:
+        stack.enter_context(replaced(PlannedResultsCache, 'append', append_with_files))
+        stack.enter_context(replaced(PlannedResultsCache, '__getitem__', get_with_files))
         if all(hasattr(leaf, 'get_data_info') for leaf in leaf_datasets(dataset)):
             for leaf in leaf_datasets(dataset):
                 recorder = partial(recording, leaf.get_data_info)

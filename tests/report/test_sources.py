@@ -1,10 +1,12 @@
 """What ``inspect`` shows of a data file's sources."""
 
+import cv2
 import pytest
 from mmengine.config import Config
 
 from mmbatch import compat
 from mmbatch.report.display.tables import print_summary
+from mmbatch.report.step import batches_at
 from mmbatch.report.summary import summarise
 from tests.datasets.sources.drawn import coco, pictures, rtmdet_pipeline
 
@@ -35,3 +37,14 @@ def test_the_summary_has_the_table_of_classes(cfg, capsys):
 def test_a_sampler_that_ignores_the_shares_is_named(cfg):
     cfg.train_dataloader.sampler = dict(type='DefaultSampler')
     assert "DefaultSampler doesn't follow the data file's share" in str(summarise(cfg)['findings'])
+
+
+def test_each_sample_of_a_step_lists_the_files_of_its_own_mosaic(cfg):
+    cfg.train_dataloader.dataset.pipeline[2].center_ratio_range = (1, 1)
+    (batch,) = batches_at(cfg, 2)
+    for image, files, index in zip(
+        batch.arguments['inputs'], batch.files, batch.indices, strict=True
+    ):
+        assert files[0] == batch.dataset.get_data_info(index)['img_path']
+        greys = {int(cv2.imread(file)[0, 0, 0]) for file in files}
+        assert greys == set(image.unique().tolist()) - {0, 114}
