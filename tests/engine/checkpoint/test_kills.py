@@ -1,10 +1,12 @@
 """Real runs through tools/train.py, killed and resumed, against runs that never stopped."""
 
 import json
+import multiprocessing
 import os
 import random
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -16,9 +18,11 @@ from mmengine.registry import HOOKS, MODELS
 from mmbatch import compat
 from mmbatch.engine.checkpoint import rank_state
 from mmbatch.engine.launcher import load_config
+from mmbatch.storage import read_ahead
+from mmbatch.storage.memory_file import is_supported
 from tests.harness.configs import toy_config, write_config
 from tests.harness.pose_runs import pose_config
-from tests.harness.processes import finish, launch, output
+from tests.harness.processes import launch, output
 from tests.harness.recorder import records
 from tests.harness.token_runs import write_token_run
 from tests.harness.toys import TinyNet, sources
@@ -39,9 +43,25 @@ class Killer(Hook):
             return
         if how == 'save':
             LocalBackend.put = _die_half_way
+        elif how == 'worker':
+            if runner.rank == runner.world_size - 1:
+                multiprocessing.active_children()[0].kill()
         elif runner.rank == runner.world_size - 1:
             command = f'kill -{how.removeprefix("SIG")} -{os.getpgrp()}'
             subprocess.run(command, shell=True, start_new_session=True, check=True)
+
+
+@HOOKS.register_module()
+class ReadingAhead(Hook):
+    """Reads ahead as on slow storage or, with READ_AHEAD=0, never."""
+
+    def before_run(self, runner):
+        read_ahead.SLOW_SECONDS = -1
+        read_ahead.THREADS *= os.environ.get('READ_AHEAD') != '0'
+
+    def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+        if any(thread.name == 'read-ahead' for thread in threading.enumerate()):
+            runner.logger.info('Files are being read ahead.')
 
 
 def _die_half_way(backend, content, path):
@@ -62,7 +82,10 @@ def rewritten(path, options, hooks):
 
 
 def survive_kills(config, folder, ranks, steps, seed, workers):
-    """Kill a run three ways at seeded steps, and compare it with one that never stopped."""
+    """Kill a run three ways at seeded steps, and compare it with one that never stopped.
+
+    The killed run has the image cache, the annotation index and reading ahead. The other has none.
+    """
     rng, work_dir = random.Random(seed), folder / 'killed'
     kills = [f'SIGKILL:{rng.randint(4, 6)}', f'SIGTERM:{rng.randint(7, 8)}', 'save:12', 'never:0']
     for number, kill in enumerate(kills):
@@ -83,7 +106,10 @@ def survive_kills(config, folder, ranks, steps, seed, workers):
 
     killed = last_checkpoint(work_dir)
     whole_dir, same_seed = folder / 'whole', f'randomness.seed={killed["meta"]["seed"]}'
-    finish('train', config, whole_dir, '--cfg-options', same_seed, ranks=ranks)
+    plain = ('--cfg-options', same_seed, 'train_cfg.image_cache_gb=0')
+    variables = dict(MMBATCH_INDEX='0', READ_AHEAD='0')
+    statuses = launch('train', config, whole_dir, *plain, ranks=ranks, **variables)
+    assert statuses == [0] * ranks, output(whole_dir)
     for rank in range(ranks):
         for kind in ('step', 'val'):
             whole = {line['iter']: line for line in records(whole_dir, rank, kind)}
@@ -98,7 +124,7 @@ def survive_kills(config, folder, ranks, steps, seed, workers):
     return records(whole_dir)
 
 
-def test_yolox_pose_survives_kills_across_its_mode_switch(tmp_path, real_data):
+def test_yolox_pose_survives_kills_across_its_mode_switch(tmp_path, real_data, cache_dir):
     pytest.importorskip('mmpose')
     options = {
         'randomness.seed': None,
@@ -109,9 +135,13 @@ def test_yolox_pose_survives_kills_across_its_mode_switch(tmp_path, real_data):
         'val_dataloader.dataset.indices': 2,
         'default_hooks.checkpoint': EVERY_THIRD,
     }
-    config = rewritten(pose_config(tmp_path, 'yoloxpose-s', real_data, options), {}, ['Killer'])
+    config = pose_config(tmp_path, 'yoloxpose-s', real_data, options)
+    config = rewritten(config, {}, ['Killer', 'ReadingAhead'])
     steps = survive_kills(config, tmp_path, ranks=2, steps=12, seed=2, workers=[2, 0])
-    assert f'scale_h: {steps[3]["shape"][2]}' in (tmp_path / 'whole' / 'rank0.log').read_text()
+    killed, whole = ((tmp_path / name / 'rank0.log').read_text() for name in ('killed', 'whole'))
+    assert f'scale_h: {steps[3]["shape"][2]}' in whole
+    assert 'being read ahead' in killed and any((cache_dir / 'index').iterdir())
+    assert ('shared by 2 ranks' in killed) == is_supported() and 'cache_hit_rate' not in whole
     assert ['loss_bbox_aux' in step['losses'] for step in steps] == [False] * 4 + [True] * 8
 
 
@@ -125,9 +155,17 @@ def test_the_token_label_classifier_survives_kills(tmp_path, ranks, by_epoch, wo
     if not by_epoch:
         options['train_cfg'] = dict(_delete_=True, by_epoch=False, max_iters=12, val_interval=3)
         options['log_processor.by_epoch'] = False
-    config = rewritten(write_token_run(tmp_path), options, ['Recorder', 'EMAHook', 'Killer'])
+    hooks = ['Recorder', 'EMAHook', 'Killer', 'ReadingAhead']
+    config = rewritten(write_token_run(tmp_path), options, hooks)
     steps = survive_kills(config, tmp_path, ranks, 12, 2 + ranks, workers)
     assert {step['shape'][-1] for step in steps} == {32, 48}
+
+
+def test_both_ranks_end_when_one_worker_is_killed(tmp_path):
+    options = {'train_dataloader.num_workers': 2}
+    config, work_dir = rewritten(write_token_run(tmp_path), options, ['Killer']), tmp_path / 'run'
+    assert launch('train', config, work_dir, ranks=2, KILL='worker:2') == [1, 1], output(work_dir)
+    assert 'DataLoader worker' in (work_dir / 'rank1.log').read_text()
 
 
 def run_toy(folder, ranks, batch_size, *args, **options):
