@@ -4,6 +4,7 @@ CPU time for a sample, from the file to the batch, once the cache has filled. In
 gloo ranks, all ranks load at the same time and rank 0 is timed. Each rank gives 0.15 GB, so the
 machine's cache holds the 530 COCO photos (0.44 GB decoded) once, but no rank's share does. The
 `ImageFolder` rows run torchvision's `RandomResizedCrop`, `RandomHorizontalFlip` and `PILToTensor`.
+Both sides run the same transforms, so the gain is only the decoding, and grows with the photo.
 """
 
 import io
