@@ -34,6 +34,9 @@ class LoaderCache:
         self._group: tuple[int, int] | None = None
         self._recent = 0
 
+    def __del__(self) -> None:
+        self.close()  # The dataset's wrapper also refers to the cache, and may outlive the loader.
+
     @property
     def is_outdated(self) -> bool:
         """Whether the process group has begun or changed since the cache was opened."""

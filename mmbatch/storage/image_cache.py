@@ -54,6 +54,8 @@ class ImageCache:
         rank: This rank's number among all ranks of the run.
     """
 
+    _latest: tuple[bytes, np.ndarray] | None
+
     def __init__(
         self, share: int, samples: int, recent: int, file: MemoryFile | None = None, rank: int = 0
     ) -> None:
@@ -131,7 +133,7 @@ class ImageCache:
     def _start_process(self) -> None:
         row = os.getpid() % _COUNTER_ROWS * _COUNTER_COLUMNS
         self._counts = memoryview(self._counter_file).cast('Q')[row : row + _COUNTER_COLUMNS]
-        self._latest: tuple[bytes, np.ndarray] | None = None
+        self._latest = None
         self._offered_bytes = self._offered_images = 0
         self._spare_memory, self._next_memory_check = 0.0, 0.0
         _CACHES.add(self)

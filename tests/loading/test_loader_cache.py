@@ -117,8 +117,10 @@ def test_it_is_freed_with_its_loader_beside_another_loaders_persistent_workers(g
         assert hit_rate(loader, 0) == 0 and held() == IMAGES
         validation = DataLoader(greys, 8, num_workers=1, persistent_workers=True)
         assert len(list(validation)) == 3
+        wrapper = loader.planned_dataset
         del loader
         assert held(*(child.pid for child in multiprocessing.active_children())) == 0
+        assert wrapper[3] == 3
     finally:
         gc.enable()
 
