@@ -6,50 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import repeat
 
-import cv2
 import numpy as np
 
 from mmbatch.datasets.checks.labels import VALIDATION, DatasetCheck, Finding, indices_of
 from mmbatch.datasets.masks import MaskClasses, decode_mask, present_values
 from mmbatch.datasets.pipelines import pipeline_transforms
 from mmbatch.errors import DamagedFileError, InputError
+from mmbatch.report.check.copies import SAMPLED_SIDE, Originals, Thumbnails, thumbnail
 from mmbatch.storage.image_files import IMAGE_SUFFIXES
 from mmbatch.storage.images import read_bgr, read_image_scale
 from mmbatch.transforms.classification import LoadImage
 
-_SIDE, _SAMPLED_SIDE = 12, 72
-#: The largest difference between copies, as a share of the image's contrast.
-_MAX_DIFFERENCE = 0.13
-#: In grey levels. Images with less contrast are blank, and would all match each other.
-_MIN_CONTRAST = 2
 _CHUNK_SIZE, _LARGE_FILE_BYTES = 64, 100_000
 
 #: The datasets that use a file, each with the file's index among its images.
 _Users = list[tuple[DatasetCheck, int]]
 _Findings = list[tuple[DatasetCheck, Finding]]
-#: Thumbnails by the path of their image.
-_Thumbnails = dict[str, np.ndarray]
-
-
-class _ThumbnailIndex:
-    """Finds copies of images by their thumbnails, even if renamed, resized or encoded again."""
-
-    def __init__(self, originals: _Thumbnails) -> None:
-        self._paths, self._originals = list(originals), _centered(originals)
-        self._half_square_norms = np.square(self._originals).sum(1) / 2
-
-    def find_copies(self, thumbnails: _Thumbnails) -> list[tuple[str, str]]:
-        """Return the path of each image that is a copy, with the path of its original."""
-        if not self._paths:
-            return []
-        paths, queries = list(thumbnails), _centered(thumbnails)
-        similarity = queries @ self._originals.T
-        similarity -= self._half_square_norms
-        nearest = similarity.argmax(1)
-        noise = np.sqrt(np.square(queries - self._originals[nearest]).mean(1))
-        contrast = queries.std(1)
-        is_copy = (noise <= _MAX_DIFFERENCE * contrast) & (contrast >= _MIN_CONTRAST)
-        return [(paths[index], self._paths[nearest[index]]) for index in indices_of(is_copy)]
 
 
 def list_files(checks: Sequence[DatasetCheck]) -> dict[str, _Users]:
@@ -69,13 +41,13 @@ def read_files(files: dict[str, _Users], workers: int, advance: Callable[[int], 
     val_paths = [path for path, [(check, _), *_] in files.items() if check.split == VALIDATION]
     training_paths = list(files)[len(val_paths) :]
 
-    def read_chunk(paths: list[str], originals: _ThumbnailIndex) -> tuple[_Findings, _Thumbnails]:
+    def read_chunk(paths: list[str], originals: Originals) -> tuple[_Findings, Thumbnails]:
         findings: _Findings = []
         thumbnails = {}
         for path in paths:
             image = _check_file(path, files[path], findings)
             if image is not None and val_paths and training_paths:
-                thumbnails[path] = _thumbnail(image)
+                thumbnails[path] = thumbnail(image)
         for path, original in originals.find_copies(thumbnails):
             val_check, _ = files[original][0]
             message = f'looks the same as {original} of the validation source {val_check.source}'
@@ -83,12 +55,12 @@ def read_files(files: dict[str, _Users], workers: int, advance: Callable[[int], 
                 findings.append((check, Finding('in_both_splits', 'doubt', message, index)))
         return findings, thumbnails
 
-    val_thumbnails: _Thumbnails = {}
+    val_thumbnails: Thumbnails = {}
     pool = ThreadPoolExecutor(workers)
     try:
         for paths in (val_paths, training_paths):
             chunks = [paths[i : i + _CHUNK_SIZE] for i in range(0, len(paths), _CHUNK_SIZE)]
-            results = pool.map(read_chunk, chunks, repeat(_ThumbnailIndex(val_thumbnails)))
+            results = pool.map(read_chunk, chunks, repeat(Originals(val_thumbnails)))
             for chunk, (findings, thumbnails) in zip(chunks, results, strict=True):
                 for check, finding in findings:
                     check.labels.findings.append(finding)
@@ -106,7 +78,7 @@ def _decode(path: str) -> tuple[np.ndarray, tuple[int, int]]:
     """
     with suppress(OSError):
         if path.lower().endswith(('.jpg', '.jpeg')) and os.path.getsize(path) > _LARGE_FILE_BYTES:
-            return read_bgr(path, min_side=_SAMPLED_SIDE), read_image_scale(path)
+            return read_bgr(path, min_side=SAMPLED_SIDE), read_image_scale(path)
     image = read_bgr(path)
     return image, (image.shape[1], image.shape[0])
 
@@ -168,14 +140,3 @@ def _check_mask(
         message = f'has a mask in which every pixel is ignored: {path}'
         return Finding('empty_mask', 'doubt', message, image)
     return None
-
-
-def _thumbnail(image: np.ndarray) -> np.ndarray:
-    """Return 144 grey levels. Pixels are sampled, as averaging all takes as long as decoding."""
-    sampled = cv2.resize(image, (_SAMPLED_SIDE,) * 2, interpolation=cv2.INTER_LINEAR)
-    gray = cv2.cvtColor(sampled, cv2.COLOR_BGR2GRAY)
-    return cv2.resize(gray, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA).ravel()
-
-
-def _centered(thumbnails: _Thumbnails) -> np.ndarray:
-    return np.array(list(thumbnails.values()), np.float32).reshape(-1, _SIDE**2) - 128

@@ -20,6 +20,7 @@ from mmbatch.context import SampleContext, Scale, current_sample
 from mmbatch.datasets.checks.labels import DatasetCheck, Finding
 from mmbatch.datasets.pipelines import bind_transforms
 from mmbatch.datasets.source_names import MapDataset, iter_data_samples
+from mmbatch.datasets.sources.source import Source
 from mmbatch.datasets.wrappers import data_info
 from mmbatch.engine.checkpoint.reading import read_checkpoint
 from mmbatch.engine.launch.config import nested_dicts, type_name
@@ -120,7 +121,7 @@ def measure_losses(
             info = data_info(check.dataset, index)
             losses.images[index] = image_indices.get(file := str(info.get('img_path')), -1)
             if getattr(check.dataset, 'data_mode', None) == 'topdown':
-                losses.annotations[index] = info.get('id')
+                losses.annotations[index] = _id_in_file(check.dataset, info.get('id'))
             seed_cpu_generators(index)
             if isinstance(loss := _loss(model, sample, file), str):
                 failures += 1
@@ -133,6 +134,13 @@ def measure_losses(
                 raise InputError(f"--checkpoint can't compute any sample's loss: {loss}")
         found.append(losses)
     return found
+
+
+def _id_in_file(dataset: object, id_: Any) -> object:
+    """Return a record's annotation id as its file has it. ``Sources`` gives them new ones."""
+    if isinstance(dataset, Source):
+        return dataset.annotations.ids[id_ - dataset.first_ann_id].item()
+    return id_
 
 
 def _add_failure(check: DatasetCheck, image: int, failure: str) -> None:

@@ -5,7 +5,7 @@ import gc
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import groupby
 from typing import cast
 
@@ -21,6 +21,8 @@ from mmbatch.datasets.checks.coco_entries import MalformedFileError
 from mmbatch.datasets.checks.labels import KINDS, TRAINING, VALIDATION, DatasetCheck, Finding
 from mmbatch.datasets.formats.coco_file import gc_paused
 from mmbatch.datasets.source_names import MapDataset
+from mmbatch.datasets.sources.dataset import find_sources
+from mmbatch.datasets.sources.tables import NameTable
 from mmbatch.engine.launch.checks import check_data, check_host
 from mmbatch.engine.launch.config import nested_dicts, use_source_names
 from mmbatch.engine.launch.data import apply_data
@@ -52,6 +54,7 @@ class CheckResult:
 
     checks: list[DatasetCheck]
     losses: list[Losses]
+    name_tables: Sequence[NameTable] = ()
 
     def findings(self) -> list[tuple[DatasetCheck, Finding]]:
         """Return the findings without duplicates: faults first, and then sorted by kind.
@@ -71,6 +74,7 @@ class CheckResult:
             'faults': sum(row['level'] == 'fault' for row in findings),
             'doubts': sum(row['level'] == 'doubt' for row in findings),
             'sources': [self._source_row(list(parts)) for _, parts in sources],
+            'name_tables': [asdict(table) for table in self.name_tables],
             'findings': findings,
             'notes': [*filter(None, map(_note, self.checks)), *notes],
         }
@@ -148,7 +152,8 @@ def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None
                 losses = measure_losses(
                     model, dataset, trained, cfg.train_dataloader, workers, advance
                 )
-    return CheckResult(checks, losses)
+    sources = next((s for s in map(find_sources, datasets.values()) if s is not None), None)
+    return CheckResult(checks, losses, () if sources is None else sources.catalog.tables())
 
 
 @contextmanager
