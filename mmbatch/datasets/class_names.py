@@ -115,15 +115,15 @@ def _check_typed_names(
     if any(map(NUMBER.fullmatch, names)):
         suspect = words[0] if len(words) <= len(numbers) or not numbers else min(numbers)
         raise InputError(
-            f'{origins[suspect]} has the label {suspect!r}, but labels must be all class ids '
+            f'{origins[suspect]} has the label {suspect!r:.200}, but labels must be all class ids '
             'from 0 or all names. Correct it or, if these are names, list them in classes.'
         )
     first: dict[str, str] = {}
     for name in names:
         if (other := first.setdefault(fold_name(name), name)) != name:
             raise InputError(
-                f'{origins[name]} has one of the labels {other!r} and {name!r}. Spell them alike, '
-                'or list the names in classes.'
+                f'{origins[name]} has one of the labels {other!r:.200} and {name!r:.200}. Spell '
+                'them alike, or list the names in classes.'
             )
 
 

@@ -20,7 +20,7 @@ from mmbatch.datasets.checks.labels import (
     indices_of,
     skeleton_names,
 )
-from mmbatch.datasets.checks.pipelines import pipeline_findings
+from mmbatch.datasets.checks.pipelines import Hooks, pipeline_findings
 from mmbatch.datasets.checks.source_labels import Source, source_labels
 from mmbatch.datasets.class_ids import plain_leaves
 from mmbatch.datasets.derived import derived
@@ -33,18 +33,20 @@ from mmbatch.hosts.private_names import require_private_names
 
 
 @gc_paused()
-def check_datasets(datasets: Mapping[str, object], folders: bool = True) -> list[DatasetCheck]:
+def check_datasets(
+    datasets: Mapping[str, object], folders: bool = True, hooks: Hooks = ()
+) -> list[DatasetCheck]:
     """Check the dataset of each split. The findings are in each result's ``labels``.
 
     With ``folders=False``, datasets of class folders are skipped, as only their pixels can be
-    wrong.
+    wrong. ``hooks`` are the configs of the run's custom hooks.
     """
     found = []
     for split, whole in datasets.items():
         for name, source in zip(shown_names(whole), sources_of(whole), strict=True):
             for dataset in leaf_datasets(source):
                 if folders or _is_a_source(dataset) or not lists_only_its_folder(dataset):
-                    found.append(_check_dataset(split, name, dataset, whole))
+                    found.append(_check_dataset(split, name, dataset, whole, hooks))
     _find_shared_files(found)
     unchanged = [leaf for whole in datasets.values() for _, leaf in plain_leaves(whole)]
     find_class_conflicts([each for each in found if not _is_a_source(each.dataset)], unchanged)
@@ -56,7 +58,9 @@ def _is_a_source(dataset: object) -> bool:
     return isinstance(getattr(dataset, 'annotations', None), Annotations)
 
 
-def _check_dataset(split: str, name: str, dataset: Sized, whole: object) -> DatasetCheck:
+def _check_dataset(
+    split: str, name: str, dataset: Sized, whole: object, hooks: Hooks
+) -> DatasetCheck:
     trains, is_source = split == TRAINING, _is_a_source(dataset)
     ann_file = str(getattr(dataset, 'ann_file', ''))
     # A source's own key already covers its files.
@@ -67,18 +71,12 @@ def _check_dataset(split: str, name: str, dataset: Sized, whole: object) -> Data
         message = 'every "bbox" runs from 0 to 1. Give boxes and keypoints in pixels.'
         labels.findings.insert(0, Finding('malformed', 'fault', message, stops=True))
     check = DatasetCheck(split, name, dataset, labels, _is_local(dataset, labels))
-    labels.findings += () if is_source else pipeline_findings(check, whole)
-    labels.findings += (missing := list(_missing_files(labels)) if check.is_local else [])
-    if missing and is_source:
-        message = (
-            f'{len(missing):,} of the images do not exist, such as {labels.file_of(missing[0])}. '
-            "Add them, remove their entries, or give their folder as the source's `images`."
-        )
-        labels.findings.append(Finding('missing_file', 'fault', message, stops=True))
+    labels.findings += () if is_source else pipeline_findings(check, whole, hooks)
+    labels.findings += _missing_files(labels, stops=is_source) if check.is_local else ()
     return check
 
 
-def _missing_files(labels: Labels) -> Iterator[Finding]:
+def _missing_files(labels: Labels, stops: bool) -> Iterator[Finding]:
     """Yield the missing images and masks. Listing each folder beats asking for each file."""
 
     @lru_cache(maxsize=4096)
@@ -93,7 +91,7 @@ def _missing_files(labels: Labels) -> Iterator[Finding]:
 
     for image in indices_of(labels.used):
         if not exists(labels.files[image]):
-            yield Finding('missing_file', 'fault', 'does not exist', image)
+            yield Finding('missing_file', 'fault', 'does not exist', image, stops=stops)
         if labels.masks and (mask := labels.masks[image]) and not exists(mask):
             yield Finding('missing_file', 'fault', f'has no mask at {mask}', image)
 

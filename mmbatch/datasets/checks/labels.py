@@ -59,7 +59,7 @@ class Finding:
     text: str
     image: int | None = None
     annotation: int | None = None
-    stops: bool = False
+    stops: bool = field(default=False, compare=False)
     file: str | None = None
 
     @classmethod

@@ -1,6 +1,6 @@
 """Finds the labels of a host's dataset that don't fit its pipeline, or the model's skeleton."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,9 @@ from mmbatch.datasets.checks.labels import TRAINING, DatasetCheck, Finding, skel
 from mmbatch.datasets.pipelines import own_transforms, with_nested
 from mmbatch.datasets.wrappers import concat_parts, wrapper_chain
 from mmbatch.hosts import has_class_name
+
+#: The configs of a run's hooks.
+Hooks = Sequence[Mapping[str, Any]]
 
 _KNOWN_PACKAGES = ('mmpose.', 'mmdet.', 'mmcv.', 'mmbatch.')
 _MAX_LISTED = 100
@@ -26,7 +29,7 @@ def _layers(leaf: object, whole: object) -> list[object]:
     return [*inner, *reversed(chain)] if inner or chain[-1] is leaf else []
 
 
-def pipeline_findings(check: DatasetCheck, whole: object) -> Iterator[Finding]:
+def pipeline_findings(check: DatasetCheck, whole: object, hooks: Hooks) -> Iterator[Finding]:
     transforms = transforms_of(check.dataset, whole)
     if has_class_name(check.dataset, 'BaseCocoStyleDataset'):
         yield from _skeleton_findings(check, whole, transforms)
@@ -40,24 +43,29 @@ def pipeline_findings(check: DatasetCheck, whole: object) -> Iterator[Finding]:
         for row in rows[:_MAX_LISTED]:
             yield Finding.about(found, row, 'no_mask', 'fault', text, stops=True)
     is_background = check.labels.used.any() and not (check.labels.classes >= 0).any()
-    if is_background and check.split == TRAINING and _rejects_backgrounds(transforms):
+    if is_background and check.split == TRAINING and (where := _rejecting_crop(transforms, hooks)):
         text = (
-            "no image has an object of the dataset's classes, so RandomCrop rejects every sample "
-            f'of the source {check.source}. Set allow_negative_crop=True in its RandomCrop, or '
-            'give it with --data and `background: true`.'
+            "no image has an object of the dataset's classes, so RandomCrop would reject every "
+            f'sample of the source {check.source}. Set allow_negative_crop=True in {where}, or '
+            'give the source with --data and `background: true`.'
         )
         yield Finding('rejected_source', 'fault', text, stops=True)
 
 
-def _rejects_backgrounds(transforms: Sequence[Any]) -> bool:
+def _rejecting_crop(transforms: Sequence[Any], hooks: Hooks) -> str | None:
+    """Return which ``RandomCrop`` rejects a sample that has no object, if one does."""
     for transform in transforms:
         if _is_mmdets(transform, 'RandomCrop') and not transform.allow_negative_crop:
-            return True
+            return "its pipeline's RandomCrop"
         # A transform that mixes in other sources' images brings their objects. A cached one takes
         # its images from its own dataset.
         if hasattr(transform, 'get_indexes') and not hasattr(transform, 'results_cache'):
             break
-    return False
+    for config in (config for hook in hooks for config in hook.get('switch_pipeline') or ()):
+        is_a_crop = config.get('type') in ('RandomCrop', 'mmdet.RandomCrop')
+        if is_a_crop and not config.get('allow_negative_crop'):
+            return "the RandomCrop of PipelineSwitchHook's switch_pipeline"
+    return None
 
 
 def _is_mmdets(transform: object, name: str) -> bool:

@@ -10,7 +10,9 @@ import numpy as np
 
 from mmbatch.datasets.formats.annotations import Segmentation, Texts
 
-_NUMBERS_AND_SPACES = b'0123456789.- \t\r\n'
+_DIGITS_AS_0 = bytes.maketrans(b'123456789', b'000000000')
+#: A coordinate of ten million or more, which pycocotools would try to draw.
+_HUGE = b',00000000', b'[00000000'
 #: What is left of polygons of three or more points each, without their numbers.
 _POLYGONS = re.compile(rb'\[\[,,,,,(?:,,)*\](?:,\[,,,,,(?:,,)*\])*\]')
 _EMPTY = (b'', b'[]', b'null')
@@ -27,8 +29,10 @@ def pack_segmentations(texts: list[Any], scales: np.ndarray) -> tuple[Texts, np.
     classify = lru_cache(maxsize=2**16)(_classify)
     kinds = bytearray()
     for start in range(0, len(texts), _CHUNK_SIZE):
-        joined = b'\0'.join(texts[start : start + _CHUNK_SIZE])
-        kinds.extend(map(classify, joined.translate(None, _NUMBERS_AND_SPACES).split(b'\0')))
+        joined = b'\0'.join(texts[start : start + _CHUNK_SIZE]).translate(_DIGITS_AS_0, b'- \t\r\n')
+        for number in _HUGE:
+            joined = joined.replace(number, b'?')
+        kinds.extend(map(classify, joined.translate(None, b'0.').split(b'\0')))
     is_valid = np.frombuffer(kinds, np.uint8) == _VALID
     for row in np.flatnonzero(np.frombuffer(kinds, np.uint8) == _OTHER).tolist():
         try:
@@ -55,7 +59,7 @@ def _mended(given: Any, scale: list[float]) -> Segmentation | None:
     if not isinstance(given, list):
         return None
     parts = given if all(isinstance(part, list) for part in given) else [given]
-    if not all(type(v) in (int, float) and abs(v) < 2**24 for part in parts for v in part):
+    if not all(type(v) in (int, float) and abs(v) < 1e7 for part in parts for v in part):
         return None
     return [part for part in parts if len(part) >= 6 and len(part) % 2 == 0] or None
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from mmbatch.datasets.checks.annotations import check_datasets
 from mmbatch.datasets.checks.labels import KINDS, TEST, TRAINING, VALIDATION, DatasetCheck
+from mmbatch.datasets.checks.pipelines import Hooks
 from mmbatch.datasets.class_ids import FIX_FOR_DETECTORS, check_class_ids, detector_classes
 from mmbatch.datasets.sources.dataset import find_sources
 from mmbatch.datasets.unlabelled import ANNOTATES_ALL, maskable_classes
@@ -40,7 +41,9 @@ class TrainChecks(Hook):
         _check_shares(runner)
         validates = runner.cfg.get('val_cfg') is not None
         held_out = {VALIDATION: _dataset(runner.val_loop)} if validates else {}
-        _check_labels({TRAINING: dataset, **held_out}, runner.logger)
+        _check_labels(
+            {TRAINING: dataset, **held_out}, runner.logger, runner.cfg.get('custom_hooks') or ()
+        )
         check_pose_training(dataset, unwrapped_model(runner), runner.hooks)
         class_lists = _class_lists(dataset)
         _check_head(unwrapped_model(runner), class_lists)
@@ -106,12 +109,12 @@ def _check_masking(loop: object, dataset: object) -> None:
         )
 
 
-def _check_labels(datasets: Mapping[str, object], logger: MMLogger) -> None:
+def _check_labels(datasets: Mapping[str, object], logger: MMLogger, hooks: Hooks = ()) -> None:
     """Check the labels of each split's dataset. All ranks must call this. Rank 0 does the work."""
 
     def check() -> None:
         try:
-            _log_findings(check_datasets(datasets, folders=False), logger)
+            _log_findings(check_datasets(datasets, folders=False, hooks=hooks), logger)
         except InputError:
             raise
         except Exception as error:  # A dataset of the user's may list its samples in any way.
@@ -129,6 +132,12 @@ def _log_findings(sources: list[DatasetCheck], logger: MMLogger) -> None:
                     f'In {source.labels.origin}, {finding.text}, for '
                     f'{source.labels.file_of(finding)}. That would make {harm}. Mend or remove it; '
                     '`mmbatch check` lists all such values.'
+                )
+            if finding.stops and finding.kind == 'missing_file':
+                raise InputError(
+                    f'{source.labels.origin} names {source.labels.file_of(finding)}, which does '
+                    "not exist. Add the image, remove its entry, or correct the source's `images`. "
+                    '`mmbatch check` lists all such images.'
                 )
             if finding.stops:
                 raise InputError(f'In {source.labels.origin}, {finding.text}')

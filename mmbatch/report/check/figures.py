@@ -4,11 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 
+import cv2
 import numpy as np
 
 from mmbatch.datasets.checks.labels import KINDS, DatasetCheck, skeleton_names
 from mmbatch.datasets.checks.rules import keypoint_names
+from mmbatch.datasets.formats.annotations import Segmentation
 from mmbatch.datasets.masks import MaskClasses, decode_mask
+from mmbatch.datasets.sources.source import Source
 from mmbatch.errors import InputError
 from mmbatch.report.check.result import CheckResult
 from mmbatch.report.display.image_grid import draw_page
@@ -79,6 +82,10 @@ def _panel(entry: _Entry) -> Panel | None:
     targets = Targets(boxes=found.boxes[boxed])
     if len(boxed) and (labels.classes[boxed] >= 0).all():
         targets.box_labels = labels.classes[boxed]
+    if isinstance(source := check.dataset, Source) and source.task == 'masks':
+        targets.masks = [
+            _polygon_mask(source.annotations.segmentation(row), pixels) for row in boxed
+        ]
     if found.keypoints.size:
         points = found.keypoints[indices]
         targets.keypoints = np.where(points[..., 2:] > 0, points[..., :2], np.nan)
@@ -90,6 +97,15 @@ def _panel(entry: _Entry) -> Panel | None:
     caption, rgb = f'{name}\n{shorten(caption, 44)}', shrink(pixels)[..., ::-1]
     height, width = pixels.shape[:2]
     return Panel(caption, rgb, (height, width), targets, legend, shows_outside=True)
+
+
+def _polygon_mask(segmentation: Segmentation | None, pixels: np.ndarray) -> np.ndarray:
+    """Return the polygons as a mask at the size to draw. A run-length mask is left blank."""
+    mask = np.zeros(pixels.shape[:2], np.uint8)
+    for polygon in segmentation if isinstance(segmentation, list) else ():
+        points = np.reshape(polygon, (-1, 2)).clip(-(2**14), 2**15).round().astype(np.int32)
+        cv2.fillPoly(mask, [points], (1,))
+    return shrink(mask)
 
 
 def _class_map(path: str, classes: MaskClasses) -> np.ndarray | None:

@@ -142,7 +142,8 @@ def check(cfg: Config, checkpoint: str | None = None, workers: int | None = None
             swap_modules(model, cfg)
             configs[TRAINING] = plain_training_data(cfg)
         datasets, unbuilt = _build_datasets(configs)
-        checks, losses = [*unbuilt, *check_datasets(datasets)], []
+        checks = [*unbuilt, *check_datasets(datasets, hooks=cfg.get('custom_hooks') or ())]
+        losses = []
         files = list_files(checks)
         with _progress('Reading images', len(files)) as advance:
             read_files(files, workers, advance)

@@ -217,6 +217,7 @@ def print_check(result: Values) -> None:
     ]
     headers = 'Source', 'Used in', 'Images', 'Annotations', 'Faults', 'Doubts', 'Mean loss'
     _print_table(console, 'Sources', headers, rows, left=2)
+    print_name_tables(result['name_tables'])
     if dropped := list(_dropped_rows(sources)):
         _print_table(console, 'Dropped', ('Source', 'What', 'Why', 'As in'), dropped, left=4)
     if highest := list(_loss_rows(sources)):

@@ -27,14 +27,18 @@ def project(tmp_path, monkeypatch):
     compat.apply()
 
 
-def faults(scope, *training, validation=None, **joining):
+def faults(scope, *training, validation=None, hooks=(), **joining):
     """Return each fault's file and text, and whether it stops a run."""
     pytest.importorskip(scope)
     kind = 'ConcatDataset' if scope == 'mmdet' else 'CombinedDataset'
     joined = dict(type=kind, datasets=list(training), **joining) if training[1:] else training[0]
     loaders = {'train_dataloader': dict(dataset=joined)}
     loaders |= {'val_dataloader': dict(dataset=validation)} if validation else {}
-    checked = check(Config(dict(default_scope=scope, **loaders), format_python_code=False), None, 1)
+    checked = check(
+        Config(dict(default_scope=scope, custom_hooks=hooks, **loaders), format_python_code=False),
+        None,
+        1,
+    )
     json.dumps(checked.describe())
     found = [(one.labels.origin, f) for one, f in checked.findings() if f.level == 'fault']
     return [(f'{origin}: {finding.text}', finding.stops) for origin, finding in found]
@@ -150,6 +154,8 @@ def test_a_source_of_backgrounds_is_named_with_the_option_that_rejects_it():
     rooms = detection('rooms', changes=[], pipeline=[crop], serialize_data=True)
     assert_one_stop(faults('mmdet', detection('a'), rooms), 'rooms', 'allow_negative_crop=True')
     assert not faults('mmdet', dict(rooms, pipeline=[dict(crop, allow_negative_crop=True)]))
+    hooks = [dict(type='PipelineSwitchHook', switch_pipeline=[crop])]
+    assert_one_stop(faults('mmdet', dict(rooms, pipeline=[]), hooks=hooks), 'PipelineSwitchHook')
     with pytest.raises(InputError, match='rooms.json .* set filter_empty_gt=False'):
         faults('mmdet', dict(rooms, filter_cfg=dict(filter_empty_gt=True)))
 

@@ -58,6 +58,7 @@ def test_what_is_unambiguous_is_read(load, content):
             ({'segmentation': mask}, 'masks', 'segmentation')
             for mask in ([], [[]], [[1, 2, 3, 4]], [[*POLYGON, None, 1]], [POLYGON + [1]], 'a')
         ),
+        ({'segmentation': [[-(2**31), *POLYGON[1:]]]}, 'masks', 'segmentation'),
         ({'segmentation': {**RUN_LENGTHS, 'size': [64, 48]}}, 'masks', 'segmentation'),
         ({'segmentation': {**RUN_LENGTHS, 'counts': [5]}}, 'masks', 'segmentation'),
         ({'keypoints': [9, 9, 2]}, 'keypoints', 'malformed'),
