@@ -134,7 +134,7 @@ def mmdet_findings(coco: CocoFile, scored: bool) -> Iterator[Finding]:
     unnamed = [index for index in used if coco.categories[index].name in (None, '')]
     yield from _findings(coco, 'categories', unnamed, 'name', "the class's name")
     if scored:
-        rows = [row for row, value in enumerate(coco.values('iscrowd')) if value in (..., None)]
+        rows = np.flatnonzero(coco.where('iscrowd', (..., None).__contains__)).tolist()
         # mmbatch's commands take it as 0.
         wanted = "0 or 1 for mmdet's own scripts to score the file"
         yield from _findings(coco, 'annotations', rows, 'iscrowd', wanted, stops=False)
@@ -160,9 +160,11 @@ def is_not_finite(values: np.ndarray, field: str) -> np.ndarray:
 def _broken_rules(coco: CocoFile, rules: _Rules) -> Iterator[Finding]:
     for part, fields in rules.items():
         for field, (is_valid, wanted) in fields.items():
-            entries = enumerate(getattr(coco, part))
-            indices = [index for index, entry in entries if not is_valid(getattr(entry, field))]
-            yield from _findings(coco, part, indices, field, wanted)
+            if part == 'annotations':
+                valid = coco.where(field, is_valid)
+            else:
+                valid = np.array([is_valid(getattr(e, field)) for e in getattr(coco, part)], bool)
+            yield from _findings(coco, part, np.flatnonzero(~valid).tolist(), field, wanted)
 
 
 def _shared_ids(coco: CocoFile, part: str, *fields: str) -> Iterator[Finding]:

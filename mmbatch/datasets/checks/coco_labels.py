@@ -85,7 +85,7 @@ def _mmpose_filtering(coco: CocoFile, labels: Labels, dataset: CocoDataset) -> _
     dropped: dict[str, np.ndarray] = {
         **{why: shared[why] for why in (reasons.NO_IMAGE, reasons.NO_BOX, reasons.CROWD)},
         reasons.NO_KEYPOINT: found.keypoints[..., :2].max((1, 2), initial=0) <= 0,
-        'its num_keypoints is 0': np.array([n == 0 for n in coco.values('num_keypoints')], bool),
+        'its num_keypoints is 0': coco.where('num_keypoints', lambda count: count == 0),
         reasons.EMPTY_BOX: shared[reasons.EMPTY_BOX],
     }
     # Bottom-up samples hold even those annotations, and leave it to the pipeline to drop them.
@@ -153,7 +153,7 @@ def _not_finite_areas_and_masks(
 
 def _without_mask(coco: CocoFile, found: Annotations, kept: np.ndarray) -> np.ndarray:
     """Return the kept rows on whose segmentation mmdet's ``LoadAnnotations`` would fail."""
-    lengths = np.fromiter(map(len, coco.values('segmentation')), np.int64, len(kept))
+    lengths = np.array(list(map(len, coco.in_file_order('segmentation'))), int)[coco.order]
     is_empty = lengths <= len('[]')
     is_odd = ~found.has_mask | (lengths != np.diff(found.segmentations.offsets))
     for row in indices_of(kept & is_odd & ~is_empty):

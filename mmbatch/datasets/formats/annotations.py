@@ -36,10 +36,12 @@ class Texts:
         return cls.of_bytes([text.encode('utf-8', 'surrogatepass') for text in texts])
 
     @classmethod
-    def of_bytes(cls, texts: Sequence[bytes]) -> 'Texts':
-        offsets = np.zeros(len(texts) + 1, np.int64)
-        np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)), out=offsets[1:])
-        return cls(np.frombuffer(b''.join(texts), np.uint8), offsets)
+    def of_bytes(cls, texts: Sequence[bytes], order: np.ndarray | None = None) -> 'Texts':
+        """With ``order``, string ``i`` is ``texts[order[i]]``."""
+        lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+        if order is not None:
+            lengths, texts = lengths[order], [texts[index] for index in order.tolist()]
+        return cls(np.frombuffer(b''.join(texts), np.uint8), np.append(0, np.cumsum(lengths)))
 
     @classmethod
     def blank(cls, count: int) -> 'Texts':

@@ -58,8 +58,9 @@ def annotations_of(coco: CocoFile, folder: str, files: Sequence[str]) -> Annotat
     is_declared = declared.given & (np.abs(declared.values[:, 0]) <= width)
     counts = np.where(is_declared, declared.values[:, 0], (keypoints[..., 2] > 0).sum(1))
     image_scales = np.vstack([coco.scales, [np.nan] * 2])[coco.image]
-    segmentations, has_mask = pack_segmentations(coco.values('segmentation'), image_scales)
-    crowding = pack_numbers([image.crowd_index for image in coco.images])
+    segmentations, has_mask = pack_segmentations(
+        coco.in_file_order('segmentation'), coco.order, image_scales
+    )
     listed = (_keypoint_names(coco, index) for index in _classes_with_keypoints(coco))
     return Annotations.of(
         'coco',
@@ -72,8 +73,8 @@ def annotations_of(coco: CocoFile, folder: str, files: Sequence[str]) -> Annotat
         keypoint_names=next((names for names in listed if 3 * len(names) == width), []),
         image_ids=pack_ids([image.id for image in coco.images]),
         scales=coco.scales,
-        crowd_index=np.where(crowding.given, crowding.values[:, 0], np.nan),
-        ids=coco.ids,
+        crowd_index=pack_numbers([image.crowd_index for image in coco.images]).values[:, 0],
+        ids=pack_ids(coco.in_file_order('id'))[coco.order],
         classes=coco.classes,
         boxes=corners,
         has_box=coco.boxes.given.copy(),
@@ -108,10 +109,10 @@ def _keypoints_by_name(coco: CocoFile) -> tuple[np.ndarray, list[str]] | None:
         return None
     union = list(dict.fromkeys(name for names in skeletons.values() for name in names))
     shape = len(coco.image), coco.check_keypoint_count(len(union)), 3
-    keypoints, listed = np.zeros(shape, np.float32), coco.values('keypoints')
+    keypoints, listed = np.zeros(shape, np.float32), coco.in_file_order('keypoints')
     for index, names in skeletons.items():
         rows = np.flatnonzero(coco.classes == index)
-        values = pack([listed[row] for row in rows], 3 * len(names)).values
+        values = pack([listed[at] for at in coco.order[rows]], 3 * len(names)).values
         if names and len(set(names)) == len(names):
             with np.errstate(over='ignore'):
                 columns = list(map(union.index, names))

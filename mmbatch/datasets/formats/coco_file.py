@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -57,6 +58,7 @@ class CocoFile:
 
     Attributes:
         image: (M,), the index in ``images`` of each annotation's image, or -1.
+        order: (M,), each annotation's position in the file.
     """
 
     def __init__(self, path: str, exact_ids: bool = False) -> None:
@@ -65,38 +67,38 @@ class CocoFile:
         document = decode(read_bytes(path, MAX_COCO_BYTES), path)
         self.path, self.images, self.categories = path, document.images, document.categories
         self.key: Callable[[Any], Hashable] = _exact_id if exact_ids else plain_id
-        # Fields are packed in the file's order, and sorted as arrays. Visiting the objects in
-        # another order than that of their memory takes several times as long.
-        self._unsorted = document.annotations
-        image = self._indices(self.images, self._unsorted_values('image_id'))
-        self._order = np.argsort(image, kind='stable')
-        self.image = image[self._order]
+        # Fields are packed in the file's order, and sorted as arrays. Visiting the entries in any
+        # other order than their memory's takes several times as long.
+        self._entries = document.annotations
+        image = self._indices(self.images, self.in_file_order('image_id'))
+        self.order = np.argsort(image, kind='stable')
+        self.image = image[self.order]
 
     @cached_property
     def annotations(self) -> list[Any]:
-        return [self._unsorted[index] for index in self._order.tolist()]
+        return [self._entries[index] for index in self.order.tolist()]
 
-    def values(self, field: str) -> list[Any]:
-        return list(map(self._unsorted_values(field).__getitem__, self._order.tolist()))
+    def in_file_order(self, field: str) -> list[Any]:
+        return list(map(attrgetter(field), self._entries))
+
+    def where(self, field: str, test: Callable[[Any], bool]) -> np.ndarray:
+        """Return a mask of the annotations whose ``field`` passes a test."""
+        values = self.in_file_order(field)
+        return np.fromiter(map(test, values), bool, len(values))[self.order]
 
     def flags(self, field: str) -> np.ndarray:
-        values = self._unsorted_values(field)
+        values = self.in_file_order(field)
         if values.count(...) == len(values):
             return np.zeros(len(values), bool)
-        return np.array([value in _TRUE for value in values], bool)[self._order]
+        return self.where(field, _TRUE.__contains__)
 
     def numbers(self, field: str) -> Column:
-        """Return a field that is one number."""
-        return self._sorted(pack_numbers(self._unsorted_values(field)))
-
-    @property
-    def ids(self) -> np.ndarray:
-        return pack_ids(self._unsorted_values('id'))[self._order]
+        return self._sorted(pack_numbers(self.in_file_order(field)))
 
     @cached_property
     def classes(self) -> np.ndarray:
         """(M,), the index in ``categories`` of each annotation's category, or -1."""
-        return self._indices(self.categories, self._unsorted_values('category_id'))[self._order]
+        return self._indices(self.categories, self.in_file_order('category_id'))[self.order]
 
     @cached_property
     def scales(self) -> np.ndarray:
@@ -105,7 +107,7 @@ class CocoFile:
 
     @cached_property
     def boxes(self) -> Column:
-        return self._sorted(pack(self._unsorted_values('bbox'), 4))
+        return self._sorted(pack(self.in_file_order('bbox'), 4))
 
     @cached_property
     def areas(self) -> Column:
@@ -114,7 +116,7 @@ class CocoFile:
     @cached_property
     def keypoints(self) -> Column:
         """The keypoints, with as many values as most annotations have."""
-        listed = self._unsorted_values('keypoints')
+        listed = self.in_file_order('keypoints')
         nested = (points for points in listed if isinstance(points, list) and points)
         lengths = Counter(len(p) * (3 if isinstance(p[0], list) else 1) for p in nested)
         count = self.check_keypoint_count(max(lengths, key=lengths.__getitem__, default=0) // 3)
@@ -127,19 +129,17 @@ class CocoFile:
             )
         return count
 
-    def _unsorted_values(self, field: str) -> list[Any]:
-        return list(map(attrgetter(field), self._unsorted))
-
     def _sorted(self, column: Column) -> Column:
-        order = self._order
-        malformed = np.flatnonzero(np.isin(order, column.malformed)).tolist()
-        return Column(column.values.take(order, 0), column.given[order], malformed)
+        is_malformed = np.zeros(len(self.order), bool)
+        is_malformed[column.malformed] = True
+        malformed = np.flatnonzero(is_malformed[self.order]).tolist()
+        return Column(column.values[self.order], column.given[self.order], malformed)
 
     def _indices(self, entries: Sequence[Any], ids: list[Any]) -> np.ndarray:
         """Return the index of the last entry that has each id, or -1."""
         by_id = {self.key(each.id): i for i, each in enumerate(entries) if each.id is not ...}
         keys = ids if set(map(type, ids)) <= {int} else map(self.key, ids)
-        return np.array([by_id.get(key, -1) for key in keys], np.int64)
+        return np.fromiter(map(by_id.get, keys, repeat(-1)), np.int64, len(ids))
 
 
 def plain_id(id_: object) -> int | str:

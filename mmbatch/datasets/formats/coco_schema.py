@@ -5,6 +5,7 @@ A field takes any value, so that a wrong one can be named later. One that is lef
 
 import codecs
 import json
+import math
 from typing import Any
 
 import msgspec
@@ -17,7 +18,7 @@ class Image(msgspec.Struct, gc=False):
     file_name: Any = ...
     width: Any = ...
     height: Any = ...
-    crowd_index: Any = msgspec.field(default=..., name='crowdIndex')
+    crowd_index: Any = msgspec.field(default=math.nan, name='crowdIndex')
 
 
 class Category(msgspec.Struct, gc=False):

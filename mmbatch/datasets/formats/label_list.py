@@ -20,6 +20,7 @@ from mmbatch.storage.text import (
     unquote_cell,
 )
 
+_MAX_LINE_LENGTH = 65_536
 # Patterns for a column's name in lower case and without punctuation, the best first.
 _FILE_NAMES = (
     'file',
@@ -43,7 +44,7 @@ _FLAGS = {'1': True, 'true': True, 'yes': True, '0': False, 'false': False, 'no'
 _SUFFIX = '|'.join(map(re.escape, ALL_SUFFIXES))
 # A path may hold any separator, so it is the image's suffix that marks where it ends.
 _ENTRY = re.compile(rf"""(["']?)\s*(.+(?:{_SUFFIX}))\s*?\1([\s,;|]+)(.+)""", re.IGNORECASE)
-_NAMES_AN_IMAGE = re.compile(rf"""\w.*(?:{_SUFFIX})\s*["']?([\s,;|]|$)""", re.IGNORECASE)
+_NAMES_AN_IMAGE = re.compile(rf"""\W*\w.*(?:{_SUFFIX})\s*["']?([\s,;|]|$)""", re.IGNORECASE)
 _NAMES_A_FILE = re.compile(r"""\.[a-z]\w{1,3}["']?([\s,;|]|$)""", re.IGNORECASE)
 _SEVERAL_COLUMNS = re.compile(r'.*[\t;|].*|[\d.]+(\s+[\d.]+)+')
 #: What spreadsheets, pandas, R and databases write where a value is missing.
@@ -124,6 +125,8 @@ def parse_label_list(path: str, folder: str, advice: str = '') -> LabelList:
     """Read the list at ``path``. ``advice`` says what to do if its images aren't in ``folder``."""
     check_file(path, MAX_LIST_BYTES)
     lines = [(number, line) for number, line in read_lines(path) if strip_empty_cells(line)]
+    if long := next((number for number, line in lines if len(line) > _MAX_LINE_LENGTH), None):
+        raise InputError(f'Line {long} of {path} has more than {_MAX_LINE_LENGTH:,} characters.')
     first = next((i for i, (_, line) in enumerate(lines) if _is_a_row(line)), len(lines))
     above, header = lines[:first], None
     files = ListedFiles(folder)
@@ -175,7 +178,7 @@ def _is_a_row(line: str) -> bool:
     if line.lstrip().startswith('#'):
         is_comment = line.lstrip().startswith('# ')
         return not is_comment and bool(_ENTRY.fullmatch(strip_empty_cells(line)))
-    return bool(_NAMES_AN_IMAGE.search(line))
+    return bool(_NAMES_AN_IMAGE.match(line))
 
 
 def _rows(

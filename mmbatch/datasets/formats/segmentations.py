@@ -10,40 +10,54 @@ import numpy as np
 
 from mmbatch.datasets.formats.annotations import Segmentation, Texts
 
-_DIGITS_AS_0 = bytes.maketrans(b'123456789', b'000000000')
-#: A coordinate of ten million or more, which pycocotools would try to draw.
-_HUGE = b',00000000', b'[00000000'
+_NUMBERS_AND_SPACES = b'0123456789.- \t\r\n'
 #: What is left of polygons of three or more points each, without their numbers.
 _POLYGONS = re.compile(rb'\[\[,,,,,(?:,,)*\](?:,\[,,,,,(?:,,)*\])*\]')
 _EMPTY = (b'', b'[]', b'null')
 _COMPRESSED_COUNTS = re.compile('[0-o]+')
-_CHUNK_SIZE = 4096
+_CHUNK_SIZE = 512
 _NONE, _VALID, _OTHER = range(3)
 
 
-def pack_segmentations(texts: list[Any], scales: np.ndarray) -> tuple[Texts, np.ndarray]:
+def pack_segmentations(
+    texts: list[Any], order: np.ndarray, scales: np.ndarray
+) -> tuple[Texts, np.ndarray]:
     """Return the segmentations, in the form that mmdet takes, and a mask of the valid ones.
 
-    ``texts`` are buffers of JSON, and ``scales`` has the (width, height) of each one's image.
+    Args:
+        texts: Buffers of JSON.
+        order: The index in ``texts`` of each row of the result.
+        scales: The (width, height) of each row's image.
     """
     classify = lru_cache(maxsize=2**16)(_classify)
-    kinds = bytearray()
+    found = bytearray()
     for start in range(0, len(texts), _CHUNK_SIZE):
-        joined = b'\0'.join(texts[start : start + _CHUNK_SIZE]).translate(_DIGITS_AS_0, b'- \t\r\n')
-        for number in _HUGE:
-            joined = joined.replace(number, b'?')
-        kinds.extend(map(classify, joined.translate(None, b'0.').split(b'\0')))
-    is_valid = np.frombuffer(kinds, np.uint8) == _VALID
-    for row in np.flatnonzero(np.frombuffer(kinds, np.uint8) == _OTHER).tolist():
+        joined = _without_huge_numbers(bytearray(b'\0').join(texts[start : start + _CHUNK_SIZE]))
+        found.extend(map(classify, bytes(joined.translate(None, _NUMBERS_AND_SPACES)).split(b'\0')))
+    kinds = np.frombuffer(found, np.uint8)[order]
+    is_valid = kinds == _VALID
+    for row in np.flatnonzero(kinds == _OTHER).tolist():
         try:
-            given = json.loads(bytes(texts[row]).decode())
+            given = json.loads(bytes(texts[order[row]]).decode())
             mended = _mended(given, scales[row].tolist())
         except (ValueError, RecursionError, OverflowError):
             continue
         is_valid[row] = mended is not None
         if mended is not None and mended is not given:
-            texts[row] = json.dumps(mended).encode()
-    return Texts.of_bytes(texts), is_valid
+            texts[order[row]] = json.dumps(mended).encode()
+    return Texts.of_bytes(texts, order), is_valid
+
+
+def _without_huge_numbers(text: bytearray) -> bytearray:
+    """Put a ? into each number of ten million or more, which pycocotools would try to draw."""
+    codes = np.frombuffer(text, np.uint8)
+    starts_a_run = codes - ord('0') < 10
+    for length in (1, 2, 4):
+        starts_a_run = starts_a_run[:-length] & starts_a_run[length:]
+    at = np.flatnonzero(starts_a_run)
+    before = codes[at - 1]
+    codes[at[(before - ord('0') >= 10) & (before != ord('.'))]] = ord('?')
+    return text
 
 
 def _classify(brackets: bytes) -> int:

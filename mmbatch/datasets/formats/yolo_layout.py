@@ -225,10 +225,11 @@ def _listed_images(path: str, images: str | None) -> Iterator[str]:
     for number, line in read_lines(path):
         if (line := line.strip().strip('"')).startswith('#'):
             continue
-        if not (found := files.find_as_written(line) or files.find_ending(line)):
+        found = files.find_as_written(line) or files.find_ending(line)
+        if not (found and found.lower().endswith(ALL_SUFFIXES)):
             raise InputError(
-                f'Line {number} of {path} names {line:.200}, which is not in {files.root}. Remove '
-                "the line, or give the images' folder as the source's `images`."
+                f'Line {number} of {path} names {line:.200}, which is no image in {files.root}. '
+                "Remove the line, or give the images' folder as the source's `images`."
             )
         yield os.path.normpath(os.path.join(files.root, found))
 

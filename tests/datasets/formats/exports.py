@@ -30,6 +30,7 @@ def write(root, files):
             content = json.dumps(content)
         content = content.encode() if isinstance(content, str) else content
         (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).unlink(missing_ok=True)  # Overwriting a file waits for the disk.
         (root / name).write_bytes(JPEG if content is None else content)
     return root
 

@@ -53,11 +53,12 @@ JUNK = [
     *b'null NaN -Infinity true [] {} [[]] [{}] [1] {"a":1} "" "a" "1" "\\ud800" "\\u0000"'.split(),
     *b'0 -1 2 0.5 1e38 1e308 1e999 nan , ; : " < > &a; *a &a ? #'.split(),
     *b'\xff \0 \xc2\xb2 utf-7 big5'.split(),
-    *(b'', b' ', b'\n', b'9' * 30, b'9' * 5000, b'[' * 3000, b'<a>' * 3000, b'a.' * 3000),
+    *(b'', b' ', b'\n', b'9' * 30, b'9' * 5000, b'[\n' * 1100, b'<a>' * 3000, b'a.' * 3000),
 ]
 
 
 def damaged(data, rng):
+    data = data.encode() if isinstance(data, str) else data
     for _ in range(rng.randint(1, 3)):
         # Mostly a whole value is replaced, so that the file can still be parsed.
         values = [each.span() for each in re.finditer(rb'(?<=: )("\w*"|\[[^][]*\])|[\w.]+', data)]
@@ -87,9 +88,8 @@ def test_a_damaged_export_gives_a_result_or_a_clear_error(tmp_path, format):
     rng, outcomes = random.Random(0), set()
     write(tmp_path, others)
     for _ in range(ROUNDS):
-        write(tmp_path, files)
-        for name in rng.sample(list(files), rng.randint(1, min(2, len(files)))):
-            (tmp_path / name).write_bytes(damaged((tmp_path / name).read_bytes(), rng))
+        chosen = rng.sample(list(files), rng.randint(1, min(2, len(files))))
+        write(tmp_path, files | {name: damaged(files[name], rng) for name in chosen})
         try:
             split = find_split(tmp_path / path, 'train', background=format == 'background')
             files_read(split)
