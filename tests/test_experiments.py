@@ -1,4 +1,5 @@
 import gzip
+import json
 import re
 import struct
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.experiments import partial_labels, unlabelled
 from benchmarks.experiments.__main__ import main
 from benchmarks.experiments.data import write_splits
 from benchmarks.experiments.report import speed_up, time_to_reach, write_report
@@ -163,3 +165,41 @@ def test_the_time_to_an_accuracy_lies_between_the_runs_around_it():
 def test_a_folder_without_the_files_is_named(tmp_path, capsys):
     assert main(['long_tail', str(tmp_path), '--page', str(tmp_path / 'page.md')]) == 1
     assert str(tmp_path / 'train-labels-idx1-ubyte.gz') in capsys.readouterr().err
+
+
+@pytest.mark.parametrize('lacking', [False, True])
+def test_a_source_of_scenes_labels_only_its_classes_and_may_lack_the_others(idx, tmp_path, lacking):
+    partial_labels.write_data_files(
+        tmp_path, partial_labels.write_scenes(idx, tmp_path, 9, lacking)
+    )
+    for name, (_, classes) in partial_labels.SCENE_SOURCES.items():
+        own, full = (
+            [
+                (one['category_id'], one['bbox'])
+                for one in json.loads(file.read_text())['annotations']
+            ]
+            for file in (tmp_path / f'{name}.json', tmp_path / f'{name}-full.json')
+        )
+        assert own == [one for one in full if one[0] in classes]
+        assert (own == full) == lacking
+
+
+def test_the_unlabelled_experiment_fills_with_the_masked_model_and_reuses_runs(idx, tmp_path):
+    pytest.importorskip('mmdet')
+    root = tmp_path / 'lacking'
+    partial_labels.write_data_files(root, partial_labels.write_scenes(idx, root, 6, lacking=True))
+    study = unlabelled.Study('lacking', idx, tmp_path, 'val')
+    study.cfg.merge_from_dict({'train_cfg.max_epochs': 1, EPOCH_SIZE: 8, 'param_scheduler': None})
+    assert 0 <= study.run('filled', 1)['AP'] <= 1
+    finished = {path: path.stat().st_mtime_ns for path in root.glob('*/result.json')}
+    assert {path.parent.name for path in finished} == {'masked-val-seed1', 'filled-val-seed1'}
+    study.run('masked', 1)
+    assert finished == {path: path.stat().st_mtime_ns for path in root.glob('*/result.json')}
+
+
+def test_an_arm_that_misses_its_target_is_marked():
+    aps = {'naive': [0.4], 'masked': [0.61], 'filled': [0.68], 'full': [0.8]}
+    rows = unlabelled.table('scenes', aps).splitlines()
+    assert rows[3].endswith('| 52% |') and rows[4].endswith('| 70%, **short** of 75% |')
+    rows = unlabelled.table('lacking', {**aps, 'filled': [0.79]}).splitlines()
+    assert rows[3].endswith('| 0.190, **over** 0.02 |') and rows[4].endswith('| 0.010 |')

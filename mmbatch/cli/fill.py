@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     print_filled(count_boxes(found, classes), [path for one in found for path in one.damaged])
     missing_chars: set[str] = set()
     if draw_least_certain(found, classes, picture := folder / 'least-certain.png', missing_chars):
-        print(f'\nLook at {picture}. If many of its boxes are wrong, raise --min-score.')
+        print(f'\nLook at {picture}. If most of its boxes are wrong, raise --min-score.')
     if missing_chars:
         print(font_note(missing_chars))
     print(f'To train on these labels, use --data {data_file}')

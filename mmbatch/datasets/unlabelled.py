@@ -172,7 +172,7 @@ def unknown_parts_error(transform: object) -> InputError:
         f"The sources label different classes, and mmbatch can't tell from which sources "
         f'{getattr(transform, "__name__", type(transform).__name__)} takes the images that it '
         "mixes in. Use mmdet's CachedMosaic or CachedMixUp, or a transform with get_indexes inside "
-        f'MultiImageMixDataset. {ANNOTATES_ALL}'
+        f'MultiImageMixDataset. If it mixes in no other image, rename it. {ANNOTATES_ALL}'
     )
 
 

@@ -55,6 +55,7 @@ def rtmdet(folder, data=None, name='rtmdet_l'):
         'work_dir': str(folder / 'work'),
         'randomness': dict(seed=3),
         'param_scheduler': None,
+        'optim_wrapper.paramwise_cfg': None,
         'model.backbone': dict(widen_factor=0.0625, deepen_factor=0.1, norm_cfg=norm),
         'model.neck': dict(in_channels=[16, 32, 64], out_channels=8, num_csp_blocks=1),
         'model.neck.norm_cfg': norm,

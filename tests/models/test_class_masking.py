@@ -206,6 +206,19 @@ def test_only_the_loss_of_a_masked_sample_changes_and_the_hooks_leave_no_trace(f
     assert not any(one._forward_hooks or one._forward_pre_hooks for one in model.modules())
 
 
+def test_the_mask_reaches_a_model_inside_distributed_data_parallel(tmp_path):
+    model = build('atss/atss_r50_fpn_1x_coco')
+    store = torch.distributed.FileStore(str(tmp_path / 'store'), 1)
+    torch.distributed.init_process_group('gloo', store=store, rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        with ClassMasking(model).step():
+            model.parse_losses(wrapped(**batch([0], [0]), mode='loss'))[0].backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert model.bbox_head.atss_cls.bias.grad.bool().tolist() == [False, True, True]
+
+
 def test_yolox_does_not_learn_that_an_unlabelled_object_is_no_object():
     def objectness_gradient(unlabelled):
         model = build('yolox/yolox_s_8xb8-300e_coco')

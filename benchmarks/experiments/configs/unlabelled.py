@@ -45,7 +45,7 @@ loader = dict(num_workers=0, persistent_workers=False, pin_memory=False)
 train_dataloader = dict(
     **loader,
     batch_size=8,
-    sampler=dict(type='mmbatch.MultiSourceSampler', epoch_size=1600),
+    sampler=dict(type='mmbatch.MultiSourceSampler', epoch_size=1280),
     dataset=dict(pipeline=[*load, mosaic, dict(**resize, scale=(2 * side, 2 * side)), *finish]),
 )
 test_pipeline = [

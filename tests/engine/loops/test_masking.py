@@ -1,0 +1,94 @@
+"""Unlabelled classes stay out of the loss in whole runs."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS, LOOPS
+from mmengine.runner import EpochBasedTrainLoop
+
+from mmbatch.engine.checkpoint.reading import read_checkpoint
+from mmbatch.errors import InputError
+from tests.harness.in_process import train
+from tests.harness.partial_sources import CLASSES, SOURCES, rtmdet, write_sources
+from tests.harness.same import assert_same
+
+pytest.importorskip('mmdet')
+
+
+@HOOKS.register_module()
+class LearnedClasses(Hook):
+    """Notes each sample's source, with the classes whose logits get a gradient there."""
+
+    def __init__(self, rebuilds=False):
+        self.rebuilds = rebuilds
+
+    def before_run(self, runner):
+        LearnedClasses.seen, LearnedClasses.logits = [], []
+        runner.model.bbox_head.rtm_cls[0].register_forward_hook(self.keep)
+
+    @staticmethod
+    def keep(layer, args, logits):
+        if logits.requires_grad:
+            logits.retain_grad()
+            LearnedClasses.logits.append(logits)
+
+    def before_train_epoch(self, runner):
+        if self.rebuilds and runner.epoch == 1:
+            runner.train_loop.dataloader = runner.build_dataloader(runner.cfg.train_dataloader)
+
+    def after_train_iter(self, runner, batch_idx, data_batch, outputs):
+        learned = self.logits.pop().grad.abs().sum((2, 3)) > 0
+        for sample, row in zip(data_batch['data_samples'], learned, strict=True):
+            names = [name for name, is_learned in zip(CLASSES, row, strict=True) if is_learned]
+            self.seen.append((sample.source_name, names))
+
+
+@pytest.fixture
+def cfg(tmp_path):
+    cfg = rtmdet(tmp_path, write_sources(tmp_path))
+    cfg.custom_hooks.append(dict(type='LearnedClasses'))
+    cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
+    return cfg
+
+
+def assert_each_source_teaches_only_its_classes():
+    labelled = [(source, names) for source, names in LearnedClasses.seen if source != 'empty']
+    assert {source for source, _ in labelled} == {'cats', 'kittens', 'pets'}
+    assert all(names == SOURCES[source][1] for source, names in labelled)
+
+
+def test_a_run_masks_by_default_resumes_exactly_and_stores_no_trace(cfg):
+    whole = train(cfg, launched=True)
+    assert_each_source_teaches_only_its_classes()
+    assert ('empty', list(CLASSES)) in LearnedClasses.seen
+    resumed = train(cfg, Path(cfg.work_dir, 'iter_1.pth'), launched=True)
+    assert_same(resumed.model.state_dict(), whole.model.state_dict())
+
+    stored = read_checkpoint(str(Path(cfg.work_dir, 'iter_4.pth')))
+    assert stored['state_dict'].keys() == whole.model.state_dict().keys()
+    assert 'mmbatch' not in str(whole.cfg.model) and 'unlabelled' not in stored['meta']['cfg']
+    (ema,) = [hook.ema_model for hook in whole.hooks if hasattr(hook, 'ema_model')]
+    for model in (whole.model, ema.module):
+        assert not (model._forward_pre_hooks or model.bbox_head._forward_hooks)
+
+
+def test_a_rebuilt_loader_is_masked_too_and_so_is_half_precision(cfg):
+    cfg.custom_hooks[1:] = [dict(type='LearnedClasses', rebuilds=True)]
+    with torch.autocast('cpu', torch.bfloat16, cache_enabled=False):
+        train(cfg, launched=True)
+    del LearnedClasses.seen[:8]
+    assert_each_source_teaches_only_its_classes()
+
+
+def test_a_head_or_a_loop_that_cannot_mask_is_refused_before_the_first_step(cfg):
+    LOOPS.register_module('OwnLoop', force=True, module=type('OwnLoop', (EpochBasedTrainLoop,), {}))
+    own_loop = cfg.copy()
+    own_loop.train_cfg = {**cfg.train_cfg, 'type': 'OwnLoop'}
+    with pytest.raises(InputError, match=r'OwnLoop.*annotates: all'):
+        train(own_loop, launched=True)
+    cfg.model.bbox_head.loss_cls.activated = True
+    with pytest.raises(InputError, match=r'RTMDetSepBNHead.*annotates: all'):
+        train(cfg, launched=True)
+    assert not list(Path(cfg.work_dir).glob('*.pth'))
