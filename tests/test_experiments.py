@@ -188,11 +188,11 @@ def test_the_unlabelled_experiment_fills_with_the_masked_model_and_reuses_runs(i
     pytest.importorskip('mmdet')
     root = tmp_path / 'lacking'
     partial_labels.write_data_files(root, partial_labels.write_scenes(idx, root, 6, lacking=True))
-    study = unlabelled.Study('lacking', idx, tmp_path, 'val')
+    study = unlabelled.Study('lacking', idx, tmp_path, 'test')
     study.cfg.merge_from_dict({'train_cfg.max_epochs': 1, EPOCH_SIZE: 8, 'param_scheduler': None})
     assert 0 <= study.run('filled', 1)['AP'] <= 1
     finished = {path: path.stat().st_mtime_ns for path in root.glob('*/result.json')}
-    assert {path.parent.name for path in finished} == {'masked-val-seed1', 'filled-val-seed1'}
+    assert {path.parent.name for path in finished} == {'masked-test-seed1', 'filled-test-seed1'}
     study.run('masked', 1)
     assert finished == {path: path.stat().st_mtime_ns for path in root.glob('*/result.json')}
 
