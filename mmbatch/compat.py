@@ -23,7 +23,8 @@ def apply() -> None:
 
     Call it before importing a host's models. The workarounds let most of those run without mmcv's
     compiled operators, let ``torch.load`` read MMEngine's checkpoints safely, fix two faults under
-    NumPy 2, and accept annotation files with a byte order mark. Spawned workers apply them too.
+    NumPy 2, accept annotation files with a byte order mark, and let one-stage pose models train on
+    a batch with nobody in it. Spawned workers apply them too.
 
     Example:
         >>> import torch
@@ -38,6 +39,7 @@ def apply() -> None:
     checkpoints.allow_mmengine_checkpoints()
     mmpose.fix_xtcocotools_masks()
     when_imported('mmcv', mmcv.fix_negative_hues)
+    when_imported('mmpose.models.heads.hybrid_heads', mmpose.allow_batches_without_people)
     for reader in files.JSON_READERS:
         when_imported(reader, files.accept_byte_order_marks)
     # A spawned process gets a copy of these settings, and unpickles it before anything else.

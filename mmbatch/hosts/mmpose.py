@@ -1,12 +1,16 @@
 """The table and the workarounds for mmpose, and for xtcocotools, which reads its annotations."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import wraps
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 from mmbatch.errors import InputError
 from mmbatch.hosts.host import Host
+from mmbatch.patching import replaced
 
 HOST = Host(
     'mmpose',
@@ -80,3 +84,54 @@ def fix_xtcocotools_masks() -> None:
 
     if find_spec('xtcocotools') is not None and not np.__version__.startswith('1.'):
         vars(np).setdefault('NPY_OWNDATA', 0x0004)  # NPY_ARRAY_OWNDATA in NumPy's C interface
+
+
+def allow_batches_without_people(heads: ModuleType) -> None:
+    """Let the heads of YOLOX-Pose and RTMO train on a batch of background images.
+
+    On such a batch, their auxiliary targets fail, and RTMO logs a number where a tensor is needed.
+    They also leave their keypoint branches without a gradient, which stops a run on several ranks.
+    """
+    for name in ('YOLOXPoseHead', 'RTMOHead'):
+        if (head := getattr(heads, name, None)) and not hasattr(head.loss, 'takes_backgrounds'):
+            head.loss = _with_backgrounds(head.loss)
+            if name == 'RTMOHead':
+                classifier = heads.rtmo_head.DCC
+                classifier.forward_train = _with_one_positive(classifier.forward_train)
+
+
+def _with_one_positive(forward_train: Callable[..., Any]) -> Callable[..., Any]:
+    """Use the running statistics if a batch has one positive location. BatchNorm needs two."""
+
+    @wraps(forward_train)
+    def patched(classifier: Any, pose_feats: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for layer in classifier.pose_to_kpts.modules() if len(pose_feats) == 1 else ():
+                stack.enter_context(replaced(layer, 'training', False))
+            return forward_train(classifier, pose_feats, *args, **kwargs)
+
+    return patched
+
+
+def _with_backgrounds(loss: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    import torch
+
+    @wraps(loss)
+    def patched(head: Any, feats: Any, batch_data_samples: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(len(sample.gt_instance_labels) for sample in batch_data_samples):
+            losses = loss(head, feats, batch_data_samples, *args, **kwargs)
+        else:
+            outputs: list[Any] = []
+            with (
+                replaced(head, 'use_aux_loss', False),
+                head.head_module.register_forward_hook(lambda *call: outputs.extend(call[2])),
+            ):
+                losses = loss(head, feats, batch_data_samples, *args, **kwargs)
+            used = [*head.parameters(), *(level for levels in outputs for level in levels)]
+            losses['loss_bbox'] = sum(tensor.flatten()[0].float() * 0 for tensor in used)
+        if isinstance(count := losses.get('num_samples'), float):
+            losses['num_samples'] = feats[0].new_tensor(count, dtype=torch.float32)
+        return losses
+
+    vars(patched)['takes_backgrounds'] = True
+    return patched

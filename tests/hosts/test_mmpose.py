@@ -7,7 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from mmengine.registry import MODELS, init_default_scope
+from mmengine.structures import InstanceData
 
+from mmbatch import compat
 from mmbatch.engine.launcher import load_config
 from mmbatch.report.display.image_grid import draw_step
 from mmbatch.report.display.panels import describe_step
@@ -93,3 +96,25 @@ def test_inspect_shows_how_far_the_sampler_of_the_host_is_from_its_ratio(tmp_pat
     told = ' '.join(finding['text'] for finding in summarise(cfg)['findings'])
     assert '75.0% in place of 60.0%' in told
     assert "mmpose's sampler" in told
+
+
+@pytest.mark.parametrize('recipe', ['rtmo-s', 'yoloxpose-s'])
+def test_a_batch_of_backgrounds_gives_every_weight_of_a_one_stage_model_a_gradient(
+    recipe, tmp_path, real_data
+):
+    compat.apply()
+    from mmpose.structures import PoseDataSample
+
+    init_default_scope('mmpose')
+    cfg = load_config(pose_config(tmp_path, recipe, real_data))
+    model = MODELS.build(cfg.model)
+    model.head.use_aux_loss = True  # As after the mode switch.
+    nobody = [PoseDataSample(gt_instance_labels=InstanceData()) for _ in range(2)]
+    loss, _ = model.parse_losses(model.loss(torch.rand(2, 3, 64, 64), nobody))
+    loss.backward()
+    assert loss > 0 and model.head.use_aux_loss
+    # On several ranks, DistributedDataParallel waits for all of them.
+    assert [name for name, weight in model.named_parameters() if weight.grad is None] == []
+    if recipe == 'rtmo-s':  # One small person among them may get a single positive location.
+        inputs = torch.rand(1, 32), torch.tensor([[8.0, 8, 16, 16]]), torch.zeros(1, 2)
+        assert model.head.dcc.forward_train(*inputs)[0].isfinite().all()
