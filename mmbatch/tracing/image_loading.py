@@ -13,9 +13,10 @@ import numpy as np
 from mmbatch.context import current_sample
 from mmbatch.errors import DamagedFileError, InputError, ReadError
 from mmbatch.ops.lazy.image import LazyImage
-from mmbatch.ops.lazy.layers import Deferred, Pixels, Window
+from mmbatch.ops.lazy.layers import Deferred, Pixels
 from mmbatch.storage.cached_images import ImageFile, ImageLoader, open_image
 from mmbatch.storage.file_reading import Backend
+from mmbatch.storage.image_cache import Select
 from mmbatch.storage.images import is_cut_short_jpeg, is_damaged, upright_jpeg_size
 from mmbatch.tracing.sample import Results, has_aliases, make_real
 
@@ -96,14 +97,14 @@ def _deferred_image(file: ImageFile) -> LazyImage | None:
         except ReadError:
             return None  # Decoding it now tries again.
 
-    def crop(window: Window, decoded: np.ndarray | None) -> np.ndarray:
+    def checked(select: Select, decoded: np.ndarray | None) -> np.ndarray:
         if decoded is None or decoded.shape[1::-1] != size:
             raise InputError(
                 f'{file.path} changed while it was read, or its header has the wrong size.'
             )
-        return window.of(decoded)
+        return select(decoded)
 
-    def read(window: Window) -> np.ndarray:
-        return file.pixels(partial(crop, window))
+    def read(select: Select) -> np.ndarray:
+        return file.pixels(partial(checked, select))
 
     return LazyImage(Deferred(size, read)) if size else None

@@ -177,10 +177,25 @@ class Pixels:
 
 @dataclass
 class Deferred:
-    """An image file that is decoded only if a part of it is rendered."""
+    """An image file that is decoded, or read from the cache, only if a part of it is rendered.
+
+    Attributes:
+        read: Takes a function, and returns its result for the whole image. That result is copied
+            if the image may be overwritten afterwards.
+    """
 
     size: tuple[int, int]
-    render: Callable[[Window], np.ndarray]
+    read: Callable[[Callable[[np.ndarray], np.ndarray]], np.ndarray]
+
+    def render(self, window: Window) -> np.ndarray:
+        return self.read(window.of)
+
+    def draw(self, window: Window, out: np.ndarray) -> None:
+        def paste(image: np.ndarray) -> np.ndarray:
+            out[...] = window.of(image)
+            return out[:0]  # There is nothing left to copy.
+
+        self.read(paste)
 
 
 @dataclass
