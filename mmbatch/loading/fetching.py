@@ -8,6 +8,7 @@ from itertools import chain, count, islice
 from typing import Any
 
 import torch
+from mmengine.dataset import worker_init_fn
 from torch.utils.data import DataLoader
 
 from mmbatch.context import BatchInfo, Step
@@ -41,6 +42,8 @@ class Fetcher:
         self._loader = DataLoader(
             dataset, batch_sampler=self._batch_sampler, collate_fn=collate, **options
         )
+        init = self._loader.worker_init_fn
+        self._only_seeds_workers = getattr(init, 'func', init) in (None, worker_init_fn)
         shield_workers(self._loader)
 
     def fetch(
@@ -54,6 +57,8 @@ class Fetcher:
         requests = _requests(plan, epoch, start, endless, sent, reads_recent, stride)
         self._batch_sampler.requests = (one._replace(pass_number=number) for one in requests)
         self._generator.manual_seed(make_key(plan.seed, 'workers', plan.rank, epoch))
+        if workers and self._only_seeds_workers:  # Other code could change a worker's dataset.
+            self._dataset.warm_up(epoch)
         with inherited_by_workers(self._dataset._cache):
             results = iter(self._loader)
         try:

@@ -161,6 +161,16 @@ class PlannedDataset(Dataset[Any]):
         if self._stamps is None and self._cache is not None and self.reads_recent:
             self._stamps = RecentStamps(is_shared=in_flight > 0)
 
+    def warm_up(self, epoch: int) -> None:
+        """Do the work of a worker's first batch now, so that forked workers share the results.
+
+        That work reads thousands of objects. Python writes to each object that it reads, so every
+        worker would get its own copy of several megabytes.
+        """
+        self._seeder = SampleSeeder(self.dataset, epoch)
+        if self._settings.swap and self._traced is None:
+            self._traced = swapped_dataset(self.dataset)
+
     def end_pass(self, pass_number: int) -> None:
         """End the threads that read ahead for a pass in this process, and drop their bytes."""
         if (read_ahead := self._read_ahead.pop(pass_number, None)) is not None:

@@ -39,6 +39,7 @@ def swapped_dataset(dataset: Any) -> Any:
     verdicts = _verdicts(dataset)
     if all(reason for _, reason in verdicts):
         return dataset
+    untested_classes(dataset)  # Hash them now, and not in each worker that is forked later.
     shortcuts = Shortcuts(
         only_tested_code=not any(reason for _, reason in verdicts)
         and not any(why_untested(inner, *DATASET_METHODS) for inner in iter_datasets(dataset)),
@@ -209,6 +210,7 @@ def _make_dataset_proxy(
             methods |= traced_methods(cls, 'get_data_info')
         swap = _by_identity(lambda p: _make_pipeline_proxy(p, swapper, returns_lazy), limit=16)
         methods['pipeline'] = attribute_view('pipeline', swap)
+        swap(dataset.pipeline)
     for inner in wrapper_chain(dataset)[1:2] or concat_parts(dataset):
         proxy_of(inner)
     for transform in own_transforms(dataset) if 'pipeline' in methods else ():
