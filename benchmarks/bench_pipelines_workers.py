@@ -48,7 +48,8 @@ def memory_figure():
     dataset.pipeline += [dict(type='RandomFlip', prob=0.5), dict(type='PackDetInputs')]
     cfg.train_cfg.image_cache_gb, cfg.custom_hooks = 0, []
     with launched(cfg, batch_size=64, **workers) as (ours, dataset):
-        peer = owned_mb(DataLoader(dataset, 64, True, collate_fn=len, **workers))
+        options = dict(collate_fn=len, worker_init_fn=ours.worker_init_fn, **workers)
+        peer = owned_mb(DataLoader(dataset, 64, True, **options))
         ours.collate_fn = len
         mine = owned_mb(ours)
     work = 'Memory of 8 workers, 100,000 images'

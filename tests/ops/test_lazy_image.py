@@ -11,6 +11,7 @@ from mmbatch.ops.lazy.image import LazyImage, rendered
 from mmbatch.ops.lazy.layers import (
     Blended,
     Canvas,
+    Deferred,
     Pixels,
     Recolored,
     Sliced,
@@ -63,7 +64,8 @@ def random_layers(draws, depth, size):
     kind = draws.choice(['paste', 'paste', 'warp', 'resize', 'mirror', 'blend', 'recolor', 'slice'])
     if not depth:
         pixels = cv2.resize(draws.integers(0, 256, (3, 3, 3), np.uint8), size)
-        return Pixels(pixels), pixels
+        deferred = Deferred(size, lambda select: select(pixels).copy())
+        return deferred if draws.random() < 0.5 else Pixels(pixels), pixels
     if kind == 'paste':
         pasted, board = [], np.full((height + 300, width + 300, 3), color, np.uint8)
         for _ in range(draws.integers(4)):

@@ -172,6 +172,18 @@ def test_a_patch_is_kept_even_after_the_stock_code_has_run(folder, monkeypatch, 
     assert_swap_changes_nothing(dataset)
 
 
+def test_a_patch_that_a_workers_init_function_makes_is_kept(folder):
+    dataset = detection(folder, RESIZE, PACK)
+
+    def patch(worker_id):
+        type(dataset.pipeline.transforms[2])._resize_seg = lambda self, results: darken(results)
+
+    workers = dict(num_workers=1, worker_init_fn=patch, multiprocessing_context='fork')
+    patched = samples(dataset, 0, swap=False, **workers)
+    assert not torch.equal(patched[0]['inputs'], samples(dataset, 0, swap=False)[0]['inputs'])
+    assert_alike(samples(dataset, 0, **workers), patched)
+
+
 class Darkening:
     """A descriptor that is not callable itself, as many class-based decorators are not."""
 
