@@ -112,10 +112,11 @@ class MultiSourceSampler(IndexSampler):
     ) -> None:
         layout = checked_layout(dataset)
         name_of = partial(source_name, dataset)
+        default_balance: object = 0.0
         if (sources := find_sources(dataset)) is not None:
+            default_balance = sources.catalog.data.balance or 0.0
             if source_ratio is None and temperature is None:
                 source_ratio = sources.source_ratio
-            balance = sources.catalog.data.balance if balance is None else balance
         if (
             source_ratio is not None
             and not concat_parts(wrapper_chain(dataset)[-1])
@@ -128,7 +129,9 @@ class MultiSourceSampler(IndexSampler):
             source_ratio = None
         sizes, names = layout.sizes.tolist(), given_names(dataset)
         weights = source_weights(sizes, source_ratio, temperature, name_of, names)
-        balances = parse_schedule('balance', 0.0 if balance is None else balance, parse_balance)
+        balances = parse_schedule(
+            'balance', default_balance if balance is None else balance, parse_balance
+        )
         balanced = any(balances.values)
         shares = Shares(
             layout,

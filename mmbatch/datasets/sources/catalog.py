@@ -1,23 +1,20 @@
 """Finds the model's classes and keypoints in a data file, and maps each source onto them."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
-from mmbatch.datasets.formats.annotations import Annotations, Task
-from mmbatch.datasets.formats.exports import find_split, find_splits
+from mmbatch.datasets.formats.annotations import Task
 from mmbatch.datasets.formats.reading import task_of
-from mmbatch.datasets.formats.split import Split
 from mmbatch.datasets.sources.data_file import SPLITS, Data, parse_names, read_data_file
-from mmbatch.datasets.sources.indexed import IndexedSplit, load_split
 from mmbatch.datasets.sources.names import NameIndex, did_you_mean, listed, name_key
 from mmbatch.datasets.sources.skeleton import Skeleton, keypoint_names
+from mmbatch.datasets.sources.splits import SourceSplits
 from mmbatch.datasets.sources.tables import NameTable, name_tables
-from mmbatch.errors import InputError, check_choice
+from mmbatch.errors import InputError
 from mmbatch.hosts.mmpose import read_dataset_info
 
 #: The splits in which the default classes and keypoints are found.
@@ -25,7 +22,7 @@ _NAMING_SPLITS = ('train', 'val')
 _WANTED = {'boxes': 'box', 'masks': 'mask', 'keypoints': 'keypoint', 'classification': 'class'}
 
 
-class Catalog:
+class Catalog(SourceSplits):
     """The classes and keypoints of a data file. A split is read when something first needs it.
 
     A source's *own* names are those in its files. ``rename`` turns them into the model's.
@@ -47,56 +44,12 @@ class Catalog:
         keypoints: Sequence[str] | None = None,
         skeleton: Mapping[str, Any] | str | None = None,
     ) -> None:
-        self.data = data = read_data_file(data)
-        if task is not None:
-            check_choice('task', task, get_args(Task))
-        self._task = task
+        super().__init__(data := read_data_file(data), task)
         self._classes = data.classes if classes is None else parse_names(classes, 'classes')
         self._keypoints = (
             data.keypoints if keypoints is None else parse_names(keypoints, 'keypoints')
         )
         self._config_skeleton = json.loads(skeleton) if isinstance(skeleton, str) else skeleton
-        self._exports: dict[str, dict[str, Split]] = {}
-        self._splits: dict[tuple[str, str], Split | None] = {}
-        self._read: dict[Split, IndexedSplit] = {}
-
-    def split(self, source: str, split: str) -> Split | None:
-        """Return where a source keeps a split, or None. Without a test split, it is 'val'."""
-        if (source, split) not in self._splits:
-            with _naming(source):
-                self._splits[source, split] = self._find(source, split)
-        found = self._splits[source, split]
-        return self.split(source, 'val') if found is None and split == 'test' else found
-
-    def sources_with(self, split: str) -> list[str]:
-        check_choice('split', split, SPLITS)
-        return [source for source in self.data.sources if self.split(source, split)]
-
-    def has_split(self, split: str) -> bool:
-        return bool(self.sources_with(split))
-
-    def indexed(self, source: str, split: str) -> IndexedSplit:
-        if (found := self.split(source, split)) is None:
-            raise InputError(f'The source {source!r} has no {split} split.')
-        if found not in self._read:
-            with _naming(source):
-                self._read[found] = load_split(found)
-        return self._read[found]
-
-    def annotations(self, source: str, split: str) -> Annotations:
-        return self.indexed(source, split).annotations
-
-    @property
-    def shares(self) -> dict[str, float] | None:
-        """The share of each source that has a training split, or None to draw them by size."""
-        shares = {source: self.data.sources[source].share for source in self.sources_with('train')}
-        given = {source: share for source, share in shares.items() if share is not None}
-        if given and (missing := [source for source in shares if source not in given]):
-            raise InputError(
-                f'The source {missing[0]!r} has no share, but {next(iter(given))!r} has one. Give '
-                'every source a share or, to draw them by size, give none.'
-            )
-        return given or None
 
     @cached_property
     def task(self) -> Task:
@@ -202,8 +155,8 @@ class Catalog:
         elif entry.annotates == 'all' or entry.background or self.task == 'classification':
             labelled[:] = True
         else:
-            if split != 'train' and self._exists(source, 'train'):
-                labelled |= self.counts(source, 'train', model_labelled=False) > 0
+            if split != 'train':
+                labelled |= self._labelled_in_training(source)
             labelled |= self.counts(source, split, model_labelled=split == 'train') > 0
         return labelled
 
@@ -277,7 +230,7 @@ class Catalog:
         """Refuse a ``rename`` of a name that the source doesn't have, which is likely a typo."""
         rename = self.data.sources[source].rename
         unmatched, own = NameIndex(rename), []
-        for split in (split for split in SPLITS if self._exists(source, split)):
+        for split in (split for split in SPLITS if self.exists(source, split)):
             if not unmatched.names:
                 break
             annotations = self.annotations(source, split)
@@ -303,31 +256,10 @@ class Catalog:
         """Return the table of classes by source and, for a pose model, that of keypoints."""
         return name_tables(self, splits)
 
-    def _find(self, source: str, split: str) -> Split | None:
-        entry = self.data.sources[source]
-        images = entry.images.get(split)
-        path = entry.splits.get(split)
-        if entry.background and split not in entry.splits and split == 'train':
-            path = entry.path
-        if path is not None:
-            return find_split(
-                path, split, images=images, background=entry.background, task=self._task
-            )
-        if entry.path is None or entry.background or split in entry.splits:
-            return None
-        if images is not None:
-            return find_splits(entry.path, images=images, task=self._task).get(split)
-        if source not in self._exports:
-            self._exports[source] = find_splits(entry.path, task=self._task)
-        return self._exports[source].get(split)
-
-    def _exists(self, source: str, split: str) -> bool:
-        return (found := self.split(source, split)) is not None and not found.missing
-
     def _naming_splits_of(self, source: str) -> list[str]:
         if self.data.sources[source].background:
             return []
-        found = [split for split in _NAMING_SPLITS if self._exists(source, split)]
+        found = [split for split in _NAMING_SPLITS if self.exists(source, split)]
         # If none exists, reading a missing one gives the error that says why.
         return found or [split for split in SPLITS if self.split(source, split)][:1]
 
@@ -360,6 +292,15 @@ class Catalog:
         names = self.class_names(source, split)
         return np.array([-1 if n is None else self._class_index.find(n) for n in names], np.int64)
 
+    def _labelled_in_training(self, source: str) -> np.ndarray | bool:
+        try:
+            return self.exists(source, 'train') and self.counts(source, 'train', False) > 0
+        except InputError as error:
+            raise InputError(
+                f'{error} Its training split tells which classes it labels. To do without that '
+                'split, give the source annotates: [CLASS, ...] or annotates: all.'
+            ) from None
+
     def _annotated_class(self, source: str, name: str) -> int:
         """Find a name of ``annotates``, which may be the model's or the source's own."""
         for spelling in filter(None, [name, *self._renamed(source, [name])]):
@@ -380,12 +321,3 @@ def _check_letters(source: str, names: Sequence[str]) -> None:
             f'The source {source!r} has the classes {both[0].upper()!r} and {both[0]!r}. To keep '
             'them apart, list all classes under "classes". To merge them, rename one to the other.'
         )
-
-
-@contextmanager
-def _naming(source: str) -> Iterator[None]:
-    """Put the source's name before an error's message."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f'Source {source!r}: {error}') from None

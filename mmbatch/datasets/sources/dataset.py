@@ -93,6 +93,7 @@ class Sources(BaseDataset):
     task: Task
     #: The sources that have this split.
     datasets: list[Source]
+    _fully_initialized: bool
 
     def __init__(
         self,

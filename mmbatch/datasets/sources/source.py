@@ -1,9 +1,7 @@
 """One split of one source, as a dataset that makes the hosts' records from arrays."""
 
 import copy
-import hashlib
 import os
-import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +14,7 @@ from mmbatch.datasets.sources.tasks import DataMode
 from mmbatch.datasets.unlabelled import note_source
 from mmbatch.plan.ragged import Ragged
 from mmbatch.storage.images import read_image_scale
+from mmbatch.storage.index import hash_of
 
 Record = dict[str, Any]
 #: The parts of the skeleton that mmpose's transforms read from a record.
@@ -83,7 +82,7 @@ class Source(BaseDataset):
         long = ('annotations', '_usable', '_listed')
         state = {name: value for name, value in vars(self).items() if name not in long}
         plain = {name: value for name, value in state.items() if not callable(value)}
-        return hashlib.sha256(pickle.dumps((type(self).__name__, plain))).hexdigest()
+        return hash_of((type(self).__name__, plain))
 
     @property
     def labels(self) -> np.ndarray:

@@ -49,7 +49,8 @@ def name_tables(catalog: 'Catalog', splits: Sequence[str]) -> list[NameTable]:
 
 def _class_table(catalog: 'Catalog', sources: dict[str, list[str]], splits: list[str]) -> NameTable:
     names = ['(images)', *map(_printable, catalog.classes)]
-    header, columns, notes = ['Class'], [], []
+    header, columns = ['Class'], []
+    notes: list[str] = []
     for source, own in sources.items():
         cells = [_class_cells(catalog, source, split) for split in own]
         columns.append([' / '.join(by_split) for by_split in zip(*cells, strict=True)])
