@@ -117,9 +117,9 @@ def test_a_split_that_an_export_lacks_is_an_error_only_when_it_is_used(real_data
 def test_evaluation_needs_no_training_files_if_the_labelled_classes_are_given(data):
     data['sources']['shop']['train'] = '/no/such.json'
     with pytest.raises(InputError, match='such.json does not exist.*annotates'):
-        Sources(data, 'test', classes=['fox'])
+        Sources(data, 'test', task='boxes', classes=['fox'])
     data['sources']['shop']['annotates'] = 'all'
-    assert class_names(Sources(data, 'test', classes=['fox'])) == [['fox']]
+    assert class_names(Sources(data, 'test', task='boxes', classes=['fox'])) == [['fox']]
 
 
 def test_a_source_without_the_labels_of_the_task_is_refused(data):
