@@ -50,7 +50,8 @@ class Filled:
 def write_filled(dataset: Sources, found: Sequence[Filled], folder: Path) -> Path:
     """Write a COCO file for each source that has new boxes, and then the data file to train on."""
     classes = list(dataset.catalog.classes)
-    content = {'classes': classes} | dataset.catalog.data.to_dict() | {'classes': classes}
+    content = dataset.catalog.data.to_dict()
+    content['classes'] = classes
     for filled in (one for one in found if one.boxes):
         name, given = filled.source.source_name, filled.source.annotations
         entry, added = content['sources'][name], sorted({box.label for box in filled.boxes})
@@ -113,7 +114,11 @@ def _write_coco(
         {'file_name': file, 'width': int(width), 'height': int(height)}
         for file, (width, height) in zip(given.files, given.scales, strict=True)
     )
-    lists = {'categories': ({'name': n} for n in names), 'images': images, 'annotations': records}
+    lists: dict[str, Iterable[Record]] = {
+        'categories': ({'name': n} for n in names),
+        'images': images,
+        'annotations': records,
+    }
     with atomic_write(path, '.partial') as temporary, temporary.open('w', encoding='ascii') as file:
         for opening, (key, items) in zip('{,,', lists.items(), strict=True):
             file.write(f'{opening}"{key}": [')

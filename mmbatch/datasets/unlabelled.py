@@ -44,7 +44,7 @@ def maskable_classes(dataset: object) -> np.ndarray | None:
         for source in leaf_datasets(inner)
     ]
     labelled = np.array([source.labelled for source in sources if class_sets_of(source)], bool)
-    maskable = labelled.any(0) & ~labelled.all(0)
+    maskable = np.asarray(labelled.any(0) & ~labelled.all(0))
     return maskable if maskable.any() else None
 
 
