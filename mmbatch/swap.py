@@ -8,6 +8,7 @@ from mmengine.runner import Runner
 
 from mmbatch import compat
 from mmbatch.engine.launch.swaps import swap_parts
+from mmbatch.evaluation.host_metrics import parse_only_on_rank_0
 from mmbatch.hosts.private_names import require_private_names
 from mmbatch.loading.indexed_datasets import use_index
 
@@ -23,4 +24,5 @@ def _from_cfg(cls: type[Runner], cfg: Config) -> Runner:
 require_private_names('launching')
 compat.apply()
 use_index()
+parse_only_on_rank_0()
 Runner.from_cfg = classmethod(_from_cfg)  # type: ignore[assignment, method-assign]

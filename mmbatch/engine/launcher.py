@@ -130,11 +130,13 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
     from mmbatch.engine.checkpoint.hook import use_safe_checkpoint_hooks
     from mmbatch.engine.launch.cpu_runner import CpuRunner
     from mmbatch.engine.launch.swaps import swap_parts
+    from mmbatch.evaluation.host_metrics import parse_only_on_rank_0
     from mmbatch.loading.indexed_datasets import use_index
 
     check_numbers(cfg)
     compat.apply()
     use_index()
+    parse_only_on_rank_0()
     cfg.work_dir = str(work_dir_of(cfg))
     adapted = apply_data(cfg, trains=trains)
     use_source_names(cfg)

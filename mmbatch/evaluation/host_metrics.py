@@ -1,14 +1,60 @@
-"""Prepares mmdet's ``CocoMetric`` for annotation files on which it would miscount or crash."""
+"""Prepares mmdet's ``CocoMetric``: it miscounts some files, and parses each on every rank."""
 
+import shutil
+import tempfile
+import weakref
+from functools import partial, wraps
 from itertools import count
+from types import ModuleType
 from typing import Any
 
+from mmengine.dist import is_main_process
 from mmengine.runner import BaseLoop
 from torch import nn
 
 from mmbatch.datasets.pipelines import pipeline_transforms, with_nested
 from mmbatch.evaluation.by_source import SourceEvaluator
 from mmbatch.hosts import has_class_name
+from mmbatch.patching import replaced, when_imported
+
+
+def parse_only_on_rank_0() -> None:
+    """Let the other ranks put off parsing the metric's file. Only rank 0 computes the scores."""
+    when_imported('mmdet.evaluation.metrics.coco_metric', _wrap_constructor)
+
+
+def _wrap_constructor(module: ModuleType) -> None:
+    cls, stock = module.CocoMetric, module.CocoMetric.__init__
+    if stock.__globals__ is globals():
+        return
+
+    @wraps(stock)
+    def construct(self: object, *args: Any, **kwargs: Any) -> None:
+        if is_main_process() or type(self) is not cls or not hasattr(module, 'COCO'):
+            return stock(self, *args, **kwargs)
+        with replaced(module, 'COCO', partial(_UnparsedCoco, module.COCO)):
+            return stock(self, *args, **kwargs)
+
+    cls.__init__ = construct
+
+
+class _UnparsedCoco:
+    """Turns into ``cls(path)`` when it is first used, as an edited metric or a hook may use it."""
+
+    def __init__(self, cls: type, path: str) -> None:
+        # The file may be a temporary one, so it is kept open.
+        self.pending = cls, open(path, 'rb')  # noqa: SIM115
+        weakref.finalize(self, self.pending[1].close)
+
+    def __getattr__(self, name: str) -> Any:
+        cls, file = self.pending
+        with tempfile.NamedTemporaryFile(suffix='.json') as copy:
+            file.seek(0)
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+            parsed = cls(copy.name)
+        self.__class__, self.__dict__ = type(parsed), vars(parsed)
+        return getattr(self, name)
 
 
 def prepare_host_metrics(loop: BaseLoop) -> None:
@@ -21,7 +67,7 @@ def prepare_host_metrics(loop: BaseLoop) -> None:
             continue
         if metric._coco_api is None:
             _pack_instances(loop.dataloader.dataset)
-        else:
+        elif not isinstance(metric._coco_api, _UnparsedCoco):
             _number_annotations(metric._coco_api)
             _add_missing_classes(metric, loop.runner.model)
 

@@ -1,5 +1,6 @@
 """mmdet's CocoMetric on files as vendors write them. The model finds every object exactly."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from mmengine.structures import InstanceData
 import tests.harness.oracles  # noqa: F401
 from mmbatch.engine.launcher import evaluate
 from mmbatch.errors import InputError
+from mmbatch.evaluation import host_metrics
 from tests.evaluation.test_by_source import config, detection, named, pose
 
 
@@ -101,3 +103,20 @@ def test_an_mpii_source_beside_coco_ones_is_refused_by_name(tmp_path):
     other.update(type='MpiiDataset', ann_file=str(tmp_path / 'mpii.json'))
     with pytest.raises(InputError, match="can't read .*mpii.json.*MpiiDataset"):
         evaluate(config(tmp_path, scope, joiner, [source, other]))
+
+
+def test_other_ranks_parse_the_metrics_file_only_if_it_is_used(tmp_path, monkeypatch, capsys):
+    _, (source, _), _, _ = detection(tmp_path)
+    from mmdet.evaluation import CocoMetric
+
+    host_metrics.parse_only_on_rank_0()
+    file = Path(source['data_root'], source['ann_file'])
+    wanted = CocoMetric(str(file))._coco_api
+    assert 'loading annotations' in capsys.readouterr().out
+    monkeypatch.setattr(host_metrics, 'is_main_process', lambda: False)
+    metric, other = CocoMetric(str(file)), CocoMetric(str(file))
+    file.unlink()
+    assert 'loading annotations' not in capsys.readouterr().out
+    assert metric._coco_api.get_img_ids() == wanted.get_img_ids()
+    assert type(metric._coco_api) is type(wanted)
+    assert copy.deepcopy(other)._coco_api.dataset == wanted.dataset
