@@ -159,5 +159,6 @@ def _without_mask(coco: CocoFile, found: Annotations, kept: np.ndarray) -> np.nd
     for row in indices_of(kept & is_odd & ~is_empty):
         text = b''.join(bytes(coco.annotations[row].segmentation).split())
         # It skips a polygon that has too few points.
-        is_empty[row] = not text.startswith(b'[[') or b'null' in text or b'"' in text
+        is_polygons = text.startswith(b'[[') and b'null' not in text and b'"' not in text
+        is_empty[row] = not (is_polygons or (found.has_mask[row] and text.startswith(b'{')))
     return np.flatnonzero(kept & is_empty)

@@ -19,6 +19,7 @@ from mmbatch.datasets.formats.coco_file import (
 from mmbatch.datasets.formats.coco_images import find_images
 from mmbatch.datasets.formats.images import read_scales
 from mmbatch.datasets.formats.segmentations import box_around, pack_segmentations
+from mmbatch.datasets.sources.names import name_key
 from mmbatch.errors import InputError
 from mmbatch.storage.text import normalize_name
 
@@ -105,21 +106,24 @@ def _classes_with_keypoints(coco: CocoFile) -> list[int]:
 def _keypoints_by_name(coco: CocoFile) -> tuple[np.ndarray, list[str]] | None:
     """Put categories that have different skeletons onto their union. None if they have one."""
     skeletons = {index: _keypoint_names(coco, index) for index in _classes_with_keypoints(coco)}
-    if len(set(map(tuple, skeletons.values())) - {()}) < 2:
+    keys = {index: tuple(map(name_key, names)) for index, names in skeletons.items()}
+    if len(set(keys.values()) - {()}) < 2:
         return None
-    union = list(dict.fromkeys(name for names in skeletons.values() for name in names))
+    union: dict[str, str] = {}
+    for name in (name for names in skeletons.values() for name in names):
+        union.setdefault(name_key(name), name)
     shape = len(coco.image), coco.check_keypoint_count(len(union)), 3
     keypoints, listed = np.zeros(shape, np.float32), coco.in_file_order('keypoints')
-    for index, names in skeletons.items():
+    for index, names in keys.items():
         rows = np.flatnonzero(coco.classes == index)
         values = pack([listed[at] for at in coco.order[rows]], 3 * len(names)).values
         if names and len(set(names)) == len(names):
             with np.errstate(over='ignore'):
-                columns = list(map(union.index, names))
+                columns = list(map(list(union).index, names))
                 keypoints[rows[:, None], columns] = values.reshape(len(rows), -1, 3)
         else:
             keypoints[rows[coco.keypoints.given[rows]]] = np.nan
-    return keypoints, union
+    return keypoints, list(union.values())
 
 
 def _check_categories(coco: CocoFile) -> None:

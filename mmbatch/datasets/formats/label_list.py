@@ -1,10 +1,14 @@
 """Reads label lists: text or CSV files with an image's path and its label on each line."""
 
 import csv
+import logging
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from mmengine.logging import print_log
 
 from mmbatch.datasets.formats.files import MAX_LIST_BYTES, ListedFiles, check_file
 from mmbatch.datasets.formats.split import SPLIT_NAMES
@@ -101,6 +105,10 @@ class LabelList:
         if (chosen := _split_name(str(split))) not in present:
             others = f'Its splits are {shown}.' if present else "It has no column 'split'."
             raise InputError(f'{self.path} has no row of the split {split!r}. {others}')
+        odd = [name for name in self.splits if name not in SPLIT_NAMES]
+        if odd and chosen in SPLIT_NAMES:
+            message = f'{len(odd):,} rows of {self.path} are left out, as their split is no usual one'
+            print_log(f'{message}, such as {odd[0]!r:.40}.', 'current', logging.WARNING)
         return [e for e, name in zip(self.entries, self.splits, strict=True) if name == chosen]
 
     def check_suspect_labels(self, classes: Collection[str]) -> None:
@@ -171,7 +179,7 @@ def _splits(rows: list[_Row], header: Header) -> list[str]:
 
 
 def _split_name(cell: str) -> str:
-    return SPLIT_NAMES.get(name := fold_name(cell), name)
+    return SPLIT_NAMES.get(column_title(unicodedata.normalize('NFKC', cell)), fold_name(cell))
 
 
 def _is_a_row(line: str) -> bool:

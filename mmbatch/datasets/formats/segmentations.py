@@ -40,11 +40,11 @@ def pack_segmentations(
         try:
             given = json.loads(bytes(texts[order[row]]).decode())
             mended = _mended(given, scales[row].tolist())
-        except (ValueError, RecursionError, OverflowError):
+        except (TypeError, ValueError, RecursionError, OverflowError):
             continue
         is_valid[row] = mended is not None
-        if mended is not None and mended is not given:
-            texts[order[row]] = json.dumps(mended).encode()
+        if mended is not None:
+            texts[order[row]] = json.dumps(mended, separators=(',', ':')).encode()
     return Texts.of_bytes(texts, order), is_valid
 
 
@@ -69,23 +69,24 @@ def _mended(given: Any, scale: list[float]) -> Segmentation | None:
     if isinstance(given, list) and len(given) == 1 and isinstance(given[0], dict):
         given = given[0]
     if isinstance(given, dict):
-        return given if _is_run_length_mask(given, scale) else None
+        return _run_length_mask(given, scale)
     if not isinstance(given, list):
         return None
     parts = given if all(isinstance(part, list) for part in given) else [given]
-    if not all(type(v) in (int, float) and abs(v) < 1e7 for part in parts for v in part):
+    parts = [list(map(float, part)) for part in parts]
+    if not all(abs(value) < 1e7 for part in parts for value in part):
         return None
     return [part for part in parts if len(part) >= 6 and len(part) % 2 == 0] or None
 
 
-def _is_run_length_mask(mask: dict[str, Any], scale: list[float]) -> bool:
-    counts = mask.get('counts')
-    if mask.get('size') != scale[::-1]:
-        return False
+def _run_length_mask(mask: dict[str, Any], scale: list[float]) -> dict[str, Any] | None:
+    counts, size = mask.get('counts'), [int(side) for side in scale[::-1]]
     if isinstance(counts, list):
-        are_lengths = set(map(type, counts)) == {int} and min(counts) >= 0
-        return are_lengths and sum(counts) == scale[0] * scale[1]
-    return isinstance(counts, str) and _COMPRESSED_COUNTS.fullmatch(counts) is not None
+        counts = list(map(int, counts))
+        is_valid = min(counts) >= 0 and sum(counts) == size[0] * size[1]
+    else:
+        is_valid = isinstance(counts, str) and _COMPRESSED_COUNTS.fullmatch(counts) is not None
+    return {'size': size, 'counts': counts} if is_valid and mask.get('size') == size else None
 
 
 def box_around(polygons: Sequence[Sequence[float]]) -> list[float]:

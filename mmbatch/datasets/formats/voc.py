@@ -74,6 +74,8 @@ def find_files(path: str, images: str | None) -> VocFiles:
     if (labels := labels_in(root)) is None:
         raise InputError(f'{root} has no XML files, and no folder Annotations with some.')
     names = list(walk_files(labels, ('.xml',)) if root == path else _listed(path, labels))
+    if not names:
+        raise InputError(f'{path} names no image.')
     beside = mirror_folder(labels, _LABEL_FOLDERS, _IMAGE_FOLDERS)
     return VocFiles(labels, list(dict.fromkeys(names)), images or beside or root)
 

@@ -83,6 +83,7 @@ def test_an_unusable_annotation_is_dropped_and_named(load, change, task, reason)
         ),
         ([[1e-9, *POLYGON[1:]]], [[1e-9, *POLYGON[1:]]]),
         (POLYGON, [POLYGON]),
+        ([list(map(str, POLYGON))], [POLYGON]),
         ([[1, 2], POLYGON], [POLYGON]),
         ([RUN_LENGTHS], RUN_LENGTHS),
     ],
@@ -114,7 +115,7 @@ def test_categories_with_their_own_keypoints_share_their_union(load):
     poses = [{'keypoints': [1, 1, 2, 2, 2, 1]}, {'keypoints': [3, 3, 2], 'category_id': 1}]
     content = coco(annotations=poses)
     content['categories'][0]['keypoints'] = ['tail']
-    content['categories'][1]['keypoints'] = ['nose', 'tail']
+    content['categories'][1]['keypoints'] = ['nose', 'Tail']
     found = load(content)
     assert found.keypoint_names == ['tail', 'nose'] and found.num_keypoints.tolist() == [2, 1]
     assert found.keypoints.tolist() == [[[2, 2, 1], [1, 1, 2]], [[3, 3, 2], [0, 0, 0]]]

@@ -27,7 +27,7 @@ def samples(dataset):
     'column',
     [
         ('split', 'train', 'val', 'test'),
-        ('data set', 'Training', 'VALID', 'testing'),
+        ('data set', 'Training.', 'VALID', 'testing'),
         ('Usage', 'train', 'validation', ''),
         ('is_valid', 'False', 'True', 'True'),
         ('is_training_image', 1, 0, 0),
