@@ -107,7 +107,9 @@ class LabelList:
             raise InputError(f'{self.path} has no row of the split {split!r}. {others}')
         odd = [name for name in self.splits if name not in SPLIT_NAMES]
         if odd and chosen in SPLIT_NAMES:
-            message = f'{len(odd):,} rows of {self.path} are left out, as their split is no usual one'
+            message = (
+                f'{len(odd):,} rows of {self.path} are left out, as their split is no usual one'
+            )
             print_log(f'{message}, such as {odd[0]!r:.40}.', 'current', logging.WARNING)
         return [e for e, name in zip(self.entries, self.splits, strict=True) if name == chosen]
 

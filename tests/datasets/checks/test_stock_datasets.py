@@ -144,7 +144,9 @@ def test_a_malformed_category_or_image_is_named(edit, words):
 
 def test_only_what_is_loaded_or_scored_must_be_there():
     bare = detection('a', changes=[{'segmentation': [], 'iscrowd': ...}])
-    short = detection('b', changes=[{'segmentation': [[1, 2]]}, {'segmentation': RUN_LENGTHS}], pipeline=[LOAD])
+    short = detection(
+        'b', changes=[{'segmentation': [[1, 2]]}, {'segmentation': RUN_LENGTHS}], pipeline=[LOAD]
+    )
     assert not faults('mmdet', bare, short)
     ((text, stops),) = faults('mmdet', short, validation=bare)
     assert 'a.json: annotation 0 has no "iscrowd"' in text and not stops
