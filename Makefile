@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip --quiet
 INSTALLED = $(VENV)/.installed
+REQUIREMENTS = $(addprefix requirements/, torch.txt hosts.txt runtime.txt dev.txt)
 PEERS = .peers/.installed
 DEMO = work_dirs/yoloxpose_stick_figures
 WHEELS = .device/wheels
@@ -18,9 +19,9 @@ DOWNLOAD = $(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --des
 install: $(INSTALLED)
 
 # docs/install.md gives the reason for each step.
-$(INSTALLED): requirements/torch.txt requirements/hosts.txt requirements/dev.txt requirements/apart.txt
+$(INSTALLED): $(REQUIREMENTS) requirements/apart.txt
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) install -r requirements/torch.txt -r requirements/hosts.txt -r requirements/dev.txt
+	$(PIP) install $(addprefix -r , $(REQUIREMENTS))
 	$(PIP) install --no-deps mmpose==1.3.2 mmsegmentation==1.2.2
 	$(PIP) install -r requirements/apart.txt
 	$(PIP) uninstall --yes -r requirements/apart.txt
