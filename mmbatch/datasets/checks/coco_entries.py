@@ -154,7 +154,8 @@ def _not_finite(coco: CocoFile) -> Iterator[Finding]:
 def is_not_finite(values: np.ndarray, field: str) -> np.ndarray:
     """Return a mask of the rows that would make a loss NaN. The OKS loss takes an area's root."""
     most = np.finfo(np.float32).max
-    return ~((values >= (0 if field == 'area' else -most)) & (values <= most)).all(1)
+    is_inside = (values >= (0 if field == 'area' else -most)) & (values <= most)
+    return np.asarray(~is_inside.all(1))
 
 
 def _broken_rules(coco: CocoFile, rules: _Rules) -> Iterator[Finding]:

@@ -179,7 +179,7 @@ def _fill_in_scales(coco: CocoFile, folder: str, files: Sequence[str]) -> None:
     """Read the size of each image for which the file gives none."""
     unknown = np.flatnonzero(~((coco.scales >= 1) & (coco.scales <= _MAX_SIDE)).all(1))
     if len(unknown):
-        coco.scales[unknown], damaged = read_scales(folder, [files[index] for index in unknown])
+        coco.scales[unknown], damaged = read_scales(folder, [files[i] for i in unknown.tolist()])
         for _, file, _ in damaged:
             raise InputError(f'{coco.path} gives no size for {file}, which is damaged. Remove it.')
     coco.scales.round(out=coco.scales)

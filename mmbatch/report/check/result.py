@@ -177,7 +177,8 @@ def _build_datasets(
     configs: Mapping[str, Mapping[str, object] | None],
 ) -> tuple[dict[str, MapDataset], list[DatasetCheck]]:
     """Return each split's dataset, and the findings in the files that a host fails to load."""
-    datasets, unbuilt = {}, []
+    datasets: dict[str, MapDataset] = {}
+    unbuilt = []
     for split, config in configs.items():
         try:
             with explain_errors():

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 from mmengine.config import Config
+from mmengine.registry import DATASETS
 
-from mmbatch import compat
+from mmbatch import MultiSourceSampler, compat
 from mmbatch.cli.main import main
 from mmbatch.demo.stick_figures import draw_sets
 from mmbatch.errors import InputError
@@ -161,6 +162,14 @@ def test_a_source_of_backgrounds_is_named_with_the_option_that_rejects_it():
     assert_one_stop(faults('mmdet', dict(rooms, pipeline=[]), hooks=hooks), 'PipelineSwitchHook')
     with pytest.raises(InputError, match='rooms.json .* set filter_empty_gt=False'):
         faults('mmdet', dict(rooms, filter_cfg=dict(filter_empty_gt=True)))
+
+
+def test_a_source_of_backgrounds_keeps_its_share_under_repeat_factors():
+    pytest.importorskip('mmdet')
+    parts = [detection('a'), detection('rooms', changes=[])]
+    dataset = DATASETS.build(dict(type='mmdet.ConcatDataset', datasets=parts))
+    sampler = MultiSourceSampler(dataset, 4, [1, 3], balance='repeat_factor', epoch_size=4, seed=0)
+    assert sorted(sampler) == [0, 1, 1, 1]
 
 
 def test_train_and_test_stop_before_the_first_step(tmp_path, capsys):
