@@ -49,8 +49,8 @@ def draw_objects(folder, count=2):
     return dict(sources=dict(lab=lab, field=field))
 
 
-def draw_mice(folder, count=2):
-    """Two sources with keypoints. The second has only three of the five, in another order."""
+def draw_mice(folder, count=2, second=('tail', 'right_ear', 'left_ear')):
+    """Two sources. The first has five keypoints, and the other only those in ``second``."""
     lab = draw_source(folder / 'lab', ['red'], count, list(PLACES))
-    field = draw_source(folder / 'field', ['red'], count, ['tail', 'right_ear', 'left_ear'])
+    field = draw_source(folder / 'field', ['red'], count, second)
     return dict(sources=dict(lab=lab, field=field))

@@ -18,11 +18,13 @@ def make_small(cfg, side):
     for where, node in list(nested_dicts(dict(cfg), '')):
         for key, value in list(node.items()):
             is_size = isinstance(value, (list, tuple)) and len(value) == 2
-            downloads = key == 'init_cfg' and 'Pretrained' in str(value)
+            downloads = key == 'init_cfg' and 'checkpoint' in str(value)
             if downloads or key in ('pretrained', 'teacher_ckpt'):
                 node[key] = False if value is True else None
             elif str(key).endswith('pipeline') and value and not find_spec('albumentations'):
                 node[key] = [one for one in value if one['type'] != 'Albumentation']
+            elif key == 'max_per_img' and 'num_proposals' in str(cfg.model):
+                continue  # QueryInst needs a result for each of its proposals.
             elif key in _LIMITS and isinstance(value, (int, float)):
                 node[key] = min(value, _LIMITS[key])
             elif cfg.get('data_mode') == 'topdown' or 'anchor_generator' in where:

@@ -30,7 +30,7 @@ from mmbatch.engine.launch.data_loaders import (
     transforms_of,
     with_sources,
 )
-from mmbatch.engine.launch.data_model import adapt_model
+from mmbatch.engine.launch.data_model import adapt_model, refuse_lacking_keypoints
 from mmbatch.errors import InputError
 
 #: The keys of a data file that describe the model's skeleton.
@@ -74,6 +74,7 @@ def apply_data(cfg: Config, checkpoint: str | None = None, trains: bool = True) 
     if cfg.get('model'):
         adapt_model(cfg, catalog, changes)
     if trains:
+        refuse_lacking_keypoints(cfg, catalog)
         _adapt_training(cfg, catalog, task, changes)
         if cfg.get('val_dataloader') and not catalog.has_split('val'):
             cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None

@@ -15,6 +15,8 @@ _PARTS = (
 )  # fmt: skip
 #: The parts of a model whose ``num_classes`` doesn't count the dataset's classes.
 _OWN_CLASSES = {'backbone', 'rpn_head'}
+#: The heads whose heatmaps of a whole image have no weight for each keypoint.
+_WHOLE_IMAGE_HEADS = ('AssociativeEmbeddingHead', 'CIDHead', 'DEKRHead')
 _SIGMAS_HOOK = 'mmbatch.KeypointSigmasHook'
 
 
@@ -29,6 +31,18 @@ def adapt_model(cfg: Config, catalog: Catalog, changes: Changes) -> None:
         for key in ('semantic_head', 'semantic_roi_extractor'):  # HTC and SCNet can do without.
             changes.remove(node, where, key, 'the sources have no semantic maps')
     _set_classes(cfg, len(catalog.classes), changes)
+
+
+def refuse_lacking_keypoints(cfg: Config, catalog: Catalog) -> None:
+    """Refuse a head that would learn a keypoint as absent wherever a source doesn't label it."""
+    for where, node in nodes_of(cfg, 'model'):
+        if (name := type_name(node.get('type'))) in _WHOLE_IMAGE_HEADS and catalog.lacks_keypoints:
+            raise refusal(
+                f'{where}, which is {name}',
+                'Some sources lack some of the keypoints, and this head would learn those as '
+                'background. Use RTMO, YOLOX-Pose or a top-down model, or list only the keypoints '
+                'that all sources have under `keypoints` in the data file.',
+            )
 
 
 def _sized_nodes(cfg: Config, *keys: str) -> Iterator[tuple[str, Node, str]]:

@@ -113,6 +113,7 @@ def test_all_that_depends_on_the_data_is_set_and_a_saved_config_needs_no_change(
         ('mmdet::fast_rcnn/fast-rcnn_r50_fpn_1x_coco.py', {}, 'proposal_file'),
         ('mmdet::panoptic_fpn/panoptic-fpn_r50_fpn_1x_coco.py', {}, 'CocoPanopticDataset'),
         ('mmdet::ld/ld_r18-gflv1-r101_fpn_1x_coco.py', {}, 'model.teacher_config'),
+        (f'{BODY}/dekr/coco/dekr_hrnet-w32_8xb10-140e_coco-512x512.py', {}, 'DEKRHead'),
         (RETINANET, {'model.bbox_head.loss_cls.class_weight': [*range(80)]}, 'class_weight'),
         (RETINANET, {'train_dataloader.sampler.type': 'MySampler'}, 'MySampler'),
     ],
