@@ -1,29 +1,29 @@
 """Stops all ranks at the same step when any of them gets SIGTERM, or can't load its batch."""
 
 import os
+import secrets
 import signal
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from types import FrameType
 
 import torch
 from mmengine import dist
 
-from mmbatch.distributed import group_store
+from mmbatch.distributed import from_rank_0, group_store
+from mmbatch.errors import InputError
 from mmbatch.loading.stuck_reads import log_stuck_file, main_frame, waiting_for_batch
 
 EXIT_STATUS = 128 + signal.SIGTERM
 #: After SIGTERM, a run waits this many seconds for a batch. torchrun kills it after 30.
 PATIENCE = 5.0
-#: One all-reduce carries three counts of ranks, as the digits of a number with this base.
-_BASE = 2**20
+#: The same in validation. The run can't save there, so it gives up later.
+VALIDATION_PATIENCE = 20.0
 # The SIGTERM handlers that ``Preemption.listening`` has replaced.
 _previous_handlers: list[Callable[[int, FrameType | None], object] | int] = []
-_run_numbers = count()
 
 
 def _restore_in_child() -> None:
@@ -49,7 +49,7 @@ class Preemption:
     """
 
     def __init__(self) -> None:
-        self._signalled = False
+        self._signalled = self._is_loading = False
         self._abandoned: FrameType | None = None
         self._result, self._voted_at = (False, False), time.monotonic()
         self._device = dist.get_comm_device() if dist.get_world_size() > 1 else None
@@ -66,21 +66,34 @@ class Preemption:
         finally:
             signal.signal(signal.SIGTERM, _previous_handlers.pop())
 
-    def begin_step(self, has_new_damage: bool, has_failed: bool) -> bool:
+    def begin_loading(self) -> None:
+        """Note that the next wait for a batch is for a training batch."""
+        self._is_loading = True
+
+    def begin_step(self, has_new_damage: bool, has_failed: bool, has_batch: bool) -> bool:
         """Vote, and return whether any rank has failed to load its batch.
 
         The ranks wait for each other here. One that began the step could no longer save.
 
         Args:
             has_new_damage: Whether this rank's batch had a new damaged file.
+            has_batch: False if this rank has failed, or is at the end of its epoch.
         """
-        total = self._signalled + _BASE * has_new_damage + _BASE**2 * has_failed
+        self._is_loading = False
+        votes = [self._signalled, has_new_damage, has_failed, has_batch, not has_batch]
         if self._device is not None:
-            torch.distributed.all_reduce(votes := torch.full((1,), total, device=self._device))
-            total = int(votes.item())
-        self._result = bool(total // _BASE % _BASE), bool(total % _BASE)
-        self._voted_at = time.monotonic()
-        return total >= _BASE**2
+            counts = torch.tensor(votes, dtype=torch.int32, device=self._device)
+            torch.distributed.all_reduce(counts)
+            votes = [count > 0 for count in counts.tolist()]
+        must_stop, has_new_damage, has_failed, some_go_on, some_are_done = votes
+        self._result, self._voted_at = (has_new_damage, must_stop), time.monotonic()
+        if some_go_on and some_are_done and not has_failed:
+            raise InputError(
+                'The train loader has more batches on some ranks than on others, so the ranks '
+                'would wait for each other for ever. Give the sampler round_up=True and the batch '
+                'sampler drop_last=False, or use mmbatch.MultiSourceSampler.'
+            )
+        return has_failed
 
     def end_step(self) -> tuple[bool, bool]:
         """Return whether any rank met a new damaged file, and whether the run must stop."""
@@ -99,12 +112,14 @@ class Preemption:
         if not hasattr(signal, 'pthread_kill'):
             yield
             return
+        # torchrun keeps the store when it restarts the ranks, so each run needs a key of its own.
+        key = f'mmbatch/SIGTERM/{from_rank_0(secrets.token_hex(8))}'
         signals, sender = socket.socketpair()
         signals.setblocking(False)
         sender.setblocking(False)
         previous = signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False)
         done = threading.Event()
-        thread = threading.Thread(target=self._watch, args=(signals, done), daemon=True)
+        thread = threading.Thread(target=self._watch, args=(signals, key, done), daemon=True)
         thread.start()
         try:
             yield
@@ -115,10 +130,9 @@ class Preemption:
             signals.close()
             sender.close()
 
-    def _watch(self, signals: socket.socket, done: threading.Event) -> None:
+    def _watch(self, signals: socket.socket, key: str, done: threading.Event) -> None:
         """After SIGTERM to any rank, abandon a batch that does not come."""
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        key = f'mmbatch/SIGTERM/{next(_run_numbers)}'
         while not (done.wait(PATIENCE / 10) or _has_sigterm(signals)):
             if time.monotonic() - self._voted_at > PATIENCE and _add(key, 0):
                 break
@@ -126,9 +140,10 @@ class Preemption:
             _add(key, 1)
         waiting, since = None, 0.0
         while not done.wait(PATIENCE / 10):
+            patience = PATIENCE if self._is_loading else VALIDATION_PATIENCE
             if (now_waiting := waiting_for_batch(main_frame())) is not waiting:
                 waiting, since = now_waiting, time.monotonic()
-            elif waiting is not None and time.monotonic() - since > PATIENCE:
+            elif waiting is not None and time.monotonic() - since > patience:
                 self._abandon(waiting, done)
 
     def _abandon(self, waiting: FrameType, done: threading.Event) -> None:

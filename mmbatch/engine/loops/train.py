@@ -237,13 +237,14 @@ class PlannedLoop(BaseLoop):
         """Return the next batch, or None at the end. If any rank can't load it, save and stop."""
         epoch, step, _ = self._loader.sampler.cursor.position()
         batch = failure = None
+        self._preemption.begin_loading()
         try:
             batch = next(batches, None)
         except (Exception, BatchAbandoned) as error:
             failure = error
         damaged = batch[0].damaged if batch else ()
         has_new_damage = any(path not in self._loader.damaged.files for path in damaged)
-        if self._preemption.begin_step(has_new_damage, has_failed=failure is not None):
+        if self._preemption.begin_step(has_new_damage, failure is not None, batch is not None):
             self._loader.seek(epoch, step)  # The ranks that got their batch have moved on.
             self._save_and_raise(failure)
         return batch

@@ -1,5 +1,6 @@
 """A run whose storage fails or hangs saves a checkpoint that resumes exactly, if it can."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -9,6 +10,8 @@ import pytest
 import torch
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
+from torch import distributed
+from torch.utils.data import DataLoader
 
 from mmbatch.engine.loops import preemption
 from mmbatch.errors import ReadError
@@ -65,7 +68,7 @@ class TerminateWhenStuck(Hook):
             time.sleep(0.2)
             os.kill(os.getpid(), signal.SIGTERM)
 
-        preemption.PATIENCE = 1.0
+        preemption.PATIENCE = preemption.VALIDATION_PATIENCE = 1.0
         if runner.rank == 0:
             threading.Thread(target=terminate, daemon=True).start()
 
@@ -146,6 +149,29 @@ def test_all_ranks_save_when_one_has_an_io_error_or_a_stuck_read(tmp_path, paths
     assert all(records(broken, rank) == records(whole, rank) for rank in (0, 1))
     ends = [last_checkpoint(folder)['state_dict'] for folder in (broken, whole)]
     torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+
+def test_ranks_with_different_numbers_of_batches_stop_with_a_message(tmp_path, paths):
+    config = config_of(tmp_path, paths[:5])
+    config.train_dataloader.batch_size, config.train_dataloader.sampler.round_up = 2, False
+    assert launch('train', write_config(config, tmp_path), tmp_path, ranks=2) == [1, 1]
+    assert output(tmp_path).count('more batches on some ranks') == 2
+
+
+def test_a_slow_batch_is_awaited_in_validation_and_after_torchrun_has_restarted_the_rank(tmp_path):
+    def run(is_restart):
+        store = distributed.FileStore(str(tmp_path / 'store'))  # torchrun's outlives its ranks too.
+        distributed.init_process_group('gloo', store=store, rank=0, world_size=1)
+        preemption.PATIENCE = 0.05
+        with (listener := preemption.Preemption()).listening():
+            listener.begin_loading() if is_restart else os.kill(os.getpid(), signal.SIGTERM)
+            list(DataLoader([0.3], None, collate_fn=time.sleep))
+
+    for is_restart in (False, True):
+        process = multiprocessing.get_context('fork').Process(target=run, args=(is_restart,))
+        process.start()
+        process.join()
+        assert process.exitcode == 0
 
 
 @pytest.mark.parametrize(
