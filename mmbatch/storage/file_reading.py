@@ -9,6 +9,7 @@ from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 from mmengine import fileio
+from mmengine.fileio.backends import LocalBackend, backends, prefix_to_backends
 
 from mmbatch.errors import DamagedFileError, InputError, ReadError
 
@@ -20,10 +21,12 @@ SHORT_PAUSES: tuple[float, ...] = (0.1, 0.5)
 _USUALLY_FINAL = (
     DamagedFileError, FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError
 )  # fmt: skip
-#: After this many such files in a row, the data is wrong, and pauses would only delay the error.
-_MAX_FINAL_IN_A_ROW = 8
+#: Pauses are left out once they have been in vain for this many files. The data is then wrong, or
+#: the dataset skips missing files. Each success takes a little off the count.
+_MAX_IN_VAIN, _CREDIT_FOR_SUCCESS = 4, 0.001
 _LOCAL_ARGS: tuple[object, ...] = (None, {}, {'backend': 'local'}, {'backend': 'disk'})
-_final_in_a_row = 0
+#: That count, for each kind of pauses.
+_in_vain: dict[tuple[float, ...], float] = {}
 _this_thread = threading.local()
 
 
@@ -39,7 +42,10 @@ class Backend(NamedTuple):
     is_file_client: bool = False
 
     def is_local(self, path: str) -> bool:
-        return self.args in _LOCAL_ARGS and '://' not in path
+        if self.args not in _LOCAL_ARGS or '://' in path:
+            return False
+        # A user may have registered a back end in place of the local one.
+        return self.is_file_client or {backends['local'], prefix_to_backends['']} == {LocalBackend}
 
     def instance(self, path: str) -> Any:
         """Return this thread's instance. The main thread has MMEngine's, as under the host."""
@@ -78,22 +84,23 @@ def with_retries(action: Callable[[], T]) -> T:
 
     An error that has been through this function is not tried again by an outer call of it.
     """
-    global _final_in_a_row
     for attempt in count():
         try:
             result = action()
         except Exception as error:
             pauses = _pauses_after(error)
-            if pauses is SHORT_PAUSES and _final_in_a_row >= _MAX_FINAL_IN_A_ROW:
-                pauses = ()
+            in_vain = _in_vain.get(pauses, 0)
             if attempt >= len(pauses):
-                _final_in_a_row += pauses is SHORT_PAUSES
+                if pauses:
+                    _in_vain[pauses] = min(in_vain, _MAX_IN_VAIN) + 1
                 vars(error)['was_retried'] = True
                 raise
         else:
-            _final_in_a_row = 0
+            for pauses, in_vain in list(_in_vain.items()):
+                _in_vain[pauses] = max(in_vain - _CREDIT_FOR_SUCCESS, 0)
             break
-        time.sleep(pauses[attempt])
+        if in_vain < _MAX_IN_VAIN:
+            time.sleep(pauses[attempt])
     return result
 
 

@@ -4,6 +4,7 @@ The caller times its own requests. On a local disk they are fast, and no thread 
 A thread makes one attempt at a file. If that fails, the caller reads the file as it would have.
 """
 
+import atexit
 import hashlib
 import os
 import threading
@@ -25,7 +26,8 @@ _SLOW_REQUESTS, _LAST_REQUESTS, SLOW_SECONDS = 3, 32, 0.001
 #: It then counts as slow for this many images, and is timed again. A thread can't time it, as
 #: that also waits for Python's interpreter lock.
 _SLOW_IMAGES = 4096
-_FORK_WAIT_SECONDS = 5
+#: At a fork and at exit, the reads that are under way get this long to end.
+_WAIT_SECONDS = 5
 _STAMP_SLOTS = 2**15
 #: The instances whose threads are running.
 _running: set['ReadAhead'] = set()
@@ -199,7 +201,7 @@ class ReadAhead:
     def _pause(self) -> None:
         self._changed.acquire()
         self._is_paused = True
-        self._changed.wait_for(lambda: not self._busy_threads, _FORK_WAIT_SECONDS)
+        self._changed.wait_for(lambda: not self._busy_threads, _WAIT_SECONDS)
 
     def _resume(self) -> None:
         self._is_paused = False
@@ -228,6 +230,15 @@ def _after_fork_in_child() -> None:
         reader._changed = threading.Condition()
         reader.close()
     _running.clear()
+
+
+@atexit.register
+def _at_exit() -> None:
+    """Let the present reads end. Python aborts if it exits while a thread is in OpenCV."""
+    for reader in list(_running):
+        reader.close()
+        reader._pause()
+        reader._resume()
 
 
 if hasattr(os, 'register_at_fork'):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from mmengine import DefaultScope
 from mmengine.dataset import DefaultSampler
+from mmengine.fileio.backends import prefix_to_backends
 from mmengine.registry import DATASETS
 from torch.utils.data import DataLoader, Sampler
 from torchvision.datasets import ImageFolder as TorchvisionFolder
@@ -20,7 +21,7 @@ import mmbatch
 from mmbatch import MultiSourceSampler, PlannedLoader, compat
 from mmbatch.engine.loops.loader import plan_training
 from mmbatch.storage import cached_images, read_ahead
-from tests.harness.storage import PREFIX, image_items, take_requests, write_images
+from tests.harness.storage import PREFIX, ToyStorage, image_items, take_requests, write_images
 
 SLOW = dict(type='LoadImageFromFile', backend_args=dict(seconds=0.002))
 LOADERS = {
@@ -119,6 +120,13 @@ def test_it_reads_ahead_under_the_default_sampler_through_wrappers_and_across_ba
     assert [data for _, data in plan_training(stock, 0).take()] == list(stock)
     readers = [reader for _, reader in take_requests(tmp_path)]
     assert len(readers) == 2 * 32 and readers.count('read-ahead') >= 16
+
+
+def test_a_back_end_that_replaces_the_local_one_is_used(tmp_path, monkeypatch):
+    monkeypatch.setitem(prefix_to_backends, '', ToyStorage)
+    monkeypatch.setattr('mmengine.fileio.io.backend_instances', {})
+    dataset = build(image_items(write_images(tmp_path, 4), [dict(type='LoadImageFromFile')], ''))
+    assert len(list(loader_of(dataset))) == 1 and len(take_requests(tmp_path)) == 4
 
 
 def test_an_unknown_sampler_is_not_asked_for_its_indices_any_earlier(tmp_path):
@@ -236,6 +244,16 @@ def test_the_bytes_are_bounded_and_an_abandoned_pass_leaves_none_and_no_thread(
     del batches
     assert_threads_end()
     assert not [one for one in gc.get_objects() if type(one) is cached_images.ImageFile]
+
+
+def test_no_thread_is_at_work_when_python_exits_in_a_pass(tmp_path):
+    step = dict(SLOW, backend_args=dict(seconds=0.05))
+    batches = iter(loader_of(build(image_items(write_images(tmp_path, 64), [step])), 12))
+    next(batches)
+    (reader,) = read_ahead._running
+    read_ahead._at_exit()
+    assert not reader._busy_threads
+    assert_threads_end()
 
 
 def test_a_child_that_is_forked_in_a_pass_inherits_no_held_lock_and_can_load(tmp_path, monkeypatch):

@@ -33,7 +33,7 @@ def pauses(monkeypatch):
     monkeypatch.setattr(file_reading, 'time', type('Clock', (), {'sleep': slept.append}))
     monkeypatch.setattr(file_reading, 'LONG_PAUSES', (1, 2, 3))
     monkeypatch.setattr(file_reading, 'SHORT_PAUSES', (0.1, 0.2))
-    monkeypatch.setattr(file_reading, '_final_in_a_row', 0)
+    monkeypatch.setattr(file_reading, '_in_vain', {})
     return slept
 
 
@@ -138,6 +138,18 @@ def test_ignore_empty_skips_a_file_only_after_it_was_tried_again(tmp_path):
     assert ids() == {0, 1, 2, 3}
     paths[0].unlink()
     assert ids() == {1, 2, 3} and take_requests(tmp_path)
+
+
+@pytest.mark.parametrize('fault', ['missing', 'refused'])
+def test_a_dataset_that_skips_many_files_soon_stops_pausing_for_them(tmp_path, pauses, fault):
+    paths = write_images(tmp_path, 32)
+    for path in paths[::2]:
+        path.unlink() if fault == 'missing' else set_faults(path, *[fault] * 99)
+    set_faults(paths[31], 'half')
+    dataset = build(image_items(paths, [dict(FAST, ignore_empty=True)]))
+    loader = PlannedLoader(dataset, MultiSourceSampler(dataset, 32, seed=0), collate_fn=list)
+    assert {sample['id'] for sample in next(iter(loader))} == set(range(1, 32, 2))
+    assert len(pauses) <= 16
 
 
 @pytest.mark.parametrize('forgiving', [False, True])
