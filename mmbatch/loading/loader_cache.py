@@ -4,16 +4,22 @@ import hashlib
 import warnings
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+import numpy as np
+
+from mmbatch.datasets.wrappers import data_info, leaf_datasets
 from mmbatch.storage.free_memory import Limit, mappable_bytes, memory_limits, slurm_limits
 from mmbatch.storage.image_cache import ImageCache
 from mmbatch.storage.image_stores import KeptImages
 from mmbatch.storage.local_ranks import count_local_ranks, rank_in_group, share_file
 from mmbatch.storage.memory_file import is_supported
+from mmbatch.tracing.tested import why_untested
 
 GB = 10**9
 #: The fraction of the free memory that a machine's ranks give to their cache by default.
 _DEFAULT_FRACTION = 0.5
+_RECORD_METHODS, _PAIRS_COMPARED = ('__len__', 'get_data_info'), 128
 
 
 class LoaderCache:
@@ -42,12 +48,14 @@ class LoaderCache:
         """Whether the process group has begun or changed since the cache was opened."""
         return self.cache is not None and self._group != rank_in_group()
 
-    def open(self, data_id: Callable[[], object], samples: int, recent: int) -> ImageCache | None:
+    def open(
+        self, data_id: Callable[[], object], dataset: object, recent: int
+    ) -> ImageCache | None:
         """Return the cache for a pass, which is the last pass's if that still suits.
 
         Args:
             data_id: Returns a value that is equal for the ranks' loaders of the same data.
-            samples: The number of samples in the dataset.
+            dataset: The dataset, whose images are counted.
             recent: How many of this rank's latest images are likely to be read again.
         """
         if self._gigabytes == 0 or not is_supported():
@@ -63,13 +71,14 @@ class LoaderCache:
         self._group, self._recent, self.cache = group, recent, None
         if self.share <= 0:
             return None
+        images = sum(map(_count_images, leaf_datasets(dataset)))
         try:
             file = kept.file if kept else None
             if file is None and world_size > 1:
                 name = hashlib.sha256(repr((data_id(), world_size)).encode()).hexdigest()
                 size = max(_largest_cap(), self.share)
-                file = share_file(name, partial(KeptImages.create_file, size, samples, world_size))
-            self.cache = ImageCache(self.share, samples, recent, file, rank)
+                file = share_file(name, partial(KeptImages.create_file, size, images, world_size))
+            self.cache = ImageCache(self.share, images, recent, file, rank)
         except OSError as error:
             warnings.warn(f"The image cache is off, as it can't be made: {error}.", stacklevel=2)
         return self.cache
@@ -101,6 +110,18 @@ class LoaderCache:
         cap = min(ranks * self.share, len(kept.file)) / GB
         users = f', shared by {ranks} ranks on this machine' if ranks > 1 else ''
         return f'The image cache holds up to {cap:,.2f} GB{users}. image_cache_gb sets the cap.'
+
+
+def _count_images(leaf: Any) -> int:
+    """Estimate the number of image files. A top-down dataset has a run of samples for each."""
+    size = len(leaf)
+    if size < 2 or not hasattr(leaf, 'get_data_info') or why_untested(leaf, *_RECORD_METHODS):
+        return size
+    pairs, same = min(size - 1, _PAIRS_COMPARED), 0
+    for index in np.random.default_rng(0).choice(size - 1, pairs, replace=False).tolist():
+        first, second = (data_info(leaf, one).get('img_path') for one in (index, index + 1))
+        same += isinstance(first, str) and first == second
+    return size - (size - 1) * same // pairs
 
 
 def _rank_share(gigabytes: float | None, local_ranks: int) -> int:

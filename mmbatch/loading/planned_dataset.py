@@ -139,13 +139,16 @@ class PlannedDataset(Dataset[Any]):
         return planned
 
     def prepare(
-        self, plan: BatchPlan, in_flight: int, open_cache: Callable[[int, int], ImageCache | None]
+        self,
+        plan: BatchPlan,
+        in_flight: int,
+        open_cache: Callable[[object, int], ImageCache | None],
     ) -> None:
         """Bind the pipeline to the plan. Call this before workers start, as hooks may change it.
 
         Args:
             in_flight: The most batches that are being loaded at a time.
-            open_cache: Returns the image cache, given the numbers of samples and of recent images.
+            open_cache: Returns the image cache, given the dataset and the number of recent images.
         """
         bind_transforms(self)
         follow_shares(self, plan.shares, self._settings.recent_partners)
@@ -156,8 +159,7 @@ class PlannedDataset(Dataset[Any]):
         self._may_hold_out = may_hold_out(plan)
         if self._skips_damaged:
             steps = recent_steps(plan.batch_size) + in_flight if self.reads_recent else 0
-            size = sum(map(len, leaf_datasets(self)))
-            self._cache = open_cache(size, 2 * steps * max(plan.batch_sizes))
+            self._cache = open_cache(self.dataset, 2 * steps * max(plan.batch_sizes))
         if self._stamps is None and self._cache is not None and self.reads_recent:
             self._stamps = RecentStamps(is_shared=in_flight > 0)
 

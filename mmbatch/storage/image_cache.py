@@ -48,7 +48,7 @@ class ImageCache:
 
     Args:
         share: The bytes that this rank adds to the cache's cap.
-        samples: The length of the dataset, from which the cache estimates whether it fits.
+        images: The number of images in the dataset, from which the cache estimates whether it fits.
         recent: How many of this rank's latest images are likely to be read again.
         file: The file of the machine's ``KeptImages``, or None to make one for this rank alone.
         rank: This rank's number among all ranks of the run.
@@ -57,10 +57,10 @@ class ImageCache:
     _latest: tuple[bytes, np.ndarray] | None
 
     def __init__(
-        self, share: int, samples: int, recent: int, file: MemoryFile | None = None, rank: int = 0
+        self, share: int, images: int, recent: int, file: MemoryFile | None = None, rank: int = 0
     ) -> None:
-        self._share, self._samples, self._rank = share, samples, rank
-        self.kept: KeptImages | None = KeptImages(file or KeptImages.create_file(share, samples, 1))
+        self._share, self._images, self._rank = share, images, rank
+        self.kept: KeptImages | None = KeptImages(file or KeptImages.create_file(share, images, 1))
         self._recent = RecentImages(share // 2, recent) if recent else None
         self._counter_file = MemoryFile.create(_COUNTER_ROWS * _COUNTER_COLUMNS * 8, writable=True)
         self._reported = np.zeros(_COUNTER_COLUMNS, np.int64)
@@ -149,7 +149,7 @@ class ImageCache:
             self._give_share(kept)
         self._offered_images += 1
         self._offered_bytes += pixels.nbytes
-        fits = self._offered_bytes / self._offered_images * self._samples <= _OVERSIZE * kept.cap
+        fits = self._offered_bytes / self._offered_images * self._images <= _OVERSIZE * kept.cap
         if fits and self._may_grow(kept.size) and kept.add(key, pixels):
             return
         if recent is not None and (not recent.is_growing or self._may_grow(0)):

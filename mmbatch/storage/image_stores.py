@@ -39,9 +39,9 @@ class KeptImages:
         self._table = self._HEADER.size + self._world_size * _NUMBER.size
 
     @classmethod
-    def create_file(cls, size: int, samples: int, world_size: int) -> MemoryFile:
+    def create_file(cls, size: int, images: int, world_size: int) -> MemoryFile:
         """Return the file of an empty store, which can grow to ``size`` bytes."""
-        buckets = min(max(2 * samples, 2**14), 2**23, size // 2**10) + 1
+        buckets = min(max(2 * images, 2**14), 2**23, size // 2**10) + 1
         end = _aligned(cls._HEADER.size + (world_size + buckets) * _NUMBER.size)
         file = MemoryFile.create(max(size, end))
         if not file.write_at(0, cls._HEADER.pack(end, world_size, buckets)):

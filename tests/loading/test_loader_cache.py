@@ -26,6 +26,7 @@ from tests.harness.caches import cache_files, fake_system
 from tests.harness.in_process import log_of
 from tests.harness.processes import environment
 from tests.harness.token_runs import write_image
+from tests.harness.toys import Items
 
 pytestmark = pytest.mark.skipif(not is_supported(), reason='the cache needs Linux')
 FORK = multiprocessing.get_context('fork')
@@ -99,6 +100,14 @@ def test_a_loaders_workers_share_it_and_notice_a_changed_file(tmp_path, start, h
 def test_a_cap_of_0_turns_it_off(greys, held):
     loader = loader_of(greys, image_cache_gb=0)
     assert hit_rate(loader, 0) is None and not held()
+
+
+def test_images_that_fit_are_kept_although_each_has_many_samples(greys, held):
+    paths = [str(greys.folder / f'{number // 20}.png') for number in range(200)]
+    pipeline = [mmbatch.LoadImage(), first_pixel]
+    people = Items(len(paths), fields=dict(img_path=paths), pipeline=pipeline)
+    loader = loader_of(people, image_cache_gb=12 * IMAGE_BYTES / GB)
+    assert hit_rate(loader, 0) > 0.9 and held() == 10
 
 
 def test_two_threads_read_one_loader_that_has_no_workers(greys):
