@@ -110,9 +110,11 @@ def _write_coco(
     path: Path, given: Annotations, names: list[str], records: Iterable[Record]
 ) -> None:
     """Write one record at a time, as a large source's would not fit into memory together."""
+    is_background = given.may_be_empty & (np.diff(given.offsets) == 0)
     images = (
         {'file_name': file, 'width': int(width), 'height': int(height)}
-        for file, (width, height) in zip(given.files, given.scales, strict=True)
+        | ({'background': True} if is_background[image] else {})
+        for image, (file, (width, height)) in enumerate(zip(given.files, given.scales, strict=True))
     )
     lists: dict[str, Iterable[Record]] = {
         'categories': ({'name': n} for n in names),

@@ -23,6 +23,7 @@ from mmbatch.engine.launch.data import apply_data, sources_config
 from mmbatch.engine.launch.data_key import recorded_data
 from mmbatch.engine.launch.data_loaders import dataset_layers
 from mmbatch.errors import InputError
+from mmbatch.hosts.mmdet import fix_ssd_heads
 from mmbatch.loading.damaged_files import damaged_file
 
 #: A box that overlaps another by this much is taken to show the same object.
@@ -44,6 +45,7 @@ def build_detector(cfg: Config, checkpoint: str) -> tuple[BaseModel, Sources]:
     pipeline = cfg.test_dataloader.dataset.pipeline
     dataset = DATASETS.build(sources_config(cfg, 'train', pipeline, task=task, test_mode=True))
     model = revert_sync_batchnorm(MODELS.build(cfg.model))
+    fix_ssd_heads(model)
     _load_weights(model, checkpoint)
     return model.eval(), dataset
 
@@ -96,9 +98,7 @@ def add_boxes(filled: Filled, image: int, predicted: InstanceData, min_score: fl
 
 def _polygons(mask: np.ndarray) -> list[list[float]]:
     """Return a mask's outlines. Some pipelines take no run-length mask, but all take polygons."""
-    outlines = cv2.findContours(mask.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[
-        0
-    ]
+    outlines, _ = cv2.findContours(mask.astype('u1'), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     return [(outline.ravel() + 0.5).tolist() for outline in outlines if len(outline) >= 3]
 
 

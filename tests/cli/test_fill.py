@@ -8,9 +8,11 @@ from mmengine.structures import InstanceData
 
 from mmbatch import Sources, compat
 from mmbatch.cli.main import main
-from mmbatch.datasets.filled import Filled
+from mmbatch.datasets.filled import Filled, FoundBox, write_filled
 from mmbatch.engine.filling import add_boxes
+from mmbatch.engine.launcher import load_config
 from tests.harness.partial_sources import BOX, CLASSES, rtmdet, write_sources
+from tests.harness.small_configs import make_small
 
 compat.apply()
 pytest.importorskip('mmdet')
@@ -91,6 +93,30 @@ def test_masks_are_filled_too_and_so_is_a_class_that_rename_drops(tmp_path):
     dogs = [one for one in objects if TRAINED[one['bbox_label']] == 'dog']
     assert len(objects) - 1 == len(dogs) == pets.annotations.is_model_labelled.sum() > 0
     assert all(one['mask'] for one in objects)
+
+
+def test_a_yolo_image_without_labels_stays_a_background(tmp_path):
+    data = write_sources(tmp_path, count=2)
+    (tmp_path / 'yolo' / 'labels').mkdir(parents=True)
+    (tmp_path / 'cats').rename(tmp_path / 'yolo' / 'images')
+    (tmp_path / 'yolo' / 'labels' / '0.txt').write_text('0 0.5 0.5 0.5 0.5')
+    (tmp_path / 'yolo' / 'data.yaml').write_text('train: images\nnames: [cat]')
+    data['sources']['cats'] = dict(path=str(tmp_path / 'yolo' / 'data.yaml'))
+    dataset = Sources(data, task='boxes')
+    filled = Filled(dataset.datasets[0], [FoundBox(0, 1, 0.9, [1, 1, 6, 6], None)])
+    file = write_filled(dataset, [filled], tmp_path)
+    cats = Sources(file, filter_cfg=dict(filter_empty_gt=True), task='boxes').datasets[0]
+    assert [cats.shows_background(index) for index in range(len(cats))] == [False, True]
+
+
+def test_ssd_can_fill(tmp_path):
+    cfg = load_config('mmdet::ssd/ssdlite_mobilenetv2-scratch_8xb24-600e_coco.py')
+    cfg.model.bbox_head.num_classes = len(TRAINED)
+    make_small(cfg, 64).dump(tmp_path / 'config.py')
+    init_default_scope('mmdet')
+    weights = MODELS.build(cfg.model).state_dict()
+    torch.save(dict(state_dict=weights, meta=dict(CLASSES=TRAINED)), tmp_path / 'model.pth')
+    assert fill(tmp_path, write_sources(tmp_path, count=1)) == 0
 
 
 def test_an_object_never_gets_a_second_class(tmp_path):

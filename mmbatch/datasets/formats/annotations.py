@@ -82,6 +82,7 @@ class Annotations:
         image_ids: (N,), the export's ids as int64 or as text. Without ids, the positions.
         scales: (N, 2) float64, the width and height. NaN for a classifier's images.
         crowd_index: (N,) float64, CrowdPose's ``crowdIndex``, or NaN.
+        may_be_empty: (N,), whether the image is a background if it has no rows, as in YOLO.
         offsets: (N + 1,). Image ``i`` has the rows from ``offsets[i]`` to ``offsets[i + 1]``. The
             rows of images that aren't listed come first.
         image: (M,), the index of each row's image, or -1.
@@ -113,6 +114,7 @@ class Annotations:
     image_ids: np.ndarray
     scales: np.ndarray
     crowd_index: np.ndarray
+    may_be_empty: np.ndarray
     offsets: np.ndarray
 
     image: np.ndarray
@@ -152,6 +154,7 @@ class Annotations:
             'image_ids': np.arange(images),
             'scales': np.full((images, 2), np.nan),
             'crowd_index': np.full(images, np.nan),
+            'may_be_empty': np.full(images, format == 'yolo'),
             'offsets': np.searchsorted(image, np.arange(images + 1)),
             'ids': np.arange(1, rows + 1),
             'classes': np.full(rows, -1),

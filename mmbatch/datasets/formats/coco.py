@@ -75,6 +75,7 @@ def annotations_of(coco: CocoFile, folder: str, files: Sequence[str]) -> Annotat
         image_ids=pack_ids([image.id for image in coco.images]),
         scales=coco.scales,
         crowd_index=pack_numbers([image.crowd_index for image in coco.images]).values[:, 0],
+        may_be_empty=np.array([image.background is True for image in coco.images], bool),
         ids=pack_ids(coco.in_file_order('id'))[coco.order],
         classes=coco.classes,
         boxes=corners,

@@ -111,8 +111,8 @@ class Source(BaseDataset):
 
     def shows_background(self, idx: int) -> bool:
         """Return whether a sample is meant to have no object. YOLO says so by having no label."""
-        if self.annotations.format == 'yolo':
-            return not self.annotations.rows(int(self.samples[idx]))
+        if self.annotations.may_be_empty[image := self._image_of(int(self.samples[idx]))]:
+            return not self.annotations.rows(image)
         return self.is_background
 
     def get_cat_ids(self, idx: int) -> list[int]:
@@ -183,7 +183,7 @@ class DetectionSource(Source):
         chosen = self.annotations.scales.min(1) >= options.get('min_size', 0)
         if options.get('filter_empty_gt') and not self.is_background:
             is_unlabelled = np.diff(self.annotations.offsets) == 0
-            is_background = is_unlabelled & (self.annotations.format == 'yolo')
+            is_background = is_unlabelled & self.annotations.may_be_empty
             chosen &= self._has_objects(self._kept()) | is_background
         return np.flatnonzero(chosen)
 
