@@ -67,6 +67,8 @@ def shrink(cfg):
     for _, node in nested_dicts(cfg.model, ''):
         if node.get('type') == 'MMSyncBN':  # It needs CUDA and a process group.
             node['type'] = 'BN'
+        if 'clip_border' in node:  # On the CPU, mmdet can't paste a mask that is off the image.
+            node['clip_border'] = True
     by_epoch = 'max_iters' not in cfg.train_cfg
     cfg.train_cfg = {'by_epoch': by_epoch, 'max_epochs' if by_epoch else 'max_iters': 1}
     cfg.train_cfg.val_interval = 1

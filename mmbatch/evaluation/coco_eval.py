@@ -141,9 +141,8 @@ def evaluate_coco(
 
     def score(img_ids: np.ndarray) -> CocoScores:
         evaluation = COCOeval(truth, found, iou_type)
-        evaluation.params.img_ids = img_ids.tolist() or [
-            0
-        ]  # No image has 0. An empty list means all.
+        # An empty list would mean all images. None has the id 0.
+        evaluation.params.img_ids = img_ids.tolist() or [0]
         evaluation.params.max_dets = list(max_dets)
         if iou_type == 'keypoints':
             evaluation.params.kpt_oks_sigmas = list(sigmas)

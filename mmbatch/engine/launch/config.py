@@ -23,6 +23,7 @@ _BUILT_PARTS = (
     'train_dataloader', 'val_dataloader', 'test_dataloader',
 )  # fmt: skip
 _NAMED_SOURCE = 'mmbatch.named_source'
+_OPTIONS = '_cfg_options'
 #: Keys that the Runner reads at the top of a config, even if one of those parts has them too.
 _TOP_LEVEL = {'train_cfg', 'test_cfg', 'data_preprocessor', 'load_from', 'compile', 'sync_bn'}
 
@@ -81,11 +82,18 @@ def load_config(
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(f"Can't set {key}={value!r} in the config: {error}") from error
     _refuse_unused_options(cfg, cfg_options or {})
+    vars(cfg)[_OPTIONS] = dict(cfg_options or {})  # This is no key, so it is not saved.
     _import_custom_modules(cfg.get('custom_imports'))
     use_source_names(cfg)
     if data is not None:
         record_data(cfg, data)
     return cfg
+
+
+def option_keys(cfg: Config) -> set[str]:
+    """Return the dotted keys that ``load_config`` was given in ``cfg_options``."""
+    nodes = nested_dicts(vars(cfg).get(_OPTIONS), '')
+    return {f'{where}.{key}'.lstrip('.') for where, node in nodes for key in node}
 
 
 def work_dir_of(cfg: Config) -> Path:

@@ -6,6 +6,7 @@ again changes nothing, so a saved config takes the same path as a stock one.
 """
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from mmengine.registry import DATASETS
 
 from mmbatch.datasets.sources.catalog import Catalog
 from mmbatch.datasets.sources.data_file import read_data_file
+from mmbatch.datasets.sources.names import NameIndex
 from mmbatch.datasets.sources.tasks import task_of_pipeline
 from mmbatch.engine.launch.changes import Changes, Node, nodes_of, refusal
 from mmbatch.engine.launch.config import nested_dicts, type_name, work_dir_of
@@ -30,7 +32,7 @@ from mmbatch.engine.launch.data_loaders import (
     transforms_of,
     with_sources,
 )
-from mmbatch.engine.launch.data_model import adapt_model, refuse_lacking_keypoints
+from mmbatch.engine.launch.data_model import adapt_model, refuse_partial_poses
 from mmbatch.errors import InputError
 
 #: The keys of a data file that describe the model's skeleton.
@@ -49,7 +51,7 @@ def apply_data(cfg: Config, checkpoint: str | None = None, trains: bool = True) 
 
     Args:
         checkpoint: The checkpoint whose classes or keypoints the model has. By default that is the
-            one which the config tests or resumes. A checkpoint to fine-tune is not read.
+            one which the config tests or resumes. One to fine-tune gives only their order.
         trains: Whether to adapt the parts for training and validation. Otherwise only the model
             and the parts for testing are adapted, and no training data is needed.
     """
@@ -68,13 +70,16 @@ def apply_data(cfg: Config, checkpoint: str | None = None, trains: bool = True) 
     catalog = _catalog(stored, task, data_mode, trained)
     if trained and (trained.classes or trained.keypoints):
         notes.append("The data is matched by name to the checkpoint's classes or keypoints.")
+    elif _take_order_for_fine_tuning(cfg, stored, catalog):
+        catalog = _catalog(stored, task, data_mode, trained)
+        notes.append('The classes or keypoints keep the order that they have in load_from.')
     stored['classes'] = list(catalog.classes)
     if catalog.skeleton:
         stored['keypoints'] = list(catalog.skeleton.names)
     if cfg.get('model'):
         adapt_model(cfg, catalog, changes)
     if trains:
-        refuse_lacking_keypoints(cfg, catalog)
+        refuse_partial_poses(cfg, catalog)
         _adapt_training(cfg, catalog, task, changes)
         if cfg.get('val_dataloader') and not catalog.has_split('val'):
             cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
@@ -179,9 +184,8 @@ def _test_on_whole_export(stored: Node, task: Any) -> list[str]:
 def _catalog(stored: Node, task: Any, data_mode: str | None, trained: Names | None) -> Catalog:
     """Resolve the names. A checkpoint's come first, then a saved config's, then the data's."""
     content = json.loads(stored['content'])
-    if trained and content.keys().isdisjoint(_SKELETON_KEYS):
-        # A data file of test images needn't describe the model's skeleton again.
-        content |= {key: trained.content[key] for key in _SKELETON_KEYS if key in trained.content}
+    if trained:
+        content |= _skeleton_left_out(content, trained)
         stored['content'] = json.dumps(content)
     classes = (trained and trained.classes) or stored.get('classes')
     keypoints = (trained and trained.keypoints) or stored.get('keypoints')
@@ -201,9 +205,43 @@ def _catalog(stored: Node, task: Any, data_mode: str | None, trained: Names | No
     return catalog
 
 
+def _skeleton_left_out(content: Node, trained: Names) -> Node:
+    """Return what the run's own data file said of the skeleton, and this one doesn't."""
+    keys = [key for key in _SKELETON_KEYS if key in trained.content and key not in content]
+    found = {key: trained.content[key] for key in keys}
+    if isinstance(sigmas := found.get('sigmas'), list):  # This file may have another order.
+        found['sigmas'] = dict(zip(trained.keypoints or (), sigmas, strict=False))
+    return found
+
+
+def _take_order_for_fine_tuning(cfg: Config, stored: Node, catalog: Catalog) -> bool:
+    """If ``load_from`` has the data's names in another order, record that order and return True.
+
+    Its last layers would fit, so each class would start with the weights of another.
+    """
+    path = os.path.expanduser(cfg.get('load_from') or '')
+    if 'classes' in stored or not os.path.isfile(path):
+        return False
+    try:
+        trained = read_names(path)
+    except InputError:  # The Runner reports that, and `inspect` doesn't need the file.
+        return False
+    own = {'classes': catalog.classes, 'keypoints': catalog.skeleton and catalog.skeleton.names}
+    reordered = {}
+    for key, names in own.items():
+        if names and getattr(catalog.data, key) is None:
+            order = list(map(NameIndex(names).find, getattr(trained, key) or ()))
+            if order != sorted(order) == list(range(len(names))):
+                reordered[key] = [names[position] for position in order]
+    if isinstance(catalog.data.sigmas, list):  # They are in the data's order.
+        reordered.pop('keypoints', None)
+    stored.update(reordered)
+    return bool(reordered)
+
+
 def _adapt_training(cfg: Config, catalog: Catalog, task: str, changes: Changes) -> None:
     sources, loader = sources_config(cfg, 'train', task=task), cfg.train_dataloader
-    set_sampler(loader, sources, bool(catalog.shares or catalog.data.balance), changes)
+    set_sampler(cfg, sources, bool(catalog.shares or catalog.data.balance), changes)
     places = [('train_dataloader', loader, 'dataset')]
     places += [(where, hook, 'new_train_dataset') for where, hook in nodes_of(cfg, 'custom_hooks')]
     data_mode = dataset_layers(loader.dataset, 'train_dataloader.dataset')[-1].get('data_mode')
@@ -240,7 +278,8 @@ def _dataset_for_inferencers(cfg: Config, task: str) -> Node:
     The hosts' inferencers read its pipeline, and mmdet's builds it to find the palette.
     """
     layers = dataset_layers(cfg.test_dataloader.dataset, 'test_dataloader.dataset')
-    dataset = {key: layers[-1][key] for key in ('_scope_', 'data_mode') if key in layers[-1]}
+    kept = ('_scope_', 'data_mode', 'indices')  # `dataset_to_test` takes its options from here.
+    dataset = {key: layers[-1][key] for key in kept if key in layers[-1]}
     dataset |= {'pipeline': transforms_of(layers), 'test_mode': True}
     if task == 'keypoints':  # The skeleton is in the checkpoint.
         return {'type': 'mmpose.CocoDataset', **dataset}

@@ -1,12 +1,13 @@
 """Puts ``Sources`` into a config's loaders and hooks, and sets the sampler and the evaluators."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmengine.config import Config
 
 from mmbatch.engine.launch.changes import Changes, Node, nodes_of, refusal
-from mmbatch.engine.launch.config import nested_dicts, type_name
+from mmbatch.engine.launch.config import nested_dicts, option_keys, type_name
 
 SOURCES = 'mmbatch.Sources'
 _SAMPLER = 'mmbatch.MultiSourceSampler'
@@ -35,6 +36,7 @@ _METRIC_OPTIONS = (
     'proposal_nums', 'score_mode', 'keypoint_score_thr', 'nms_mode', 'nms_thr',
     'prefix', 'collect_device',
 )  # fmt: skip
+_LOST_METRIC_OPTIONS = ('format_only', 'outfile_prefix', 'iou_thrs', 'metric_items')
 _PIPELINE_KEYS = ('pipeline', 'switch_pipeline', 'new_train_pipeline')
 _LOADERS = ('train_dataloader', 'val_dataloader', 'test_dataloader')
 
@@ -95,18 +97,16 @@ def set_dataset(node: Node, where: str, key: str, new: Node, changes: Changes) -
     changes.set(node, where, key, new, '; '.join(notes))
 
 
-def set_sampler(loader: Node, sources: Node, sets_draws: bool, changes: Changes) -> None:
+def set_sampler(cfg: Config, sources: Node, sets_draws: bool, changes: Changes) -> None:
     """Give the train loader mmbatch's sampler. Call this before its dataset is replaced.
 
     Args:
         sources: The config of the new dataset.
         sets_draws: Whether the data file has shares or a balance, which the sampler must follow.
     """
-    where, sampler = 'train_dataloader.sampler', loader.get('sampler')
-    old = [node for _, node in nested_dicts(loader['dataset'], '')]
-    is_adapted = any(node.get('data') == sources['data'] for node in old)
+    where, sampler = 'train_dataloader.sampler', cfg.train_dataloader.get('sampler')
     if not isinstance(sampler, dict) or _name_of(sampler) not in _SAMPLERS:
-        if sets_draws and not is_adapted:
+        if sets_draws:
             raise refusal(
                 f'{where}, which is {_name_of(sampler)}',
                 "It wouldn't follow the data file's shares or balance. Remove those, or use "
@@ -118,9 +118,19 @@ def set_sampler(loader: Node, sources: Node, sets_draws: bool, changes: Changes)
     changes.set(sampler, where, 'type', _SAMPLER)
     for key in _HOSTS_SAMPLER_OPTIONS:
         changes.remove(sampler, where, key, f'{_SAMPLER} has no such option')
-    if not is_adapted and any(node.get('datasets') or node.get('data') for node in old):
+    old = [node for _, node in nested_dicts(cfg.train_dataloader.dataset, '')]
+    is_same_mix = _shares_of(sources) in map(_shares_of, old)  # The files may have moved.
+    if not is_same_mix and any(node.get('datasets') or node.get('data') for node in old):
         for key in _OPTIONS_OF_DATASETS:
-            changes.remove(sampler, where, key, 'it was meant for the replaced datasets')
+            if f'{where}.{key}' not in option_keys(cfg):
+                changes.remove(sampler, where, key, 'it was meant for the replaced datasets')
+
+
+def _shares_of(dataset: Mapping[str, Any]) -> list[tuple[str, float | None]]:
+    """Return each source's name and share, if ``--data`` has written this dataset."""
+    if not (isinstance(data := dataset.get('data'), str) and data.startswith('{"')):
+        return []
+    return [(name, entry.get('share')) for name, entry in json.loads(data)['sources'].items()]
 
 
 def adapt_pipelines(cfg: Config, changes: Changes) -> None:
@@ -149,7 +159,9 @@ def set_coco_metric(cfg: Config, key: str, metric: list[str], changes: Changes) 
         return
     stock = next((node for node in old if type_name(node['type']) == 'CocoMetric'), {})
     options = {name: stock[name] for name in _METRIC_OPTIONS if name in stock}
-    changes.set(cfg, '', key, {'type': _METRIC, 'metric': metric, **options})
+    lost = ', '.join(name for name in _LOST_METRIC_OPTIONS if stock.get(name))
+    note = lost and f'it has no {lost}'
+    changes.set(cfg, '', key, {'type': _METRIC, 'metric': metric, **options}, note)
     if key == 'val_evaluator' and len(old) > bool(stock):
         prefix = options.get('prefix') or 'coco'
         _follow_metric(cfg, prefix, 'AP' if 'keypoints' in metric else f'{metric[0]}_mAP', changes)

@@ -1,10 +1,13 @@
 """Fits a config's model to the classes or the keypoints of the sources."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 from mmengine.config import Config
 
 from mmbatch.datasets.sources.catalog import Catalog
+from mmbatch.datasets.sources.names import listed
+from mmbatch.datasets.unlabelled import ANNOTATES_ALL
 from mmbatch.engine.launch.changes import Changes, Node, nodes_of, refusal
 from mmbatch.engine.launch.config import type_name
 
@@ -17,6 +20,8 @@ _PARTS = (
 _OWN_CLASSES = {'backbone', 'rpn_head'}
 #: The heads whose heatmaps of a whole image have no weight for each keypoint.
 _WHOLE_IMAGE_HEADS = ('AssociativeEmbeddingHead', 'CIDHead', 'DEKRHead')
+#: The heads that find the objects themselves, but can't tell classes apart.
+_ONE_CLASS_HEADS = (*_WHOLE_IMAGE_HEADS, 'RTMOHead')
 _SIGMAS_HOOK = 'mmbatch.KeypointSigmasHook'
 
 
@@ -33,16 +38,32 @@ def adapt_model(cfg: Config, catalog: Catalog, changes: Changes) -> None:
     _set_classes(cfg, len(catalog.classes), changes)
 
 
-def refuse_lacking_keypoints(cfg: Config, catalog: Catalog) -> None:
-    """Refuse a head that would learn a keypoint as absent wherever a source doesn't label it."""
+def refuse_partial_poses(cfg: Config, catalog: Catalog) -> None:
+    """Refuse a pose head that would learn what a source doesn't label as background."""
     for where, node in nodes_of(cfg, 'model'):
-        if (name := type_name(node.get('type'))) in _WHOLE_IMAGE_HEADS and catalog.lacks_keypoints:
+        name = type_name(node.get('type'))
+        if name == 'YOLOXPoseHead':
+            _refuse_different_classes(f'{where}, which is {name}', catalog)
+        if name in _WHOLE_IMAGE_HEADS and catalog.lacks_keypoints:
             raise refusal(
                 f'{where}, which is {name}',
                 'Some sources lack some of the keypoints, and this head would learn those as '
                 'background. Use RTMO, YOLOX-Pose or a top-down model, or list only the keypoints '
                 'that all sources have under `keypoints` in the data file.',
             )
+
+
+def _refuse_different_classes(head: str, catalog: Catalog) -> None:
+    sources = [s for s in catalog.sources_with('train') if not catalog.data.sources[s].background]
+    labelled = np.array([catalog.labelled(source, 'train') for source in sources])
+    if len(lacking := np.argwhere(~labelled & labelled.any(0))):
+        source, label = lacking[0]
+        raise refusal(
+            head,
+            f"The source {sources[source]!r} doesn't label {catalog.classes[label]!r}, and this "
+            "head can't keep a class out of its loss. If two names mean the same class, join them "
+            f'with `rename`. {ANNOTATES_ALL}',
+        )
 
 
 def _sized_nodes(cfg: Config, *keys: str) -> Iterator[tuple[str, Node, str]]:
@@ -116,6 +137,10 @@ def _set_keypoints(cfg: Config, catalog: Catalog, changes: Changes) -> None:
         if type_name(node.get('type')) == 'CPM':  # This backbone makes the heatmaps itself.
             changes.set(node, where, 'out_channels', count)
             changes.set(cfg.model.head, 'model.head', 'in_channels', count)
+        if len(catalog.classes) > 1:
+            _set_pose_classes(node, where, catalog.classes, changes)
+        if node.get('flip_test') and not catalog.skeleton.has_flip_pairs:
+            changes.set(node, where, 'flip_test', False, 'the data file has no flip_pairs')
         changes.remove(node, where, 'output_keypoint_indices', 'all keypoints are scored')
         if not catalog.skeleton.is_configs:
             changes.remove(node, where, 'rescore_cfg', "it was trained on the config's skeleton")
@@ -127,6 +152,17 @@ def _set_keypoints(cfg: Config, catalog: Catalog, changes: Changes) -> None:
     if not catalog.skeleton.is_configs:
         for where, node, key in _sized_nodes(cfg, 'decode_keypoint_order'):
             changes.set(node, where, key, list(range(count)))
+
+
+def _set_pose_classes(node: Node, where: str, classes: Sequence[str], changes: Changes) -> None:
+    if (name := type_name(node.get('type'))) == 'YOLOXPoseHead':
+        changes.set(node, where, 'num_classes', len(classes))  # The stock configs leave it out.
+    elif name in _ONE_CLASS_HEADS:
+        raise refusal(
+            f'{where}, which is {name}',
+            f'It learns only one class, and the sources have {listed(classes)}. Join them with '
+            '`rename` in the data file, or use YOLOX-Pose or a top-down model.',
+        )
 
 
 def _set_sigmas(cfg: Config, sigmas: list[float], changes: Changes) -> None:

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 
+from mmbatch import Sources
 from mmbatch.cli.main import main
-from mmbatch.engine.launch.data import apply_data
+from mmbatch.engine.launch.data import apply_data, dataset_to_test
 from mmbatch.engine.launch.data_key import read_names
 from mmbatch.engine.launcher import load_config
 from mmbatch.errors import InputError
@@ -134,10 +135,61 @@ def test_the_options_of_the_sampler_outlast_a_save_but_not_other_data(tmp_path):
     adapted(RETINANET, tmp_path, options).dump(saved := tmp_path / 'saved.py')
     apply_data(same := load_config(saved))
     assert same.train_dataloader.sampler.source_ratio == [3, 1]
-    other = load_config(saved, data={'sources': {'a': draw_source(tmp_path / 'a', ['red'])}})
-    apply_data(other)
+    apply_data(moved := load_config(saved, data=draw_objects(tmp_path / 'moved')))
+    assert moved.train_dataloader.sampler.source_ratio == [3, 1]
+    data = {'sources': {'a': draw_source(tmp_path / 'a', ['red'])}}
+    apply_data(other := load_config(saved, {'train_dataloader.sampler.epoch_size': 6}, data))
     assert 'source_ratio' not in other.train_dataloader.sampler
+    assert other.train_dataloader.sampler.epoch_size == 6
     assert other.model.bbox_head.num_classes == 1
+
+
+def test_a_test_keeps_its_indices_and_names_the_options_that_its_evaluator_loses(tmp_path):
+    options = {'test_dataloader.dataset.indices': 1, 'test_evaluator.iou_thrs': [0.5]}
+    cfg = load_config(RETINANET, options, draw_objects(tmp_path))
+    assert 'it has no iou_thrs' in apply_data(cfg, trains=False).notes[0]
+    assert dataset_to_test(cfg)['indices'] == 1
+
+
+@pytest.mark.parametrize(
+    ('trained', 'keys', 'expected'),
+    [
+        (['Blue', 'red', 'green'], {}, ['blue', 'red', 'green']),
+        (['blue', 'red', 'cat'], {}, ['red', 'green', 'blue']),
+        (['blue', 'red', 'green'], {'classes': ['green', 'red', 'blue']}, ['green', 'red', 'blue']),
+    ],
+)
+def test_fine_tuning_on_the_same_classes_keeps_their_order(trained, keys, expected, tmp_path):
+    torch.save({'meta': {'dataset_meta': {'classes': trained}}}, file := tmp_path / 'old.pth')
+    cfg = adapted(RETINANET, tmp_path, {'load_from': str(file)}, **keys)
+    assert cfg.train_dataloader.dataset.classes == expected
+
+
+def test_a_flip_test_needs_flip_pairs_which_a_checkpoint_may_bring(tmp_path):
+    name = f'{HEATMAPS}/td-hm_res50_8xb64-210e_coco-256x192.py'
+    data = {'sources': {'lab': draw_source(tmp_path / 'a', ['red'], 1, ['nose', 'tail'])}}
+    apply_data(cfg := load_config(name, data=data))
+    assert not cfg.model.test_cfg.flip_test
+    skeleton = {'flip_pairs': [['nose', 'tail']], 'sigmas': [0.1, 0.2]}
+    apply_data(cfg := load_config(name, data=data | skeleton))
+    torch.save({'meta': {'cfg': cfg.pretty_text}}, file := tmp_path / 'epoch_1.pth')
+    cfg = load_config(name, data=data | {'keypoints': ['tail', 'nose']})
+    apply_data(cfg, str(file), trains=False)
+    known = Sources(cfg.mmbatch_data.content, keypoints=cfg.mmbatch_data.keypoints).metainfo
+    assert cfg.model.test_cfg.flip_test and known['flip_indices'] == [1, 0]
+    assert known['sigmas'].tolist() == pytest.approx([0.1, 0.2])
+
+
+def test_only_yolox_pose_finds_several_classes_and_only_if_all_sources_label_them(tmp_path):
+    sources = {name: draw_source(tmp_path / name, [name], 1, ['nose']) for name in ('red', 'blue')}
+    rtmo = f'{BODY}/rtmo/coco/rtmo-s_8xb32-600e_coco-640x640.py'
+    yolox = f'{BODY}/yoloxpose/coco/yoloxpose_s_8xb32-300e_coco-640.py'
+    for name, words in [(rtmo, 'only one class'), (yolox, "'red' doesn't label 'blue'")]:
+        with pytest.raises(InputError, match=words):
+            apply_data(load_config(name, data={'sources': sources}))
+    complete = {name: source | {'annotates': 'all'} for name, source in sources.items()}
+    apply_data(cfg := load_config(yolox, data={'sources': complete}))
+    assert cfg.model.head.num_classes == cfg.model.head.head_module_cfg.num_classes == 2
 
 
 def test_a_saved_config_keeps_the_order_of_the_sources_and_any_name(tmp_path):
