@@ -170,6 +170,10 @@ def read_image_scale(path: str) -> tuple[int, int]:
         with open(path, 'rb') as file:
             is_jpeg = file.peek(2).startswith(_JPEG)
             img = open_jpeg(file) if is_jpeg else Image.open(file)
+            if img.format == 'PNG':  # Pillow would decode the pixels to look for a tag after them.
+                file.seek(0)
+                if not _has_exif(file.read()):
+                    return img.size
             # From 5 up, the orientation turns the image on its side.
             return img.size[::-1] if _orientation(img) >= 5 else img.size
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:

@@ -1,4 +1,4 @@
-"""Reads the labels of each source of a run's datasets, and runs the checks that need no image."""
+"""Reads the labels of each source of a run's datasets, and runs the checks that decode no image."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence, Sized
@@ -21,15 +21,20 @@ from mmbatch.datasets.checks.labels import (
     skeleton_names,
 )
 from mmbatch.datasets.checks.pipelines import Hooks, pipeline_findings
+from mmbatch.datasets.checks.rules import wrong_size
 from mmbatch.datasets.checks.source_labels import Source, source_labels
 from mmbatch.datasets.class_ids import plain_leaves
 from mmbatch.datasets.derived import derived
 from mmbatch.datasets.formats.annotations import Annotations
 from mmbatch.datasets.formats.coco_file import gc_paused
+from mmbatch.datasets.formats.images import read_scales
 from mmbatch.datasets.source_names import shown_names
 from mmbatch.datasets.wrappers import leaf_datasets, metainfo_of, sources_of
+from mmbatch.errors import InputError
 from mmbatch.hosts import has_class_name
 from mmbatch.hosts.private_names import require_private_names
+
+_MEASURED_IMAGES = 500
 
 
 @gc_paused()
@@ -73,7 +78,19 @@ def _check_dataset(
     check = DatasetCheck(split, name, dataset, labels, _is_local(dataset, labels))
     labels.findings += () if is_source else pipeline_findings(check, whole, hooks)
     labels.findings += _missing_files(labels, stops=is_source) if check.is_local else ()
+    labels.findings += _wrong_sizes(labels) if is_source and check.is_local else ()
     return check
+
+
+def _wrong_sizes(labels: Labels) -> Iterator[Finding]:
+    """Compare some images with their sizes in a COCO file. Other readers have measured them all."""
+    images = indices_of(labels.used) if labels.annotations.format == 'coco' else []
+    images = images[:: len(images) // _MEASURED_IMAGES + 1]
+    with suppress(InputError):  # A missing or damaged image has its own finding.
+        scales, _ = read_scales('', [labels.files[image] for image in images])
+        for image, scale in zip(images, scales.tolist(), strict=True):
+            if scale[0] and (finding := wrong_size(labels.annotations, image, *scale)):
+                yield finding
 
 
 def _missing_files(labels: Labels, stops: bool) -> Iterator[Finding]:

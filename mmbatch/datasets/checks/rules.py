@@ -51,3 +51,14 @@ def not_finite(
     text = f'has "{field}": {shown if len(values) == 1 else f"[{shown}]"}{where}'
     stops = field in in_loss and bool(in_loss[field][row])
     return Finding.about(found, row, 'not_finite', 'fault', text, stops)
+
+
+def wrong_size(found: Annotations, image: int, width: float, height: float) -> Finding | None:
+    """Return a finding if an image's own size is not the one that its annotation gives."""
+    w, h = found.scales[image].tolist()
+    if not (abs(w - width) >= 1 or abs(h - height) >= 1):
+        return None
+    text = f'is {width:g}×{height:g}, but its annotation says {w:g}×{h:g}'
+    text += '. An EXIF tag may turn it' * ((w, h) == (height, width))
+    is_rounded = abs(w - width) <= 1 + 0.02 * width and abs(h - height) <= 1 + 0.02 * height
+    return Finding('wrong_size', 'fault', text, image, stops=not is_rounded)

@@ -57,8 +57,15 @@ def find_split(
         return replace(found, name=name, images=folder)
     if len(splits) == 1 and first.format == 'coco' and (name == 'train') == ('train' in splits):
         return replace(first, name=name, images=folder)
-    missing = f'{path} has no {name} split, only {" and ".join(map(str, splits))}.'
-    return Split(first.format, path, name, folder, missing)
+    return _lacking(path, name, splits)
+
+
+def _lacking(path: str, name: str | None, splits: _Splits) -> Split:
+    missing = (
+        f'{path} has no {name} split, only {" and ".join(map(str, splits))}. To use another one '
+        'for it, give the file, list or folder of that split.'
+    )
+    return Split(next(iter(splits.values())).format, path, name or 'train', missing=missing)
 
 
 def _existing(path: Path) -> str:
@@ -134,7 +141,9 @@ def _split_in_folder(folder: str, name: str | None, task: Task | None, depth: in
         splits = _splits_in_folder(folder, task, depth)
     except InputError as error:
         return Split('background', folder, missing=str(error))
-    return splits.get(name) or next(iter(splits.values()))
+    if len(splits) == 1:  # The folder's name counts. CVAT calls any single split 'train'.
+        return next(iter(splits.values()))
+    return splits.get(name) or _lacking(folder, name, splits)
 
 
 def _is_a_split(name: str) -> bool:
@@ -179,18 +188,24 @@ def _of_format(format: str, paths: dict[str | None, str]) -> _Splits:
 
 def _lists_in(folder: str) -> list[str]:
     """Return lists such as train.txt, but not VOC's lists for one class, such as cat_train.txt."""
-    names = {f'{split}.txt' for split in (*SPLIT_NAMES, 'trainval')}
+    names = {f'{split}.txt' for split in (*SPLIT_NAMES, 'trainval', 'default')}
     return [os.path.join(folder, name) for name in list_folder(folder) if name.lower() in names]
 
 
 def _by_split(paths: Iterable[str]) -> dict[str | None, str]:
-    """Return the path that is named after each split. 'trainval' stands in for 'train'."""
+    """Return the path that is named after each split."""
     groups: dict[str, list[str]] = {}
+    unassigned = []  # CVAT calls the images that are in no subset 'default'.
     for path in paths:
-        if split := split_in(os.path.basename(path)):
+        if split := split_in(name := os.path.basename(path)):
             groups.setdefault(split, []).append(path)
-    if joined := groups.pop('trainval', None):
-        groups.setdefault('train', joined)
+        elif 'default' in words_of(name):
+            unassigned.append(path)
+    if 'trainval' in groups and 'train' not in groups:
+        groups['train'] = groups['trainval']
+        groups.pop('val', None)  # Its images would be trained on.
+    if groups and unassigned:
+        groups.setdefault('train', []).extend(unassigned)
     return {name: _only(groups[name]) for name in ('train', 'val', 'test') if name in groups}
 
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, ParseError
@@ -26,8 +25,10 @@ from mmbatch.storage.image_files import ALL_SUFFIXES, walk_files, walk_images
 from mmbatch.storage.text import fold_name, normalize_name, read_lines
 
 _LABEL_FOLDERS = ('annotations', 'annotation', 'labels', 'xmls', 'xml')
-_IMAGE_FOLDERS = ('jpegimages', 'images', 'imgs', 'img')
+_IMAGE_FOLDERS = ('jpegimages', 'images', 'imgs', 'img', 'data')
 _CORNERS = ('xmin', 'ymin', 'xmax', 'ymax')
+#: Annotators overshoot an image's edge, and programs round its size.
+_TOLERANCE = 1.05
 
 
 class _Object(NamedTuple):
@@ -45,11 +46,16 @@ class _Record(NamedTuple):
 
 @dataclass(frozen=True)
 class VocFiles:
-    """A split's XML files, relative to ``labels``, and the folder of its images."""
+    """A split's XML files, relative to ``labels``, and the folder of its images.
+
+    Attributes:
+        unlabelled: For each entry of the split's list that has no XML file, where it is written.
+    """
 
     labels: str
     names: list[str]
     images: str
+    unlabelled: dict[str, str]
 
 
 def labels_in(folder: str) -> str | None:
@@ -73,26 +79,27 @@ def find_files(path: str, images: str | None) -> VocFiles:
         root = path[: path.lower().rindex(f'{os.sep}imagesets{os.sep}')] or os.sep
     if (labels := labels_in(root)) is None:
         raise InputError(f'{root} has no XML files, and no folder Annotations with some.')
-    names = list(walk_files(labels, ('.xml',)) if root == path else _listed(path, labels))
+    names, unlabelled = (
+        (list(walk_files(labels, ('.xml',))), {}) if root == path else _listed(path, labels)
+    )
     if not names:
-        raise InputError(f'{path} names no image.')
+        raise InputError(f'{path} names no image that has an XML file in {labels}.')
     beside = mirror_folder(labels, _LABEL_FOLDERS, _IMAGE_FOLDERS)
-    return VocFiles(labels, list(dict.fromkeys(names)), images or beside or root)
+    return VocFiles(labels, list(dict.fromkeys(names)), images or beside or root, unlabelled)
 
 
-def _listed(path: str, labels: str) -> Iterator[str]:
+def _listed(path: str, labels: str) -> tuple[list[str], dict[str, str]]:
     check_file(path, MAX_LIST_BYTES)
-    files = ListedFiles(labels)
+    files, names, unlabelled = ListedFiles(labels), [], {}
     for number, line in read_lines(path):
         if (name := line.strip().strip('"')).startswith('#'):
             continue
         stem = os.path.splitext(name)[0] if name.lower().endswith((*ALL_SUFFIXES, '.xml')) else name
-        if (found := files.find_ending(f'{stem}.xml')) is None:
-            raise InputError(
-                f'Line {number} of {path} names {name!r:.200}, which has no XML file in {labels}. '
-                'Remove the line, or add the file.'
-            )
-        yield found
+        if found := files.find_ending(f'{stem}.xml'):
+            names.append(found)
+        else:
+            unlabelled[name] = f'Line {number} of {path}'
+    return names, unlabelled
 
 
 def read_voc(path: str, images: str | None = None) -> Annotations:
@@ -105,8 +112,7 @@ def read_voc(path: str, images: str | None = None) -> Annotations:
     scales, damaged = read_scales(found.images, list(pairs))
     pairs = {file: pairs[file] for file, scale in zip(pairs, scales, strict=True) if scale[0]}
     scales = scales[scales[:, 0] > 0]
-    for (file, record), scale in zip(pairs.items(), scales.tolist(), strict=True):
-        notes += _check_scale(record, os.path.join(found.images, file), scale)
+    notes += _check_scales(found.images, pairs, scales.tolist())
     counts = [len(record.objects) for record in pairs.values()]
     objects = [each for record in pairs.values() for each in record.objects]
     names = {name: index for index, name in enumerate(sorted({o.name for o in objects} - {''}))}
@@ -159,7 +165,15 @@ def _pair_with_images(found: VocFiles, is_whole: bool) -> tuple[dict[str, _Recor
             f'{found.images} has no image for the {len(found.names):,} XML files of '
             f"{found.labels}. Give the images' folder as the source's `images`."
         )
-    for file in (file for file in files if is_whole and file not in pairs):
+    left_out = list(files) if is_whole else []
+    for name, where in found.unlabelled.items():  # CVAT lists the images that have no object too.
+        if _stem(name) not in by_stem:
+            raise InputError(
+                f'{where} names {name!r:.200}, which has no XML file in {found.labels} and no '
+                'image. Remove the line, or add the files.'
+            )
+        left_out += by_stem[_stem(name)]
+    for file in (file for file in left_out if file not in pairs):
         text = 'has no XML file, and is left out'
         notes.append(('no_labels', os.path.join(found.images, file), text))
     return pairs, notes
@@ -171,18 +185,33 @@ def _stem(name: str) -> str:
     return os.path.splitext(name)[0] if name.endswith(ALL_SUFFIXES) else name
 
 
-def _check_scale(record: _Record, file: str, scale: list[float]) -> list[Note]:
-    """Note a declared size that is wrong. Refuse it if the boxes fit only that size."""
-    if record.scale == scale or not all(side > 1 for side in record.scale):
-        return []
-    text = 'is {:g}×{:g}, but its XML file says {:g}×{:g}'.format(*scale, *record.scale)
+def _check_scales(folder: str, pairs: dict[str, _Record], scales: list[list[float]]) -> list[Note]:
+    """Note each declared size that is wrong. Refuse it if the boxes may refer to that size."""
+    wrong = [
+        (os.path.join(folder, file), record, scale)
+        for (file, record), scale in zip(pairs.items(), scales, strict=True)
+        if record.scale != scale and all(side > 1 for side in record.scale)
+    ]
+    # A box beyond its declared size shows that the tool wrote sizes which it didn't use.
+    are_unused = not all(_fits(record, record.scale) for _, record, _ in wrong)
+    notes = []
+    for file, record, scale in wrong:
+        text = 'is {:g}×{:g}, but its XML file says {:g}×{:g}'.format(*scale, *record.scale)
+        is_larger = (np.array(scale) > np.multiply(record.scale, _TOLERANCE)).any()
+        may_be_meant = not _fits(record, scale) or (is_larger and not are_unused)
+        if record.objects and may_be_meant and _fits(record, record.scale):
+            raise InputError(
+                f'{file} {text}, and the boxes in {record.path} fit that size. The image may have '
+                'been resized, or turned by its EXIF tag, after it was labelled. Correct the '
+                'boxes, or restore the image. If the boxes are right, correct or remove <size>.'
+            )
+        notes.append(('wrong_size', file, f"{text}. The image's own size is used"))
+    return notes
+
+
+def _fits(record: _Record, scale: list[float]) -> bool:
     corners = np.array([each.box[2:] for each in record.objects if each.box]).reshape(-1, 2)
-    if (corners > np.multiply(scale, 1.05)).any() and (corners <= np.add(record.scale, 1)).all():
-        raise InputError(
-            f'{file} {text}, and the boxes in {record.path} fit only that size. The image may have '
-            'been resized or turned after it was labelled. Correct the boxes, or restore the image.'
-        )
-    return [('wrong_size', file, f"{text}. The image's own size is used")]
+    return not (corners > np.multiply(scale, _TOLERANCE)).any()
 
 
 def _read_record(path: str) -> _Record:

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from mmbatch.datasets.class_names import read_classes
@@ -27,6 +27,7 @@ from mmbatch.storage.text import as_class_id, fold_name, normalize_name, read_li
 YAML_SUFFIXES = ('.yaml', '.yml')
 _CLASS_FILE = re.compile(r'classes\.txt|.*\.names|_darknet\.labels', re.IGNORECASE)
 _NO_LABEL_FILE = re.compile(r'(classes|labels|readme.*|licen[sc]e.*|train|val|valid|test)\.txt')
+_LAST_IMAGES_FOLDER = re.compile(r'^(.*/|)images/', re.IGNORECASE)
 _NULL = ('', '~', 'null', 'Null', 'NULL', 'None')
 
 
@@ -104,7 +105,7 @@ def find_class_file(path: str) -> str:
         if labels and (name := ListedFiles(labels).find('classes.txt')):
             return os.path.join(labels, name)
         folder, name = os.path.split(folder)
-        if not (split_in(name) or name.lower() in ('images', 'labels')):
+        if not (split_in(name) or name.lower() in ('images', 'labels', 'data')):
             break
     raise InputError(
         f'The YOLO labels of {path} have no class names. Put a classes.txt with a name on each '
@@ -116,7 +117,11 @@ def read_class_names(path: str) -> tuple[dict[int, str], bool]:
     """Return each class's name by its id, and whether the labels go on with keypoints."""
     if not path.lower().endswith(YAML_SUFFIXES):
         check_file(path, MAX_LABEL_BYTES)
-        return dict(enumerate(read_classes(path))), False
+        try:
+            return dict(enumerate(read_classes(path))), False
+        except InputError as error:
+            fix = 'A data.yaml beside it, with `names: [cat, dog]`, is read in its place.'
+            raise InputError(f'{error} {fix}') from None
     content = _load(path)
     given, names = content.get('names'), {}
     pairs = given.items() if isinstance(given, dict) else ()
@@ -164,7 +169,9 @@ class YoloFiles:
 def find_files(path: str, images: str | None, split: str) -> YoloFiles:
     """Find the files of a data.yaml's ``split``, or of a folder or a list of images."""
     if path.lower().endswith(YAML_SUFFIXES):
-        class_file, paths = path, [find_path(path, each) for each in split_paths(path)[split]]
+        named = split_paths(path)  # A data.yaml in a split's own folder may call it anything.
+        written = named.get(split) or next(iter(named.values()))
+        class_file, paths = path, [find_path(path, each) for each in written]
     else:
         class_file, paths = find_class_file(path), [path]
     lists = [each for each in paths if not os.path.isdir(each)]
@@ -172,7 +179,7 @@ def find_files(path: str, images: str | None, split: str) -> YoloFiles:
     strays = []
     for each in paths:
         if each in lists:
-            labels |= _pair_listed(list(_listed_images(each, images)))
+            labels |= _pair_listed(each, images)
             continue
         pairs, others = _pair_in_folder(each, images, split)
         labels |= pairs
@@ -207,21 +214,17 @@ def _label_name(files: ListedFiles, image: str) -> str | None:
     return files.find(f'{os.path.splitext(image)[0]}.txt') or files.find(f'{image}.txt')
 
 
-def _pair_listed(images: list[str]) -> dict[str, str]:
-    folders: dict[str, ListedFiles] = {}
-    pairs = {}
-    for path in images:
-        folder, name = os.path.split(path)
-        if folder not in folders:
-            folders[folder] = ListedFiles(labels_folder(folder) or folder)
-        found = _label_name(folders[folder], name)
-        pairs[path] = os.path.join(folders[folder].root, found) if found else ''
-    return pairs
-
-
-def _listed_images(path: str, images: str | None) -> Iterator[str]:
+def _pair_listed(path: str, images: str | None) -> dict[str, str]:
+    """Return the label file of each image that the text file at ``path`` lists."""
     check_file(path, MAX_LIST_BYTES)
-    files = ListedFiles(images or os.path.dirname(path))
+    export = ListedFiles(os.path.dirname(path))
+    files = ListedFiles(images) if images else export
+
+    @cache
+    def labels_of(folder: str) -> ListedFiles:
+        return ListedFiles(labels_folder(folder) or folder)
+
+    pairs = {}
     for number, line in read_lines(path):
         if (line := line.strip().strip('"')).startswith('#'):
             continue
@@ -231,7 +234,15 @@ def _listed_images(path: str, images: str | None) -> Iterator[str]:
                 f'Line {number} of {path} names {line:.200}, which is no image in {files.root}. '
                 "Remove the line, or give the images' folder as the source's `images`."
             )
-        yield os.path.normpath(os.path.join(files.root, found))
+        image = os.path.normpath(os.path.join(files.root, found))
+        # An export that was made without its images keeps the labels where those would be.
+        listed = _LAST_IMAGES_FOLDER.sub(r'\1labels/', _with_slashes(line))
+        labels = export
+        if not (label := images and export.find_ending(f'{os.path.splitext(listed)[0]}.txt')):
+            labels = labels_of(os.path.dirname(image))
+            label = _label_name(labels, os.path.basename(image))
+        pairs[image] = os.path.join(labels.root, label) if label else ''
+    return pairs
 
 
 def _check_one_image_each(labels: dict[str, str]) -> None:

@@ -236,7 +236,7 @@ class Catalog(SourceSplits):
             annotations = self.annotations(source, split)
             numbers = map(str, range(annotations.keypoints.shape[1]))
             own += [*annotations.class_names, *(annotations.keypoint_names or numbers)]
-            matched = set(map(unmatched.find, own))
+            matched = {_find_renamed(unmatched, name) for name in own}
             unmatched = NameIndex(n for i, n in enumerate(unmatched.names) if i not in matched)
         if unmatched.names:
             name = unmatched.names[0]
@@ -281,8 +281,8 @@ class Catalog(SourceSplits):
 
     def _renamed(self, source: str, names: Sequence[str]) -> list[str | None]:
         rename = self.data.sources[source].rename
-        old = NameIndex(rename)
-        return [rename[old.names[old.find(name)]] if name in old else name for name in names]
+        old, new = NameIndex(rename), list(rename.values())
+        return [new[at] if (at := _find_renamed(old, name)) >= 0 else name for name in names]
 
     @cached_property
     def _class_index(self) -> NameIndex:
@@ -311,6 +311,12 @@ class Catalog(SourceSplits):
             f'{listed(self.classes)}.{did_you_mean(name, self.classes)} Write a list, such as '
             'annotates: [cat, dog], or annotates: all.'
         )
+
+
+def _find_renamed(old: NameIndex, name: str) -> int:
+    """Find a name among the keys of ``rename``. A key 'a' must leave the class 'A' alone."""
+    position = old.find(name)
+    return -1 if position >= 0 and len(name) == 1 and old.names[position] != name else position
 
 
 def _check_letters(source: str, names: Sequence[str]) -> None:

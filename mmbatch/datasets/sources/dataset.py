@@ -253,7 +253,7 @@ class Sources(BaseDataset):
         if flips and not skeleton.has_flip_pairs:
             found = 'No keypoint is named left or right'
             if skeleton.unpaired:
-                found = f'{listed(skeleton.unpaired)} has no keypoint on the other side'
+                found = f'The other side of {listed(skeleton.unpaired)} is not known'
             raise InputError(
                 f"The pipeline's {type(flips[0]).__name__} mirrors images, so it must know which "
                 f'keypoints change places. {found}. Add flip_pairs: [[NAME, NAME], ...] to the '

@@ -42,7 +42,7 @@ class Skeleton:
     Attributes:
         flip_indices: For each keypoint, the one that it becomes in a mirrored image.
         has_flip_pairs: Whether those are known: they are given, or follow from the names.
-        unpaired: The keypoints that name a side, but whose other side is missing.
+        unpaired: The keypoints that seem to name a side, but whose other side is not known.
         is_configs: Whether these are the config's keypoints, in its order.
     """
 
@@ -149,6 +149,12 @@ class Skeleton:
                 continue
             if mirrored not in by_words or not self._pair(number, by_words[mirrored]):
                 self.unpaired.append(self.names[number])
+        # Names such as lwrist and rwrist, or LF and RF, are likely pairs, but 'lip' and 'rip' not.
+        single = {name_key(n): n for i, n in enumerate(self.names) if self.flip_indices[i] == i}
+        for key, name in single.items():
+            others = [key[:at] + 'r' + key[at + 1 :] for at, char in enumerate(key) if char == 'l']
+            if any(one != key and one in single for one in (*others, key.replace('left', 'right'))):
+                self.unpaired.append(name)
 
     def _pair(self, first: int, second: int) -> bool:
         """Pair two keypoints, unless one has another partner. Return whether they are paired."""

@@ -139,6 +139,13 @@ def _log_findings(sources: list[DatasetCheck], logger: MMLogger) -> None:
                     "not exist. Add the image, remove its entry, or correct the source's `images`. "
                     '`mmbatch check` lists all such images.'
                 )
+            if finding.stops and finding.kind == 'wrong_size':
+                raise InputError(
+                    f'{source.labels.file_of(finding)} {finding.text}. If the image was resized or '
+                    f'turned after it was labelled, the labels in {source.labels.origin} are in '
+                    'the wrong places. If they are right, correct or remove its "width" and '
+                    '"height" there. `mmbatch check` lists and draws such images.'
+                )
             if finding.stops:
                 raise InputError(f'In {source.labels.origin}, {finding.text}')
     lines = [line for source in sources if source.labels.files for line in _describe_labels(source)]
@@ -147,7 +154,7 @@ def _log_findings(sources: list[DatasetCheck], logger: MMLogger) -> None:
         lines.append('`mmbatch check CONFIG` lists them all, and reads the images too.')
     if lines:
         level = logging.WARNING if 'fault' in levels else logging.INFO
-        logger.log(level, '\n'.join(['The labels, checked without reading an image:', *lines]))
+        logger.log(level, '\n'.join(['The labels, checked without decoding an image:', *lines]))
 
 
 def _describe_labels(source: DatasetCheck) -> list[str]:

@@ -9,6 +9,7 @@ from itertools import repeat
 import numpy as np
 
 from mmbatch.datasets.checks.labels import VALIDATION, DatasetCheck, Finding, indices_of
+from mmbatch.datasets.checks.rules import wrong_size
 from mmbatch.datasets.masks import MaskClasses, decode_mask, present_values
 from mmbatch.datasets.pipelines import pipeline_transforms
 from mmbatch.errors import DamagedFileError, InputError
@@ -104,11 +105,8 @@ def _check_file(path: str, users: _Users, findings: _Findings) -> np.ndarray | N
             findings.append((check, _read_error_finding(path, error, check, index)))
         return None
     for check, index in users:
-        w, h = check.labels.annotations.scales[index].tolist()
-        if abs(w - width) >= 1 or abs(h - height) >= 1:
-            message = f'is {width}×{height}, but its annotation says {w:g}×{h:g}'
-            message += '. An EXIF tag may turn it' * ((w, h) == (height, width))
-            findings.append((check, Finding('wrong_size', 'fault', message, index)))
+        if found := wrong_size(check.labels.annotations, index, width, height):
+            findings.append((check, found))
         mask = check.labels.masks[index] if check.labels.masks else None
         if mask and (found := _check_mask(mask, check.mask_classes, (height, width), index)):
             findings.append((check, found))

@@ -99,6 +99,26 @@ LAYOUTS = {
         }
     ),
     'VOC from Roboflow': both({'SPLIT/NAME.xml': voc(), 'SPLIT/NAME.jpg': None}),
+    'VOC from FiftyOne': both({'SPLIT/labels/NAME.xml': voc(), 'SPLIT/data/NAME.jpg': None}),
+    'Darknet from FiftyOne': both(
+        {
+            'SPLIT/obj.names': 'cat\ndog\n',
+            'SPLIT/images.txt': lambda split, name: f'data/{name}.jpg\n',
+            'SPLIT/data/NAME.jpg': None,
+            'SPLIT/data/NAME.txt': YOLO_LINE,
+        }
+    ),
+    'YOLO from CVAT, an export for each split': both(
+        {
+            'SPLIT/data.yaml': f'train: train.txt\n{NAMES}',
+            'SPLIT/train.txt': lambda split, name: f'data/images/train/{name}.jpg\n',
+            'SPLIT/images/train/NAME.jpg': None,
+            'SPLIT/labels/train/NAME.txt': YOLO_LINE,
+        }
+    ),
+    'COCO from CVAT, with images in no subset': both(
+        {'annotations/instances_SPLIT.json': coco_in(), 'images/SPLIT/NAME.jpg': None}, 'default'
+    ),
     'VOC by split': both({'annotations/SPLIT/NAME.xml': voc(), 'images/SPLIT/NAME.jpg': None}),
 }
 
@@ -138,6 +158,19 @@ def test_the_task_chooses_among_cocos_files(tmp_path):
     assert splits['val'].path.endswith('person_keypoints_val2017.json')
 
 
+def test_trainval_is_never_validated_on_its_own_part(tmp_path):
+    files = {name.replace('/train.', '/trainval.'): text for name, text in LAYOUTS['VOC'].items()}
+    assert list(find_splits(write(tmp_path, files))) == ['train']
+
+
+@pytest.mark.parametrize('layout', ['YOLO from CVAT', 'Darknet'])
+def test_an_export_without_its_images_takes_them_from_the_given_folder(tmp_path, layout):
+    files = {name: text for name, text in LAYOUTS[layout].items() if not name.endswith('.jpg')}
+    photos = write(tmp_path / 'photos', dict.fromkeys(['a.jpg', 'b.jpg']))
+    found = read(write(tmp_path / 'export', files), 'val', images=photos)
+    assert objects(found) == [('b.jpg', 'dog', BOX)]
+
+
 def test_a_split_that_an_export_lacks_is_an_error_only_when_it_is_used(tmp_path):
     yaml = f'train: ../train/images\ntest: ../test/images\n{NAMES}'
     write(tmp_path / 'export', {**YOLO_BY_SPLIT, 'data.yaml': yaml})
@@ -155,6 +188,7 @@ def test_a_split_that_an_export_lacks_is_an_error_only_when_it_is_used(tmp_path)
         ({'a.jpg': None}, 'background: true'),
         ({'rooms/a.jpg': None}, 'background: true'),
         ({'a.json': coco(), 'b.json': coco()}, 'Either .*a.json or .*b.json'),
+        ({'a_train.json': coco(), 'a_default.json': coco()}, 'Either .*train.json or .*default'),
         ({'a.json': coco(), 'pictures/a.jpg': None}, "Can't find the images .* `images`"),
         ({'a.json': coco(), 'images/a.jpg': None, 'a.jpg': None}, 'Both .* hold the images'),
         ({'images/a.jpg': None, 'labels/a.txt': YOLO_LINE}, 'no class names'),

@@ -3,7 +3,7 @@ import pytest
 
 from mmbatch import compat
 from mmbatch.errors import InputError
-from tests.datasets.formats.exports import BOX, objects, read, voc, write
+from tests.datasets.formats.exports import BOX, jpeg, objects, read, voc, write
 
 PART = '<part><name>head</name><bndbox><xmin>1</xmin></bndbox></part>'
 ENTITIES = '<!DOCTYPE annotation [<!ENTITY a "dog"><!ENTITY b "&a;&a;">]>'
@@ -17,7 +17,7 @@ def load(tmp_path):
 @pytest.mark.parametrize(
     ('name', 'text'),
     [
-        *(('a', voc(scale=scale)) for scale in ((0, 0), ('', ''), (640, 480), (48, 64))),
+        *(('a', voc(scale=scale)) for scale in ((0, 0), ('', ''), (640, 480), (16, 12))),
         ('a', voc('C:\\old\\name.png')),
         ('renamed', voc('C:\\old\\A.JPG')),
         ('a.jpg', voc('')),
@@ -39,12 +39,22 @@ def test_what_is_left_out_is_named(load):
         ('no_image', 'b.xml'),
         ('no_labels', 'c.jpg'),
     ]
+    listed = load({'ImageSets/Main/train.txt': 'a\nc\n'})
+    assert [(kind, file[-5:]) for kind, file, _ in listed.notes] == [('no_labels', 'c.jpg')]
+
+
+def test_one_box_beyond_its_declared_size_shows_that_the_sizes_are_wrong(load):
+    files = {'Annotations/a.xml': voc(scale=(48, 64)), 'JPEGImages/b.jpg': None}
+    found = load({**files, 'Annotations/b.xml': voc(scale=(48, 64), box=(9, 9, 60, 20))})
+    assert objects(found)[0] == ('a.jpg', 'dog', BOX) and len(found.notes) == 2
 
 
 @pytest.mark.parametrize(
     ('files', 'message'),
     [
-        ({'Annotations/a.xml': voc(scale=(128, 96), box=(9, 9, 100, 90))}, 'fit only that size'),
+        ({'Annotations/a.xml': voc(scale=(128, 96), box=(9, 9, 100, 90))}, 'fit that size'),
+        ({'Annotations/a.xml': voc(scale=(32, 40))}, 'fit that size'),
+        ({'Annotations/a.xml': voc(), 'JPEGImages/a.jpg': jpeg(6)}, 'turned by its EXIF tag'),
         ({'Annotations/a.xml': voc(), 'Annotations/b.xml': voc()}, 'Both .*a.xml and .*b.xml'),
         ({'Annotations/a.xml': ENTITIES + voc().replace('dog', '&b;')}, 'a.xml declares XML ent'),
         ({'Annotations/a.xml': voc()[:-5]}, 'a.xml as XML: .*line 1'),

@@ -61,6 +61,8 @@ def test_letters_of_both_cases_are_kept_apart_or_refused(tmp_path):
     with pytest.raises(InputError, match="'A' and 'a'"):
         Sources(data)
     assert Sources({**data, 'classes': ['A', 'a']}).get_cat_ids(0) == [1, 0]
+    renamed = dict(path=data['sources']['signs'], rename={'a': 'small a'})
+    assert class_names(Sources(dict(sources=dict(signs=renamed)))) == [['small a', 'A']]
 
 
 @pytest.mark.parametrize(

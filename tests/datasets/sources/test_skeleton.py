@@ -71,7 +71,15 @@ def test_flip_pairs_follow_from_the_words_for_the_sides(names):
     assert (skeleton.flip_indices, skeleton.has_flip_pairs) == ([2, 1, 0], True)
 
 
-@pytest.mark.parametrize('names', [['port', 'starboard'], ['left_eye', 'right_eye', 'left_ear']])
+@pytest.mark.parametrize(
+    'names',
+    [
+        ['port', 'starboard'],
+        ['left_eye', 'right_eye', 'left_ear'],
+        ['L_eye', 'R_eye', 'LF_hoof', 'RF_hoof'],
+        ['left_eye', 'right_eye', 'leftear', 'rightear'],
+    ],
+)
 def test_a_pipeline_that_flips_stops_until_the_pairs_are_given(tmp_path, mmpose, names):
     data, flip = dict(sources=sources(tmp_path, a=names)), [dict(type='RandomFlip')]
     with pytest.raises(InputError, match='RandomFlip mirrors.*flip_pairs'):

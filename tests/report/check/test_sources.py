@@ -11,7 +11,7 @@ from mmbatch import Sources
 from mmbatch.cli.main import main
 from mmbatch.engine.launch.run_checks import _check_labels
 from mmbatch.errors import InputError
-from tests.datasets.formats.exports import YOLO_LINE, coco, voc, write
+from tests.datasets.formats.exports import YOLO_LINE, coco, jpeg, voc, write
 
 POLYGON = {'segmentation': [[8, 12, 24, 12, 24, 36]]}
 POSE = {'keypoints': [10, 14, 2, 12, 20, 2, 14, 30, 2]}
@@ -102,3 +102,30 @@ def test_a_missing_image_stops_a_run_but_a_dropped_annotation_does_not(tmp_path,
         _check_labels({'training': Sources('pets')}, logger)
     capsys.readouterr()
     assert ('missing_file', 'b.jpg', None) in report('pets', capsys)[1]
+
+
+PAINTED = {'segmentation': {'size': [48, 64], 'counts': [3000, 72]}, 'iscrowd': 1}
+
+
+@pytest.mark.parametrize(
+    ('content', 'image', 'message'),
+    [
+        (coco(), jpeg(orientation=6), 'a.jpg is 48×64, .* An EXIF tag may turn it'),
+        (coco(width=128, height=96), None, 'a.jpg is 64×48, but its annotation says 128×96'),
+        (coco(annotations=[PAINTED, PAINTED, {}]), None, "2 of the 3 annotations of 'dog' have"),
+        (coco(annotations=[{'bbox': [30, 20, 60, 40]}] * 3), None, 'most boxes fit only as x1'),
+    ],
+    ids=['turned', 'resized', 'crowds', 'corners'],
+)
+def test_labels_that_would_be_misplaced_or_ignored_stop_a_run(tmp_path, content, image, message):
+    dataset = Sources(write(tmp_path / 'pets', {'a.json': content, 'a.jpg': image}))
+    with pytest.raises(InputError, match=message):
+        _check_labels({'training': dataset}, MMLogger.get_instance('checks'))
+
+
+def test_a_rounded_size_and_a_crowd_are_only_counted(tmp_path, capsys):
+    content = coco(annotations=[{}, {'iscrowd': 1}], width=65)
+    dataset = Sources(write(tmp_path / 'pets', {'a.json': content, 'a.jpg': None}))
+    _check_labels({'training': dataset}, MMLogger.get_instance('counts'))
+    assert '1 × annotation dropped: it is a crowd' in capsys.readouterr().out
+    assert report('pets', capsys)[1] == {('wrong_size', 'a.jpg', None)}
