@@ -111,10 +111,21 @@ def test_layers_that_skip_their_padding_give_the_pixels_of_plain_opencv():
             assert gap.max() <= 16  # A part of a resized image may be a 32nd of a pixel off.
         if content := content_of(layer):
             for part in whole(layer).without(content.window):
-                # Each conversion from HSV rounds a row's last pixels differently, by up to 1.
-                assert np.abs(part.of(expected) - np.array(content.padding)).max() <= 3
+                assert (part.of(expected) == content.padding).all()
                 padded += 1
     assert padded > 300
+
+
+def test_skipping_the_padding_changes_no_recoloured_pixel():
+    draws = np.random.default_rng(0)
+    for _ in range(200):
+        noise = Pixels(draws.integers(0, 256, (5, draws.integers(1, 200), 3), np.uint8))
+        size, place = (int(draws.integers(1, 400)), 9), draws.integers(-5, (200, 9)).tolist()
+        canvas = Canvas(size, (114, 114, 114), [(noise, *place)])
+        gains = tuple(draws.integers(-30, 30, 3).tolist())
+        window = Window(int(draws.integers(size[0])), 1, *size)
+        plain = Recolored(Pixels(canvas.render(whole(canvas))), gains)
+        assert np.array_equal(Recolored(canvas, gains).render(window), plain.render(window))
 
 
 def random_key(draws, shape):

@@ -13,9 +13,7 @@ import cv2
 import numpy as np
 
 from mmbatch.ops.lazy.layers import (
-    Canvas,
     Color,
-    Computed,
     Content,
     Layer,
     Window,
@@ -23,14 +21,13 @@ from mmbatch.ops.lazy.layers import (
     content_window,
     empty_pixels,
     fill,
+    fill_around,
     whole,
 )
 from mmbatch.ops.resizing.image import Padding, fit_array, resize_image
 
 # A part of a resized image lies within 1/32 of a pixel of its true place.
 _SUBPIXELS = 32
-# A matrix that was solved from three points may have such small numbers in place of zeros.
-_NO_ROTATION = 1e-7
 
 
 class Moving(Layer, Protocol):
@@ -196,7 +193,7 @@ def _source_span(start: int, end: int, old: int, new: int) -> tuple[int, int]:
 
 
 @dataclass
-class Warped(Computed):
+class Warped:
     """A pending bilinear ``cv2.warpAffine``.
 
     Attributes:
@@ -214,31 +211,28 @@ class Warped(Computed):
         while isinstance(layer, Mirrored):  # The warp mirrors at no cost.
             matrix = matrix @ layer.matrix
             layer = layer.layer
-        self._source, self._visible = layer, content_window(layer, self.color)
-        self._opencv_matrix = shift_origin(matrix, -0.5)[:2]
-        covered = _bounds(self._opencv_matrix.tolist(), self._visible.grown(1))
+        self._source, self._opencv_matrix = layer, shift_origin(matrix, -0.5)[:2]
+        visible = content_window(layer, self.color).grown(1)
+        covered = _bounds(self._opencv_matrix.tolist(), visible)
         self.content = Content(covered.within(whole(self)), self.color)
 
-    def compute(self, window: Window, out: np.ndarray) -> None:
-        layer, visible = self._source, self._visible
-        (a, b, c), (d, e, f) = self._opencv_matrix.tolist()
-        needed = _bounds(cv2.invertAffineTransform(self._opencv_matrix).tolist(), window)
-        source, border = needed.within(visible), cv2.BORDER_CONSTANT
-        if source.is_empty:
+    def render(self, window: Window) -> np.ndarray:
+        self.draw(window, pixels := empty_pixels(window.size))
+        return pixels
+
+    def draw(self, window: Window, out: np.ndarray) -> None:
+        layer, matrix = self._source, self._opencv_matrix
+        source = _bounds(cv2.invertAffineTransform(matrix).tolist(), window).within(whole(layer))
+        covered = _bounds(matrix.tolist(), whole(layer).grown(1)).within(window)
+        if source.is_empty or covered.is_empty:
             fill(out, self.color)
             return
-        if isinstance(layer, Canvas) and max(abs(b), abs(d)) < _NO_ROTATION:
-            # OpenCV 5 is almost twice as fast if it doesn't rotate, and repeats the edge. A canvas
-            # is put together anyway, so it costs nothing to give it an edge of the border's colour.
-            b, d, source, border = 0, 0, needed.within(visible.grown(1)), cv2.BORDER_REPLICATE
-            framed = Canvas(source.size, self.color, [(layer, -source.x1, -source.y1)])
-            pixels = framed.render(whole(framed))
-        else:
-            pixels = layer.render(source)
-        c += a * source.x1 + b * source.y1 - window.x1
-        f += d * source.x1 + e * source.y1 - window.y1
-        matrix = np.array([[a, b, c], [d, e, f]])
-        cv2.warpAffine(pixels, matrix, window.size, out, cv2.INTER_LINEAR, border, self.color)
+        fill_around(out, window, [covered], self.color)
+        shifted = matrix.copy()
+        shifted[:, 2] += matrix[:, :2] @ source[:2] - covered[:2]
+        # OpenCV's defaults are bilinear interpolation and a constant border.
+        target = covered.of(out, window)
+        cv2.warpAffine(layer.render(source), shifted, covered.size, target, borderValue=self.color)
 
 
 def _bounds(matrix: Sequence[Sequence[float]], window: Window) -> Window:

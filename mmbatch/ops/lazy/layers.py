@@ -4,7 +4,10 @@
 The array that it returns may be shared, so never write to it.
 
 A mosaic that was shrunk or shifted is often a third padding. So a layer may have a ``content``,
-which says where its padding is. The layers above it compute only the pixels inside the content.
+which says where its padding is, and only the pixels inside it are recoloured.
+
+The rounding of a resize or a warp depends on the window. If you change which windows are asked for,
+earlier checkpoints resume with slightly different pixels.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -21,8 +24,8 @@ Color = tuple[int, int, int]
 UINT8 = np.dtype(np.uint8)
 # A band of this many pixels stays in the CPU cache over several passes.
 _BAND_PIXELS = 2**15
-# OpenCV converts colours in runs of this many pixels. The rest of a row is slower.
-_RUN_PIXELS = 32
+# OpenCV converts colours in runs of up to this many pixels, and rounds the rest of a row otherwise.
+_RUN_PIXELS = 64
 #: The largest hue gain for which OpenCV's hue (0 to 180) plus the gain fits in uint8.
 MAX_HUE_GAIN = 255 - 180
 
@@ -133,34 +136,13 @@ def fill(pixels: np.ndarray, color: Color) -> np.ndarray:
     return pixels
 
 
-def _fill_around(pixels: np.ndarray, window: Window, parts: Iterable[Window], color: Color) -> None:
+def fill_around(pixels: np.ndarray, window: Window, parts: Iterable[Window], color: Color) -> None:
     """Fill ``pixels``, which show ``window``, except where ``parts`` will be drawn."""
     gaps = [window]
     for part in parts:
         gaps = [rest for gap in gaps for rest in gap.without(part)]
     for gap in gaps:
         fill(gap.of(pixels, window), color)
-
-
-class Computed:
-    """Base class of the layers that compute their content and only fill in their padding."""
-
-    content: Content | None = None
-
-    def compute(self, window: Window, out: np.ndarray) -> None:
-        """Write the pixels of ``window``, which is not empty, into ``out``."""
-        raise NotImplementedError
-
-    def draw(self, window: Window, out: np.ndarray) -> None:
-        part = self.content.window.within(window) if self.content else window
-        if self.content and part != window:
-            _fill_around(out, window, [part], self.content.padding)
-        if not part.is_empty:
-            self.compute(part, part.of(out, window))
-
-    def render(self, window: Window) -> np.ndarray:
-        self.draw(window, pixels := empty_pixels(window.size))
-        return pixels
 
 
 @dataclass
@@ -245,7 +227,7 @@ class Canvas:
     def draw(self, window: Window, out: np.ndarray) -> None:
         parts = [_placed(*entry).within(window) for entry in self.pasted]
         if window not in parts:
-            _fill_around(out, window, parts, self.color)
+            fill_around(out, window, parts, self.color)
         for (layer, x, y), part in zip(self.pasted, parts, strict=True):
             if not part.is_empty:
                 draw(layer, part.moved(-x, -y), part.of(out, window))
@@ -264,48 +246,53 @@ def _placed(layer: Layer, x: int, y: int) -> Window:
 
 
 @dataclass
-class Blended(Computed):
+class Blended:
     """The mean of two layers of one size, rounded down."""
 
     first: Layer
     second: Layer
 
-    def __post_init__(self) -> None:
-        if (first := content_of(self.first)) and (second := content_of(self.second)):
-            blue, green, red = ((first.padding[i] + second.padding[i]) // 2 for i in range(3))
-            self.content = Content(first.window.joined(second.window), (blue, green, red))
-
     @property
     def size(self) -> tuple[int, int]:
         return self.first.size
 
-    def compute(self, window: Window, out: np.ndarray) -> None:
-        cv2.addWeighted(self.first.render(window), 0.5, self.second.render(window), 0.5, -0.49, out)
+    @property
+    def content(self) -> Content | None:
+        if not ((first := content_of(self.first)) and (second := content_of(self.second))):
+            return None
+        blue, green, red = ((first.padding[i] + second.padding[i]) // 2 for i in range(3))
+        return Content(first.window.joined(second.window), (blue, green, red))
+
+    def render(self, window: Window) -> np.ndarray:
+        first, second = self.first.render(window), self.second.render(window)
+        return cv2.addWeighted(first, 0.5, second, 0.5, -0.49, empty_pixels(window.size))
 
 
 @dataclass
-class Recolored(Computed):
+class Recolored:
     """Adds ``gains`` to the hue, saturation and value of a BGR layer. The hue wraps at 180."""
 
     layer: Layer
     gains: tuple[int, int, int]
 
-    def __post_init__(self) -> None:
-        if not (below := content_of(self.layer)):
-            return
-        x1, y1, x2, y2 = below.window
-        window = Window(x1 - x1 % _RUN_PIXELS, y1, x2 + -x2 % _RUN_PIXELS, y2).within(whole(self))
-        if window != whole(self):
-            run = fill(empty_pixels((_RUN_PIXELS, 1)), below.padding)
-            _add_to_hsv(run, self.gains, run)
-            self.content = Content(window, tuple(run[0, 0].tolist()))
-
     @property
     def size(self) -> tuple[int, int]:
         return self.layer.size
 
-    def compute(self, window: Window, out: np.ndarray) -> None:
-        _add_to_hsv(self.layer.render(window), self.gains, out)
+    def render(self, window: Window) -> np.ndarray:
+        source, out = self.layer.render(window), empty_pixels(window.size)
+        part = everything = Window(0, 0, *window.size)
+        if below := content_of(self.layer):
+            x1, y1, x2, y2 = below.window.moved(-window.x1, -window.y1)
+            part = Window(x1 - x1 % _RUN_PIXELS, y1, x2 + -x2 % _RUN_PIXELS, y2).within(everything)
+            if gaps := everything.without(part):
+                row = fill(empty_pixels((everything.x2, 1)), below.padding)
+                _add_to_hsv(row, self.gains, row)
+                for gap in gaps:
+                    gap.of(out)[...] = row[:, gap.x1 : gap.x2]
+        if not part.is_empty:
+            _add_to_hsv(part.of(source), self.gains, part.of(out))
+        return out
 
 
 def _add_to_hsv(source: np.ndarray, gains: Sequence[int], out: np.ndarray) -> None:
