@@ -112,7 +112,8 @@ def _load_from_index(dataset: Any, stock: Callable[[Any], None]) -> bool:
     vars(dataset).update({name: entry.arrays[name] for name in _RECORDS})
     if entry.key and isinstance(dataset.data_bytes, MappedArray):
         # The key goes with the array, and so is lost if the records are replaced by a subset.
-        vars(dataset.data_bytes)['index_key_of'] = partial(_key_if_tested, entry.key)
+        key_of = partial(_key_if_tested, entry.key, dataset.data_address)
+        vars(dataset.data_bytes)['index_key_of'] = key_of
     return True
 
 
@@ -184,7 +185,12 @@ def _parse(
     return {**records, 'attributes': pickle.dumps({n: attributes.pop(n) for n in changed}, 4)}
 
 
-def _key_if_tested(key: str, dataset: Any) -> str | None:
+def _key_if_tested(key: str, addresses: np.ndarray, dataset: Any) -> str | None:
+    """Return a hash of the records, and of the code that reads labels from them."""
     forget_if_patched()
-    is_tested = dataset.serialize_data and not why_untested(unproxied(dataset), *RECORD_METHODS)
-    return key if is_tested else None
+    dataset = unproxied(dataset)
+    is_whole = dataset.serialize_data and dataset.data_address is addresses
+    if not is_whole or why_untested(dataset, *RECORD_METHODS):
+        return None
+    # Classes that parse alike share an entry, but may take different labels from a record.
+    return hash_of((key, reachable_functions(type(dataset), RECORD_METHODS, '')[0]))

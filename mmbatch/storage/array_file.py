@@ -5,6 +5,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from multiprocessing import context, reduction
 from typing import Any, BinaryIO
 
@@ -56,6 +57,7 @@ class _MappedFile:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
+        _allow_more_files(descriptor)
         self.arrays = _parse(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
 
     def array(self, name: str) -> 'MappedArray':
@@ -65,6 +67,18 @@ class _MappedFile:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _inherit, (reduction.DupFd(self._descriptor),)
+
+
+def _allow_more_files(descriptor: int) -> None:
+    """Raise the limit on open files as it gets near. A hundred sources would reach the usual one."""
+    import resource  # Windows lacks it.
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < 4 * descriptor:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (2 * soft if hard < 0 else min(2 * soft, hard), hard)
+            )
 
 
 def _inherit(descriptor: Any) -> _MappedFile:

@@ -228,11 +228,10 @@ def _file_versions(
     """Return the hash of each file, and a value that changes whenever a local file is written."""
     versions: list[tuple[bytes, object]] = []
     for path in map(os.fspath, files):
-        if backend_args or '://' in path:
-            backend = get_file_backend(path, backend_args=dict(backend_args or {}))
-            if type(backend) is not LocalBackend:
-                versions.append((hashlib.sha256(backend.get(path)).digest(), None))
-                continue
+        backend = get_file_backend(path, backend_args=dict(backend_args or {}))
+        if type(backend) is not LocalBackend:
+            versions.append((hashlib.sha256(backend.get(path)).digest(), None))
+            continue
         with open(path, 'rb', buffering=0) as file:
             status, digest = os.fstat(file.fileno()), hashlib.sha256()
             while chunk := file.read(2**18):

@@ -13,10 +13,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from mmengine.dataset import BaseDataset, ConcatDataset
 from mmengine.fileio import LocalBackend, register_backend
+from mmengine.fileio.backends import prefix_to_backends
 from mmengine.logging import MessageHub
 
 from mmbatch import compat
 from mmbatch.datasets.aspect_ratios import find_aspect_ratios
+from mmbatch.datasets.derived import index_key
 from mmbatch.datasets.labels import find_labels
 from mmbatch.datasets.wrappers import leaf_datasets
 from mmbatch.engine.launcher import load_config, train
@@ -192,6 +194,22 @@ def test_a_remote_file_is_known_by_its_content(tmp_path):
         assert dataset.get_data_info(0)['width'] == coco_content(seed)['images'][0]['width']
 
 
+def test_a_back_end_for_plain_paths_is_asked_for_the_content(tmp_path, monkeypatch):
+    class Elsewhere(LocalBackend):
+        def get(self, path):
+            return super().get(tmp_path / 'other.json')
+
+        def get_local_path(self, path):
+            return super().get_local_path(tmp_path / 'other.json')
+
+    cls, options = installed_class(DET), dataset_options(DET, tmp_path)
+    monkeypatch.setitem(prefix_to_backends, '', Elsewhere)
+    monkeypatch.setattr('mmengine.fileio.io.backend_instances', {})
+    for seed in range(2):
+        (tmp_path / 'other.json').write_text(json.dumps(content := coco_content(seed)))
+        assert cls(**options).get_data_info(0)['width'] == content['images'][0]['width']
+
+
 @pytest.mark.parametrize('where', ['subclass', 'class', 'parser'])
 def test_edited_code_is_run_and_named(where, tmp_path, monkeypatch, capsys):
     from pycocotools.coco import COCO
@@ -302,7 +320,16 @@ def test_derived_values_follow_changes_to_a_built_dataset(tmp_path):
     (dataset := cls(**options)).targets = [9] * 7
     assert set(find_labels(dataset, None).values) == {9}
     (dataset := cls(**options)).get_subset_(3)
-    assert_same(start_up_values(dataset), start_up_values(cls(**options, indices=3)))
+    assert_same(start_up_values(dataset), wanted := start_up_values(cls(**options, indices=3)))
+    (dataset := cls(**options)).data_address = dataset.data_address[:3]
+    assert_same(start_up_values(dataset), wanted)
+
+
+def test_classes_that_share_their_records_keep_their_own_labels(tmp_path, builds):
+    names = [f'mmpretrain.datasets.{name}Dataset' for name in ('MultiLabel', 'Base')]
+    options = dataset_options(names[0], tmp_path)
+    multi, single = (installed_class(name)(**options) for name in names)
+    assert len(builds) == 1 and len({index_key(multi), index_key(single), None}) == 3
 
 
 def test_a_run_and_its_rebuilt_loader_use_the_index_and_learn_the_same(

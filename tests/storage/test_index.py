@@ -2,6 +2,7 @@ import copy
 import multiprocessing
 import os
 import pickle
+import resource
 import shutil
 import signal
 import time
@@ -148,6 +149,19 @@ def test_a_spawned_process_shares_an_entry_that_was_deleted(cache_dir):
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+def test_many_entries_leave_room_for_other_open_files():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    free = [os.open(os.devnull, os.O_RDONLY) for _ in range(12)]
+    for descriptor in free:
+        os.close(descriptor)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(free), limits[1]))
+    try:
+        kept = [load_or_build(key, numbers).arrays['numbers'] for key in range(8)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert set(map(type, kept)) == {MappedArray}
 
 
 def test_a_mapped_array_acts_as_a_plain_one():
