@@ -226,7 +226,7 @@ def _read_record(path: str) -> _Record:
     except InputError:
         raise
     except (ParseError, ValueError, LookupError) as error:
-        raise InputError(f"Can't read {path} as XML: {error}.") from error
+        raise InputError(f"Can't read {path} as XML: {error!s:.200}.") from error
     for element in root.iter():
         element.tag = element.tag.rpartition('}')[2].lower()
     if root.tag != 'annotation':

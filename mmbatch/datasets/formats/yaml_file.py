@@ -31,7 +31,8 @@ class _TextOrNullLoader(_TextLoader):
     pass
 
 
-_TextOrNullLoader.add_constructor('tag:yaml.org,2002:null', lambda loader, node: None)
+# A value that was left out is '', as it may have been forgotten.
+_TextOrNullLoader.add_constructor('tag:yaml.org,2002:null', lambda _, n: None if n.value else '')
 
 
 def read_yaml(path: str, *, nulls: bool = False) -> object:

@@ -121,7 +121,8 @@ def read_class_names(path: str) -> tuple[dict[int, str], bool]:
             return dict(enumerate(read_classes(path))), False
         except InputError as error:
             fix = 'A data.yaml beside it, with `names: [cat, dog]`, is read in its place.'
-            raise InputError(f'{error} {fix}') from None
+            where = '' if path in str(error) else f'{path}: '
+            raise InputError(f'{where}{error!s:.1000} {fix}') from None
     content = _load(path)
     given, names = content.get('names'), {}
     pairs = given.items() if isinstance(given, dict) else ()

@@ -177,7 +177,7 @@ def _known_keys(given: Mapping[Any, object], keys: Sequence[str], what: str) -> 
             )
         if keys[position] in found:
             raise InputError(f'{what} has the key {keys[position]!r} twice. Remove one.')
-        found[keys[position]] = value
+        found[keys[position]] = (value or None) if isinstance(value, str) else value
     return found
 
 
@@ -212,6 +212,8 @@ def _renaming(value: object, what: str) -> dict[str, str | None]:
         raise _wrong(what, 'a mapping such as {Doggo: dog, shadow: null}', value)
     names = [_name(name, f'Each name in {what}') for name in value]
     _check_distinct(names, what)
+    if blank := [name for name, new in zip(names, value.values(), strict=True) if new == '']:
+        raise InputError(f'{what} gives {blank[0]!r} no new name. To drop it, write null.')
     targets = (new if new is None else _name(new, f'Each name in {what}') for new in value.values())
     return dict(zip(names, targets, strict=True))
 

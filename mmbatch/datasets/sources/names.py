@@ -9,13 +9,15 @@ from mmbatch.storage.text import fold_name, normalize_name
 
 # A hyphen at either end is a sign, as in the grade 'A-'. Unicode has several hyphens and dashes.
 _SEPARATORS = re.compile(r'(?<=[^\s_])[\s_\-\u2010-\u2015]+(?=[^\s_])|[\s_]+')
+#: The wide letters and digits that Chinese and Japanese keyboards type, with their usual forms.
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _SEVERAL = -2
 
 
 @lru_cache(maxsize=2**16)
 def name_key(name: str) -> str:
     """Return what two names must share to match. Numbers stay apart, so '1-2' is not '12'."""
-    folded = fold_name(name)
+    folded = fold_name(name).translate(_FULL_WIDTH)
 
     def joint(found: re.Match[str]) -> str:
         around = folded[: found.start()][-1:], folded[found.end() :][:1]

@@ -11,6 +11,8 @@ from mmbatch.datasets.sources.names import NameIndex, did_you_mean, listed, name
 from mmbatch.errors import InputError
 
 DEFAULT_SIGMA = 0.05
+#: This many numbered keypoints, such as tail1 and tail2, may all lie on the body's midline.
+_MAX_NUMBERED = 16
 _OTHER_SIDE = {'left': 'right', 'right': 'left', 'l': 'r', 'r': 'l'}
 # Words end at a separator, before a capital as in leftEye or LEye, and around a number.
 _WORD_END = re.compile(
@@ -155,6 +157,10 @@ class Skeleton:
             others = [key[:at] + 'r' + key[at + 1 :] for at, char in enumerate(key) if char == 'l']
             if any(one != key and one in single for one in (*others, key.replace('left', 'right'))):
                 self.unpaired.append(name)
+        # The landmarks face-0 to face-67 have sides too, which only a config can tell.
+        new = [name for name in single.values() if self._in_config[self._index.find(name)] < 0]
+        if len(numbered := [name for name in new if name[-1].isdigit()]) > _MAX_NUMBERED:
+            self.unpaired += numbered
 
     def _pair(self, first: int, second: int) -> bool:
         """Pair two keypoints, unless one has another partner. Return whether they are paired."""

@@ -4,13 +4,14 @@ import json
 import os
 import random
 import re
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 from mmbatch.datasets.checks.coco_entries import check_coco_file
 from mmbatch.datasets.checks.rules import label_findings
-from mmbatch.datasets.formats.exports import find_split
+from mmbatch.datasets.formats.exports import find_split, find_splits
 from mmbatch.datasets.formats.reading import files_read, read_split, task_of
 from mmbatch.errors import InputError
 from tests.datasets.formats.exports import JPEG, YOLO_LINE, coco, voc, write
@@ -32,6 +33,11 @@ EXPORTS = {
             'train.txt': 'images/a.jpg\n',
             'labels/a.txt': f'{YOLO_LINE}0 0.1 0.1 0.5 0.1 0.5 0.5\n',
         },
+        IMAGES,
+    ),
+    'darknet': (
+        '.',
+        {'classes.txt': 'cat\ndog\n', 'images/a.txt': YOLO_LINE},
         IMAGES,
     ),
     'voc': (
@@ -104,3 +110,34 @@ def test_a_damaged_export_gives_a_result_or_a_clear_error(tmp_path, format):
             except InputError as error:
                 assert path in str(error)
     assert outcomes == {'read', 'refused'}
+
+
+FOLDERS = 'train', 'val', 'Test', 'images', 'labels', 'Annotations', 'ImageSets', 'cat', '7', ' '
+FILES = {
+    **dict.fromkeys(('a.jpg', 'A.JPG', 'b.png', 'c.gif', '.jpg', 'train'), JPEG),
+    **dict.fromkeys(('train.txt', 'val.txt'), 'a.jpg\n'),
+    **dict.fromkeys(('train.json', 'default.json'), coco()),
+    'a.txt': YOLO_LINE,
+    'a.xml': voc(),
+    'classes.txt': 'cat\ndog',
+    'data.yaml': 'train: .\nnames: [cat, dog]',
+}
+
+
+@pytest.mark.parametrize('task', ['classification', 'boxes', None])
+def test_any_tree_of_folders_gives_a_result_or_a_clear_error(tmp_path, task):
+    rng, formats = random.Random(0), set()
+    for number in range(ROUNDS // 2):
+        root = tmp_path / str(number)
+        for _ in range(rng.randint(1, 4)):
+            folder = root.joinpath(*rng.choices(FOLDERS, k=rng.randint(0, 2)))
+            with suppress(OSError):  # A file has a folder's name, or the other way round.
+                write(folder, {name: FILES[name] for name in rng.sample(list(FILES), 4)})
+        try:
+            for split in find_splits(root, task=task).values():
+                files_read(split)
+                use(read_split(split))
+                formats.add(split.format)
+        except InputError as error:
+            assert str(root) in str(error)
+    assert formats >= ({'class_folders'} if task == 'classification' else {'coco', 'voc', 'yolo'})

@@ -29,7 +29,9 @@ def labelled(catalog, source, split):
     return list(np.compress(catalog.labelled(source, split), catalog.classes))
 
 
-@pytest.mark.parametrize('name', ['Right Shoulder', 'right-shoulder', 'RightShoulder\u200b'])
+@pytest.mark.parametrize(
+    'name', ['Right Shoulder', 'right-shoulder', 'RightShoulder\u200b', '\uff32ight shoulder']
+)
 def test_names_match_regardless_of_case_and_separators(name):
     assert name_key(name) == name_key('right_shoulder')
 

@@ -32,7 +32,7 @@ sources :
         share: 5e-1
         rename:
             Doggo: dog
-            shadow:
+            shadow: ~
 """
 
 
@@ -114,6 +114,7 @@ def test_a_single_export_is_one_source(tmp_path, path, name):
         ('sources: {a: {train: x, share: 30%}}', "share of source 'a' is '30%'"),
         ('sources: {a: {train: x, share: -1}}', 'at least 0'),
         ('sources: {a: {train: x, background: maybe}}', 'true or false'),
+        ('sources: {a: {train: x, rename: {Doggo: }}}', "gives 'Doggo' no new name"),
         ('sources: {1: x}', 'not a number'),
         ('classes: cat, dog\nsources: {a: x}', r'such as \[cat, dog\]'),
         ('classes: [cat, cat]\nsources: {a: x}', "'cat' more than once"),

@@ -78,6 +78,7 @@ def test_flip_pairs_follow_from_the_words_for_the_sides(names):
         ['left_eye', 'right_eye', 'left_ear'],
         ['L_eye', 'R_eye', 'LF_hoof', 'RF_hoof'],
         ['left_eye', 'right_eye', 'leftear', 'rightear'],
+        ['left_eye', 'right_eye', *(f'face-{number}' for number in range(68))],
     ],
 )
 def test_a_pipeline_that_flips_stops_until_the_pairs_are_given(tmp_path, mmpose, names):
