@@ -70,7 +70,7 @@ class _MappedFile:
 
 
 def _allow_more_files(descriptor: int) -> None:
-    """Raise the limit on open files as it gets near. A hundred sources would reach the usual one."""
+    """Raise the limit on open files as it gets near. A hundred sources may reach the usual one."""
     import resource  # Windows lacks it.
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

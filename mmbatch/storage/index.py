@@ -1,8 +1,8 @@
 """The index: arrays that are built from annotation files once, and then shared through the disk.
 
 Every rank, worker and later run maps the same file into memory. The file's name is a hash of all
-that went into it, so an entry is never updated and can't be stale. Entries may hold pickles, so
-only files that no other user can write are read.
+that went into it, and a file is never written to again. Entries may hold pickles, so only files
+that no other user can write are read.
 """
 
 import ctypes
@@ -73,6 +73,7 @@ def load_or_build(
     build: Callable[[], Mapping[str, np.ndarray | bytes]],
     files: Sequence[FilePath] = (),
     backend_args: Mapping[str, object] | None = None,
+    is_current: Callable[[Arrays], bool] = lambda arrays: True,
 ) -> Entry:
     """Return the stored result of ``build``. If there is none, one process builds and stores it.
 
@@ -83,6 +84,8 @@ def load_or_build(
         files: The files that ``build`` reads. Their content is added to the key, but not their
             paths.
         backend_args: MMEngine's options for reading ``files``.
+        is_current: For a ``build`` that finds out what else it must read, and notes that in its
+            arrays. If this returns False for the stored ones, they are built again and replaced.
     """
     if not is_enabled():
         return Entry(_run(build), None)
@@ -99,10 +102,10 @@ def load_or_build(
         return Entry(arrays, None)
 
     folder = cache_folder() / 'index'
-    fetch = partial(_fetch, folder, name, build_entry)
+    fetch = partial(_fetch, folder, name, build_entry, is_current)
     # If another machine deletes a file on NFS, a process that has mapped it is killed by SIGBUS.
     # So a machine's processes map a local copy.
-    return fetch() if is_local(folder) else _fetch(temporary_folder(), name, fetch)
+    return fetch() if is_local(folder) else _fetch(temporary_folder(), name, fetch, is_current)
 
 
 def cached_value(
@@ -124,7 +127,17 @@ def hash_of(value: object) -> str:
     return hashlib.sha256(buffer.getbuffer()).hexdigest()[:32]
 
 
-def _fetch(folder: Path, name: str, build: Callable[[], Entry]) -> Entry:
+def file_hash(path: str) -> bytes:
+    digest = hashlib.sha256()
+    with open(path, 'rb', buffering=0) as file:
+        while chunk := file.read(2**18):
+            digest.update(chunk)
+    return digest.digest()
+
+
+def _fetch(
+    folder: Path, name: str, build: Callable[[], Entry], is_current: Callable[[Arrays], bool]
+) -> Entry:
     """Return the entry in ``folder``, which is first built and stored if it is missing."""
     path = folder / f'{name}{_SUFFIX}'
     try:
@@ -132,9 +145,9 @@ def _fetch(folder: Path, name: str, build: Callable[[], Entry]) -> Entry:
     except OSError as error:
         _warn(folder, error)
         return build()
-    if (arrays := _load(path)) is None:
+    if (arrays := _load(path)) is None or not is_current(arrays):
         with _turn_to_build(path):
-            if (arrays := _load(path)) is None:
+            if (arrays := _load(path)) is None or not is_current(arrays):
                 entry = build()
                 if entry.key is None or not _store(path, entry.arrays):
                     return entry
@@ -232,11 +245,8 @@ def _file_versions(
         if type(backend) is not LocalBackend:
             versions.append((hashlib.sha256(backend.get(path)).digest(), None))
             continue
-        with open(path, 'rb', buffering=0) as file:
-            status, digest = os.fstat(file.fileno()), hashlib.sha256()
-            while chunk := file.read(2**18):
-                digest.update(chunk)
-        versions.append((digest.digest(), (status.st_ino, status.st_mtime_ns, status.st_ctime_ns)))
+        status = os.stat(path)
+        versions.append((file_hash(path), (status.st_ino, status.st_mtime_ns, status.st_ctime_ns)))
     return versions
 
 

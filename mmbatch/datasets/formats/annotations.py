@@ -81,6 +81,7 @@ class Annotations:
         label_files: (N,), the path of each image's own label file, or ''.
         image_ids: (N,), the export's ids as int64 or as text. Without ids, the positions.
         scales: (N, 2) float64, the width and height. NaN for a classifier's images.
+        is_measured: (N,), whether a COCO file lacks that size, so that it was read from the image.
         crowd_index: (N,) float64, CrowdPose's ``crowdIndex``, or NaN.
         may_be_empty: (N,), whether the image is a background if it has no rows, as in YOLO.
         offsets: (N + 1,). Image ``i`` has the rows from ``offsets[i]`` to ``offsets[i + 1]``. The
@@ -113,6 +114,7 @@ class Annotations:
     label_files: Texts
     image_ids: np.ndarray
     scales: np.ndarray
+    is_measured: np.ndarray
     crowd_index: np.ndarray
     may_be_empty: np.ndarray
     offsets: np.ndarray
@@ -153,6 +155,7 @@ class Annotations:
             'label_files': Texts.blank(images),
             'image_ids': np.arange(images),
             'scales': np.full((images, 2), np.nan),
+            'is_measured': np.zeros(images, bool),
             'crowd_index': np.full(images, np.nan),
             'may_be_empty': np.full(images, format == 'yolo'),
             'offsets': np.searchsorted(image, np.arange(images + 1)),

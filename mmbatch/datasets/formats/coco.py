@@ -35,7 +35,7 @@ def read_coco(path: str, images: str | None = None, split: str = 'train') -> Ann
     _check_categories(coco)
     _join_repeated_images(coco)
     folder, files = find_images(path, [image.file_name for image in coco.images], images, split)
-    _fill_in_scales(coco, folder, files)
+    is_measured = _fill_in_scales(coco, folder, files)
     found = annotations_of(coco, folder, files)
     if union := _keypoints_by_name(coco):
         counts = (union[0][..., 2] > 0).sum(1)
@@ -45,7 +45,7 @@ def read_coco(path: str, images: str | None = None, split: str = 'train') -> Ann
             found.boxes[row], found.has_box[row] = box_around(polygons), True
     # Some tools write an area of 0 for every object.
     areas = np.where((found.areas > 0) & (found.areas <= _MAX_SIDE**2), found.areas, np.nan)
-    return replace(found, areas=areas)
+    return replace(found, areas=areas, is_measured=is_measured)
 
 
 def annotations_of(coco: CocoFile, folder: str, files: Sequence[str]) -> Annotations:
@@ -176,11 +176,12 @@ def _join_repeated_images(coco: CocoFile) -> None:
         coco.image = np.where(coco.image < 0, -1, np.searchsorted(indices, coco.image))
 
 
-def _fill_in_scales(coco: CocoFile, folder: str, files: Sequence[str]) -> None:
-    """Read the size of each image for which the file gives none."""
-    unknown = np.flatnonzero(~((coco.scales >= 1) & (coco.scales <= _MAX_SIDE)).all(1))
-    if len(unknown):
+def _fill_in_scales(coco: CocoFile, folder: str, files: Sequence[str]) -> np.ndarray:
+    """Read the size of each image for which the file gives none. Return a mask of those images."""
+    is_unknown = ~((coco.scales >= 1) & (coco.scales <= _MAX_SIDE)).all(1)
+    if len(unknown := np.flatnonzero(is_unknown)):
         coco.scales[unknown], damaged = read_scales(folder, [files[i] for i in unknown.tolist()])
         for _, file, _ in damaged:
             raise InputError(f'{coco.path} gives no size for {file}, which is damaged. Remove it.')
     coco.scales.round(out=coco.scales)
+    return is_unknown

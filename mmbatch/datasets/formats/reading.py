@@ -2,6 +2,8 @@
 
 import os
 
+import numpy as np
+
 from mmbatch.datasets.formats import voc, yolo_layout
 from mmbatch.datasets.formats.annotations import Annotations, Task
 from mmbatch.datasets.formats.classification import read_class_folders, read_label_list
@@ -50,6 +52,17 @@ def files_read(split: Split) -> list[str]:
     if split.format == 'class_folders':  # Only the images' names are read.
         return list(dict.fromkeys(map(os.path.dirname, images)))
     return images
+
+
+def images_read(annotations: Annotations) -> list[str]:
+    """Return the images and folders that ``files_read`` lacks, as only the labels name them."""
+    if annotations.format not in ('coco', 'label_list'):
+        return []
+    parts = sorted({file.rpartition(os.sep)[0] for file in annotations.files})
+    folders = [os.path.normpath(os.path.join(annotations.folder, part)) for part in parts]
+    if not all(map(os.path.isdir, folders)):  # The images may yet be put anywhere.
+        folders.append(annotations.folder)
+    return [*folders, *map(annotations.path, np.flatnonzero(annotations.is_measured).tolist())]
 
 
 def _images_in(folder: str) -> list[str]:

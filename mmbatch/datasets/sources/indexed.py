@@ -2,19 +2,23 @@
 
 import os
 import pickle
+import stat
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple, dataclass
+from functools import cache
 from importlib.metadata import version
 from typing import get_args
 
 import numpy as np
 
 from mmbatch.datasets.formats.annotations import Annotations, Task
-from mmbatch.datasets.formats.reading import files_read, read_split
+from mmbatch.datasets.formats.reading import files_read, images_read, read_split
 from mmbatch.datasets.formats.split import Split
 from mmbatch.errors import InputError
-from mmbatch.storage.index import load_or_build
+from mmbatch.storage.array_file import Arrays
+from mmbatch.storage.index import file_hash, hash_of, load_or_build
 
 # Some file systems count in steps of two seconds. A file that is younger could change again
 # without a change to its times.
@@ -38,40 +42,58 @@ class IndexedSplit:
 def load_split(split: Split) -> IndexedSplit:
     if split.missing:
         raise InputError(split.missing)
+    start_ns, listing = time.time_ns(), cache(_listing)
+    hashed = [split.path] if os.path.isfile(split.path) and os.access(split.path, os.R_OK) else []
+    stamped = [path for path in files_read(split) if path not in hashed]
+
+    def stamps(paths: list[str], start_ns: int) -> str:
+        return hash_of([(path, _stamp(path, start_ns, listing)) for path in paths])
 
     def build() -> dict[str, np.ndarray | bytes]:
         annotations = read_split(split)
         arrays, plain = annotations.to_arrays()
         usable = {f'usable_for_{task}': annotations.usable(task) for task in get_args(Task)}
-        return {**arrays, **usable, 'plain': pickle.dumps(plain)}
+        paths = images_read(annotations)
+        found = stamps(paths, start_ns)
+        # If a path has changed meanwhile, its stamp may not be of what the reader saw.
+        is_sure = not any(_has_changed(path, start_ns) for path in (*stamped, *paths))
+        images = paths, start_ns, found if is_sure else None
+        return {**arrays, **usable, 'plain': pickle.dumps(plain), 'images': pickle.dumps(images)}
 
-    hashed, stamps = _stamps(split)
-    key = 'split', astuple(split), stamps, version('msgspec'), version('pillow')
-    entry = load_or_build(key, build, files=hashed)
-    arrays = entry.arrays
+    def is_current(arrays: Arrays) -> bool:
+        paths, built_ns, stored = pickle.loads(arrays['images'].data)
+        return stored is not None and stamps(paths, built_ns) == stored
+
+    key = 'split', astuple(split), stamps(stamped, start_ns), version('msgspec'), version('pillow')
+    arrays, name = load_or_build(key, build, hashed, is_current=is_current)
     annotations = Annotations.from_arrays(arrays, pickle.loads(arrays['plain'].data))
     usable = {task: arrays[f'usable_for_{task}'] for task in get_args(Task)}
-    return IndexedSplit(annotations, usable, entry.key)
+    images = pickle.loads(arrays['images'].data)[2]
+    return IndexedSplit(annotations, usable, name and images and name + images)
 
 
-def _stamps(split: Split) -> tuple[list[str], list[tuple[object, ...]]]:
-    """Return the files to know by their content, and what identifies each of the others.
+def _stamp(path: str, start_ns: int, listing: Callable[[str], str]) -> object:
+    """Return what identifies a folder's names, or a file's content, for a read from ``start_ns``.
 
     An export may have a file for each image. Those are too many to read at every start, so their
-    sizes and times stand for them, unless they have only just changed.
+    sizes and times stand for them, unless they had only just changed.
     """
-    hashed, recent = [], time.time_ns() - _SETTLED_NS
-    stamps: list[tuple[object, ...]] = []
-    for path in files_read(split):
-        stamp: tuple[object, ...] = ()
-        with suppress(OSError):  # The reader names what is missing.
-            status = os.stat(path)
-            stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-            if path == split.path or status.st_ctime_ns > recent:
-                if os.path.isdir(path):
-                    stamp += tuple(sorted(os.listdir(path)))
-                elif os.access(path, os.R_OK):
-                    hashed.append(path)
-                    stamp = ()
-        stamps.append((path, *stamp))
-    return hashed, stamps
+    with suppress(OSError, ValueError):  # The reader names what is missing.
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            return listing(path)
+        is_recent = stat.S_ISREG(status.st_mode) and status.st_ctime_ns > start_ns - _SETTLED_NS
+        content = file_hash(path) if is_recent else None
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, content
+    return None
+
+
+def _listing(folder: str) -> str:
+    """Return a hash of a folder's names. In a mounted bucket, a folder's times never change."""
+    return hash_of('/'.join(sorted(os.listdir(folder))))
+
+
+def _has_changed(path: str, start_ns: int) -> bool:
+    with suppress(OSError, ValueError):
+        return start_ns <= os.stat(path).st_ctime_ns <= time.time_ns()
+    return False

@@ -1,5 +1,7 @@
 import os
+import time
 
+import cv2
 import numpy as np
 import pytest
 
@@ -171,3 +173,38 @@ def test_a_split_is_parsed_once_and_again_after_an_edit(tmp_path, monkeypatch, s
     assert class_names(Sources(tmp_path)) == [['cat']]
     write(tmp_path, {'images/b.jpg': None})
     assert class_names(Sources(tmp_path)) == [['cat'], []]
+
+
+@pytest.mark.parametrize('when', ['between reads', 'during a read'])
+def test_a_coco_split_follows_changes_to_its_images(when, tmp_path, monkeypatch):
+    content = dict(images=[dict(id=1, file_name='a.png')], categories=[dict(id=1, name='cat')])
+    content['images'].append(dict(id=2, file_name='b.png', width=9, height=9))
+    write(tmp_path, {'train.json': content})
+    data = dict(sources=dict(pets=dict(train=tmp_path / 'train.json', images=tmp_path)))
+    parsed, changes, read_split = [], [], indexed.read_split
+
+    def draw(name, width):
+        cv2.imwrite(str(tmp_path / name), np.zeros((9, width, 3), np.uint8))
+
+    def read(split):
+        parsed.append(read_split(split))
+        while changes:
+            time.sleep(0.02)  # A file's times advance only with the kernel's ticks.
+            changes.pop()()
+        return parsed[-1]
+
+    def load():
+        split = Catalog(data, task='boxes').indexed('pets', 'train')
+        return split.annotations.scales[0, 0], split.annotations.files[1], split.key
+
+    monkeypatch.setattr(indexed, 'read_split', read)
+    draw('a.png', 20)
+    if when == 'during a read':
+        changes.append(lambda: draw('a.png', 30))
+        assert load() == (20, 'b.png', None)
+    else:
+        assert (first := load()) == load() and first[0] == 20 and len(parsed) == 1
+        draw('a.png', 30)
+    assert (resized := load())[:2] == (30, 'b.png')
+    draw('B.png', 9)
+    assert (added := load())[:2] == (30, 'B.png') and added[2] not in (None, resized[2])
