@@ -74,6 +74,6 @@ def _panel(filled: Filled, found: FoundBox, legend: Legend) -> Panel:
     left, top = corner = (box.mean(0) - size / 2).clip(0, scale - size).astype(int)
     crop = pixels[top : top + size[1], left : left + size[0]]
     targets = Targets(boxes=(box - corner).reshape(1, 4), box_labels=np.array([found.label]))
-    caption = f'{shorten(Path(path).name, 42)}\n'
+    caption = f'{shorten(Path(path).name, 32)}\n'
     caption += f'{shorten(filled.source.source_name, 30)}, score {found.score:.2f}'
     return Panel(caption, shrink(crop)[..., ::-1], (size[1], size[0]), targets, legend)
