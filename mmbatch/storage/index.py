@@ -16,6 +16,7 @@ import pickle
 import secrets
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -49,7 +50,12 @@ _SPARE_BYTES = 10**9
 #: After this time a builder is taken to be stopped, or to be on a machine that has crashed.
 _WAIT_SECONDS = 600
 _QUIET_SECONDS = 5
+#: Some file systems count in steps of two seconds. A file that is younger could change again
+#: without a change to its times.
+SETTLED_NS = 3 * 10**9
+_LARGE_BYTES = 10**6
 _SUFFIX = '.index'
+_hashes: dict[object, bytes] = {}
 _warned: set[Path] = set()
 
 
@@ -127,12 +133,22 @@ def hash_of(value: object) -> str:
     return hashlib.sha256(buffer.getbuffer()).hexdigest()[:32]
 
 
-def file_hash(path: str) -> bytes:
-    digest = hashlib.sha256()
+def file_version(path: str) -> tuple[bytes, object]:
+    """Return the hash of a local file, and a value that changes whenever the file is written.
+
+    Each process reads the content itself, but only once while that value stays the same.
+    """
     with open(path, 'rb', buffering=0) as file:
+        status = os.fstat(file.fileno())  # On NFS, only opening a file refreshes its times.
+        stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if known := _hashes.get((path, stamp)):
+            return known, stamp
+        is_settled, digest = status.st_ctime_ns < time.time_ns() - SETTLED_NS, hashlib.sha256()
         while chunk := file.read(2**18):
             digest.update(chunk)
-    return digest.digest()
+    if is_settled and status.st_size >= _LARGE_BYTES:
+        _hashes[path, stamp] = digest.digest()
+    return digest.digest(), stamp
 
 
 def _fetch(
@@ -238,15 +254,13 @@ def _run(build: Callable[[], Mapping[str, np.ndarray | bytes]]) -> Arrays:
 def _file_versions(
     files: Sequence[FilePath], backend_args: Mapping[str, object] | None
 ) -> list[tuple[bytes, object]]:
-    """Return the hash of each file, and a value that changes whenever a local file is written."""
     versions: list[tuple[bytes, object]] = []
     for path in map(os.fspath, files):
         backend = get_file_backend(path, backend_args=dict(backend_args or {}))
-        if type(backend) is not LocalBackend:
+        if type(backend) is LocalBackend:
+            versions.append(file_version(path))
+        else:
             versions.append((hashlib.sha256(backend.get(path)).digest(), None))
-            continue
-        status = os.stat(path)
-        versions.append((file_hash(path), (status.st_ino, status.st_mtime_ns, status.st_ctime_ns)))
     return versions
 
 

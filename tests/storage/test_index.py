@@ -47,12 +47,16 @@ def test_any_array_comes_back_equal_and_read_only():
     check()
 
 
-def test_an_edit_that_keeps_the_size_and_time_is_noticed(tmp_path):
+@pytest.mark.parametrize('settled_ns', [0, 10**12])
+def test_an_edit_that_keeps_the_size_and_time_is_noticed(settled_ns, tmp_path, monkeypatch):
+    monkeypatch.setattr(index, 'SETTLED_NS', settled_ns)
+    monkeypatch.setattr(index, '_LARGE_BYTES', 0)
     file = tmp_path / 'labels.txt'
     file.write_text('cat')
     before = file.stat()
     assert cached_value('text', file.read_text, [file]) == 'cat'
     assert cached_value('text', never, [file]) == 'cat'
+    time.sleep(0.02)  # A file's times advance only with the kernel's ticks.
     file.write_text('dog')
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert cached_value('text', file.read_text, [file]) == 'dog'

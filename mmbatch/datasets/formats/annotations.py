@@ -23,6 +23,8 @@ CROWD = 'it is a crowd'
 NO_KEYPOINT = 'it has no labelled keypoint'
 NO_MASK = 'it has no valid segmentation'
 
+_JOINED = 256
+
 
 @dataclass(frozen=True, eq=False)
 class Texts:
@@ -39,9 +41,12 @@ class Texts:
     def of_bytes(cls, texts: Sequence[bytes], order: np.ndarray | None = None) -> 'Texts':
         """With ``order``, string ``i`` is ``texts[order[i]]``."""
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
-        if order is not None:
-            lengths, texts = lengths[order], [texts[index] for index in order.tolist()]
-        return cls(np.frombuffer(b''.join(texts), np.uint8), np.append(0, np.cumsum(lengths)))
+        order = np.arange(len(texts)) if order is None else order
+        data = bytearray()
+        # A join visits each text several times, so few enough must be joined to stay in the cache.
+        for start in range(0, len(order), _JOINED):
+            data += b''.join([texts[index] for index in order[start : start + _JOINED].tolist()])
+        return cls(np.frombuffer(data, np.uint8), np.append(0, np.cumsum(lengths[order])))
 
     @classmethod
     def blank(cls, count: int) -> 'Texts':
@@ -226,7 +231,7 @@ class Annotations:
     @property
     def image_scales(self) -> np.ndarray:
         """(M, 2), the width and height of each row's image, or NaN."""
-        return np.vstack([self.scales, [np.nan] * 2])[self.image]
+        return np.vstack([self.scales, [np.nan] * 2]).take(self.image, 0)
 
     def usable(self, task: Task) -> np.ndarray:
         """Return an (M,) mask of the rows that a model of ``task`` can be trained on."""
@@ -246,10 +251,11 @@ class Annotations:
             return reasons
         is_pose = task == 'keypoints'
         # mmpose clips a box to the last pixel, and mmdet to the image's edge.
-        clipped = self.boxes.clip(0, np.tile(self.image_scales, 2) - is_pose)
+        sides, boxes = self.image_scales.T.copy() - is_pose, self.boxes.T.copy()
+        starts, ends = boxes[:2], boxes[2:]
         reasons |= {
             NO_BOX: ~self.has_box,
-            NOT_FINITE_BOX: ~np.isfinite(self.boxes).all(1),
+            NOT_FINITE_BOX: ~np.isfinite(boxes).all(0),
             'it is marked as ignored': self.is_ignored,
         }
         if is_pose:
@@ -258,10 +264,12 @@ class Annotations:
                 'its keypoints are malformed': ~np.isfinite(self.keypoints).all((1, 2)),
                 NO_KEYPOINT: ~(self.keypoints[..., 2] > 0).any(1),
             }
-        with np.errstate(invalid='ignore'):
-            reasons[EMPTY_BOX] = (clipped[:, 2:] <= clipped[:, :2]).any(1)
+        with np.errstate(invalid='ignore', over='ignore'):
+            reasons[EMPTY_BOX] = (ends.clip(0, sides) <= starts.clip(0, sides)).any(0)
             if not is_pose:
-                reasons['its box is under a pixel wide or high'] = (self.xywh[:, 2:] < 1).any(1)
+                reasons['its box is under a pixel wide or high'] = (
+                    (ends - starts).round(9) < 1
+                ).any(0)
         if task == 'masks':
             reasons[NO_MASK] = ~self.has_mask
         return reasons

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import numpy as np
@@ -81,18 +81,23 @@ class CocoFile:
     def in_file_order(self, field: str) -> list[Any]:
         return list(map(attrgetter(field), self._entries))
 
+    def lacks(self, field: str) -> bool:
+        """Return whether no annotation has the field."""
+        return all(map(is_, map(attrgetter(field), self._entries), repeat(...)))
+
     def where(self, field: str, test: Callable[[Any], bool]) -> np.ndarray:
         """Return a mask of the annotations whose ``field`` passes a test."""
-        values = self.in_file_order(field)
-        return np.fromiter(map(test, values), bool, len(values))[self.order]
+        values = map(attrgetter(field), self._entries)
+        return np.fromiter(map(test, values), bool, len(self.order))[self.order]
 
     def flags(self, field: str) -> np.ndarray:
-        values = self.in_file_order(field)
-        if values.count(...) == len(values):
-            return np.zeros(len(values), bool)
+        if self.lacks(field):
+            return np.zeros(len(self.order), bool)
         return self.where(field, _TRUE.__contains__)
 
     def numbers(self, field: str) -> Column:
+        if self.lacks(field):
+            return _not_given(len(self.order), 1)
         return self._sorted(pack_numbers(self.in_file_order(field)))
 
     @cached_property
@@ -116,6 +121,8 @@ class CocoFile:
     @cached_property
     def keypoints(self) -> Column:
         """The keypoints, with as many values as most annotations have."""
+        if self.lacks('keypoints'):
+            return _not_given(len(self.order), 0)
         listed = self.in_file_order('keypoints')
         nested = (points for points in listed if isinstance(points, list) and points)
         lengths = Counter(len(p) * (3 if isinstance(p[0], list) else 1) for p in nested)
@@ -133,7 +140,7 @@ class CocoFile:
         is_malformed = np.zeros(len(self.order), bool)
         is_malformed[column.malformed] = True
         malformed = np.flatnonzero(is_malformed[self.order]).tolist()
-        return Column(column.values[self.order], column.given[self.order], malformed)
+        return Column(column.values.take(self.order, 0), column.given[self.order], malformed)
 
     def _indices(self, entries: Sequence[Any], ids: list[Any]) -> np.ndarray:
         """Return the index of the last entry that has each id, or -1."""
@@ -176,8 +183,8 @@ def pack_numbers(values: list[Any]) -> Column:
 
 def pack(rows: list[Any], width: int) -> Column:
     """Pack a field that is ``width`` numbers. A row is ``...`` if the field is left out."""
-    if rows.count(...) == len(rows):
-        return Column(np.zeros((len(rows), width)), np.zeros(len(rows), bool), [])
+    if all(map(is_, rows, repeat(...))):
+        return _not_given(len(rows), width)
     numbers, given, malformed = array('d'), np.ones(len(rows), bool), []
     for index, row in enumerate(rows):
         try:
@@ -196,6 +203,10 @@ def pack(rows: list[Any], width: int) -> Column:
             given[index], flat = False, [0] * width
         numbers.fromlist(list(map(_number, flat)) if len(flat) == width else [math.nan] * width)
     return Column(np.frombuffer(numbers, float).reshape(len(rows), width), given, malformed)
+
+
+def _not_given(rows: int, width: int) -> Column:
+    return Column(np.zeros((rows, width)), np.zeros(rows, bool), [])
 
 
 def _number(value: Any) -> float:

@@ -18,11 +18,7 @@ from mmbatch.datasets.formats.reading import files_read, images_read, read_split
 from mmbatch.datasets.formats.split import Split
 from mmbatch.errors import InputError
 from mmbatch.storage.array_file import Arrays
-from mmbatch.storage.index import file_hash, hash_of, load_or_build
-
-# Some file systems count in steps of two seconds. A file that is younger could change again
-# without a change to its times.
-_SETTLED_NS = 3 * 10**9
+from mmbatch.storage.index import SETTLED_NS, file_version, hash_of, load_or_build
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +78,8 @@ def _stamp(path: str, start_ns: int, listing: Callable[[str], str]) -> object:
         status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
             return listing(path)
-        is_recent = stat.S_ISREG(status.st_mode) and status.st_ctime_ns > start_ns - _SETTLED_NS
-        content = file_hash(path) if is_recent else None
+        is_recent = stat.S_ISREG(status.st_mode) and status.st_ctime_ns > start_ns - SETTLED_NS
+        content = file_version(path)[0] if is_recent else None
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns, content
     return None
 

@@ -161,7 +161,7 @@ def test_the_table_counts_each_class_and_marks_those_that_a_source_does_not_labe
 @pytest.mark.parametrize('settled_ns', [0, 10**12])
 def test_a_split_is_parsed_once_and_again_after_an_edit(tmp_path, monkeypatch, settled_ns):
     parsed, read_split = [], indexed.read_split
-    monkeypatch.setattr(indexed, '_SETTLED_NS', settled_ns)
+    monkeypatch.setattr(indexed, 'SETTLED_NS', settled_ns)
     monkeypatch.setattr(indexed, 'read_split', lambda at: parsed.append(at) or read_split(at))
     files = {'images/a.jpg': None, 'labels/a.txt': YOLO_LINE}
     write(tmp_path, {**files, 'data.yaml': 'train: images\nnames: [cat, dog]'})
