@@ -170,8 +170,7 @@ class PlannedDataset(Dataset[Any]):
         worker would get its own copy of several megabytes.
         """
         self._seeder = SampleSeeder(self.dataset, epoch)
-        if self._settings.swap and self._traced is None:
-            self._traced = swapped_dataset(self.dataset)
+        self._dataset_to_read()
 
     def end_pass(self, pass_number: int) -> None:
         """End the threads that read ahead for a pass in this process, and drop their bytes."""
@@ -251,8 +250,8 @@ class PlannedDataset(Dataset[Any]):
             # A transform may mix in the batch's earlier samples, and a batch may be sorted by
             # source. So the samples are loaded in a random order.
             order = keys.argsort().tolist()
-        if self._seeder is None or self._seeder.epoch != batch.epoch:
-            self._seeder = SampleSeeder(self.dataset, batch.epoch)
+        if (seeder := self._seeder) is None or seeder.epoch != batch.epoch:
+            seeder = self._seeder = SampleSeeder(self.dataset, batch.epoch)
         samples, needs_resize = batch.with_items([None] * len(batch)), False
         damaged: list[str] = []
         read_ahead, has_told = self._read_ahead_for(request), False
@@ -265,7 +264,9 @@ class PlannedDataset(Dataset[Any]):
                 batch.scale, batch.epoch, batch[place], self, self.partners, recent, self._cache
             )
             context.read_ahead, context.place = read_ahead, place
-            samples[place] = self._load_or_replace(context, int(keys[place]), spares, damaged)
+            samples[place] = self._load_or_replace(
+                context, seeder, int(keys[place]), spares, damaged
+            )
             needs_resize |= not (batch.scale is None or context.scale_claimed)
         return Loaded(samples, needs_resize and not self.model_resizes, tuple(damaged))
 
@@ -280,21 +281,33 @@ class PlannedDataset(Dataset[Any]):
         return None if number is None else self._read_ahead[number]
 
     def _upcoming_files(self) -> UpcomingFiles:
-        if self._upcoming is None:
-            self._upcoming = UpcomingFiles(self.dataset, self._settings.swap)
-        return self._upcoming
+        if (upcoming := self._upcoming) is None:
+            upcoming = self._upcoming = UpcomingFiles(self.dataset, self._settings.swap)
+        return upcoming
+
+    def _dataset_to_read(self) -> Any:
+        if not self._settings.swap:
+            return self.dataset
+        # Another thread may begin a pass, and so reset the attribute, at any moment.
+        if (traced := self._traced) is None:
+            traced = self._traced = swapped_dataset(self.dataset)
+        return traced
 
     def _load_or_replace(
-        self, context: SampleContext, key: int, spares: Sequence[int], damaged: list[str]
+        self,
+        context: SampleContext,
+        seeder: SampleSeeder,
+        key: int,
+        spares: Sequence[int],
+        damaged: list[str],
     ) -> object:
         """Load a sample or, if one of its files is damaged, a spare or another of its source."""
-        assert self._seeder is not None
         first, others = context.index, None
         for attempt in count(1):
             load = partial(self._load_sample, context)
             try:
                 # This retries the reads of other code. With the same seed, the sample is the same.
-                return with_retries(partial(self._seeder.load, load, context.index, key))
+                return with_retries(partial(seeder.load, load, context.index, key))
             except Exception as error:
                 may_skip = self._skips_damaged and isinstance(first, Integral)
                 if not may_skip or (path := damaged_file(error)) is None:
@@ -313,12 +326,10 @@ class PlannedDataset(Dataset[Any]):
         )
 
     def _load_sample(self, context: SampleContext) -> object:
-        if self._settings.swap and self._traced is None:
-            self._traced = swapped_dataset(self.dataset)
+        dataset = self._dataset_to_read()
         context.has_opened_image = False
         token = current_sample.set(context)
         try:
-            dataset = self._traced if self._settings.swap else self.dataset
             load = partial(load_marked, lambda: dataset[context.index], self._maskable)
             sample = load_despite_rejection(load, self.dataset, context.index)
         finally:

@@ -140,6 +140,8 @@ def test_a_source_with_its_keypoints_in_another_order_is_scored_on_the_models(tm
     coco = json.loads((tmp_path / 'night.json').read_text())
     for each in coco['annotations']:
         each['keypoints'] = each['keypoints'][3:] + each['keypoints'][:3]
+    names = coco['categories'][0]['keypoints']
+    names.append(names.pop(0))
     (tmp_path / 'night.json').write_text(json.dumps(coco))
     mapping = [(k, (k + 1) % 17) for k in range(17)]
     sources[1]['pipeline'] = [dict(type='KeypointConverter', num_keypoints=17, mapping=mapping)]

@@ -97,7 +97,9 @@ for kind, config, weights, image in json.loads(sys.argv[1]):
         names = list(inferencer.model.dataset_meta['keypoint_id2name'].values())
         found = dict(names=names, predicted=result['keypoints'])
     else:
+        from mmengine import init_default_scope
         from mmpretrain.apis import ImageClassificationInferencer
+        init_default_scope('mmpretrain')  # The pose inferencer has left its own.
         inferencer = ImageClassificationInferencer(config, weights, device='cpu')
         found = dict(names=inferencer.classes, predicted=inferencer(image)[0]['pred_class'])
     print('FOUND', json.dumps(found))

@@ -123,6 +123,11 @@ def _splits_in_folder(folder: str, task: Task | None, depth: int = 3) -> _Splits
         inner = os.path.join(folder, folders[0])
         if task not in (None, 'classification') or not _holds_only_images(inner):
             return _splits_in_folder(inner, task, depth - 1)
+    if task is None and any(_is_an_export(os.path.join(folder, name)) for name in folders):
+        raise InputError(
+            f'{folder} holds several exports. Give one of them, or list them under `sources` in a '
+            'data file.'
+        )
     classes = (name for name in folders if name.lower() != 'images')
     if task in (None, 'classification') and any(
         any(walk_images(os.path.join(folder, name))) for name in classes
@@ -144,6 +149,13 @@ def _split_in_folder(folder: str, name: str | None, task: Task | None, depth: in
     if len(splits) == 1:  # The folder's name counts. CVAT calls any single split 'train'.
         return next(iter(splits.values()))
     return splits.get(name) or _lacking(folder, name, splits)
+
+
+def _is_an_export(folder: str) -> bool:
+    """Return whether a folder is no class folder, as it has labels or splits in place of images."""
+    if any(name.lower().endswith(ALL_SUFFIXES) for name in list_folder(folder)):
+        return False
+    return bool(_detection_splits(folder, None)) or len(_split_folders(folder)) > 1
 
 
 def _is_a_split(name: str) -> bool:

@@ -214,6 +214,13 @@ def test_a_background_has_images_and_no_rows(tmp_path):
     assert [note[:2] for note in found.notes] == [('damaged_file', str(tmp_path / 'b.jpg'))]
 
 
+def test_a_folder_of_exports_is_not_taken_for_class_folders(tmp_path):
+    write(tmp_path / 'shop', YOLO_BY_SPLIT)
+    write(tmp_path / 'street', LAYOUTS['COCO'])
+    with pytest.raises(InputError, match='holds several exports'):
+        find_splits(tmp_path)
+
+
 def test_class_folders_and_label_lists_give_a_row_for_each_image(tmp_path):
     files = dict.fromkeys(['train/bus/a.jpg', 'train/train/b.jpg', 'val/bus/c.jpg'])
     rows = 'file,label,set\ntrain/bus/a.jpg,bus,Train\nval/bus/c.jpg,bus,valid\n'
