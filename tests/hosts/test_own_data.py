@@ -1,6 +1,7 @@
 """Stock configs train on real exports under ``--data``, resume exactly, and load in their hosts."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -192,14 +193,15 @@ def test_a_stock_config_scores_each_source_and_resumes_exactly(name, request, tm
 
 
 def test_the_hosts_inferencers_predict_with_the_right_names(request, tmp_path):
-    kinds = dict(rtmdet='boxes', mask_rcnn='boxes', rtmpose='keypoints', mice='keypoints')
-    kinds |= dict(classifier='classes') if find_spec('mmpretrain') else {}
+    # mmpretrain's inferencer goes first, as it fails once another host has set the default scope.
+    kinds = dict(classifier='classes') if find_spec('mmpretrain') else {}
+    kinds |= dict(rtmdet='boxes', mask_rcnn='boxes', rtmpose='keypoints', mice='keypoints')
     runs = {name: request.getfixturevalue(name) for name in kinds}
     jobs = [(kinds[name], run.config, run.weights, run.image) for name, run in runs.items()]
     command = [sys.executable, '-c', PREDICT, json.dumps(jobs)]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
-    lines = [line[6:] for line in done.stdout.splitlines() if line.startswith('FOUND')]
+    lines = re.findall('FOUND (.*)', done.stdout)  # A progress bar may begin the line.
     found = dict(zip(runs, map(json.loads, lines), strict=True))
     assert {'white-king', 'cone', 'RBC'} <= set(found['rtmdet']['names'])
     assert found['rtmdet']['predicted']
