@@ -1,16 +1,19 @@
 """Checking the data
 
 CPU time over all threads, from the config to the result, without imports. Decoding is `cv2.imread`.
+Each run starts with an empty annotation index.
 The checks before the first step read a made-up file as large as COCO's training keypoints.
 """
 
 import io
 import json
+import os
 import tempfile
 import time
 from contextlib import redirect_stderr, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import cv2
 import numpy as np
@@ -26,10 +29,16 @@ MOST_COST, PHOTOS = 1.3, 3000
 
 
 def timed(work):
-    start = time.process_time()
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+    """Return the CPU time and the result of a first run, which finds the cache folder empty."""
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        patch.dict(os.environ, MMBATCH_CACHE_DIR=cache),
+        redirect_stdout(io.StringIO()),
+        redirect_stderr(io.StringIO()),
+    ):
+        start = time.process_time()
         result = work()
-    return time.process_time() - start, result
+        return time.process_time() - start, result
 
 
 def linked_photos(folder, split, count):

@@ -38,7 +38,8 @@ FORK = multiprocessing.get_context('fork')
 #: What a launch would otherwise import after it has begun.
 MODULES = (
     'mmdet.datasets mmdet.engine mmdet.evaluation mmdet.models mmdet.visualization torch._dynamo '
-    'mmbatch.engine.launch.run_checks mmbatch.engine.launch.swaps mmbatch.engine.checkpoint.hook'
+    'mmbatch.engine.launch.run_checks mmbatch.engine.launch.swaps mmbatch.engine.checkpoint.hook '
+    'setuptools matplotlib.backends.backend_agg mmbatch.datasets.formats.coco_schema'
 )
 
 
