@@ -47,8 +47,9 @@ FilePath = str | os.PathLike[str]
 MAX_BYTES = 10 * 10**9
 #: The index leaves this much of a disk free, as a full one would end the run at its checkpoint.
 _SPARE_BYTES = 10**9
-#: After this time a builder is taken to be stopped, or to be on a machine that has crashed.
-_WAIT_SECONDS = 600
+#: After this time a builder is taken to be stopped, or to be on a machine that has crashed. Other
+#: ranks may be waiting for this one, and NCCL gives up after ten minutes.
+_WAIT_SECONDS = 300
 _QUIET_SECONDS = 5
 #: Some file systems count in steps of two seconds. A file that is younger could change again
 #: without a change to its times.
@@ -108,10 +109,13 @@ def load_or_build(
         return Entry(arrays, None)
 
     folder = cache_folder() / 'index'
-    fetch = partial(_fetch, folder, name, build_entry, is_current)
+    deadline = time.monotonic() + _WAIT_SECONDS
+    fetch = partial(_fetch, name=name, is_current=is_current, deadline=deadline)
+    if is_local(folder):
+        return fetch(folder, build_entry)
     # If another machine deletes a file on NFS, a process that has mapped it is killed by SIGBUS.
     # So a machine's processes map a local copy.
-    return fetch() if is_local(folder) else _fetch(temporary_folder(), name, fetch, is_current)
+    return fetch(temporary_folder(), partial(fetch, folder, build_entry))
 
 
 def cached_value(
@@ -152,7 +156,11 @@ def file_version(path: str) -> tuple[bytes, object]:
 
 
 def _fetch(
-    folder: Path, name: str, build: Callable[[], Entry], is_current: Callable[[Arrays], bool]
+    folder: Path,
+    build: Callable[[], Entry],
+    name: str,
+    is_current: Callable[[Arrays], bool],
+    deadline: float,
 ) -> Entry:
     """Return the entry in ``folder``, which is first built and stored if it is missing."""
     path = folder / f'{name}{_SUFFIX}'
@@ -162,7 +170,7 @@ def _fetch(
         _warn(folder, error)
         return build()
     if (arrays := _load(path)) is None or not is_current(arrays):
-        with _turn_to_build(path):
+        with _turn_to_build(path, deadline):
             if (arrays := _load(path)) is None or not is_current(arrays):
                 entry = build()
                 if entry.key is None or not _store(path, entry.arrays):
@@ -201,7 +209,7 @@ def _store(path: Path, arrays: Arrays) -> bool:
 
 
 @contextmanager
-def _turn_to_build(path: Path) -> Iterator[None]:
+def _turn_to_build(path: Path, deadline: float) -> Iterator[None]:
     """Keep other builders of ``path`` waiting during the block, or first wait for one to end.
 
     The system frees the lock of a killed process. A process that had to wait doesn't keep the lock:
@@ -215,9 +223,12 @@ def _turn_to_build(path: Path) -> Iterator[None]:
                 held.callback(lock.release)
             elif _acquire(lock, _QUIET_SECONDS):
                 lock.release()
-            else:
-                print_log('Waiting for another process to build the annotation index.', 'current')
-                if _acquire(lock, _WAIT_SECONDS):
+            elif (left := deadline - time.monotonic()) > 0:
+                print_log(
+                    f'Another process builds the annotation index. Waiting up to {left:.0f} s.',
+                    'current',
+                )
+                if _acquire(lock, left):
                     lock.release()
         yield
 

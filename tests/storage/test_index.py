@@ -233,6 +233,26 @@ def test_a_file_on_nfs_is_mapped_through_a_local_copy(tmp_path, monkeypatch):
     assert type(array) is MappedArray and array.sum() == 499_500
 
 
+def test_the_locks_of_a_local_copy_and_of_nfs_share_one_wait(tmp_path, monkeypatch):
+    waits, started = [], FORK.Event()
+    monkeypatch.setattr(index, 'is_local', lambda path: tmp_path in path.parents)
+    monkeypatch.setattr(index, 'temporary_folder', lambda: tmp_path / 'local')
+    builder = FORK.Process(
+        target=load_or_build, args=('key', lambda: started.set() or signal.pause())
+    )
+    builder.start()
+    try:
+        assert started.wait(60)
+        monkeypatch.setattr(index, '_QUIET_SECONDS', 0.01)
+        monkeypatch.setattr(index, '_WAIT_SECONDS', 0.2)
+        monkeypatch.setattr(index, 'print_log', lambda text, logger: waits.append(text))
+        assert load_or_build('key', numbers).arrays['numbers'].sum() == 499_500
+        assert len(waits) <= 1
+    finally:
+        builder.kill()
+        builder.join()
+
+
 def test_the_index_can_be_turned_off(cache_dir, monkeypatch):
     monkeypatch.setenv('MMBATCH_INDEX', '0')
     assert load_or_build('key', numbers).key is None and not list(cache_dir.iterdir())
