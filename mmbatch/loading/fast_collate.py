@@ -5,8 +5,10 @@ each block's handle from the worker over a socket.
 """
 
 import copyreg
+import math
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,6 +24,8 @@ from mmbatch.registry import FUNCTIONS
 # An image of at least this many bytes arrives as a view of the block. Everything else is copied
 # out. Otherwise a label that a metric keeps would keep the whole block and its open file alive.
 _MIN_VIEW_BYTES = 2**14
+# An array of at least this many bytes that are all 0 or 1 is sent as bits.
+_MIN_MASK_BYTES = 2**16
 
 
 @FUNCTIONS.register_module()
@@ -87,8 +91,10 @@ def _serialize(batch: object) -> tuple[list[memoryview], list[memoryview]]:
 
     def reduce_tensor(tensor: Tensor) -> Any:
         plain = tensor.layout == torch.strided and tensor.is_cpu and not tensor.is_quantized
-        if not plain or tensor.requires_grad or not tensor.numel() or vars(tensor):
+        if not plain or tensor.requires_grad or vars(tensor):
             return tensor.__reduce_ex__(5)
+        if not tensor.numel():  # Each mmdet sample has some, and torch's own way is slow.
+            return partial(torch.empty, dtype=tensor.dtype, device='cpu'), (tuple(tensor.shape),)
         flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
         buffer = pickle.PickleBuffer(flat.view(torch.uint8).numpy().data)
         if id(tensor) in image_ids:
@@ -122,8 +128,16 @@ def _large_tensors(batch: object) -> Iterator[Tensor]:
 
 
 def _reduce_array(array: np.ndarray) -> Any:
+    # Instance masks are most of a batch's bytes, and make its size vary too much to reuse a block.
+    is_large = array.dtype == np.uint8 and array.size >= _MIN_MASK_BYTES
+    if is_large and array.flags.c_contiguous and array.max() <= 1:
+        return _rebuild_masks, (np.packbits(array), array.shape)
     # A loader's queue makes every array writable, but protocol 5 would keep a read-only flag.
     return (array if array.flags.writeable else array.copy()).__reduce_ex__(5)
+
+
+def _rebuild_masks(bits: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return np.unpackbits(bits, count=math.prod(shape)).reshape(shape)
 
 
 def _rebuild_tensor(buffer: memoryview, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
