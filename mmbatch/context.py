@@ -129,6 +129,13 @@ def configured_batch_size() -> int | None:
     return (loader_cfg or {}).get('batch_size')
 
 
+def foreign_train_loop() -> object:
+    """Return the MMEngine train loop that calls this part, if mmbatch is not running it."""
+    if _run.get()[0] is None and 'mmengine.runner' in sys.modules:
+        return call_stack_module().calling_train_loop()
+    return None
+
+
 def foreign_trainer_epoch() -> int | None:
     """Return the epoch of the calling Lightning loop or torchdata ``SamplerWrapper``, if any."""
     if sys.modules.keys().isdisjoint(('torchdata.nodes', 'lightning', 'pytorch_lightning')):

@@ -49,8 +49,16 @@ def calling_loader_cfg() -> dict[str, Any] | None:
 
 def calling_loop_dataset() -> object:
     """Return the dataset of the innermost MMEngine loop on the call stack, or None."""
-    loops = (one for one in callers('mmengine.runner.') if has_class_name(one, 'BaseLoop'))
-    return next((loop.dataloader.dataset for loop in loops), None)
+    return next((loop.dataloader.dataset for loop in _calling_loops()), None)
+
+
+def calling_train_loop() -> object:
+    """Return the innermost MMEngine loop on the call stack, unless it evaluates.
+
+    A forked worker still has the stack of the process that started it.
+    """
+    loop = next(_calling_loops(), None)
+    return None if hasattr(loop, 'evaluator') else loop
 
 
 def loader_prefetches() -> bool:
@@ -90,6 +98,10 @@ def calling_pipeline() -> tuple[object, BaseDataset | None]:
         elif isinstance(caller, BaseDataset):
             return pipeline, caller
     return pipeline, None
+
+
+def _calling_loops() -> Iterator[Any]:
+    return (one for one in callers('mmengine.runner.') if has_class_name(one, 'BaseLoop'))
 
 
 def _frames(*modules: str) -> Iterator[FrameType]:

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from mmbatch.context import BatchInfo
 from mmbatch.datasets.class_ids import check_class_names
 from mmbatch.datasets.pipelines import pipeline_owners
+from mmbatch.datasets.sources.dataset import check_sampler
 from mmbatch.errors import InputError, InputTypeError
 from mmbatch.hosts.lightning import take_undelivered_state
 from mmbatch.hosts.private_names import require_private_names
@@ -139,6 +140,8 @@ class PlannedLoader:
                 f'has {len(planned):,}. Give both the same dataset.'
             )
         check_class_names(dataset)
+        if plan.is_training:
+            check_sampler(dataset, plan.index_sampler)
         if batch_size is not None:
             plan.take_batch_size(batch_size)
         self.sampler, self.planned_dataset, self._dataset = plan, planned, dataset

@@ -13,7 +13,6 @@ from mmbatch.report.dry_run import DryRun
 from mmbatch.report.formatting import Values, format_scale, join_names, number, percent, pluralize
 from mmbatch.report.stages import Stage
 from mmbatch.samplers.batch_plan import BatchPlan
-from mmbatch.samplers.multi_source import unfollowed_shares
 from mmbatch.samplers.partners import planned_methods
 
 
@@ -23,7 +22,6 @@ def find_mistakes(
     """Return the warnings and notes about a run, each as a dict with ``level`` and ``text``."""
     warnings = [
         *_source_warnings(summary),
-        *filter(None, [unfollowed_shares(stages[0].dataset, stages[0].plan.index_sampler)]),
         *_class_warnings(summary),
         *_size_warnings(summary),
         *_schedule_warnings(summary, stages, run),

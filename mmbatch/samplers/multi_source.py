@@ -151,19 +151,6 @@ class MultiSourceSampler(IndexSampler):
         self.source_ratio = source_ratio
 
 
-def unfollowed_shares(dataset: object, sampler: object) -> str | None:
-    """Return a warning if a data file has shares or a balance, which ``sampler`` doesn't read."""
-    if (sources := find_sources(dataset)) is None or isinstance(sampler, MultiSourceSampler):
-        return None
-    given = {'share': sources.source_ratio, 'balance': sources.catalog.data.balance}
-    if not (keys := [key for key, value in given.items() if value]):
-        return None
-    return (
-        f"{type(sampler).__name__} doesn't follow the data file's {' and '.join(keys)}. Give the "
-        "loader sampler=dict(type='mmbatch.MultiSourceSampler')."
-    )
-
-
 def _is_mid_run() -> bool:
     """Return whether a hook is building this sampler during training."""
     return (runner := current_runner()) is not None and has_train_loop(runner)

@@ -31,12 +31,12 @@ def test_the_summary_has_the_table_of_classes(cfg, capsys):
     print_summary(summary := summarise(cfg))
     assert summary['name_tables'][0]['rows'][1:] == [['cat', '3', '-'], ['[bold]dog', '-', '3']]
     assert '[bold]dog - 3' in ' '.join(capsys.readouterr().out.split())
-    assert "data file's share" not in str(summary['findings'])
 
 
-def test_a_sampler_that_ignores_the_shares_is_named(cfg):
+def test_a_sampler_that_ignores_the_shares_is_refused(cfg):
     cfg.train_dataloader.sampler = dict(type='DefaultSampler')
-    assert "DefaultSampler doesn't follow the data file's share" in str(summarise(cfg)['findings'])
+    with pytest.raises(ValueError, match="DefaultSampler doesn't follow the data file's share"):
+        summarise(cfg)
 
 
 def test_each_sample_of_a_step_lists_the_files_of_its_own_mosaic(cfg):

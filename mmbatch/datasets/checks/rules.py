@@ -62,3 +62,12 @@ def wrong_size(found: Annotations, image: int, width: float, height: float) -> F
     text += '. An EXIF tag may turn it' * ((w, h) == (height, width))
     is_rounded = abs(w - width) <= 1 + 0.02 * width and abs(h - height) <= 1 + 0.02 * height
     return Finding('wrong_size', 'fault', text, image, stops=not is_rounded)
+
+
+def explain_wrong_size(file: str, finding: Finding, origin: str) -> str:
+    """Return the message with which a run stops for a finding of ``wrong_size``."""
+    return (
+        f'{file} {finding.text}. If the image was resized or turned after it was labelled, the '
+        f'labels in {origin} are in the wrong places. If they are right, correct or remove its '
+        '"width" and "height" there. `mmbatch check` lists and draws such images.'
+    )

@@ -3,12 +3,14 @@
 import copy
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from itertools import accumulate
 from typing import Any, get_args
 
 from mmengine.dataset import BaseDataset
 from mmengine.logging import print_log
 
+from mmbatch.context import foreign_train_loop
 from mmbatch.datasets.formats.annotations import Task
 from mmbatch.datasets.pipelines import own_transforms, with_nested
 from mmbatch.datasets.sources.backgrounds import keeping_empty_samples
@@ -24,10 +26,12 @@ from mmbatch.datasets.sources.source import (
     TopdownSource,
 )
 from mmbatch.datasets.sources.tasks import DataMode, task_of_pipeline
+from mmbatch.datasets.unlabelled import ANNOTATES_ALL, maskable_classes
 from mmbatch.datasets.wrappers import wrapper_chain
 from mmbatch.errors import InputError, check_choice
 from mmbatch.hosts import has_class_name, has_role
 from mmbatch.hosts.private_names import require_private_names
+from mmbatch.patching import replaced
 from mmbatch.registry import DATASETS
 
 _SOURCE_CLASSES: dict[str, type[Source]] = {
@@ -37,6 +41,7 @@ _SOURCE_CLASSES: dict[str, type[Source]] = {
     'topdown': TopdownSource,
     'bottomup': BottomupSource,
 }
+_WEIGHTS = 'keypoints_visible_weights'
 
 
 @DATASETS.register_module()
@@ -94,6 +99,7 @@ class Sources(BaseDataset):
     #: The sources that have this split.
     datasets: list[Source]
     _fully_initialized: bool
+    _has_checked_loop = False
 
     def __init__(
         self,
@@ -187,13 +193,23 @@ class Sources(BaseDataset):
         return source.shows_background(index)
 
     def prepare_data(self, idx: int) -> Any:
-        record = self.get_data_info(idx)
-        if self.task == 'keypoints':
-            record['dataset'] = self  # mmpose's mixing transforms take their partners from it.
-        if not self.shows_background(idx):
-            return self.pipeline(record)
-        with keeping_empty_samples(own_transforms(self)):
-            return self.pipeline(record)
+        if not self._has_checked_loop:
+            check_train_loop(foreign_train_loop())  # A host's script runs no other check of ours.
+            self._has_checked_loop = True
+        record, (source, index) = self.get_data_info(idx), self._locate(idx)
+        with ExitStack() as stack:
+            if source.shows_background(index):
+                stack.enter_context(keeping_empty_samples(own_transforms(self)))
+            if self.task == 'keypoints':
+                record['dataset'] = self  # mmpose's mixing transforms take their partners from it.
+                for codec in _one_stage_codecs(self):
+                    # The codec leaves out the weights that mark the keypoints which a source lacks.
+                    table = {**codec.label_mapping_table, _WEIGHTS: _WEIGHTS}
+                    stack.enter_context(replaced(codec, 'label_mapping_table', table))
+            sample = self.pipeline(record)
+        if self.task != 'classification':
+            source.check_loaded_size(index, record)
+        return sample
 
     def get_subset_(self, indices: Sequence[int] | int) -> None:
         """Keep the first so many samples of each source, or those listed, grouped by source."""
@@ -260,11 +276,9 @@ class Sources(BaseDataset):
                 f'data file, or flip_pairs: [] if none do. The keypoints are '
                 f'{listed(skeleton.names, 30)}.'
             )
-        codecs = [getattr(transform, 'encoder', None) for transform in transforms]
-        learns_boxes = any(has_class_name(one, 'YOLOXPoseAnnotationProcessor') for one in codecs)
         filters = any(has_class_name(transform, 'FilterAnnotations') for transform in transforms)
         backgrounds = [source.source_name for source in self.datasets if source.is_background]
-        if backgrounds and learns_boxes and not filters:
+        if backgrounds and _one_stage_codecs(self) and not filters:
             raise InputError(
                 f"The background source {backgrounds[0]!r} needs dict(type='FilterAnnotations', "
                 'keep_empty=False) before GenerateTarget, as the stock pipelines have it. mmpose '
@@ -276,3 +290,38 @@ def find_sources(dataset: object) -> Sources | None:
     """Return the ``Sources`` that ``dataset`` is or wraps, if there is one."""
     inner = wrapper_chain(dataset)[-1]
     return inner if isinstance(inner, Sources) else None
+
+
+def check_train_loop(loop: Any) -> None:
+    """Refuse an MMEngine train loop that would ignore the unlabelled classes or the shares."""
+    loader: Any = getattr(loop, 'dataloader', None)
+    if has_class_name(loop, 'PlannedLoop') or not hasattr(loader, 'dataset'):
+        return
+    if maskable_classes(loader.dataset) is not None:
+        raise InputError(
+            f"The sources label different classes, and this run's {type(loop).__name__} would not "
+            'keep the unlabelled ones out of the loss. Launch with `mmbatch train`, with '
+            "MMEngine's Runner and one of its train loops, or set train_cfg.type to mmbatch's loop "
+            f'or a subclass of it. {ANNOTATES_ALL}'
+        )
+    batches = getattr(loader, 'batch_sampler', None)
+    check_sampler(loader.dataset, getattr(batches, 'sampler', getattr(loader, 'sampler', None)))
+
+
+def check_sampler(dataset: object, sampler: object) -> None:
+    """Refuse a training sampler that doesn't read the data file's shares or balance."""
+    sources = find_sources(dataset)
+    if sources is None or sources.test_mode or has_class_name(sampler, 'MultiSourceSampler'):
+        return
+    given = {'share': len(sources.source_ratio or ()) > 1, 'balance': sources.catalog.data.balance}
+    if keys := ' and '.join(key for key, value in given.items() if value):
+        raise InputError(
+            f"{type(sampler).__name__} doesn't follow the data file's {keys}. Use "
+            f'mmbatch.MultiSourceSampler, or remove {keys} from the data file.'
+        )
+
+
+def _one_stage_codecs(dataset: Sources) -> list[Any]:
+    """Return the pipeline's codecs of YOLOX-Pose and RTMO."""
+    codecs = (getattr(one, 'encoder', None) for one in with_nested(own_transforms(dataset)))
+    return [codec for codec in codecs if has_class_name(codec, 'YOLOXPoseAnnotationProcessor')]

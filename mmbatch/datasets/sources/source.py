@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from mmengine.dataset import BaseDataset
 
+from mmbatch.datasets.checks.rules import explain_wrong_size, wrong_size
 from mmbatch.datasets.source_names import SOURCE_INDEX, SOURCE_NAME
 from mmbatch.datasets.sources.catalog import Catalog
 from mmbatch.datasets.sources.tasks import DataMode
 from mmbatch.datasets.unlabelled import note_source
+from mmbatch.errors import InputError
 from mmbatch.plan.ragged import Ragged
 from mmbatch.storage.images import read_image_scale
 from mmbatch.storage.index import hash_of
@@ -114,6 +116,24 @@ class Source(BaseDataset):
         if self.annotations.may_be_empty[image := self._image_of(int(self.samples[idx]))]:
             return not self.annotations.rows(image)
         return self.is_background
+
+    def check_loaded_size(self, idx: int, loaded: Record) -> None:
+        """Raise if the pipeline has loaded an image of another size than its labels are for."""
+        found, image = self.annotations, self._image_of(int(self.samples[idx]))
+        scale = tuple(loaded.get('ori_shape', ()))[1::-1]
+        if not scale or not (wrong := wrong_size(found, image, *scale)) or not wrong.stops:
+            return
+        # A loader may reduce the image on purpose, so the file itself decides.
+        if loaded.get('img_path') != (path := found.path(image)) or not os.path.isfile(path):
+            return
+        upright = read_image_scale(path)
+        if (wrong := wrong_size(found, image, *upright)) and wrong.stops:
+            raise InputError(explain_wrong_size(path, wrong, found.origin))
+        if scale == upright[::-1]:
+            raise InputError(
+                f"{path} was loaded without its EXIF rotation, so its labels don't fit it. OpenCV "
+                '4.10 and earlier ignore that of a WebP. Save the image upright.'
+            )
 
     def get_cat_ids(self, idx: int) -> list[int]:
         return self._labels_of[self.annotations.classes[self._rows_of(self.samples[idx])]].tolist()

@@ -134,16 +134,14 @@ def _shares_of(dataset: Mapping[str, Any]) -> list[tuple[str, float | None]]:
 
 
 def adapt_pipelines(cfg: Config, changes: Changes) -> None:
-    """Remove what the replaced datasets needed from all pipelines, and add what pose needs."""
+    """Remove what the replaced datasets needed from all pipelines."""
     for where, node in nodes_of(cfg, *_LOADERS, 'custom_hooks'):
         if node.get('with_seg'):
             changes.set(node, where, 'with_seg', False, 'the sources have no semantic maps')
         for key in _PIPELINE_KEYS:
-            if isinstance(old := node.get(key), (list, tuple)):
-                if len(kept := _without_converters(old)) < len(old):
-                    changes.rewrite(node, where, key, kept, 'loses KeypointConverter')
-                if len(new := _with_visibility_weights(kept)) > len(kept):
-                    changes.rewrite(node, where, key, new, 'gets mmbatch.KeepVisibilityWeights')
+            old = node.get(key)
+            if isinstance(old, (list, tuple)) and len(kept := _without_converters(old)) < len(old):
+                changes.rewrite(node, where, key, kept, 'loses KeypointConverter')
 
 
 def metric_names(evaluator: object, has_masks: bool) -> list[str]:
@@ -180,16 +178,6 @@ def _follow_metric(cfg: Config, prefix: str, name: str, changes: Changes) -> Non
 def _without_converters(pipeline: Sequence[Any]) -> list[Any]:
     """``Sources`` maps keypoints by name, so a mapping of their indices would misplace them."""
     return [transform for transform in pipeline if _name_of(transform) != 'KeypointConverter']
-
-
-def _with_visibility_weights(pipeline: list[Any]) -> list[Any]:
-    if 'KeepVisibilityWeights' not in map(_name_of, pipeline):
-        for position, transform in enumerate(pipeline, 1):
-            is_encoder = _name_of(transform) == 'GenerateTarget'
-            if is_encoder and _name_of(transform.get('encoder')) == 'YOLOXPoseAnnotationProcessor':
-                keep = {'type': 'mmbatch.KeepVisibilityWeights'}
-                return [*pipeline[:position], keep, *pipeline[position:]]
-    return pipeline
 
 
 def _name_of(part: object) -> str:

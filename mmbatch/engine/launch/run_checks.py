@@ -13,18 +13,16 @@ from torch import nn
 from mmbatch.datasets.checks.annotations import check_datasets
 from mmbatch.datasets.checks.labels import KINDS, TEST, TRAINING, VALIDATION, DatasetCheck
 from mmbatch.datasets.checks.pipelines import Hooks
+from mmbatch.datasets.checks.rules import explain_wrong_size
 from mmbatch.datasets.class_ids import FIX_FOR_DETECTORS, check_class_ids, detector_classes
-from mmbatch.datasets.sources.dataset import find_sources
-from mmbatch.datasets.unlabelled import ANNOTATES_ALL, maskable_classes
+from mmbatch.datasets.sources.dataset import check_train_loop, find_sources
 from mmbatch.datasets.wrappers import iter_datasets
 from mmbatch.distributed import on_rank_0
 from mmbatch.engine.launch.pose_checks import check_pose_evaluation, check_pose_training
-from mmbatch.engine.loops.train import PlannedLoop
 from mmbatch.errors import InputError
 from mmbatch.evaluation.by_source import SourceEvaluator
 from mmbatch.hosts import has_class_name
 from mmbatch.hosts.mmengine.runner import unwrapped_model
-from mmbatch.samplers.multi_source import unfollowed_shares
 
 #: The class names, in the order of their ids, for each dataset or checkpoint.
 ClassLists = dict[str, Sequence[str]]
@@ -37,8 +35,7 @@ class TrainChecks(Hook):
 
     def before_train(self, runner: Runner) -> None:
         dataset = _dataset(runner.train_loop)
-        _check_masking(runner.train_loop, dataset)
-        _check_shares(runner)
+        check_train_loop(runner.train_loop)
         validates = runner.cfg.get('val_cfg') is not None
         held_out = {VALIDATION: _dataset(runner.val_loop)} if validates else {}
         _check_labels(
@@ -100,15 +97,6 @@ class EvaluationChecks(Hook):
                 )
 
 
-def _check_masking(loop: object, dataset: object) -> None:
-    if not isinstance(loop, PlannedLoop) and maskable_classes(dataset) is not None:
-        raise InputError(
-            f"The sources label different classes, and this run's {type(loop).__name__} would not "
-            "keep the unlabelled ones out of the loss. Use MMEngine's Runner with one of its train "
-            f"loops, or with a subclass of one of mmbatch's. {ANNOTATES_ALL}"
-        )
-
-
 def _check_labels(datasets: Mapping[str, object], logger: MMLogger, hooks: Hooks = ()) -> None:
     """Check the labels of each split's dataset. All ranks must call this. Rank 0 does the work."""
 
@@ -140,12 +128,8 @@ def _log_findings(sources: list[DatasetCheck], logger: MMLogger) -> None:
                     '`mmbatch check` lists all such images.'
                 )
             if finding.stops and finding.kind == 'wrong_size':
-                raise InputError(
-                    f'{source.labels.file_of(finding)} {finding.text}. If the image was resized or '
-                    f'turned after it was labelled, the labels in {source.labels.origin} are in '
-                    'the wrong places. If they are right, correct or remove its "width" and '
-                    '"height" there. `mmbatch check` lists and draws such images.'
-                )
+                file = source.labels.file_of(finding)
+                raise InputError(explain_wrong_size(file, finding, source.labels.origin))
             if finding.stops:
                 raise InputError(f'In {source.labels.origin}, {finding.text}')
     lines = [line for source in sources if source.labels.files for line in _describe_labels(source)]
@@ -178,13 +162,6 @@ def _dataset(loop: object) -> object:
 def _weight_versions(model: nn.Module) -> dict[str, int]:
     # Frozen parts, which come from elsewhere, are often left out of a checkpoint.
     return {name: p._version for name, p in model.named_parameters() if p.requires_grad}
-
-
-def _check_shares(runner: Runner) -> None:
-    loader = runner.train_loop.dataloader
-    sampler = getattr(loader.sampler, 'index_sampler', loader.sampler)
-    if warning := unfollowed_shares(loader.dataset, sampler):
-        runner.logger.warning(warning)
 
 
 def _class_lists(dataset: object) -> ClassLists:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from mmengine.dataset import ClassBalancedDataset, DefaultSampler, RepeatDataset
+from PIL import Image
 
 from mmbatch import (
     DistributedBalancedSampler,
@@ -23,7 +24,7 @@ from mmbatch.datasets.sources.tasks import task_of_pipeline
 from mmbatch.errors import InputError
 from mmbatch.loading.fingerprint import dataset_fingerprint
 from mmbatch.tracing.dataset import swap_reasons, swapped_dataset, untested_classes
-from tests.datasets.formats.exports import write
+from tests.datasets.formats.exports import HEIGHT, WIDTH, write
 from tests.datasets.sources.drawn import PERSON, background, class_names, coco, rtmdet_pipeline
 
 PEOPLE = 'coco-pose-mini/annotations/person_keypoints_val2017.json'
@@ -255,7 +256,6 @@ def one_stage_pipeline(mixes):
         dict(type='RandomFlip'),
         dict(type='FilterAnnotations'),
         dict(type='GenerateTarget', encoder=dict(type='YOLOXPoseAnnotationProcessor')),
-        dict(type='mmbatch.KeepVisibilityWeights'),
         dict(type='PackPoseInputs'),
     ]
 
@@ -291,3 +291,24 @@ def test_a_one_stage_pipeline_that_would_learn_a_backgrounds_empty_box_is_refuse
 
 def test_a_top_down_model_leaves_backgrounds_out(people):
     assert Sources(people, data_mode='topdown').source_ratio == dict(full=1, nose=1)
+
+
+@pytest.mark.parametrize('swap', [True, False])
+def test_any_image_of_another_size_than_its_labels_stops_at_its_loading(tmp_path, mmdet, swap):
+    dataset = Sources(coco(tmp_path, [['cat']] * 4), pipeline=rtmdet_pipeline())
+    Image.new('RGB', (2 * WIDTH, 2 * HEIGHT)).save(path := records(dataset)[3]['img_path'])
+    loader = PlannedLoader(dataset, MultiSourceSampler(dataset, 4), collate_fn=list, swap=swap)
+    with pytest.raises(InputError, match=f'{path} is {2 * WIDTH}×{2 * HEIGHT}, but its annotation'):
+        list(loader)
+
+
+def test_a_loader_may_reduce_an_image_but_not_ignore_its_rotation(tmp_path, mmdet):
+    data, exif = coco(tmp_path, [['cat']]), Image.Exif()
+    exif[274] = 6
+    path = records(Sources(data))[0]['img_path']
+    Image.new('RGB', (HEIGHT, WIDTH)).save(path, 'JPEG', exif=exif)
+    assert Sources(data, pipeline=[lambda record: record.update(ori_shape=(9, 9)) or record])[0]
+    load = dict(type='LoadImageFromFile')
+    assert Sources(data, pipeline=[load])[0]['ori_shape'] == (HEIGHT, WIDTH)
+    with pytest.raises(InputError, match='without its EXIF rotation'):
+        Sources(data, pipeline=[dict(load, color_type='color_ignore_orientation')])[0]

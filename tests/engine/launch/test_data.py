@@ -90,7 +90,6 @@ def value_at(cfg, key):
                 'train_dataloader.sampler.epoch_size': None,
                 'train_dataloader.dataset.pipeline.0.type': 'LoadImage',
                 'custom_hooks.0.new_train_dataset.type': 'mmbatch.Sources',
-                'custom_hooks.0.new_train_pipeline.7.type': 'mmbatch.KeepVisibilityWeights',
                 'val_evaluator.score_mode': 'bbox',
             },
         ),

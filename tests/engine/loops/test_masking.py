@@ -92,3 +92,25 @@ def test_a_head_or_a_loop_that_cannot_mask_is_refused_before_the_first_step(cfg)
     with pytest.raises(InputError, match=r'RTMDetSepBNHead.*annotates: all'):
         train(cfg, launched=True)
     assert not list(Path(cfg.work_dir).glob('*.pth'))
+
+
+@pytest.mark.parametrize('by_epoch', [True, False])
+def test_a_hosts_own_loop_is_refused_if_it_would_ignore_the_data_file(tmp_path, by_epoch):
+    data = write_sources(tmp_path, count=2)
+
+    def train_as_the_host():
+        cfg = rtmdet(tmp_path)
+        loader = cfg.train_dataloader
+        loader.dataset = dict(type='mmbatch.Sources', data=data, pipeline=loader.dataset.pipeline)
+        loader.sampler, loader.num_workers = dict(type='DefaultSampler'), int(not by_epoch)
+        loader.persistent_workers = False
+        cfg.train_cfg = dict(by_epoch=by_epoch, **{'max_epochs' if by_epoch else 'max_iters': 1})
+        cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
+        train(cfg)
+
+    with pytest.raises(InputError, match=r'BasedTrainLoop would not keep.*annotates: all'):
+        train_as_the_host()
+    for source in data['sources'].values():
+        source.update(share=1, **{} if source.get('background') else dict(annotates='all'))
+    with pytest.raises(InputError, match="DefaultSampler doesn't follow the data file's share"):
+        train_as_the_host()
