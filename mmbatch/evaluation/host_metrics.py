@@ -3,8 +3,10 @@
 import shutil
 import tempfile
 import weakref
+from collections.abc import Iterable
 from functools import partial, wraps
 from itertools import count
+from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +15,8 @@ from mmengine.runner import BaseLoop
 from torch import nn
 
 from mmbatch.datasets.pipelines import pipeline_transforms, with_nested
+from mmbatch.datasets.wrappers import leaf_datasets, sampled_data_infos
+from mmbatch.errors import InputError
 from mmbatch.evaluation.by_source import SourceEvaluator
 from mmbatch.hosts import has_class_name
 from mmbatch.patching import replaced, when_imported
@@ -70,6 +74,30 @@ def prepare_host_metrics(loop: BaseLoop) -> None:
         elif not isinstance(metric._coco_api, _UnparsedCoco):
             _number_annotations(metric._coco_api)
             _add_missing_classes(metric, loop.runner.model)
+
+
+def check_file_holds(source: object, metrics: Iterable[Any]) -> None:
+    """Refuse a ``CocoMetric`` whose file lacks the source's images, or gives them other ids."""
+    for metric in metrics:
+        # A subclass may translate the ids.
+        coco = getattr(metric, '_coco_api', None) if type(metric).__name__ == 'CocoMetric' else None
+        if coco is None or metric.format_only:
+            continue
+        names = {id_: str(image.get('file_name', '')) for id_, image in coco.imgs.items()}
+        for info in (info for leaf in leaf_datasets(source) for info in sampled_data_infos(leaf)):
+            path, listed = str(info.get('img_path')), names.get(id_ := info.get('img_id'))
+            if id_ is not None and (listed is None or _is_another_image(listed, path, names)):
+                raise InputError(
+                    f"The evaluator's ann_file doesn't have {path} as image {id_}, so it can't "
+                    "score all sources. Set its ann_file=None, and each source's own file is used."
+                )
+
+
+def _is_another_image(listed: str, path: str, names: dict[object, str]) -> bool:
+    """The file may name other folders than the disk's, unless ``path`` fits another entry."""
+    if path.endswith(listed):
+        return False
+    return PurePath(listed).stem != PurePath(path).stem or path.endswith(tuple(names.values()))
 
 
 def _pack_instances(dataset: object) -> None:

@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from mmengine.dataset import pseudo_collate
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from mmbatch.errors import InputError
 from mmbatch.ops.buffer_pool import ALIGNMENT, open_shared_block, take_shared_block
 from mmbatch.registry import FUNCTIONS
 
@@ -77,6 +78,14 @@ class _PackedBatch:
         np.concatenate([np.frombuffer(c, np.uint8) for c in stream], out=memory[: self.length])
         for (start, end), image in zip(self.spans, images, strict=True):
             memory[start:end] = image
+
+    def __getitem__(self, *_: object) -> NoReturn:
+        raise InputError(
+            "In a worker, fast_collate's result is packed for the loader's queue. A collate "
+            "function that goes on to use the batch must call MMEngine's pseudo_collate instead."
+        )
+
+    __setitem__ = get = items = keys = pop = update = values = __getitem__
 
     def __reduce__(self) -> tuple[object, ...]:
         return _unpack, (self.block, self.length, self.spans)

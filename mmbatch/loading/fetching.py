@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property
 from itertools import chain, count, islice
 from typing import Any
 
@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader
 
 from mmbatch.context import BatchInfo, Step
 from mmbatch.errors import InputError
+from mmbatch.loading.generators import find_generators
 from mmbatch.loading.planned_dataset import Loaded, PlannedDataset, Request
-from mmbatch.loading.seeding import preserve_rng_state
+from mmbatch.loading.seeding import preserve_rng_state, seeded
 from mmbatch.loading.workers import shield_workers
 from mmbatch.plan.hashing import make_key
 from mmbatch.samplers.batch_plan import BatchPlan, PlannedBatch
@@ -38,7 +39,7 @@ class Fetcher:
         # Without a generator, each pass would draw from torch's global one.
         self._generator = torch.Generator()
         options['generator'] = options.get('generator') or self._generator
-        collate = partial(_collate, collate_fn)
+        collate = _Collate(collate_fn)
         self._loader = DataLoader(
             dataset, batch_sampler=self._batch_sampler, collate_fn=collate, **options
         )
@@ -129,5 +130,17 @@ def _with_later_indices(
         window.extend(islice(batches, not window))
 
 
-def _collate(collate_fn: Callable[..., object], loaded: Loaded) -> tuple[object, ...]:
-    return collate_fn(loaded.samples), loaded.needs_resize, loaded.damaged
+class _Collate:
+    """Calls the user's ``collate_fn``, and seeds the generators that it holds for each batch."""
+
+    def __init__(self, collate_fn: Callable[..., object]) -> None:
+        self._collate_fn = collate_fn
+
+    @cached_property
+    def _generators(self) -> list[Any]:
+        """They are found at the first batch, because a spawned worker has its own."""
+        return find_generators(self._collate_fn)
+
+    def __call__(self, loaded: Loaded) -> tuple[object, ...]:
+        with seeded(self._generators, make_key(loaded.samples.key, 'collate')):
+            return self._collate_fn(loaded.samples), loaded.needs_resize, loaded.damaged

@@ -200,10 +200,13 @@ class PlannedLoader:
         if self.in_train_loop:
             batches = self._fetcher(shared=False).fetch(plan.on_rank(plan.rank), plan.epoch, 0)
         else:
-            if (state := take_undelivered_state(self)) is not None:
+            state, is_due = take_undelivered_state(self)
+            if state is not None and is_due:
                 epoch = plan.epoch  # Lightning has called set_epoch already.
                 self.load_state_dict(state)
                 self.set_epoch(epoch)
+            elif state and 'seeds' in state and getattr(plan.index_sampler, 'is_unseeded', False):
+                plan.set_seeds(state['seeds'])
             batches = self.take()
         for _, data in batches:
             yield data
@@ -345,8 +348,7 @@ class PlannedLoader:
         if is_resumed and getattr(plan.index_sampler, 'is_unseeded', False):
             warnings.warn(
                 f'The loader begins at epoch {plan.epoch} with no seed and no state, so its order '
-                "doesn't go on from an earlier run's. Lightning restores no state from an epoch's "
-                'end. Give the sampler seed=, or call seed_everything before you build it.',
+                "doesn't go on from an earlier run's. Give the sampler seed=, or load the state.",
                 stacklevel=2,
             )
 

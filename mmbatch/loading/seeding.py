@@ -43,6 +43,15 @@ def preserve_rng_state(generators: Iterable[Any] = GLOBAL_GENERATORS) -> Iterato
             restore()
 
 
+@contextmanager
+def seeded(generators: list[Any], key: int) -> Iterator[None]:
+    """Seed the generators for this block only, as the training loop may share one of them."""
+    with preserve_rng_state(generators):
+        for number, generator in enumerate(generators):
+            _seed_generator(generator, make_key(key, 'generator', number))
+        yield
+
+
 class SampleSeeder:
     """Seeds the global generators, and every generator that a dataset or its transforms hold.
 
@@ -74,9 +83,7 @@ class SampleSeeder:
         if not any(self._held):
             return load_sample()
         held = self._held[self._layout.source_of(np.array([index]))[0] if self._layout else 0]
-        with preserve_rng_state(held):  # The training loop may share one of them.
-            for number, generator in enumerate(held):
-                _seed_generator(generator, make_key(key, 'generator', number))
+        with seeded(held, key):
             return load_sample()
 
 

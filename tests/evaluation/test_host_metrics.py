@@ -85,6 +85,25 @@ def test_a_metric_with_no_file_is_given_the_datasets_labels(tmp_path, count):
     assert metrics[main] == 1 and (count == 1 or metrics[f'night/{main}'] == 1)
 
 
+def test_a_joined_file_is_kept_only_if_it_has_each_sources_images_under_their_ids(tmp_path):
+    _, sources, _, main = detection(tmp_path)
+    files = [tmp_path / source['ann_file'] for source in sources]
+    red, blue = (json.loads(file.read_text()) for file in files)
+    for image, label in zip(blue['images'], blue['annotations'], strict=True):
+        label['id'] = label['image_id'] = image['id'] = image['id'] + 100
+    renumbered = json.dumps(blue)
+    for folder, coco in (('red', red), ('blue', blue)):
+        for image in coco['images']:
+            image['file_name'] = f'{folder}/{image["file_name"]}'
+    joined = red | {part: red[part] + blue[part] for part in ('images', 'annotations')}
+    (tmp_path / 'all.json').write_text(json.dumps(joined))
+    evaluator = dict(type='CocoMetric', ann_file=str(tmp_path / 'all.json'))
+    with pytest.raises(InputError, match="doesn't have .*blue/0.png as image 0"):
+        perfect(tmp_path, sources, evaluator)
+    files[1].write_text(renumbered)
+    assert perfect(tmp_path, sources, evaluator)[main] == 1
+
+
 def test_a_voc_source_beside_coco_ones_is_refused_by_name(tmp_path, real_data):
     _, (source, _), _, _ = detection(tmp_path)
     (tmp_path / 'VOC2007').symlink_to(real_data / 'blood-cells')

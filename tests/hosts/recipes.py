@@ -151,7 +151,7 @@ def resnet(folder, augments):
     options = {
         'model.backbone.base_channels': 4,
         'model.backbone.stem_channels': 4,
-        'model.head': dict(num_classes=3, in_channels=32, loss=dict(use_soft=True)),
+        'model.head': dict(num_classes=3, in_channels=32),
         'model.train_cfg': dict(augments=augments),
         'data_preprocessor': dict(num_classes=3, mean=[0] * 3, std=[255] * 3),
         'train_dataloader.batch_size': 6,

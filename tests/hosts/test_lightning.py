@@ -77,3 +77,17 @@ def test_a_planned_validation_loader_that_is_left_early_needs_no_loader_argument
     trainer = lightning.Trainer(enable_checkpointing=False, **limits, **QUIET)
     trainer.fit(module, loader_of(4, 16), loader_of(5))
     assert module.seen == [16] * 6
+
+
+def test_a_sampler_without_a_seed_resumes_exactly_from_the_end_of_an_epoch(tmp_path, monkeypatch):
+    monkeypatch.delenv('PL_GLOBAL_SEED', raising=False)
+
+    def run(checkpoint=None):
+        module = Module(torch.Tensor.tolist)
+        loader = mmbatch.PlannedLoader(range(16), mmbatch.MultiSourceSampler(range(16), 8))
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, '{epoch}', save_top_k=-1)
+        trainer = lightning.Trainer(max_epochs=3, callbacks=[saving], **QUIET)
+        trainer.fit(module, loader, ckpt_path=checkpoint)
+        return module.seen
+
+    assert run()[2:] == run(tmp_path / 'epoch=0.ckpt')

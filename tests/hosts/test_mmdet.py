@@ -55,6 +55,16 @@ def test_the_mode_switch_of_yolox_turns_off_wrapped_mixing_and_boxes_follow_the_
             assert box == pytest.approx(box_around(painted(image)), abs=1)
 
 
+def test_the_mode_switch_of_yolox_reaches_sources_that_each_mix_their_own_images(tmp_path):
+    cfg = recipes.yolox(tmp_path)
+    wrapper = cfg.train_dataloader.dataset
+    wrapper.pipeline = [transform.get('transform', transform) for transform in wrapper.pipeline]
+    parts = [dict(wrapper, dataset=source) for source in wrapper.dataset.datasets]
+    cfg.train_dataloader.dataset = dict(type='ConcatDataset', datasets=parts)
+    mixed, plain = (batches_at(cfg, step)[0] for step in (4, 5))
+    assert max(map(len, mixed.files)) > 1 == max(map(len, plain.files))
+
+
 def test_yolox_resumes_exactly_after_its_mode_switch(yolox):
     cfg, steps = yolox
     resumed = recorded_steps(cfg, resume=Path(cfg.work_dir, 'epoch_3.pth'))

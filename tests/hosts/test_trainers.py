@@ -147,11 +147,11 @@ def test_lightning_goes_on_from_each_checkpoint_of_a_run_that_validates(
         assert resumed == whole[torch.load(path)['taken'] :]
 
 
-def test_lightning_is_warned_of_a_seed_that_it_did_not_restore(tmp_path, recwarn):
-    fit(tmp_path, {}, {})
-    assert not [warning for warning in recwarn if 'no seed' in str(warning.message)]
-    with pytest.warns(UserWarning, match='begins at epoch 1 with no seed.*seed_everything'):
-        fit(tmp_path, {}, {}, next(tmp_path.glob('epoch=0*')))
+def test_a_loop_that_begins_at_a_later_epoch_is_warned_of_its_random_seed():
+    loader = mmbatch.PlannedLoader(range(8), mmbatch.MultiSourceSampler(range(8), 4))
+    loader.set_epoch(1)
+    with pytest.warns(UserWarning, match='begins at epoch 1 with no seed'):
+        list(loader)
 
 
 def fit(folder, options, saving, checkpoint=None):

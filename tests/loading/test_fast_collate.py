@@ -249,3 +249,11 @@ def test_a_config_names_it():
         config.to_dict() | dict(dataset=samples, sampler=dict(type='DefaultSampler', shuffle=False))
     )
     assert_same(list(loader), [pseudo_collate(samples)])
+
+
+def test_a_collate_function_that_uses_the_packed_batch_is_told_what_to_call(monkeypatch):
+    monkeypatch.setattr(sys.modules[fast_collate.__module__], 'get_worker_info', object)
+    packed = fast_collate([sample(0)])
+    for use in (lambda: packed['inputs'], lambda: {**packed}, lambda: list(packed)):
+        with pytest.raises(ValueError, match='pseudo_collate instead'):
+            use()

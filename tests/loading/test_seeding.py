@@ -117,6 +117,18 @@ def test_draws_differ_by_sample_and_epoch_but_not_by_workers_or_after_a_resume(n
     assert torch.cat([*taken, *resumed, *resumed]).tolist() == whole
 
 
+def test_a_generator_of_the_collate_function_is_seeded_for_each_batch():
+    def loader(workers):
+        generator, sampler = random.Random(0), MultiSourceSampler(range(16), 4, seed=0)
+        options = dict(num_workers=workers, collate_fn=lambda samples: generator.random())
+        return PlannedLoader(range(16), sampler, **options)
+
+    whole, resumed = loader(2), loader(0)
+    draws = [*whole, *whole]
+    resumed.seek(1, 1)
+    assert len(set(draws)) == 8 and list(resumed) == draws[5:]
+
+
 def test_two_generators_of_one_dataset_draw_different_values():
     first, second = random.Random(0), random.Random(0)
     assert not torch.cat(list(loader_of(lambda: first.random() == second.random()))).any()

@@ -274,7 +274,7 @@ def test_the_shipped_config_scores_a_detectors_boxes_as_timm_does_on_plain_views
         torch.testing.assert_close(prediction['pred_score'], wanted, atol=1e-5, rtol=0)
 
 
-def test_the_test_command_averages_an_mmpretrain_classifiers_views(folder):
+def test_the_test_command_averages_an_mmpretrain_classifiers_views(folder, capsys):
     pytest.importorskip('mmpretrain')
     model = MODELS.build(mmpretrain_classifier()).eval()
     transform = dict(type='mmbatch.MultiCropViews', size=32, multi_crop=True)
@@ -297,6 +297,10 @@ def test_the_test_command_averages_an_mmpretrain_classifiers_views(folder):
     assert len(predictions) == 3
     wanted = sum(view.pred_score for view in wanted) / 12
     torch.testing.assert_close(predictions[0]['pred_score'], wanted, atol=1e-5, rtol=0)
+    files = str(folder / 'config.py'), str(folder / 'model.pth')
+    options = ['--work-dir', str(folder / 'work'), '--cfg-options', 'custom_hooks=None']
+    assert main(['test', *files, *options]) == 1
+    assert 'mmbatch.AverageViews' in capsys.readouterr().err
 
 
 @pytest.fixture(scope='module')

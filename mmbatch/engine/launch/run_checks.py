@@ -3,6 +3,9 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
 
 from mmengine.config import Config
 from mmengine.hooks import Hook
@@ -15,12 +18,14 @@ from mmbatch.datasets.checks.labels import KINDS, TEST, TRAINING, VALIDATION, Da
 from mmbatch.datasets.checks.pipelines import Hooks
 from mmbatch.datasets.checks.rules import explain_wrong_size
 from mmbatch.datasets.class_ids import FIX_FOR_DETECTORS, check_class_ids, detector_classes
+from mmbatch.datasets.pipelines import pipeline_transforms
 from mmbatch.datasets.sources.dataset import check_train_loop, find_sources
 from mmbatch.datasets.wrappers import iter_datasets
 from mmbatch.distributed import on_rank_0
 from mmbatch.engine.launch.pose_checks import check_pose_evaluation, check_pose_training
 from mmbatch.errors import InputError
 from mmbatch.evaluation.by_source import SourceEvaluator
+from mmbatch.evaluation.host_metrics import check_file_holds
 from mmbatch.hosts import has_class_name
 from mmbatch.hosts.mmengine.runner import unwrapped_model
 
@@ -195,6 +200,26 @@ def _check_evaluation(loop: object, trained_on: ClassLists) -> None:
             check_pose_evaluation(part.dataset, part.evaluator.metrics)
             if not evaluator.files:  # The overall metric's file must then hold every source.
                 check_pose_evaluation(part.dataset, evaluator.metrics)
+                on_rank_0(partial(check_file_holds, part.dataset, evaluator.metrics))
     else:
         check_pose_evaluation(dataset, getattr(evaluator, 'metrics', ()))
     check_class_ids(trained_on, _class_lists(dataset))
+    _check_views(loop, dataset)
+
+
+def _check_views(loop: Any, dataset: object) -> None:
+    """Refuse views that one of mmpretrain's classifiers would take for a single image."""
+    names = [type(transform).__name__ for transform in pipeline_transforms(dataset)]
+    if ('MultiCropViews', 'PackInputs') not in pairwise(names):
+        return
+    model, hooks = unwrapped_model(loop.runner), loop.runner.hooks
+    parts = model, getattr(model, 'data_preprocessor', None)
+    is_wrapped = has_class_name(loop, 'TestLoop') and any(
+        has_class_name(hook, 'PrepareTTAHook') for hook in hooks
+    )
+    if not is_wrapped and all(type(part).__module__.startswith('mmpretrain.') for part in parts):
+        raise InputError(
+            f"{type(model).__name__} can't take the views of MultiCropViews. Validate on one crop. "
+            "To test on views, add dict(type='PrepareTTAHook', tta_cfg=dict("
+            "type='mmbatch.AverageViews')) to custom_hooks."
+        )

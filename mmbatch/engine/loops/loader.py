@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from mmbatch.context import current_runner
 from mmbatch.datasets.pipelines import bind_transforms
+from mmbatch.datasets.wrappers import iter_datasets
 from mmbatch.errors import InputError
 from mmbatch.evaluation.by_source import evaluate_by_source
 from mmbatch.evaluation.host_metrics import prepare_host_metrics
@@ -28,6 +29,7 @@ from mmbatch.tracing.tested import why_untested
 
 #: The methods whose code must be on the tested list for a batch sampler to be swapped.
 BATCH_SAMPLER_METHODS = ('__iter__', '__len__')
+_SWITCH = 'update_skip_type_keys'
 
 
 def can_be_planned(loader: object) -> bool:
@@ -78,6 +80,10 @@ def plan_training(
             'shuffles nor keeps the ratio. Set is_training=True.'
         )
     planned.in_train_loop = True
+    # mmdet's YOLOXModeSwitchHook calls this on the outermost dataset, near the end of the run.
+    wrappers = [one for one in iter_datasets(planned.dataset) if hasattr(one, _SWITCH)]
+    if wrappers and not hasattr(planned.dataset, _SWITCH):
+        setattr(planned.dataset, _SWITCH, partial(_switch_all, wrappers))
     return planned
 
 
@@ -97,6 +103,11 @@ def plan_evaluation(loop: BaseLoop | None) -> None:
         loop.dataloader = _with_plan(loader, plan)
     evaluate_by_source(loop)
     prepare_host_metrics(loop)
+
+
+def _switch_all(wrappers: list[Any], skip_type_keys: list[str]) -> None:
+    for wrapper in wrappers:
+        wrapper.update_skip_type_keys(skip_type_keys)
 
 
 def _swap_batch_sampler(loader: DataLoader) -> None:
