@@ -53,6 +53,7 @@ def test_a_resume_and_an_inspection_mix_as_the_run_did(run):
 def test_a_switch_of_recipe_turns_mixing_on_for_a_run_a_resume_and_an_inspection(tmp_path):
     cfg = recipes.resnet(tmp_path, None)
     cfg.model.train_cfg, cfg.data_preprocessor.to_onehot, cfg.train_cfg.max_epochs = None, True, 3
+    cfg.model.head.loss.use_soft = True  # mmpretrain's unmixed one-hot labels are integers.
     recipe = dict(action_epoch=2, batch_augments=dict(augments=MIXING['ours']))
     cfg.custom_hooks = [dict(type='SwitchRecipeHook', schedule=[recipe])]
     steps = recorded_steps(cfg)
