@@ -13,6 +13,7 @@ import torchvision.ops
 from torch import Tensor
 
 _AVERAGE_POOLING = 1
+_SIZES = 'mmbatch_sizes'
 
 
 class UnmatchedOptionError(Exception):
@@ -72,7 +73,10 @@ def ms_deform_attn_forward(
     weights: Tensor,
     im2col_step: int,
 ) -> Tensor:
-    return _deformable_attention(value, shapes, locations, weights).to(value.dtype)
+    # This waits for the device, as mmcv's check of the shapes has just done. The backward pass
+    # gets the same tensor, and need not wait again.
+    sizes = vars(shapes)[_SIZES] = shapes.tolist()
+    return _deformable_attention(value, sizes, locations, weights).to(value.dtype)
 
 
 def ms_deform_attn_backward(
@@ -85,8 +89,9 @@ def ms_deform_attn_backward(
     *grad_inputs: Tensor,
     im2col_step: int,
 ) -> None:
+    sizes = vars(shapes).get(_SIZES) or shapes.tolist()
     _write_gradients(
-        lambda value, locations, weights: _deformable_attention(value, shapes, locations, weights),
+        lambda value, locations, weights: _deformable_attention(value, sizes, locations, weights),
         [value, locations, weights],
         grad_output,
         list(grad_inputs),
@@ -119,12 +124,12 @@ def _focal_loss(
 
 
 def _deformable_attention(
-    value: Tensor, shapes: Tensor, locations: Tensor, weights: Tensor
+    value: Tensor, sizes: list[list[int]], locations: Tensor, weights: Tensor
 ) -> Tensor:
     """Run the version that mmcv itself uses on the CPU."""
     module = import_module('mmcv.ops.multi_scale_deform_attn')
     value, locations, weights = map(_full_precision, (value, locations, weights))
-    return module.multi_scale_deformable_attn_pytorch(value, shapes.tolist(), locations, weights)
+    return module.multi_scale_deformable_attn_pytorch(value, sizes, locations, weights)
 
 
 def _full_precision(tensor: Tensor) -> Tensor:

@@ -130,7 +130,7 @@ def _with_backgrounds(loss: Callable[..., dict[str, Any]]) -> Callable[..., dict
             used = [*head.parameters(), *(level for levels in outputs for level in levels)]
             losses['loss_bbox'] = sum(tensor.flatten()[0].float() * 0 for tensor in used)
         if isinstance(count := losses.get('num_samples'), float):
-            losses['num_samples'] = feats[0].new_tensor(count, dtype=torch.float32)
+            losses['num_samples'] = feats[0].new_full((), count, dtype=torch.float32)
         return losses
 
     vars(patched)['takes_backgrounds'] = True

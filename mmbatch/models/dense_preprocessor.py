@@ -1,5 +1,6 @@
 """Data preprocessors for pose and detection, which give the results of mmpose's and mmdet's."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -19,9 +20,6 @@ from mmbatch.ops.resizing.stack import Stacker
 from mmbatch.ops.resizing.targets import pad_maps, pad_masks
 from mmbatch.registry import MODELS
 
-# A larger tensor is sent to the device alone, because joining it would cost a copy on the CPU.
-_MAX_JOINED_VALUES = 2**14
-
 
 @MODELS.register_module()
 class PoseDataPreprocessor(ImgDataPreprocessor):
@@ -39,7 +37,8 @@ class PoseDataPreprocessor(ImgDataPreprocessor):
         pad_value: The value of the padding, after normalising. Default: ``0``.
         bgr_to_rgb: Convert BGR images to RGB. Default: ``False``.
         rgb_to_bgr: Convert RGB images to BGR. Default: ``False``.
-        non_blocking: Copy to the device asynchronously. Default: ``False``.
+        non_blocking: Don't wait for the copies of images that the loader has pinned. Other copies
+            to CUDA or an NPU never wait. Default: ``False``.
         batch_augments: Modules, or their configs, that are applied in training. If the first is
             mmbatch's ``BatchSyncRandomResize``, it runs in the same pass as the normalising.
             Default: ``None``.
@@ -142,7 +141,8 @@ class DetDataPreprocessor(PoseDataPreprocessor):
         bgr_to_rgb: Convert BGR images to RGB. Default: ``False``.
         rgb_to_bgr: Convert RGB images to BGR. Default: ``False``.
         boxtype2tensor: Replace mmdet's box objects by their tensors. Default: ``True``.
-        non_blocking: Copy to the device asynchronously. Default: ``False``.
+        non_blocking: Don't wait for the copies of images that the loader has pinned. Other copies
+            to CUDA or an NPU never wait. Default: ``False``.
         batch_augments: Modules, or their configs, that are applied in training. If the first is
             mmbatch's ``BatchSyncRandomResize``, it runs in the same pass as the normalising.
             Default: ``None``.
@@ -216,33 +216,39 @@ def move_samples(
 
     The result equals ``sample.to(device)``, except that the metainfo's values are not copied.
     """
-    small_tensors: dict[torch.dtype, list[tuple[dict[str, Tensor], str]]] = defaultdict(list)
+    joined: dict[torch.dtype, list[tuple[dict[str, Tensor], str]]] = defaultdict(list)
+    multilevel: list[Any] = []
 
-    def move(element: BaseDataElement) -> BaseDataElement:
-        if type(element).to is not BaseDataElement.to:
+    def move(element: Any) -> Any:
+        owner = getattr(type(element).to, '__qualname__', '')
+        if owner == 'BaseDataElement.to':
+            moved: Any = copy_element(element)
+            names = vars(moved).keys() & data_names(moved)
+        elif owner == 'MultilevelPixelData.to':  # mmpose's heatmaps at several strides.
+            multilevel.append(moved := copy_element(element))
+            names = {f'_level_{level}' for level in range(element.nlevel or 0)}
+        elif owner == 'BaseBoxes.to':  # mmdet's box objects.
+            moved, names = copy.copy(element), {'tensor'}
+        else:
             return element.to(device, non_blocking=non_blocking)
-        moved = copy_element(element)
         fields = vars(moved)
-        for name in fields.keys() & data_names(moved):
+        for name in names:
             value = fields[name]
             if type(value) is not Tensor or value.layout != torch.strided:
                 if hasattr(type(value), 'to'):
                     fields[name] = move(value)
             elif value.device != device:
-                if value.is_cpu and not value.requires_grad and value.numel() < _MAX_JOINED_VALUES:
-                    small_tensors[value.dtype].append((fields, name))
+                if devices.fits_numpy(value):
+                    joined[value.dtype].append((fields, name))
                 else:
                     fields[name] = devices.move(value, device, non_blocking)
         return moved
 
     moved = [move(sample) for sample in samples]
-    for slots in small_tensors.values():
-        tensors = [fields[name] for fields, name in slots]
-        joined = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        joined = devices.move(joined, device, non_blocking)
-        parts = joined.split([tensor.numel() for tensor in tensors])
+    for slots in joined.values():
+        parts = devices.move_joined([fields[name] for fields, name in slots], device)
         for (fields, name), part in zip(slots, parts, strict=True):
-            # Views share a version counter, so a head that edits one in place would break the
-            # backward pass of all the others. ``data`` gives each view its own counter.
-            fields[name] = part.view(fields[name].shape).data
+            fields[name] = part
+    for maps in multilevel:  # It holds each tensor twice: in its level, and in a list.
+        vars(maps).update({n: [level.get(n) for level in maps.levels()] for n in data_names(maps)})
     return moved

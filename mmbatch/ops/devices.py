@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +10,10 @@ from mmbatch.ops.buffer_pool import CPU, empty
 
 #: The devices that copy from pinned memory asynchronously.
 _PINNING = ('cuda', 'npu')
+_NUMPY_DTYPES = (
+    torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
+    torch.bool, torch.float16, torch.float32, torch.float64,
+)  # fmt: skip
 _CACHE_ELEMENTS = 2**18
 _ACCELERATOR_ELEMENTS = 2**25
 _VECTOR_LENGTH = 16
@@ -17,11 +22,12 @@ _VECTOR_LENGTH = 16
 def move(tensor: Tensor, device: torch.device, non_blocking: bool = True) -> Tensor:
     """Copy a tensor to ``device``. On CUDA and an NPU, don't wait for the work queued there.
 
-    Unless ``tensor`` is pinned, the caller may write to it as soon as this function returns.
+    The caller may write to ``tensor`` as soon as this function returns, unless it is pinned and
+    ``non_blocking`` is set.
     """
     if tensor.device == device:
         return tensor
-    if not (non_blocking and device.type in _PINNING):
+    if device.type not in _PINNING or not (non_blocking or is_pageable(tensor, device)):
         return tensor.to(device)
     if tensor.is_cpu:
         if device.type == 'npu':
@@ -31,6 +37,25 @@ def move(tensor: Tensor, device: torch.device, non_blocking: bool = True) -> Ten
         if not tensor.is_pinned():
             tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     return tensor.to(device, non_blocking=True)
+
+
+def move_joined(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """Copy tensors of one dtype to ``device`` in one transfer. Each must pass ``fits_numpy``."""
+    sizes = [tensor.numel() for tensor in tensors]
+    joined = empty_to_move([sum(sizes)], tensors[0].dtype, device)
+    np.concatenate([tensor.numpy() for tensor in tensors], axis=None, out=joined.numpy())
+    parts = move(joined, device).split(sizes)
+    # Views share a version counter, so a head that edits one in place would break the backward
+    # pass of all the others. ``data`` gives each view its own counter.
+    return [part.view(tensor.shape).data for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def fits_numpy(tensor: Tensor) -> bool:
+    """Whether NumPy can copy ``tensor``, which is the way to copy many tensors on the host.
+
+    torch wakes all its threads for each copy, and waits for those that a busy machine holds up.
+    """
+    return tensor.is_cpu and tensor.dtype in _NUMPY_DTYPES and not tensor.requires_grad
 
 
 def empty_to_move(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

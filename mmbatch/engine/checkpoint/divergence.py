@@ -4,17 +4,18 @@
 optimiser's state at each save.
 """
 
+import cmath
 import math
 import os
 import shlex
 from collections.abc import Iterator, Mapping
 from itertools import chain
 
-from mmengine import dist
 from mmengine.hooks import Hook
 from mmengine.runner import Runner, find_latest_checkpoint
 from torch import Tensor, nn
 
+from mmbatch.distributed import all_gather_object
 from mmbatch.engine.checkpoint.optimizers import (
     ema_models,
     is_accumulating,
@@ -51,7 +52,7 @@ class DivergenceCheck:
     def check(self, runner: Runner, filename: str) -> None:
         """Raise an error on all ranks if any rank has diverged. All ranks must call this."""
         first = next(chain(self._in_models(runner), _in_optimizers(runner)), None)
-        for rank, tensor_name in enumerate(dist.all_gather_object(first)):
+        for rank, tensor_name in enumerate(all_gather_object(first)):
             if tensor_name is not None:
                 where = f' on rank {rank}' * (runner.world_size > 1)
                 raise InputError(
@@ -94,7 +95,11 @@ def _in_optimizers(runner: Runner) -> Iterator[str]:
 
 
 def _not_finite(values: Mapping[str, object]) -> Iterator[tuple[str, Tensor]]:
-    return ((name, t) for name, t in _float_tensors(values) if not t.isfinite().all())
+    """Yield the tensors that hold a NaN or an infinity, on the host."""
+    for name, tensor in _float_tensors(values):
+        # Unlike isfinite, a sum needs no memory on the device. But it may have overflowed.
+        if not (cmath.isfinite(tensor.sum().item()) or (tensor := tensor.cpu()).isfinite().all()):
+            yield name, tensor
 
 
 def _float_tensors(values: Mapping[str, object]) -> Iterator[tuple[str, Tensor]]:

@@ -10,11 +10,10 @@ from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from mmengine import dist
 from mmengine import hooks as stock
 from mmengine.runner import Runner
 
-from mmbatch.distributed import from_rank_0, on_rank_0
+from mmbatch.distributed import barrier, from_rank_0, on_rank_0
 from mmbatch.engine.checkpoint.manager import BEST, Entry, absolute, is_inside
 from mmbatch.engine.checkpoint.save_and_restore import SaveAndRestoreHook
 from mmbatch.hosts.private_names import require_private_names
@@ -167,7 +166,7 @@ def save_now(runner: Runner) -> str:
     else:
         hook.save(runner, path, backend_args=hook.backend_args, **options)
     # A launcher kills the other ranks as soon as one exits.
-    dist.barrier()
+    barrier()
     return path
 
 

@@ -1,28 +1,39 @@
 """Saves and restores the tensors that differ between ranks, which MMEngine's checkpoint lacks.
 
 These are the buffers of the model and of its EMA copies, and the gradients that have been
-accumulated but not yet applied.
+accumulated but not yet applied. Each rank packs its tensors into one, because rank 0 would take
+seconds to receive and write tens of thousands.
 """
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
+import safetensors.torch
 import torch
 from mmengine import dist
 from mmengine.runner import Runner
 from torch import Tensor
 
-from mmbatch.distributed import from_rank_0
+from mmbatch.distributed import from_rank_0, gather_object
 from mmbatch.engine.checkpoint.optimizers import ema_models, is_accumulating
+from mmbatch.errors import InputError
 from mmbatch.hosts.mmengine.runner import unwrapped_model
 
 RankState = dict[str, Tensor]
+#: A ``RankState`` as a checkpoint holds it.
+PackedState = dict[str, Any]
 #: Above this size, summed over all ranks, only the mean gradient is stored, because gathering
-#: every rank's gradient goes through one GPU's memory.
+#: every rank's gradient would take too long after SIGTERM.
 MAX_GRADIENT_BYTES = 2**28
+#: The mean is computed on the device, for this many values at a time.
+_REDUCED_VALUES = 2**20
+#: Version 1 has no number, and packs nothing.
+_VERSION = 2
+_PACKED_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64)
 
 
-def gather_rank_states(runner: Runner) -> list[RankState]:
+def gather_rank_states(runner: Runner) -> list[PackedState]:
     """Return every rank's state on rank 0, and [] elsewhere. All ranks must call this."""
     local = _buffers_differing_from_rank_0(runner) if runner.world_size > 1 else {}
     means = {}
@@ -33,13 +44,39 @@ def gather_rank_states(runner: Runner) -> list[RankState]:
             local |= {f'gradient/{n}': p.grad for n, p in parameters.items() if p.grad is not None}
         else:
             means = _mean_gradients(parameters)
-    local = {name: value.cpu() for name, value in local.items()}
-    states = dist.gather_object(local)
+    states = gather_object(pack_state(local))
     return [states[0] | means, *states[1:]] if states else []
 
 
+def pack_state(state: RankState) -> PackedState:
+    """Copy the tensors to the host, and join the usual ones in the safetensors format."""
+    usual, others = {}, {}
+    for name, tensor in state.items():
+        if tensor.dtype in _PACKED_DTYPES and tensor.layout == torch.strided and tensor.numel():
+            usual[name] = tensor.detach().to('cpu', copy=True).contiguous()
+        else:
+            others[name] = tensor.cpu()
+    if not usual:
+        return others
+    packed = torch.frombuffer(bytearray(safetensors.torch.save(usual)), dtype=torch.uint8)
+    return {'version': _VERSION, 'packed': packed, **others}
+
+
+def unpack_state(stored: PackedState) -> RankState:
+    """Undo ``pack_state``."""
+    state = dict(stored)
+    if (version := state.pop('version', 1)) not in (1, _VERSION):
+        raise InputError(
+            f"The checkpoint holds each rank's state in version {version!r}, and this mmbatch "
+            f'reads up to version {_VERSION}. Upgrade mmbatch.'
+        )
+    if (packed := state.pop('packed', None)) is not None:
+        state |= safetensors.torch.load(packed.cpu().numpy().tobytes())
+    return state
+
+
 @torch.no_grad()
-def restore_rank_state(runner: Runner, states: Sequence[RankState]) -> None:
+def restore_rank_state(runner: Runner, states: Sequence[PackedState]) -> None:
     """Load this rank's buffers and gradients.
 
     If the number of ranks has changed, each rank keeps rank 0's buffers and gets the mean gradient.
@@ -49,16 +86,17 @@ def restore_rank_state(runner: Runner, states: Sequence[RankState]) -> None:
     same_ranks = len(states) == runner.world_size
     # DDP would not reduce the gradient of a parameter that was used only before the checkpoint.
     use_local_gradient = same_ranks and not getattr(runner.model, 'find_unused_parameters', False)
-    sources = [states[runner.rank]] if use_local_gradient else states
+    sources = [unpack_state(s) for s in ([states[runner.rank]] if use_local_gradient else states)]
     for name, parameter in _parameters(runner).items():
         if (mean := states[0].get(f'mean gradient/{name}')) is not None:
             parameter.grad = mean.to(parameter, copy=True)
         elif found := [state[key] for state in sources if (key := f'gradient/{name}') in state]:
             parameter.grad = (torch.stack(found).sum(0) / len(sources)).to(parameter)
     if same_ranks:
+        own = sources[0 if use_local_gradient else runner.rank]
         for name, buffer in _buffers(runner).items():
-            if name in states[runner.rank]:
-                buffer.copy_(states[runner.rank][name])
+            if name in own:
+                buffer.copy_(own[name])
 
 
 def _parameters(runner: Runner) -> dict[str, Tensor]:
@@ -71,11 +109,13 @@ def _mean_gradients(parameters: dict[str, Tensor]) -> RankState:
     means = {}
     for (name, parameter), users in zip(parameters.items(), used.tolist(), strict=True):
         if users:
-            mean = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            mean = mean.clone(memory_format=torch.contiguous_format)
-            dist.all_reduce(mean, 'mean')
+            mean = torch.zeros(parameter.shape, dtype=parameter.dtype, device='cpu')
+            if parameter.grad is not None:
+                mean.copy_(parameter.grad)
+            for part in mean.view(-1).split(_REDUCED_VALUES):
+                dist.all_reduce(part, 'mean')  # It copies the part to the device, and back.
             if dist.is_main_process():
-                means[f'mean gradient/{name}'] = mean.cpu()
+                means[f'mean gradient/{name}'] = mean
     return means
 
 

@@ -22,11 +22,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mmengine import dist
 from mmengine.hooks import Hook
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
-from mmbatch.distributed import on_rank_0
+from mmbatch.distributed import gather_object, on_rank_0
 from mmbatch.engine.checkpoint.divergence import DivergenceCheck
 from mmbatch.engine.checkpoint.manager import BEST, CheckpointManager, absolute
 from mmbatch.engine.checkpoint.optimizers import consolidated_optimizers, optim_wrappers, zero_shard
@@ -99,7 +98,7 @@ class ChangedAttributes(Component):
     def state_dict(self, gather: bool) -> State:
         local = self.loop.attributes.collect()
         # Stored checkpoints have this key.
-        return {'memory': dist.gather_object(local) if gather else [local]}
+        return {'memory': gather_object(local) if gather else [local]}
 
     def load_state_dict(self, state: State) -> None:
         self.loop.attributes.restore(state.get('memory'))

@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-import torch
 from mmengine import dist
 
-from mmbatch.distributed import from_rank_0, group_store
+from mmbatch.distributed import any_rank, barrier, from_rank_0, group_store
 from mmbatch.errors import InputError
 from mmbatch.loading.stuck_reads import log_stuck_file, main_frame, waiting_for_batch
 
@@ -46,13 +45,13 @@ class Preemption:
     """Lets the ranks agree on when to stop, and on when to share their damaged files.
 
     Ranks get the signal at different moments, or only one gets it. So they vote before every step.
+    The vote is held on the host, while the device may still work on the previous step.
     """
 
     def __init__(self) -> None:
         self._signalled = self._is_loading = False
         self._abandoned: FrameType | None = None
         self._result, self._voted_at = (False, False), time.monotonic()
-        self._device = dist.get_comm_device() if dist.get_world_size() > 1 else None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -81,13 +80,10 @@ class Preemption:
         """
         self._is_loading = False
         votes = [self._signalled, has_new_damage, has_failed, has_batch, not has_batch]
-        if self._device is not None:
-            counts = torch.tensor(votes, dtype=torch.int32, device=self._device)
-            torch.distributed.all_reduce(counts)
-            votes = [count > 0 for count in counts.tolist()]
-        must_stop, has_new_damage, has_failed, some_go_on, some_are_done = votes
+        must_stop, has_new_damage, has_failed, some_go_on, some_are_done = any_rank(votes)
         self._result, self._voted_at = (has_new_damage, must_stop), time.monotonic()
         if some_go_on and some_are_done and not has_failed:
+            barrier()
             raise InputError(
                 'The train loader has more batches on some ranks than on others, so the ranks '
                 'would wait for each other for ever. Give the sampler round_up=True and the batch '
@@ -98,7 +94,7 @@ class Preemption:
     def end_step(self) -> tuple[bool, bool]:
         """Return whether any rank met a new damaged file, and whether the run must stop."""
         has_new_damage, must_stop = self._result
-        return has_new_damage, self._signalled if self._device is None else must_stop
+        return has_new_damage, self._signalled if dist.get_world_size() == 1 else must_stop
 
     def _on_sigterm(self, _: int, frame: FrameType | None) -> None:
         self._signalled = True

@@ -10,7 +10,6 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, Literal, NoReturn
 
-from mmengine import dist
 from mmengine import runner as stock
 from mmengine.runner import BaseLoop, Runner
 from torch import nn
@@ -18,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from mmbatch.context import BatchInfo, use_runner
 from mmbatch.datasets.unlabelled import maskable_classes
+from mmbatch.distributed import all_gather_object, barrier
 from mmbatch.engine.checkpoint.attributes import AttributeTracker
 from mmbatch.engine.checkpoint.divergence import LossCheckHook
 from mmbatch.engine.checkpoint.hook import save_now, use_safe_checkpoint_hooks
@@ -159,6 +159,7 @@ class PlannedLoop(BaseLoop):
                     self.begin_training()
                 checkpoints.restore(self)
                 self._train()
+                barrier()  # Rank 0 must stay until all ranks have read the last vote.
                 if self._loader.damaged.files:
                     runner.logger.warning(self._loader.damaged.listed())
                 runner.call_hook('after_train')
@@ -254,7 +255,7 @@ class PlannedLoop(BaseLoop):
         last_line = str(failure).strip().rpartition('\n')[2]  # A worker's error is a traceback.
         own = failure and (isinstance(failure, BatchAbandoned), last_line or repr(failure))
         rank, (is_abandoned, reason) = next(
-            (rank, one) for rank, one in enumerate(dist.all_gather_object(own)) if one
+            (rank, one) for rank, one in enumerate(all_gather_object(own)) if one
         )
         message = f"Rank {rank} can't load its batch: {reason}"
         if is_abandoned:
@@ -282,7 +283,7 @@ class PlannedLoop(BaseLoop):
         """Share the damaged files among all ranks. Past the limit, save and stop."""
         damaged = self._loader.damaged
         # After a resume, a machine with its own copy of the data may know of fewer than another.
-        known = dist.all_gather_object([*damaged.files, *batch_info.damaged])
+        known = all_gather_object([*damaged.files, *batch_info.damaged])
         damaged.add(chain(*known), self.runner.logger.warning)
         if damaged.are_too_many(self._loader.dataset):
             path = save_now(self.runner)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmbatch.ops.buffer_pool import empty
-from mmbatch.ops.devices import empty_to_move, is_pageable, move
+from mmbatch.ops.devices import empty_to_move, fits_numpy, is_pageable, move
 from mmbatch.ops.resizing.image import OPENCV_MODES, fill_margins, for_each_image, resize_images
 
 #: (C, H, W) images of any sizes, or a stacked (B, C, H, W) batch.
@@ -25,7 +25,7 @@ class Stacker:
             means no normalising.
         pad_value: The value of the padding, after normalising.
         flip_channels: Whether to reverse the order of the channels.
-        non_blocking: Whether copies to the device are asynchronous.
+        non_blocking: Whether copies of images that the caller has pinned are asynchronous too.
     """
 
     device: torch.device
@@ -54,14 +54,17 @@ class Stacker:
         parts = [images] if isinstance(images, Tensor) else [image[None] for image in images]
         # Copy uint8 to the device, which is a quarter of the size of float32.
         dtype = torch.uint8 if all(part.dtype == torch.uint8 for part in parts) else torch.float32
-        gathers = len(parts) > 1 and all(is_pageable(part, self.device) for part in parts)
-        shape = (len(images), parts[0].shape[1], *padded)
-        batch = (empty_to_move if gathers else empty)(shape, dtype, self.device)
-        count = len(parts[0])
-        for i, part in enumerate(parts):
-            moved = part if gathers else move(part.to(dtype), self.device, self.non_blocking)
-            batch[i : i + count, :, : part.shape[2], : part.shape[3]] = moved
-        batch = move(batch, self.device, self.non_blocking)
+        shape, count = (len(images), parts[0].shape[1], *padded), len(parts[0])
+        if len(parts) > 1 and all(fits_numpy(p) and is_pageable(p, self.device) for p in parts):
+            batch = empty_to_move(shape, dtype, self.device)
+            for target, part in zip(batch.numpy(), parts, strict=True):
+                target[:, : part.shape[2], : part.shape[3]] = part.numpy()[0]
+            batch = move(batch, self.device)
+        else:
+            batch = empty(shape, dtype, self.device)
+            for i, part in enumerate(parts):
+                moved = move(part.to(dtype), self.device, self.non_blocking)
+                batch[i : i + count, :, : part.shape[2], : part.shape[3]] = moved
         batch = self._normalize((batch.flip(1) if self.flip_channels else batch).float())
         for i, part in enumerate(parts):
             if part.shape[2:] != padded:
