@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from mmbatch.datasets.unlabelled import ANNOTATES_ALL, UNLABELLED_CLASSES, refuse_mixing
 from mmbatch.errors import InputError
 from mmbatch.hosts.mmdet import MASKED_HEADS
-from mmbatch.ops.class_masks import mask_objectness, mask_sigmoid, mask_softmax
+from mmbatch.ops.class_masks import mask_objectness, mask_sigmoid, mask_softmax, unmask_objects
 from mmbatch.ops.devices import move
 from mmbatch.ops.no_compile import uncompiled
 
@@ -31,6 +31,7 @@ class ClassMasking:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._hooks: list[tuple[nn.Module, Callable[..., Any]]] = []
+        self._sigmoid_losses: list[nn.Module] = []
         self._handles: list[RemovableHandle] = []
         self._class_count, self._has_masked = 0, False
         #: (images, classes), while a loss is computed. True marks a class that is masked.
@@ -52,6 +53,7 @@ class ClassMasking:
                 self._model.register_forward_pre_hook(self._begin, with_kwargs=True),
                 self._model.register_forward_hook(self._end),
                 *(module.register_forward_hook(hook) for module, hook in self._hooks),
+                *(loss.register_forward_pre_hook(self._on_loss) for loss in self._sigmoid_losses),
             ]
         self._has_masked = False
         yield
@@ -89,6 +91,8 @@ class ClassMasking:
             'rows': self._mask_rows,
         }
         self._hooks.append((head, partial(self._on_output, masks[kind], rule)))
+        if rule is mask_sigmoid:
+            self._sigmoid_losses.append(head.loss_cls)
         if kind == 'encoder':  # The detector calls the last branch itself, on the encoder's output.
             hook = partial(self._on_output, self._mask_encoder, rule)
             self._hooks.append((head.cls_branches[-1], hook))
@@ -115,6 +119,13 @@ class ClassMasking:
         self, masks: Callable[..., Any], rule: Rule, head: nn.Module, args: object, output: Any
     ) -> Any:
         return output if self._mask is None else masks(output, self._mask, rule)
+
+    def _on_loss(self, loss: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        logits, target, *rest = args
+        labels = target[0] if isinstance(target, tuple) else target  # With a quality score.
+        if self._mask is None or labels.ndim != 1:
+            return None
+        return unmask_objects(logits, labels), target, *rest
 
     @staticmethod
     def _mask_maps(output: tuple[Any, ...], mask: Tensor, rule: Rule) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 """Takes classes out of a detector's logits, so that a loss gives them no gradient.
 
 Each ``mask`` broadcasts to the class logits, and is True for a class that is taken out. ``dim`` is
-the axis of the classes. No function waits for the device, and each result is finite in float16.
+the axis of the classes. No function waits for the device, and all take float16.
 """
 
 import torch
@@ -9,12 +9,26 @@ from torch import Tensor
 
 from mmbatch.ops.devices import at_least_float32
 
-_SIGMOID_OFF, _SOFTMAX_OFF, _TINY = -20.0, -1e4, 1e-12
+_SIGMOID_SHIFT, _SOFTMAX_OFF, _TINY = 1024.0, -1e4, 1e-12
 
 
 def mask_sigmoid(logits: Tensor, mask: Tensor, dim: int) -> Tensor:
-    """Give the masked classes a score of almost 0, for a head with a sigmoid for each class."""
-    return logits.masked_fill(mask, _SIGMOID_OFF)
+    """Give the masked classes a score of 0, for a head with a sigmoid for each class.
+
+    Their logits are shifted and not replaced, so that ``unmask_objects`` can find and restore them
+    after the head has reordered its rows. The result is float32, which keeps enough digits for it.
+    """
+    return at_least_float32(logits) - _SIGMOID_SHIFT * mask
+
+
+def unmask_objects(logits: Tensor, labels: Tensor) -> Tensor:
+    """Undo ``mask_sigmoid`` in the rows of (N, classes) whose label is not the background's.
+
+    An object with a label is known not to be of another class. If the loss never said so, the model
+    would give each object a second box for every class that the object's source doesn't label.
+    """
+    is_object = (labels >= 0) & (labels < logits.shape[1])
+    return logits + _SIGMOID_SHIFT * ((logits < -_SIGMOID_SHIFT / 2) & is_object[:, None])
 
 
 def mask_softmax(logits: Tensor, mask: Tensor, dim: int) -> Tensor:
