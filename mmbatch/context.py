@@ -5,7 +5,7 @@ the step and the Runner can't be arguments of these calls, so mmbatch sets them 
 """
 
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -81,6 +81,8 @@ class SampleContext:
         place: The sample's position in its batch, whose samples may be loaded in any order.
         scale_claimed: Whether a transform has taken on the resize to ``scale``.
         has_opened_image: Whether the sample's own image has been opened. Others are partners.
+        pending_renders: The calls that will fill the sample's image tensor, which the loader makes
+            later. If it is None, the image must be rendered at once.
     """
 
     scale: Scale | None
@@ -94,6 +96,11 @@ class SampleContext:
     place: int = 0
     scale_claimed: bool = False
     has_opened_image: bool = False
+    pending_renders: list[Callable[[], object]] | None = None
+
+    def render(self) -> None:
+        while self.pending_renders:
+            self.pending_renders.pop()()
 
 
 current_sample: ContextVar[SampleContext | None] = ContextVar('current_sample', default=None)

@@ -42,6 +42,10 @@ from mmbatch.storage.read_ahead import ReadAhead, RecentStamps
 from mmbatch.tracing.dataset import planned_cache_transforms, swapped_dataset
 from mmbatch.tracing.tested import forget_if_patched
 
+# Rendering an image pushes Python's objects out of the CPU's cache. So the pipeline runs for a few
+# samples, and their images are rendered afterwards. Until then, each holds its decoded files.
+_RENDERED_TOGETHER = 8
+
 
 class Request(NamedTuple):
     """What a ``PlannedLoader`` sends to a worker.
@@ -252,23 +256,31 @@ class PlannedDataset(Dataset[Any]):
             order = keys.argsort().tolist()
         if (seeder := self._seeder) is None or seeder.epoch != batch.epoch:
             seeder = self._seeder = SampleSeeder(self.dataset, batch.epoch)
-        samples, needs_resize = batch.with_items([None] * len(batch)), False
+        samples = batch.with_items([None] * len(batch))
         damaged: list[str] = []
         read_ahead, has_told = self._read_ahead_for(request), False
+
+        def load(place: int, render_late: bool) -> SampleContext:
+            context = SampleContext(
+                batch.scale, batch.epoch, batch[place], self, self.partners, recent, self._cache
+            )
+            context.read_ahead, context.place = read_ahead, place
+            context.pending_renders = [] if render_late else None
+            key = int(keys[place])
+            samples[place] = self._load_or_replace(context, seeder, key, spares, damaged)
+            return context
+
+        contexts: list[SampleContext] = []
         for done, place in enumerate(order):
             if not has_told and read_ahead is not None and read_ahead.is_active:
                 indices = [*(batch[later] for later in order[done:]), *request.ahead]
                 read_ahead.expect(self._upcoming_files().of(indices))
                 has_told = True
-            context = SampleContext(
-                batch.scale, batch.epoch, batch[place], self, self.partners, recent, self._cache
-            )
-            context.read_ahead, context.place = read_ahead, place
-            samples[place] = self._load_or_replace(
-                context, seeder, int(keys[place]), spares, damaged
-            )
-            needs_resize |= not (batch.scale is None or context.scale_claimed)
-        return Loaded(samples, needs_resize and not self.model_resizes, tuple(damaged))
+            contexts.append(load(place, render_late=True))
+            if len(contexts) % _RENDERED_TOGETHER == 0 or len(contexts) == len(order):
+                _render(contexts[-_RENDERED_TOGETHER:], partial(load, render_late=False))
+        is_resized = batch.scale is None or all(one.scale_claimed for one in contexts)
+        return Loaded(samples, not (is_resized or self.model_resizes), tuple(damaged))
 
     def _read_ahead_for(self, request: Request) -> ReadAhead | None:
         if (number := request.pass_number) is not None and number not in self._read_ahead:
@@ -328,6 +340,8 @@ class PlannedDataset(Dataset[Any]):
     def _load_sample(self, context: SampleContext) -> object:
         dataset = self._dataset_to_read()
         context.has_opened_image = False
+        if context.pending_renders:  # They are those of an attempt that failed.
+            context.pending_renders.clear()
         token = current_sample.set(context)
         try:
             load = partial(load_marked, lambda: dataset[context.index], self._maskable)
@@ -340,3 +354,13 @@ class PlannedDataset(Dataset[Any]):
             if isinstance(data_sample, BaseDataElement):
                 data_sample.set_field(context.scale, PLANNED_SCALE, field_type='metainfo')
         return sample
+
+
+def _render(contexts: Sequence[SampleContext], load_again: Callable[[int], object]) -> None:
+    """Render the samples' images. Load a sample again if that fails, as for a damaged file."""
+    for context in contexts:
+        try:
+            context.render()
+        except Exception:
+            with preserve_rng_state():  # The collate function goes on from the last sample's.
+                load_again(context.place)

@@ -180,11 +180,12 @@ def read_image_scale(path: str) -> tuple[int, int]:
         raise InputError(f"Can't read the image {path}: {error}.") from error
 
 
-def channels_first(img: np.ndarray) -> torch.Tensor:
-    """Return a contiguous (channels, height, width) copy of an image."""
+def channels_first(img: np.ndarray, planes: np.ndarray | None = None) -> torch.Tensor:
+    """Return a contiguous (channels, height, width) copy of an image, in ``planes`` if given."""
     if img.ndim == 2:
         img = img[..., None]
-    planes = np.empty((img.shape[2], *img.shape[:2]), img.dtype)
+    if planes is None:
+        planes = np.empty((img.shape[2], *img.shape[:2]), img.dtype)
     cv2.split(img, list(planes))
     return torch.from_numpy(planes)
 

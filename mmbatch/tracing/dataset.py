@@ -40,10 +40,12 @@ def swapped_dataset(dataset: Any) -> Any:
     if all(reason for _, reason in verdicts):
         return dataset
     untested_classes(dataset)  # Hash them now, and not in each worker that is forked later.
+    has_mosaic = any('Mosaic' in _name(transform) for transform, _ in verdicts)
     shortcuts = Shortcuts(
         only_tested_code=not any(reason for _, reason in verdicts)
         and not any(why_untested(inner, *DATASET_METHODS) for inner in iter_datasets(dataset)),
-        may_skip_decoding=any('Mosaic' in _name(transform) for transform, _ in verdicts),
+        may_skip_decoding=has_mosaic,
+        may_render_late=has_mosaic and all(trace_mode(one) != 'cached' for one, _ in verdicts),
     )
     return _make_dataset_proxy(dataset, shortcuts, returns_lazy=False, in_tested_wrappers=True)
 

@@ -24,6 +24,7 @@ from typing import Any
 from mmengine.dataset import BaseDataset
 from mmengine.fileio import get_file_backend
 
+from mmbatch.context import current_sample
 from mmbatch.hosts import PARTNER_METHODS, TraceMode, listed_trace_mode
 from mmbatch.ops.lazy.image import LazyImage
 from mmbatch.ops.lazy.layers import MAX_HUE_GAIN, Recolored
@@ -77,10 +78,13 @@ class Shortcuts:
             change a file before it is decoded, or change metainfo that was not copied deeply.
         may_skip_decoding: Whether a whole image may be cropped away, as in a mosaic. Only then
             does it pay to decode files late.
+        may_render_late: Whether there is a mosaic, and no transform keeps earlier samples. If
+            rendering fails, the loader can then load that one sample again.
     """
 
     only_tested_code: bool
     may_skip_decoding: bool
+    may_render_late: bool
 
 
 class Swapper:
@@ -105,6 +109,8 @@ class Swapper:
 
     def apply(self, transform: object, results: Results, before: Sequence[object] | None) -> Any:
         """Run one transform. ``before`` are the transforms before it, or None if it is nested."""
+        if 'inputs' in results and (context := current_sample.get()):
+            context.render()  # The sample is packed, and this transform may read its tensor.
         replacement = self.replacement(transform)
         if before is not None and isinstance(replacement, _Cached):
             return replacement.mix(results, partial(self._load_partner, before))
@@ -175,7 +181,9 @@ class Swapper:
         raise RuntimeError(f'The pipeline rejected {_MAX_REJECTED} partners in a row.')
 
     def _pack(self, transform: Any, traced: Any, results: Results) -> Any:
-        return pack(transform, traced, results, copy_deeply=not self._shortcuts.only_tested_code)
+        is_tested = self._shortcuts.only_tested_code
+        render_late = is_tested and self._shortcuts.may_render_late
+        return pack(transform, traced, results, copy_deeply=not is_tested, render_late=render_late)
 
 
 @dataclass

@@ -1,14 +1,20 @@
 """A user's own transforms and less usual options meet nothing that the swap keeps in flight."""
 
 import pickle
+import shutil
+from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
+import torch
 from mmengine.dataset import BaseDataset
 from mmengine.registry import TRANSFORMS
 from PIL import Image
 
+from mmbatch import MultiSourceSampler, PlannedLoader
+from mmbatch.storage.images import channels_first
+from mmbatch.tracing import packing
 from mmbatch.tracing.dataset import swap_table
 from mmbatch.tracing.image_loading import load_image
 from mmbatch.tracing.sample import make_real
@@ -43,6 +49,31 @@ class IntoOneBuffer:
 def test_a_transform_may_write_again_to_an_image_that_it_gave(folder):
     loading = [DET_LOADING[0], dict(type='IntoOneBuffer'), DET_LOADING[1]]
     check(mixing(folder, loading, [MOSAIC, PACK]), 0, ['IntoOneBuffer'])
+
+
+def test_a_transform_that_is_added_after_packing_gets_the_rendered_image(folder):
+    dataset = mixing(folder, DET_LOADING, [MOSAIC, PACK])
+    loader = PlannedLoader(dataset, MultiSourceSampler(dataset, 2, seed=0), collate_fn=list)
+    next(batches := iter(loader))
+    dataset.pipeline.append(lambda packed: packed | dict(seen=packed['inputs'].clone()))
+    dataset.pipeline_types.append('Look')
+    assert all(torch.equal(sample['seen'], sample['inputs']) for sample in next(batches))
+
+
+def test_a_file_that_fails_when_a_mosaic_is_rendered_is_replaced_as_without_that_delay(
+    folder, tmp_path, monkeypatch
+):
+    own = shutil.copytree(folder, tmp_path / 'data')
+    dataset = mixing(own, DET_LOADING, [MOSAIC, PACK])
+    image = Path(dataset.dataset.get_data_info(0)['img_path'])
+    jpeg = cv2.imencode('.jpg', cv2.imread(str(image)))[1].tobytes()
+    image.write_bytes(jpeg[: len(jpeg) * 3 // 4])  # Its header is whole.
+    with pytest.warns(UserWarning, match="can't be decoded"):
+        found = samples(dataset, 0, count=10, batch_size=10)
+    monkeypatch.setattr(packing, '_as_tensor', lambda image, _: channels_first(image.render()))
+    expected = samples(dataset, 0, count=10, batch_size=10)
+    for ours, plain in zip(found, expected, strict=True):
+        assert torch.equal(ours['inputs'], plain['inputs'])
 
 
 @TRANSFORMS.register_module()
