@@ -175,6 +175,17 @@ def test_joined_transfers_keep_their_values_and_are_independent():
     loss.backward()
 
 
+def test_heatmaps_at_several_strides_join_the_transfer_and_the_samples_are_left_as_they_were():
+    structures = pytest.importorskip('mmpose.structures')
+    levels = [torch.rand(2, side, side) for side in (8, 4)]
+    sample = structures.PoseDataSample(gt_fields=structures.MultilevelPixelData(heatmaps=levels))
+    maps = move_samples([sample], torch.device('cpu', 0), False)[0].gt_fields
+    moved = [*maps.heatmaps, maps[0].heatmaps, maps[1].heatmaps]
+    torch.testing.assert_close(moved, levels * 2)
+    assert len({tensor.untyped_storage().data_ptr() for tensor in moved}) == 1
+    assert sample.gt_fields.heatmaps[0] is sample.gt_fields[0].heatmaps is levels[0]
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a CUDA GPU')
 def test_on_cuda_it_gives_the_cpus_result():
     data = pose_batch([(50, 70), (200, 100)])

@@ -6,16 +6,26 @@ It prints one line of JSON.
 
 import contextlib
 import json
+import os
 import sys
+import tempfile
+from types import SimpleNamespace
 
 import torch
+from mmengine.optim import OptimWrapper
+from torch import distributed
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from mmbatch.distributed import barrier
+from mmbatch.engine.checkpoint import rank_state
+from mmbatch.engine.checkpoint.divergence import DivergenceCheck
+from mmbatch.engine.loops.preemption import Preemption
 from mmbatch.hosts.mmengine.checkpoints import move_step_counts_to_cpu
 from mmbatch.models.cls_preprocessor import ClsDataPreprocessor
 from mmbatch.ops.buffer_pool import CPU
 from mmbatch.ops.device_check import OPERATIONS, check_device, tensor_factory
+from mmbatch.ops.devices import move
 from mmbatch.ops.roi.align import choose_backend
 from tests.device import work
 from tests.ops import mock_torch_npu
@@ -36,6 +46,9 @@ class NpuTensor(torch.Tensor):
         tensor.host = host
         return tensor
 
+    def tolist(self):
+        return self.cpu().tolist()
+
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         return Npu.run(func, args, kwargs or {})
@@ -45,6 +58,10 @@ class Npu(TorchDispatchMode):
     reading_allowed = True
     #: The pinned storages by their addresses, and the dtype of each copy from the host.
     pinned, copies = {}, []
+    #: The collective calls, the operators that made the host wait, and the sizes of new tensors.
+    collectives, waits, allocated = [], [], []
+    #: The copies that torch has made on the host, each of which waits for all its threads.
+    host_copies = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return self.run(func, args, kwargs or {})
@@ -57,11 +74,16 @@ class Npu(TorchDispatchMode):
             storage = (made := func(*args, **kwargs | {'pin_memory': False})).untyped_storage()
             cls.pinned[storage.data_ptr()] = storage
             return made
+        if func.namespace == 'c10d':
+            cls.collectives.append(func.overloadpacket.__name__)
+            return func(*tree_map(lambda x: x.host if isinstance(x, NpuTensor) else x, args))
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         ours = {id(tensor.host): tensor for tensor in tensors if isinstance(tensor, NpuTensor)}
         asked = kwargs.get('device')
         to_npu = bool(ours) if asked is None else asked.type == 'npu'
         if not (ours or to_npu):
+            if func.overloadpacket in (aten.copy_, aten.cat, aten.stack):
+                cls.host_copies.append(func.overloadpacket.__name__)
             return func(*args, **kwargs)
         operator = func.overloadpacket
         if operator is aten.copy_:
@@ -70,8 +92,10 @@ class Npu(TorchDispatchMode):
             blocks = not (kwargs.get('non_blocking') or any(args[2:]))
             cls.check_copy(tensors[-1], kwargs.get('dtype') or args[0].dtype, blocks)
         masked = operator in INDEXING and any(t.dtype == torch.bool for t in tensors[1:])
-        if not cls.reading_allowed and (operator in READS or masked or not to_npu):
-            raise RuntimeError(f'{func} makes the host wait for the device')
+        if operator in READS or masked or not to_npu:
+            cls.waits.append(operator.__name__)
+            if not cls.reading_allowed:
+                raise RuntimeError(f'{func} makes the host wait for the device')
         on_host = [t for t in tensors if t.ndim and not isinstance(t, NpuTensor)]
         if ours and on_host and operator not in TRANSFERS | INDEXING:
             raise RuntimeError(f'{func} got tensors of both the host and the device')
@@ -80,11 +104,15 @@ class Npu(TorchDispatchMode):
         args, kwargs = tree_map(lambda x: x.host if isinstance(x, NpuTensor) else x, (args, kwargs))
         result = func(*args, **kwargs | ({'device': torch.device('cpu')} if asked else {}))
 
+        old_memory = {tensor.host.untyped_storage().data_ptr() for tensor in ours.values()}
+
         def wrap(value):
             if not isinstance(value, torch.Tensor) or not to_npu:
                 return value
             if value.dtype == torch.float64 or value.is_sparse:
                 raise RuntimeError(f'{func} made a float64 or sparse tensor')
+            if value.untyped_storage().data_ptr() not in old_memory:
+                cls.allocated.append(value.nbytes)
             return ours[id(value)] if id(value) in ours else NpuTensor(value)
 
         return tree_map(wrap, result)
@@ -107,6 +135,66 @@ class Npu(TorchDispatchMode):
             yield
         finally:
             cls.reading_allowed = True
+
+
+@contextlib.contextmanager
+def counted(report, name):
+    keys = ('collectives', 'copies', 'host_copies', 'waits', 'allocated')
+    lists = {key: getattr(Npu, key) for key in keys}
+    for values in lists.values():
+        values.clear()
+    report[name] = {}
+    yield report[name]
+    report[name] |= {key: list(values) for key, values in lists.items()}
+
+
+def on_two_ranks(device, report):
+    """Vote and save in two processes, whose group passes for HCCL's."""
+    folder = tempfile.TemporaryDirectory()
+    rank = int(not (child := os.fork()))
+    store = distributed.FileStore(f'{folder.name}/store', 2)
+    distributed.init_process_group('gloo', store=store, rank=rank, world_size=2)
+    distributed.get_backend = lambda group=None: 'hccl'
+    model = torch.nn.Sequential(torch.nn.Linear(1200, 1000), torch.nn.BatchNorm1d(1000))
+    model[1].running_mean += rank
+    model.to(device)
+    for parameter in model.parameters():
+        parameter.grad = torch.full_like(parameter, rank)
+    wrapper = OptimWrapper(torch.optim.SGD(model.parameters(), 0.1), accumulative_counts=2)
+    wrapper.initialize_count_status(model, 1, 4)
+    runner = SimpleNamespace(model=model, optim_wrapper=wrapper, hooks=[], world_size=2)
+    with counted(report, 'start'):
+        barrier()
+    with counted(report, 'vote') as found:
+        (preemption := Preemption()).begin_step(rank == 1, False, True)
+        found['result'] = preemption.end_step()
+    for name, limit in (('save', 2**28), ('save of large gradients', 0)):
+        rank_state.MAX_GRADIENT_BYTES = limit
+        with counted(report, name) as found:
+            DivergenceCheck().check(runner, 'iter_1.pth')
+            states = map(rank_state.unpack_state, rank_state.gather_rank_states(runner))
+            found['means'] = [{k: v.mean().item() for k, v in state.items()} for state in states]
+    barrier()
+    if rank:
+        os._exit(0)
+    os.waitpid(child, 0)
+
+
+def detection(device, report):
+    prepare, batch = work.detection_preprocessor(device), work.detection_batch()
+    with counted(report, 'detection') as found, Npu.no_reading():
+        result = prepare(batch, True)
+    wanted = work.detection_preprocessor(CPU)(batch, True)
+    found['gap'] = (
+        (work.received_targets(result) - work.received_targets(wanted)).abs().max().item()
+    )
+
+
+def operators(device, report):
+    for name, run in (work.CLASS_MASKS | work.MMCV_OPERATORS).items():
+        if name != 'nms':  # How many boxes it keeps is known only after a wait.
+            with counted(report, name):
+                run(lambda tensor: move(tensor, device))
 
 
 def refusal(call):
@@ -141,6 +229,9 @@ def main():
     sys.modules['torch_npu'] = mock_torch_npu
     device, report = torch.device('npu:0'), {}
     with Npu():
+        on_two_ranks(device, report)
+        detection(device, report)
+        operators(device, report)
         report['backend'] = choose_backend(device).backend
         report['pageable'] = refusal(lambda: torch.ones(1).to(device, non_blocking=True))
         with Npu.no_reading():

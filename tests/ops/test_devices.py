@@ -14,7 +14,7 @@ from mmbatch.models.token_label_mixup import TokenLabelMixup
 from mmbatch.ops import device_check, roi_align
 from mmbatch.ops.device_check import OPERATIONS, TOLERANCES, check_device, tensor_factory
 from mmbatch.ops.roi import backends as roi_backends
-from tests.device.work import FORMS
+from tests.device.work import CLASS_MASKS, FORMS, MMCV_OPERATORS
 from tests.ops import mock_torch_npu
 from tests.ops.definitions import pack, random_maps
 
@@ -63,6 +63,42 @@ def test_images_cross_as_bytes_in_one_copy_unless_the_loader_has_pinned_each(npu
     }
     assert max(npu[form]['gap'] for form in FORMS) < 1e-3
     assert npu['classifier'] == ['float32', 'uint8']
+
+
+def test_the_targets_of_32_samples_cross_in_one_copy_for_each_dtype_without_a_wait(npu):
+    found = npu['detection']
+    assert sorted(found['copies']) == ['float32', 'int64', 'uint8', 'uint8']  # And the images.
+    assert (found['waits'], found['gap']) == ([], 0)
+
+
+def test_numpy_gathers_a_batch_so_that_no_copy_waits_for_torchs_threads(npu):
+    assert npu['detection']['host_copies'] == []
+
+
+def test_the_vote_before_a_step_leaves_the_device_alone(npu):
+    assert npu['start']['collectives'] == ['broadcast_']
+    nothing = dict(collectives=[], copies=[], host_copies=[], waits=[], allocated=[])
+    assert npu['vote'] == dict(nothing, result=[True, False])
+
+
+def test_a_save_on_two_ranks_makes_no_collective_call_and_takes_no_device_memory(npu):
+    first, second = npu['save']['means']
+    assert (first['gradient/0.weight'], second['gradient/0.weight']) == (0, 1)
+    assert [name for name in first | second if 'buffer' in name] == ['buffer/0/1.running_mean']
+    assert npu['save']['collectives'] == npu['save']['copies'] == []
+    assert set(npu['save']['allocated']) == {4}  # A sum, to see whether a tensor is finite.
+
+
+def test_gradients_too_large_to_gather_are_averaged_4_mb_at_a_time(npu):
+    found = npu['save of large gradients']
+    assert found['means'][0]['mean gradient/0.weight'] == 0.5
+    assert set(found['collectives']) == {'allreduce_'} and max(found['allocated']) == 2**22
+
+
+def test_class_masks_and_replaced_operators_wait_only_for_the_shapes_of_an_attention(npu):
+    waits = {name: len(npu[name]['waits']) for name in CLASS_MASKS | MMCV_OPERATORS if name in npu}
+    assert waits.pop('ms_deform_attn', 1) == 1
+    assert list(waits.values()) == [0] * 5
 
 
 def test_adams_step_counts_return_to_the_host_unless_it_reads_them_on_the_device(npu):

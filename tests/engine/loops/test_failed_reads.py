@@ -13,6 +13,7 @@ from mmengine.registry import HOOKS
 from torch import distributed
 from torch.utils.data import DataLoader
 
+from mmbatch.distributed import _ranks
 from mmbatch.engine.loops import preemption
 from mmbatch.errors import ReadError
 from tests.engine.checkpoint.test_kills import last_checkpoint
@@ -69,6 +70,8 @@ class TerminateWhenStuck(Hook):
             os.kill(os.getpid(), signal.SIGTERM)
 
         preemption.PATIENCE = preemption.VALIDATION_PATIENCE = 1.0
+        if ranks := _ranks():
+            ranks._on_gloo = False  # They wait in the store, as on an accelerator.
         if runner.rank == 0:
             threading.Thread(target=terminate, daemon=True).start()
 
