@@ -13,6 +13,8 @@ QUICK = $(addprefix tests/, plan samplers ops storage label_maps datasets transf
 MACHINE ?= $(shell uname -m)
 DOWNLOAD = $(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest $(WHEELS) \
 	--platform manylinux2014_$(MACHINE)
+# Albumentations would ask the network for its latest release whenever it is imported.
+export NO_ALBUMENTATIONS_UPDATE = 1
 
 .PHONY: install test test-quick lint demo bench peers check-device device-wheels
 

@@ -6,10 +6,11 @@ module changes nothing. mmbatch's commands call ``apply``. A config for a host's
 """
 
 import multiprocessing
+import os
 from collections.abc import Callable
 
 from mmbatch.errors import InputError
-from mmbatch.hosts import mmcv, mmpose
+from mmbatch.hosts import albumentations, mmcv, mmpose
 from mmbatch.hosts.mmengine import checkpoints, files
 from mmbatch.patching import when_imported
 
@@ -23,8 +24,9 @@ def apply() -> None:
 
     Call it before importing a host's models. The workarounds let most of those run without mmcv's
     compiled operators, let ``torch.load`` read MMEngine's checkpoints safely, fix two faults under
-    NumPy 2, accept annotation files with a byte order mark, and let one-stage pose models train on
-    a batch with nobody in it. Spawned workers apply them too.
+    NumPy 2, accept annotation files with a byte order mark, let one-stage pose models train on a
+    batch with nobody in it, and let the hosts' configs use later releases of Albumentations.
+    Spawned workers apply them too.
 
     Example:
         >>> import torch
@@ -40,6 +42,10 @@ def apply() -> None:
     mmpose.fix_xtcocotools_masks()
     when_imported('mmcv', mmcv.fix_negative_hues)
     when_imported('mmpose.models.heads.hybrid_heads', mmpose.allow_batches_without_people)
+    # Otherwise each rank asks the network for Albumentations' latest release as it imports a host.
+    os.environ.setdefault('NO_ALBUMENTATIONS_UPDATE', '1')
+    for module in albumentations.WRAPPERS:
+        when_imported(module, albumentations.fix_wrapper)
     for reader in files.JSON_READERS:
         when_imported(reader, files.accept_byte_order_marks)
     # A spawned process gets a copy of these settings, and unpickles it before anything else.

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 # Tests run side by side, and start ranks and workers of their own.
 os.environ.setdefault('OMP_NUM_THREADS', '1')
+os.environ['NO_ALBUMENTATIONS_UPDATE'] = '1'  # It would ask the network when it is imported.
 
 settings.register_profile(
     'seeded',

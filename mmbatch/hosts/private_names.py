@@ -92,6 +92,9 @@ PRIVATE_NAMES: dict[Feature, dict[str, str]] = {
         '_size_divisor _interval',
         # mmbatch only skips, allows or explains these, so nothing is lost if one is gone.
         'mmdet.evaluation:CocoMetric': '_coco_api',
+        'mmdet.datasets.transforms:Albu': '_preprocess_results _postprocess_results',
+        'albumentations:BasicTransform': '_key2func',
+        'mmengine.optim:ApexOptimWrapper': '_apex_amp_state_dict',
         'mmengine.model:BaseModule': '_is_init _params_init_info',
         'mmdet.models.dense_heads.base_dense_head:BaseDenseHead': '_raw_positive_infos',
         'mmengine.optim:OneCycleParamScheduler': '_annealing_cos _annealing_linear',
