@@ -8,6 +8,7 @@ from mmengine.runner import Runner
 from torch import nn
 from torch.optim import Optimizer
 
+from mmbatch.hosts.mmengine.runner import state_before_apex_starts
 from mmbatch.patching import replaced
 
 
@@ -44,4 +45,6 @@ def consolidated_optimizers(runner: Runner) -> Iterator[None]:
             if hasattr(optimizer := wrapper.optimizer, 'consolidate_state_dict'):
                 optimizer.consolidate_state_dict()
                 stack.enter_context(replaced(optimizer, 'consolidate_state_dict', lambda: None))
+            if (state := state_before_apex_starts(wrapper)) is not None:
+                stack.enter_context(replaced(wrapper, 'state_dict', state.copy))
         yield

@@ -37,14 +37,15 @@ def preserve_training_state(runner: Runner) -> Iterator[None]:
         return
     weights, optimizers = _snapshot(runner.model.state_dict()), {}
     for name, wrapper in optim_wrappers(runner).items():
-        # ZeRO's own state_dict is whole on rank 0 and empty on the others.
-        state = _snapshot((zero_shard(wrapper) or wrapper).state_dict())
+        # ZeRO's own state_dict is whole on rank 0 and empty on the others. That of Apex's wrapper
+        # fails before the first step.
+        state = _snapshot((zero_shard(wrapper) or wrapper.optimizer).state_dict())
         optimizers[name] = state, [dict(group) for group in wrapper.param_groups]
     yield
     runner.model.load_state_dict(weights, strict=False)
     for name, wrapper in optim_wrappers(runner).items():
         state, groups = optimizers[name]
-        (zero_shard(wrapper) or wrapper).load_state_dict(state)
+        (zero_shard(wrapper) or wrapper.optimizer).load_state_dict(state)
         # At each step, ZeRO copies these options to its shard.
         for group, options in zip(wrapper.param_groups, groups, strict=True):
             group.update(options, params=group['params'])

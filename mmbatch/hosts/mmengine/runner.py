@@ -41,6 +41,21 @@ def backward_passes(wrapper: OptimWrapper) -> int:
     return int(wrapper._inner_count)
 
 
+def state_before_apex_starts(wrapper: OptimWrapper) -> dict[str, Any] | None:
+    """Return the state of an ``ApexOptimWrapper`` that has taken no step, or else None.
+
+    Its own ``state_dict`` fails until its first step has called ``apex.amp.initialize``.
+    """
+    if not hasattr(wrapper, '_apex_amp_state_dict'):
+        return None
+    try:
+        wrapper.state_dict()
+    except AttributeError:
+        loaded = wrapper._apex_amp_state_dict
+        return wrapper.optimizer.state_dict() | ({} if loaded is None else {'apex_amp': loaded})
+    return None
+
+
 def has_train_loop(runner: Runner) -> bool:
     """Return whether the train loop is built. Reading ``runner.train_loop`` would build it."""
     return hasattr(runner._train_loop, 'dataloader')
