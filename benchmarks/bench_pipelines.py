@@ -1,7 +1,7 @@
 """Pipelines.
 
 CPU time for a sample, from the file to the batch, with no workers: the host's config under its own
-loader, and under `mmbatch train`. The configs lack only Albumentations. The images are COCO's,
+loader, and under `mmbatch train`. The configs are as shipped. The images are COCO's,
 linked under many names. The cache is capped at 1 GB, which holds the 530 files of *small* data but
 not the 5,300 of *large* data.
 
@@ -143,7 +143,8 @@ def cases():
     with laid_out(DATA, SMALL):
         for name in MOSAICS:
             yield from stock_case(name, 'small data', 5.8, warm=None)
-        for name in ('RTMPose', 'HRNet', 'Mask R-CNN', 'ResNet-50'):
+        yield from stock_case('RTMPose', 'small data', 2.5, 128, None)
+        for name in ('HRNet', 'Mask R-CNN', 'ResNet-50'):
             yield from stock_case(name, 'small data', 3, 128, None)
         yield from stock_case('RTMO', 'small data, batches of 2', 2, warm=None, batch_size=2)
     with laid_out(DATA, 2, crowd=10):

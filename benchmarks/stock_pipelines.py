@@ -61,11 +61,7 @@ def lay_out(folder, data, copies=1, photos=None, crowd=1):
 
 
 def stock_config(name):
-    """As shipped, less its Albumentations step, which the tested stacks lack."""
-    cfg = load_config(CONFIGS[name])
-    dataset = cfg.train_dataloader.dataset
-    dataset.pipeline = [step for step in dataset.pipeline if step['type'] != 'Albumentation']
-    return cfg
+    return load_config(CONFIGS[name])
 
 
 def stock_dataset(name):

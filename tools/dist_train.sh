@@ -15,4 +15,4 @@ exec "${PYTHON:-python}" -m torch.distributed.run \
     --master-addr="${MASTER_ADDR:-127.0.0.1}" \
     --master-port="${PORT:-29500}" \
     --nproc-per-node="$2" \
-    "$(dirname "$0")/train.py" "$1" --launcher pytorch "${@:3}"
+    "$(dirname "$0")/${MMBATCH_SCRIPT:-train.py}" "$1" --launcher pytorch "${@:3}"

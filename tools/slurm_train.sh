@@ -1,11 +1,18 @@
 #!/usr/bin/env bash
-# Trains under Slurm: tools/slurm_train.sh PARTITION JOB_NAME CONFIG WORK_DIR [train's options ...]
+# Trains under Slurm: tools/slurm_train.sh PARTITION JOB_NAME CONFIG [WORK_DIR] [train's options]
 # GPUS (8), GPUS_PER_NODE (up to 8), CPUS_PER_TASK (5), GRES (gpu) and SRUN_ARGS shape the job.
 set -euo pipefail
 
-if [[ $# -lt 4 ]]; then
-    echo "usage: $0 PARTITION JOB_NAME CONFIG WORK_DIR [options of mmbatch train ...]" >&2
+if [[ $# -lt 3 ]]; then
+    echo "usage: $0 PARTITION JOB_NAME CONFIG [WORK_DIR] [options of mmbatch train ...]" >&2
     exit 2
+fi
+
+arguments=("$3" --launcher slurm)
+if [[ ${4:-} == -* ]]; then # mmseg's script takes no WORK_DIR.
+    arguments+=("${@:4}")
+else
+    arguments+=(${4:+--work-dir "$4"} "${@:5}")
 fi
 
 GPUS=${GPUS:-8}
@@ -36,7 +43,7 @@ srun --partition="$1" --job-name="$2" \
     --kill-on-bad-exit=1 \
     ${extra[@]+"${extra[@]}"} \
     bash -c "$task" task \
-    "${PYTHON:-python}" -u "$(dirname "$0")/train.py" "$3" --work-dir "$4" --launcher slurm "${@:5}" \
+    "${PYTHON:-python}" -u "$(dirname "$0")/${MMBATCH_SCRIPT:-train.py}" "${arguments[@]}" \
     </dev/null &
 set +m
 relay USR1 $!

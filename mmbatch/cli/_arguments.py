@@ -66,6 +66,12 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
         help='what started the processes (default: pytorch under torchrun, else none)',
     )
     parser.add_argument('--local-rank', '--local_rank', type=int, help='set by torch.distributed')
+    add = parser.add_argument
+    add('--no-pin-memory', action='store_true', help='set pin_memory=False in every loader')
+    add('--show', action='store_true', help='show the predictions in a window')
+    add('--show-dir', metavar='DIR', help='draw the predictions, and save the pictures')
+    add('--interval', type=int, help="the interval of the host's hook that draws them")
+    add('--wait-time', type=float, metavar='SECONDS', help='how long --show shows each picture')
 
 
 def read_config(args: argparse.Namespace) -> 'Config':
@@ -102,6 +108,14 @@ def launching(args: argparse.Namespace) -> Iterator['Config']:
     # Imported late, so that a mistake in the config is reported without waiting for torch.
     from torch import distributed
 
+    from mmbatch.engine.launch.script_options import draw_predictions, loaders_of
+
+    badcase = getattr(args, 'badcase', False)
+    draw_predictions(cfg, args.show, args.show_dir, args.interval, args.wait_time, badcase)
+    for loader in loaders_of(cfg):
+        for option in ('pin_memory', 'persistent_workers'):
+            if getattr(args, f'no_{option}', False):
+                loader[option] = False
     cfg.launcher = args.launcher
     if args.work_dir is not None:
         cfg.work_dir = args.work_dir

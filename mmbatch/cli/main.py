@@ -34,7 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv[:1] == [name]:
             command = import_module(f'mmbatch.cli.{name}')
             command.add_arguments(subparser)
-    args = parser.parse_args(argv or ['--help'])
+            # Unlike parse_args, this finds an optional CHECKPOINT that comes after an option.
+            args = subparser.parse_intermixed_args(argv[1:], argparse.Namespace(command=name))
+            break
+    else:
+        args = parser.parse_args(argv or ['--help'])
     try:
         # On a full disk, each line of the log would print a traceback.
         with replaced(logging, 'raiseExceptions', False):

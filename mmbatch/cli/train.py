@@ -26,10 +26,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='scale the learning rate by the global batch size over auto_scale_lr.base_batch_size',
     )
     parser.add_argument('--no-validate', action='store_true', help='skip validation')
+    parser.add_argument(
+        '--no-persistent-workers',
+        action='store_true',
+        help='set persistent_workers=False in every loader',
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     with launching(args) as cfg:
+        from mmbatch.engine.launch.config import option_keys
+        from mmbatch.engine.launch.script_options import scripts_of
         from mmbatch.engine.launcher import train
 
         if args.no_validate:
@@ -38,6 +45,9 @@ def run(args: argparse.Namespace) -> int:
             _use_mixed_precision(cfg)
         if args.auto_scale_lr:
             _scale_learning_rate(cfg)
+        names_file = scripts_of(cfg).resumes_load_from and 'load_from' in option_keys(cfg)
+        if args.resume == 'auto' and names_file and cfg.load_from:
+            args.resume = cfg.load_from
         if args.resume is not None:
             _resume(cfg, args.resume)
         train(cfg)

@@ -1,6 +1,5 @@
 """Runs a config from Python, as the commands do: ``train(load_config(path))``."""
 
-import re
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -18,10 +17,10 @@ from mmbatch.engine.launch.data import apply_data, dataset_to_test
 from mmbatch.engine.launch.data_key import KEY
 from mmbatch.engine.launch.errors import explain_errors
 from mmbatch.engine.launch.ranks import join_ranks
+from mmbatch.engine.launch.script_options import apply_script_defaults
 from mmbatch.errors import InputError
-from mmbatch.hosts import find_host
 from mmbatch.hosts.mmdet import fix_ssd_heads
-from mmbatch.hosts.mmengine.runner import set_test_dataset
+from mmbatch.hosts.mmengine.runner import set_test_dataset, unbuilt_train_configs
 from mmbatch.hosts.private_names import require_private_names
 from mmbatch.patching import replaced
 
@@ -65,13 +64,17 @@ def train(cfg: Config) -> Runner:
     return runner
 
 
-def evaluate(cfg: Config, allow_missing_weights: bool = False) -> dict[str, Any]:
+def evaluate(
+    cfg: Config, allow_missing_weights: bool = False, *, tta: bool = False, dump: str | None = None
+) -> dict[str, Any]:
     """Evaluate the checkpoint ``cfg.load_from`` on the test data, as ``mmbatch test`` does.
 
     Args:
         cfg: A config from ``load_config``, with ``test_dataloader`` and ``test_evaluator``.
         allow_missing_weights: Evaluate even if the checkpoint lacks some of the model's trainable
             weights, or has them in another shape. Default: ``False``.
+        tta: Use test-time augmentation, as ``--tta`` does. Default: ``False``.
+        dump: A ``.pkl`` file that gets the predictions. Default: ``None``.
 
     Returns:
         The value of each metric, by its name.
@@ -90,15 +93,23 @@ def evaluate(cfg: Config, allow_missing_weights: bool = False) -> dict[str, Any]
         True
     """
     from mmbatch.engine.launch.run_checks import EvaluationChecks
+    from mmbatch.engine.launch.testing import DumpPredictions, TTAHook
     from mmbatch.engine.loops.loader import plan_evaluation
 
     _require_keys(cfg, 'test', 'model', 'test_dataloader', 'test_cfg', 'test_evaluator')
     check_host(cfg)
     if KEY not in cfg:
         check_data(cfg, 'test_dataloader', 'test_evaluator')
+    tta_hook = TTAHook(cfg) if tta else None
     with explain_errors():
         runner = build_runner(cfg, trains=False)
         runner.register_hook(EvaluationChecks(allow_missing_weights))
+        if tta_hook is not None:
+            dataset = dataset_to_test(cfg) if KEY in cfg else cfg.test_dataloader.dataset
+            set_test_dataset(runner, tta_hook.augment(dataset))
+            runner.register_hook(tta_hook)
+        if dump is not None:
+            runner.register_hook(DumpPredictions(cfg, dump))
         with use_runner(runner):
             plan_evaluation(runner.test_loop)
             return runner.test()
@@ -140,9 +151,7 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
     cfg.work_dir = str(work_dir_of(cfg))
     adapted = apply_data(cfg, trains=trains)
     use_source_names(cfg)
-    for key in ('train_dataloader', 'val_dataloader', 'test_dataloader'):
-        if loader := cfg.get(key):
-            _complete_loader(loader, cfg.get('default_scope'))
+    apply_script_defaults(cfg)
     flexible = 'FlexibleRunner' in str(cfg.get('runner_type'))
     loop = cfg.get('train_cfg')
     if trains and loop and not {'type', 'by_epoch'} & loop.keys():
@@ -161,6 +170,7 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
         fix_ssd_heads(runner.model)
         swap_parts(runner, trains)
     elif trains:
+        unbuilt_train_configs(runner)[0].pop('swap', None)  # Only mmbatch's loops take this option.
         runner.logger.info("FlexibleRunner keeps MMEngine's loop, so a resume is not exact.")
     if trains and isinstance(runner, Runner):
         # Don't wait for the train loop to do this. It may not be mmbatch's, and a script may load
@@ -170,22 +180,10 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
 
 
 def _keeping_saved_config(cfg: Config, trains: bool) -> AbstractContextManager[object]:
-    """Stop a test on other data from replacing the config that its training run has saved."""
-    if trains or KEY not in cfg or not Path(cfg.work_dir, Path(cfg.filename or '').name).is_file():
+    """Stop a test, which may have other data or options, from replacing its run's saved config."""
+    if trains or not Path(cfg.work_dir, Path(cfg.filename or '').name).is_file():
         return nullcontext()
     return replaced(Runner, 'dump_config', lambda runner: None)
-
-
-def _complete_loader(loader: dict[str, Any], scope: str | None) -> None:
-    # torch refuses persistent workers with num_workers=0, which users often set in --cfg-options.
-    if loader.get('persistent_workers') and not loader.get('num_workers'):
-        loader['persistent_workers'] = False
-    # A host's configs rely on the default collate function of its scripts. That function may not
-    # suit a pipeline with mmbatch's transforms, whose samples can differ in shape.
-    host = find_host(scope)
-    dataset = re.sub(r'mmbatch\.(named_source|Sources)', '', str(loader.get('dataset')))
-    if host and host.collate_fn and 'mmbatch.' not in dataset:
-        loader.setdefault('collate_fn', {'type': host.collate_fn})
 
 
 def _require_keys(cfg: Config, purpose: str, *keys: str) -> None:

@@ -15,6 +15,42 @@ TraceMode = Literal['loading', 'traced', 'accepts_lazy', 'hsv', 'cached', 'packi
 
 
 @dataclass(frozen=True)
+class Scripts:
+    """What a host's own ``tools/train.py`` and ``tools/test.py`` do, where the hosts differ.
+
+    Attributes:
+        setup: A function that they call first, as ``module:name``.
+        loader_defaults: The options that they give a loader whose config lacks them.
+        collate_fn: The collate function that they use if a config names none.
+        preprocessor_key: A key of the config that is the model's default data preprocessor.
+        resumes_load_from: Whether ``--resume`` takes no file, but reads ``load_from``.
+        out_item: What ``--out`` gets: pickled predictions, the metrics, or a folder of masks.
+        dump_metric: The metric that pickles the predictions.
+        draw_switch: The option that turns on ``default_hooks.visualization``.
+        show_dir_key: The key of the config that ``--show-dir`` sets.
+        interval: The default of ``--interval``. With None, the hook keeps its own.
+        wait_time: The default of ``--wait-time``.
+        tta_model: The default of ``tta_model``. If there is one, the default of ``tta_pipeline``
+            is the test pipeline with a flip.
+        tta_packing: The options that the last transform of that pipeline needs.
+    """
+
+    setup: str = ''
+    loader_defaults: Mapping[str, object] = field(default_factory=dict)
+    collate_fn: str = ''
+    preprocessor_key: str = ''
+    resumes_load_from: bool = False
+    out_item: Literal['pred', 'metrics', 'folder'] = 'pred'
+    dump_metric: str = 'DumpResults'
+    draw_switch: str = ''
+    show_dir_key: str = 'default_hooks.visualization.out_dir'
+    interval: int | None = None
+    wait_time: float = 2
+    tta_model: Mapping[str, object] = field(default_factory=dict)
+    tta_packing: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Host:
     """The names of one package's classes and fields, by what they do.
 
@@ -58,7 +94,7 @@ class Host:
         labels: The fields of a data list that hold labels, for the dataset's fingerprint.
         classifier: The base class of the models that use ``preprocessor`` by default.
         preprocessor: The data preprocessor of such a model, if its config names none.
-        collate_fn: The collate function that the host's scripts use if a config names none.
+        scripts: The defaults and options of the host's own scripts.
         stateful_attributes: For each hook or module that keeps state outside its ``state_dict``,
             the attributes that hold this state.
         temporary_attributes: Attributes of modules that every training step overwrites, so that
@@ -92,6 +128,6 @@ class Host:
     labels: str = ''
     classifier: str = ''
     preprocessor: str = ''
-    collate_fn: str = ''
+    scripts: Scripts = field(default_factory=Scripts)
     stateful_attributes: Mapping[str, str] = field(default_factory=dict)
     temporary_attributes: str = ''

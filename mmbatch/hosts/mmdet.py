@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from mmbatch.hosts.host import Host
+from mmbatch.hosts.host import Host, Scripts
 
 if TYPE_CHECKING:
     from torch import nn
@@ -41,6 +41,22 @@ HOST = Host(
         'packing': 'PackDetInputs',
     },
     batch_resizers='BatchSyncRandomResize BatchResize',
+    scripts=Scripts(
+        setup='mmdet.utils:setup_cache_size_limit_of_dynamo',
+        dump_metric='mmdet.DumpDetResults',
+        draw_switch='draw',
+        show_dir_key='default_hooks.visualization.test_out_dir',
+        tta_model={
+            'type': 'DetTTAModel',
+            'tta_cfg': {'nms': {'type': 'nms', 'iou_threshold': 0.5}, 'max_per_img': 100},
+        },
+        tta_packing={
+            'meta_keys': (
+                'img_id', 'img_path', 'ori_shape', 'img_shape', 'scale_factor', 'flip',
+                'flip_direction',
+            )
+        },
+    ),
     fields={
         'boxes': 'gt_bboxes bboxes proposals',
         'points': 'gt_keypoints',
@@ -49,7 +65,7 @@ HOST = Host(
         'classes': 'gt_seg_map',
         'unread': 'instances seg_map_path',
     },
-)
+)  # fmt: skip
 #: The heads out of whose loss ``mmbatch.models.class_masking`` can keep a class, by where their
 #: class logits are. Those of all but ``'rois'`` are the first thing that ``forward`` returns.
 MASKED_HEADS = {

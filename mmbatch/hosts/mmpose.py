@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from mmbatch.errors import InputError
-from mmbatch.hosts.host import Host
+from mmbatch.hosts.host import Host, Scripts
 from mmbatch.patching import replaced
 
 HOST = Host(
@@ -46,6 +46,13 @@ HOST = Host(
         'packing': 'PackPoseInputs',
     },
     batch_resizers='BatchSyncRandomResize',
+    scripts=Scripts(
+        preprocessor_key='preprocess_cfg',
+        out_item='metrics',
+        draw_switch='enable',
+        interval=1,
+        wait_time=1,
+    ),
     fields={
         'boxes': 'bbox bboxes',
         'points': 'keypoints bbox_center bbox_scale',

@@ -1,6 +1,6 @@
 """The table for mmpretrain."""
 
-from mmbatch.hosts.host import Host
+from mmbatch.hosts.host import Host, Scripts
 
 HOST = Host(
     'mmpretrain',
@@ -14,5 +14,11 @@ HOST = Host(
     smoothing_losses='LabelSmoothLoss',
     classifier='BaseClassifier',
     preprocessor='ClsDataPreprocessor',
-    collate_fn='default_collate',
+    scripts=Scripts(
+        loader_defaults={'pin_memory': True, 'persistent_workers': True},
+        collate_fn='default_collate',
+        draw_switch='enable',
+        interval=1,
+        tta_model={'type': 'mmpretrain.AverageClsScoreTTA'},
+    ),
 )

@@ -1,6 +1,6 @@
 """The table for mmseg."""
 
-from mmbatch.hosts.host import Host
+from mmbatch.hosts.host import Host, Scripts
 
 HOST = Host(
     'mmseg',
@@ -14,4 +14,10 @@ HOST = Host(
         'unread': 'seg_map_path depth_map_path',
     },
     augmentations='RandomCutOut RandomMosaic RandomRotate',
+    scripts=Scripts(
+        resumes_load_from=True,
+        out_item='folder',
+        draw_switch='draw',
+        show_dir_key='visualizer.save_dir',
+    ),
 )

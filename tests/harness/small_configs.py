@@ -1,7 +1,5 @@
 """Makes any stock config of mmdet or mmpose quick to run, without changing its parts."""
 
-from importlib.util import find_spec
-
 import numpy as np
 
 from mmbatch.engine.launch.config import nested_dicts
@@ -21,8 +19,6 @@ def make_small(cfg, side):
             downloads = key == 'init_cfg' and 'checkpoint' in str(value)
             if downloads or key in ('pretrained', 'teacher_ckpt'):
                 node[key] = False if value is True else None
-            elif str(key).endswith('pipeline') and value and not find_spec('albumentations'):
-                node[key] = [one for one in value if one['type'] != 'Albumentation']
             elif key == 'max_per_img' and 'num_proposals' in str(cfg.model):
                 continue  # QueryInst needs a result for each of its proposals.
             elif key in _LIMITS and isinstance(value, (int, float)):

@@ -1,14 +1,11 @@
 """Every generator that a dataset or its transforms hold is seeded for each sample."""
 
-import os
 import random
 import sys
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -74,12 +71,7 @@ class WithSlots:
 
 
 def albumentations():
-    # `make install` keeps it apart, so that the hosts don't find it. It would look for updates.
-    with (
-        patch.object(sys, 'path', [*sys.path, str(Path(sys.prefix, 'apart'))]),
-        patch.dict(os.environ, NO_ALBUMENTATIONS_UPDATE='1'),
-    ):
-        library = pytest.importorskip('albumentations')
+    library = pytest.importorskip('albumentations')
     compose = library.Compose([library.RandomCrop(1, 1)])
     image = np.arange(10**6, dtype=np.float32).reshape(1000, 1000)
     return lambda: compose(image=image)['image'].item()

@@ -51,8 +51,8 @@ def test_a_run_under_apex_resumes_exactly_and_can_save_before_its_first_step(tmp
         runner = train(config, resume)
         return runner, runner.optim_wrapper.state_dict()['apex_amp']
 
-    (whole, scaler), (resumed, resumed_scaler) = run(), run(tmp_path / 'epoch_1.pth')
+    (whole, scaler), (resumed, resumed_scaler) = run(), run(tmp_path / 'iter_5.pth')
     assert_same(resumed.model.state_dict(), whole.model.state_dict())
     assert resumed_scaler == scaler and 'apex_amp' not in whole.early_state
-    saved = torch.load(tmp_path / 'epoch_1.pth')['optimizer']
+    saved = torch.load(tmp_path / 'iter_5.pth')['optimizer']
     assert resumed.early_state['apex_amp'] == saved['apex_amp']
