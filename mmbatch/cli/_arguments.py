@@ -17,6 +17,7 @@ from mmbatch import compat
 from mmbatch.errors import InputError, check_int
 from mmbatch.hosts.private_names import require_private_names
 from mmbatch.hosts.torch import let_gloo_settle
+from mmbatch.terminal import echo, printable_json
 
 if TYPE_CHECKING:
     from mmengine.config import Config
@@ -97,7 +98,7 @@ def read_adapted_config(args: argparse.Namespace) -> 'Config':
 
         check_host(cfg)
         for note in apply_data(cfg, args.checkpoint).notes:
-            print(note, file=sys.stderr)
+            echo(note, file=sys.stderr)
     return cfg
 
 
@@ -164,7 +165,7 @@ def read_classifier(args: argparse.Namespace) -> 'Classifier':
         config = load_config(args.config) if args.config else None
         classifier = Classifier.read(os.path.expanduser(args.checkpoint), config)
     for note in classifier.notes:
-        print(f'Note: {note}', file=sys.stderr)
+        echo(f'Note: {note}', file=sys.stderr)
     return classifier
 
 
@@ -237,8 +238,8 @@ def print_report(
     if args.json:
         is_unicode = (sys.stdout.encoding or 'utf').lower().startswith('utf')
         values = {**report, 'figures': list(map(str, figures))}
-        print(json.dumps(values, ensure_ascii=not is_unicode))
+        print(printable_json(json.dumps(values, ensure_ascii=not is_unicode)))
         return
     print_tables(report)
     for path in figures:
-        print(f'\nSaved {path}')
+        echo(f'\nSaved {path}')

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from mmbatch.errors import InputError, check_int
+from mmbatch.terminal import echo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,5 +36,5 @@ def run(args: argparse.Namespace) -> int:
         folder = work_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         run_demo(folder, steps)
     if work_dir:
-        print(f'The images, label maps and checkpoints are in {work_dir}.')
+        echo(f'The images, label maps and checkpoints are in {work_dir}.')
     return 0

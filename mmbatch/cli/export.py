@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mmbatch.cli._arguments import add_checkpoint_arguments, read_classifier
 from mmbatch.errors import InputError
+from mmbatch.terminal import echo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         raise InputError(f"Can't write to {folder}: {error.strerror or error}.") from error
     for note in notes:
-        print(f'Note: {note}', file=sys.stderr)
+        echo(f'Note: {note}', file=sys.stderr)
     source = f'local-dir:{folder}'
-    print(f'Wrote {folder}. Load it with timm.create_model({source!r}, pretrained=True).')
+    echo(f'Wrote {folder}. Load it with timm.create_model({source!r}, pretrained=True).')
     return 0

@@ -13,6 +13,7 @@ from mmbatch.cli._arguments import (
     read_device,
 )
 from mmbatch.errors import InputError, check_int
+from mmbatch.terminal import echo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,10 +54,10 @@ def run(args: argparse.Namespace) -> int:
     print_filled(count_boxes(found, classes), [path for one in found for path in one.damaged])
     missing_chars: set[str] = set()
     if draw_least_certain(found, classes, picture := folder / 'least-certain.png', missing_chars):
-        print(f'\nLook at {picture}. If most of its boxes are wrong, raise --min-score.')
+        echo(f'\nLook at {picture}. If most of its boxes are wrong, raise --min-score.')
     if missing_chars:
-        print(font_note(missing_chars))
-    print(f'To train on these labels, use --data {data_file}')
+        echo(font_note(missing_chars))
+    echo(f'To train on these labels, use --data {data_file}')
     return 0
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from mmbatch.cli._arguments import add_device_arguments, read_device
 from mmbatch.errors import InputError, check_int
 from mmbatch.storage.text import normalize_accents
+from mmbatch.terminal import echo
 
 if TYPE_CHECKING:
     from mmbatch.engine.labelling import LabellingResult, PredictionStats
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     if args.weights and not args.classes:
         _check_class_order(teacher, subfolders)
     teacher.model.to(device)
-    print(f'Labelling {len(images):,} images with {teacher.name} on {device}.', flush=True)
+    echo(f'Labelling {len(images):,} images with {teacher.name} on {device}.')
     _note_other_classes(teacher, subfolders)
     scale = _resolve_scale(teacher, folder, images, output, scale, batch_size)
     console = Console(stderr=True)
@@ -71,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
             before = int(bar.tasks[task].completed)
             is_logged = not console.is_terminal and done < total
             if is_logged and done * 20 // total > before * 20 // total:
-                print(f'{done:,} of {total:,}', file=sys.stderr, flush=True)
+                echo(f'{done:,} of {total:,}', file=sys.stderr)
             bar.update(task, completed=done, total=total)
 
         try:
@@ -101,7 +102,7 @@ def _resolve_scale(
     if present and present.format_version == FORMAT_VERSION:
         return given or (present.scale[0], present.scale[1])
     if present:
-        print(f'{output} has format 1, so every image is labelled again. Its .pt files are left.')
+        echo(f'{output} has format 1, so every image is labelled again. Its .pt files are left.')
 
     def trial(scale: tuple[int, int]) -> 'PredictionStats':
         stats = try_teacher(teacher, folder, trial_images(images), scale, batch_size)
@@ -112,7 +113,7 @@ def _resolve_scale(
         trial(given)
     width, height = scale = given or choose_scale(teacher, trial)
     rows, cols = teacher.grid(scale)
-    print(f'The size is {width}x{height} pixels, for maps of {cols}x{rows} cells.', flush=True)
+    echo(f'The size is {width}x{height} pixels, for maps of {cols}x{rows} cells.')
     return scale
 
 
@@ -121,17 +122,17 @@ def _print_stats(subject: str, stats: 'PredictionStats') -> None:
 
     if stats.top:
         advice = ' That is too weak to teach much.' * (stats.strength() < MIN_STRENGTH)
-        print(f'{subject}, {stats}.{advice}', flush=True)
+        echo(f'{subject}, {stats}.{advice}')
 
 
 def _report(result: 'LabellingResult', output: Path) -> None:
     for path in result.removed:
-        print(f'Removed the damaged {path}.')
-    print(f'Wrote {result.written:,} label maps to {output}; {result.skipped:,} were there.')
+        echo(f'Removed the damaged {path}.')
+    echo(f'Wrote {result.written:,} label maps to {output}; {result.skipped:,} were there.')
     _print_stats('In the new maps', result.stats)
     if result.unreadable:
-        print(f'{len(result.unreadable):,} images have no map:', file=sys.stderr)
-        print(*result.unreadable, sep='\n', file=sys.stderr)
+        echo(f'{len(result.unreadable):,} images have no map:', file=sys.stderr)
+        echo(*result.unreadable, sep='\n', file=sys.stderr)
 
 
 def _read_shard(text: str) -> tuple[int, int]:
@@ -187,14 +188,14 @@ def _note_other_classes(teacher: 'Teacher', folders: list[str]) -> None:
     """Warn early if the folders differ from the teacher's classes, which training would refuse."""
     known = set(teacher.classes or ())
     if teacher.classes and (unknown := [name for name in folders if name not in known]):
-        print(
+        echo(
             f"Note: the folder {unknown[0]!r} is not named after one of the teacher's classes "
             f'({", ".join(teacher.classes[:3])}, ...). Training needs the two to have the same '
             'classes; for classes of your own, train a teacher on them first.',
             file=sys.stderr,
         )
     elif 1 < len(folders) < len(known):
-        print(
+        echo(
             f"Note: the folders are {len(folders):,} of the teacher's {len(known):,} classes. To "
             'train a model of only those, give the image folder as --subset.',
             file=sys.stderr,

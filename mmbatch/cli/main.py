@@ -19,6 +19,7 @@ from pathlib import Path
 import mmbatch
 from mmbatch.errors import InputError
 from mmbatch.patching import replaced
+from mmbatch.terminal import echo, printable_logs
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parser.parse_args(argv or ['--help'])
     try:
         # On a full disk, each line of the log would print a traceback.
-        with replaced(logging, 'raiseExceptions', False):
+        with replaced(logging, 'raiseExceptions', False), printable_logs():
             return command.run(args)
     except KeyboardInterrupt:
         return 130
@@ -49,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = _user_message(error)
         if message is None or os.environ.get('MMBATCH_TRACEBACK'):
             raise
-        print(f'mmbatch {args.command}: error: {message}', file=sys.stderr)
+        echo(f'mmbatch {args.command}: error: {message}', file=sys.stderr)
         return 1
 
 

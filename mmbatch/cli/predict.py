@@ -16,6 +16,7 @@ from mmbatch.cli._arguments import (
     read_device,
 )
 from mmbatch.errors import InputError, check_int
+from mmbatch.terminal import echo, printable_line
 
 _MONTH = (
     'jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?'
@@ -52,19 +53,20 @@ def run(args: argparse.Namespace) -> int:
     with _output(args.out) as file:
         classifier = read_classifier(args)
         classifier.model.to(device)
-        names = [as_text(name) for name in classifier.classes]
+        shown = printable_line if file.isatty() else str  # A file keeps the exact names.
+        names = [shown(as_text(name)) for name in classifier.classes]
         top_k = min(top_k, len(names))
         table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator='\n')
         others = (f'{head}_{k}' for k in range(2, top_k + 1) for head in ('class', 'score'))
         table.writerow(['file', 'class', 'score', *others])
         for path, scores in predict(classifier, paths, batch_size, workers, unreadable.append):
-            row: list[str | float] = [as_text(path)]
+            row: list[str | float] = [shown(as_text(path))]
             for label in scores.argsort(descending=True, stable=True)[:top_k].tolist():
                 row += [names[label], round(float(scores[label]), 6)]
             table.writerow(row)
     if unreadable:
-        print(f'{len(unreadable):,} of {len(paths):,} images have no row:', file=sys.stderr)
-        print(*unreadable, sep='\n', file=sys.stderr)
+        echo(f'{len(unreadable):,} of {len(paths):,} images have no row:', file=sys.stderr)
+        echo(*unreadable, sep='\n', file=sys.stderr)
     return 1 if unreadable else 0
 
 

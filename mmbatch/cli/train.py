@@ -85,7 +85,9 @@ def _scale_learning_rate(cfg: 'Config') -> None:
 def _resume(cfg: 'Config', checkpoint: str) -> None:
     from mmbatch.engine.checkpoint.manager import POINTER
     from mmbatch.engine.launcher import work_dir_of
+    from mmbatch.storage.folder_lock import wait_for_stopping_holder
 
+    wait_for_stopping_holder(work_dir_of(cfg))  # It may be saving the run's first checkpoint.
     if checkpoint != 'auto':
         cfg.resume, cfg.load_from = True, checkpoint
     # A job that always says --resume must still start from the config's load_from the first time.

@@ -1,6 +1,7 @@
 """Runs a config from Python, as the commands do: ``train(load_config(path))``."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +57,7 @@ def train(cfg: Config) -> Runner:
     check_host(cfg)
     if KEY not in cfg:  # Otherwise these paths are about to be replaced.
         check_data(cfg, *TRAINING_DATA)
-    with explain_errors():
-        runner = build_runner(cfg)
+    with explain_errors(), _owning_work_dir(cfg) as runner:
         runner.register_hook(TrainChecks())
         with use_runner(runner):
             runner.train()
@@ -177,6 +177,35 @@ def build_runner(cfg: Config, trains: bool = True) -> Runner:
         # its checkpoint, as Runner.val does, before the loop is built.
         use_safe_checkpoint_hooks(runner)
     return runner
+
+
+@contextmanager
+def _owning_work_dir(cfg: Config) -> Iterator[Runner]:
+    """Build a Runner to train, whose work folder is locked from before it writes there."""
+    from mmbatch.engine.checkpoint.folders import explain_deleted_work_dir, lock_work_dir
+    from mmbatch.engine.checkpoint.hook import use_safe_checkpoint_hooks
+    from mmbatch.engine.checkpoint.manager import forget_last_checkpoint
+
+    locks, setup_env = [], Runner.setup_env
+
+    def setup_env_and_lock(runner: Runner, env_cfg: dict[str, object]) -> None:
+        setup_env(runner, env_cfg)  # This joins the ranks, so that all of them can be refused.
+        locks.append(lock_work_dir(runner.work_dir))
+
+    with ExitStack() as on_exit:
+        on_exit.callback(locks.clear)
+        with replaced(Runner, 'setup_env', setup_env_and_lock):
+            runner = build_runner(cfg)
+        if isinstance(runner, Runner):
+            manager = use_safe_checkpoint_hooks(runner).manager
+            on_exit.callback(manager.unlock)
+            manager.start_run(runner)
+        else:  # FlexibleRunner joins the ranks in its own way.
+            locks.append(lock_work_dir(runner.work_dir))
+            if not cfg.get('resume') and runner.rank == 0:
+                forget_last_checkpoint(runner)
+        with explain_deleted_work_dir(runner):
+            yield runner
 
 
 def _keeping_saved_config(cfg: Config, trains: bool) -> AbstractContextManager[object]:

@@ -152,3 +152,25 @@ def test_the_figure_of_the_manual_can_be_made_again(capsys, monkeypatch):
     assert 'The run repeats ImageFolder(night) 566 times' in capsys.readouterr().out
     made, kept = cv2.imread('made.png'), cv2.imread(str(ROOT / 'docs/images/inspect.png'))
     assert made.mean((0, 1)) == pytest.approx(kept.mean((0, 1)), abs=1)
+
+
+def test_a_million_epochs_are_refused_at_once(capsys):
+    assert main(['inspect', 'run.py', '--cfg-options', 'train_cfg.max_epochs=1000000']) == 1
+    assert 'follows up to 50,000 epochs' in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings('ignore:Glyph')
+def test_escape_codes_in_names_are_shown_as_text(tmp_path, capsys):
+    name = 'a\x1b[2J\x9b1m'
+    for source in SOURCES:
+        write_image(tmp_path / source / name / 'b.png')
+    (tmp_path / SOURCES[0] / name / 'damaged.png').write_bytes(b'no image')
+    logging = '__import__("mmengine").print_log(chr(27) + "[2J", "current")'
+    (tmp_path / 'logs.py').write_text(f'{logging}\nraise ValueError(chr(27) + "[2J")')
+    for command in ('inspect run.py', 'check run.py', 'train logs.py'):
+        main(command.split())
+        printed = ''.join(capsys.readouterr())
+        assert r'\x1b[2J' in printed and '\x1b[2J' not in printed and '\x9b' not in printed
+    assert main(['inspect', 'run.py', '--json']) == 0
+    printed = capsys.readouterr().out
+    assert '\x9b' not in printed and name in [row['name'] for row in json.loads(printed)['classes']]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mmbatch.datasets.sources.names import listed, name_key
+from mmbatch.terminal import printable_line
 
 if TYPE_CHECKING:
     from mmbatch.datasets.sources.catalog import Catalog
@@ -48,7 +49,7 @@ def name_tables(catalog: 'Catalog', splits: Sequence[str]) -> list[NameTable]:
 
 
 def _class_table(catalog: 'Catalog', sources: dict[str, list[str]], splits: list[str]) -> NameTable:
-    names = ['(images)', *map(_printable, catalog.classes)]
+    names = ['(images)', *map(printable_line, catalog.classes)]
     header, columns = ['Class'], []
     notes: list[str] = []
     for source, own in sources.items():
@@ -117,7 +118,7 @@ def _keypoint_table(catalog: 'Catalog', sources: dict[str, list[str]]) -> NameTa
             notes.append(f'{source} drops the keypoints {listed(dropped, len(dropped))}.')
     if any('-' in column for column in columns):
         notes.insert(0, '-: the source lacks this keypoint, so it gets no loss there.')
-    shown = list(map(_printable, skeleton.names))
+    shown = list(map(printable_line, skeleton.names))
     flips = ['' if i == other else shown[other] for i, other in enumerate(skeleton.flip_indices)]
     sigmas = [f'{sigma:.3g}' for sigma in skeleton.sigmas]
     return NameTable(
@@ -126,8 +127,3 @@ def _keypoint_table(catalog: 'Catalog', sources: dict[str, list[str]]) -> NameTa
         [list(row) for row in zip(shown, *columns, flips, sigmas, strict=True)],
         notes,
     )
-
-
-def _printable(text: str) -> str:
-    """Spell out control characters, so that a name can't command the terminal."""
-    return ''.join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -16,7 +16,7 @@ from typing import Any, TypedDict
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.logging import MessageHub
 from mmengine.optim import BaseOptimWrapper
-from mmengine.runner import Runner
+from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmengine.visualization import Visualizer
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
@@ -64,7 +64,19 @@ class SavedObject(TypedDict):
     switched: list[str]
 
 
-class SavedAttributes(TypedDict):
+class SavedPipeline(TypedDict, total=False):
+    """The part of ``SavedAttributes`` that older checkpoints lack.
+
+    Attributes:
+        transforms: The class of each transform, in the order of the names ``pipeline.N``.
+        has_workers: Whether the transforms ran in worker processes.
+    """
+
+    transforms: list[str]
+    has_workers: bool
+
+
+class SavedAttributes(SavedPipeline):
     """One rank's entry in a checkpoint's ``memory``.
 
     Attributes:
@@ -98,6 +110,7 @@ class AttributeTracker:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._baselines: dict[str, _Baseline] = {}
+        self._in_workers: dict[str, _Baseline] = {}
 
     @contextmanager
     def watch_train_start(self) -> Iterator[None]:
@@ -112,12 +125,11 @@ class AttributeTracker:
     @contextmanager
     def watch_epoch_start(self) -> Iterator[None]:
         """Wrap calls of ``before_train_epoch``, and record the changes, which a resume replays."""
-        if not (self._baselines and hooks_to_replay(self._runner)):
-            yield
-            return
-        before = self._snapshot()
+        is_replayed = bool(self._baselines and hooks_to_replay(self._runner))
+        before = self._snapshot() if is_replayed else {}
         yield
-        after = self._snapshot()
+        self._record_workers_copy()
+        after = self._snapshot() if is_replayed else {}
         for name in before.keys() - after.keys():
             self._baselines.pop(name, None)
         for name, now in after.items():
@@ -154,7 +166,15 @@ class AttributeTracker:
                 if _runs_after_saving(runner, obj):
                     lost.append(f"{name}'s last call, as its priority is below CheckpointHook's")
         setup, stopped = _setup_digest(runner), bool(runner.train_loop.stop_training)
-        return SavedAttributes(kept=kept, lost=lost, undone=undone, setup=setup, stopped=stopped)
+        return SavedAttributes(
+            kept=kept,
+            lost=lost + self._unseen_by_workers(),
+            undone=undone,
+            setup=setup,
+            stopped=stopped,
+            transforms=[type(one).__name__ for one in _transforms(runner).values()],
+            has_workers=runner.train_dataloader.num_workers > 0,
+        )
 
     def restore(self, ranks: list[SavedAttributes] | None) -> None:
         """Restore this rank's attributes, and log what can't be restored.
@@ -172,11 +192,23 @@ class AttributeTracker:
             same_setup = ranks[0]['setup'] == _setup_digest(runner)
             runner.train_loop.stop_training = ranks[0]['stopped'] and same_setup
             undone = any(rank['undone'] for rank in ranks)
-            for name, saved in local['kept'].items():
+            moved = _present_names(local.get('transforms', []), _transforms(runner))
+            has_workers = runner.train_dataloader.num_workers > 0
+            for saved_name, saved in local['kept'].items():
+                name = moved.get(saved_name, saved_name)
                 baseline = self._baselines.get(name)
-                if name in objects and baseline and baseline.class_name == saved['kind']:
-                    skipped = _restore_object(objects[name], baseline, saved, same_setup, undone)
-                    lost += [f'{_display_name(name, objects[name])}.{key}' for key in skipped]
+                if not (name in objects and baseline and baseline.class_name == saved['kind']):
+                    keys = ', '.join(saved['values'])
+                    lost.append(
+                        f'{keys} of {saved_name} ({saved["kind"]}), which has moved or gone'
+                    )
+                    continue
+                skipped = _restore_object(objects[name], baseline, saved, same_setup, undone)
+                shown = _display_name(name, objects[name])
+                lost += [f'{shown}.{key}' for key in skipped]
+                if saved_name in moved and local['has_workers'] != has_workers:
+                    lost.append(f'when changes to {shown} apply, which depends on having workers')
+            self._record_workers_copy()
         else:
             lost += [
                 f'whatever {_display_name(name, obj)} remembered, which this checkpoint lacks'
@@ -188,11 +220,49 @@ class AttributeTracker:
             runner.logger.warning(f'The resume may not be exact. It does not restore:{listed}')
 
     def _snapshot(self) -> dict[str, _Baseline]:
-        baselines = {}
-        for name, obj in find_stateful_objects(self._runner).items():
-            stamps = {key: stamp(value) for key, value in state_attributes(obj).items()}
-            baselines[name] = _Baseline(type(obj).__name__, stamps, stamps)
-        return baselines
+        return _baselines_of(find_stateful_objects(self._runner))
+
+    def _record_workers_copy(self) -> None:
+        """Record the transforms if workers are about to start, as those get a copy of them."""
+        loader = self._runner.train_dataloader
+        if self._baselines and loader.num_workers and loader._iterator is None:
+            self._in_workers = _baselines_of(_transforms(self._runner))
+
+    def _unseen_by_workers(self) -> list[str]:
+        """Describe the changes that the running workers lack, and a resume's workers will have."""
+        loop, loader = self._runner.train_loop, self._runner.train_dataloader
+        is_between_epochs = isinstance(loop, EpochBasedTrainLoop) and (
+            loader.position[1] in (0, len(loader))
+        )
+        if not self._in_workers or (is_between_epochs and loader._iterator is None):
+            return []
+        return [
+            f'the earlier value of {name} ({now.class_name}).{key}, which the workers still used'
+            for name, now in _baselines_of(_transforms(self._runner)).items()
+            if (copied := self._in_workers.get(name)) and copied.class_name == now.class_name
+            for key in changed_names(copied.started, now.started)
+        ]
+
+
+def _baselines_of(objects: dict[str, object]) -> dict[str, _Baseline]:
+    baselines = {}
+    for name, obj in objects.items():
+        stamps = {key: stamp(value) for key, value in state_attributes(obj).items()}
+        baselines[name] = _Baseline(type(obj).__name__, stamps, stamps)
+    return baselines
+
+
+def _present_names(saved_classes: list[str], present: dict[str, object]) -> dict[str, str]:
+    """Return each saved transform's name in the present pipeline, or '' if that is unclear.
+
+    Transforms of one class are matched in their order, unless their number has changed.
+    """
+    names = {}
+    for class_name in set(saved_classes):
+        old = [f'pipeline.{at}' for at, saved in enumerate(saved_classes) if saved == class_name]
+        new = [name for name, one in present.items() if type(one).__name__ == class_name]
+        names |= dict(zip(old, new if len(new) == len(old) else [''] * len(old), strict=True))
+    return names
 
 
 def _pack_changes(obj: Any, baseline: _Baseline) -> tuple[dict[str, object], list[str], list[str]]:
@@ -314,8 +384,12 @@ def find_stateful_objects(runner: Runner) -> dict[str, object]:
         found[name if seen[name] == 1 else f'{name} {seen[name]}'] = hook
     model = unwrapped_model(runner)
     found |= dict(model.named_modules(prefix='model')) | dict(model.named_parameters('model'))
+    return found | _transforms(runner)
+
+
+def _transforms(runner: Runner) -> dict[str, object]:
     transforms = with_nested(pipeline_transforms(runner.train_dataloader.dataset))
-    return found | {f'pipeline.{number}': transform for number, transform in enumerate(transforms)}
+    return {f'pipeline.{number}': transform for number, transform in enumerate(transforms)}
 
 
 def state_attributes(obj: object) -> dict[str, object]:

@@ -18,14 +18,15 @@ from typing import Any
 
 from mmengine import dist
 from mmengine.fileio import LocalBackend, get_file_backend
-from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner
 
 from mmbatch.distributed import on_rank_0
+from mmbatch.engine.checkpoint.folders import lock_work_dir, output_folders, take_out_dir
 from mmbatch.engine.checkpoint.reading import read_checkpoint
 from mmbatch.errors import InputError
-from mmbatch.hosts.mmengine.runner import is_resuming
+from mmbatch.hosts.mmengine.runner import has_train_loop, is_resuming
 from mmbatch.storage.atomic import atomic_write
+from mmbatch.storage.folder_lock import FolderLock
 
 #: The file that holds the path of the last checkpoint.
 POINTER = 'last_checkpoint'
@@ -61,11 +62,13 @@ class CheckpointIndex:
     Attributes:
         entries: The run's checkpoints, the oldest first.
         last: The path that ``read`` found in ``last_checkpoint``, or None without that file.
+        written_in: The path that the work folder had when the index was written.
     """
 
     work_dir: str
     entries: list[Entry]
     last: str | None = None
+    written_in: str = ''
 
     @classmethod
     def read(cls, work_dir: str) -> 'CheckpointIndex':
@@ -83,7 +86,7 @@ class CheckpointIndex:
         with suppress(FileNotFoundError):
             text = os.fsdecode(Path(work_dir, POINTER).read_bytes()).strip().strip('\0')
             last = text and moved(absolute(text))
-        return cls(work_dir, [replace(e, path=moved(e.path)) for e in entries], last)
+        return cls(work_dir, [replace(e, path=moved(e.path)) for e in entries], last, old_dir)
 
     def write(self) -> None:
         stored = {'work_dir': self.work_dir, 'checkpoints': list(map(asdict, self.entries))}
@@ -135,10 +138,38 @@ class CheckpointManager:
         self._resumed_path: str | None = None
         self._resumed_is_indexed = False
         self._loaded_meta: dict[str, object] = {}
+        self._locks: list[FolderLock | None] = []
+        self._has_chosen = self._has_started = False
+
+    def start_run(self, runner: Runner) -> None:
+        """Lock the run's folders, and make it the run that a bare ``--resume`` continues there.
+
+        All ranks must call this. A second call does nothing, unless ``unlock`` came between.
+        """
+        if not self._locks:
+            self._locks.append(lock_work_dir(runner.work_dir))
+        if not self._has_started:
+            try:
+                self.choose_checkpoint(runner)
+                failure = f"Can't start the run in {runner.work_dir}: {{}}."
+                on_rank_0(lambda: self._start(runner), failure)
+            except BaseException:
+                self.unlock()
+                raise
+            self._has_started = True
+
+    def announce_stop(self) -> None:
+        """Let the next job wait for this run's last save, where it would be refused."""
+        for lock in filter(None, self._locks):
+            lock.name_holder(is_stopping=True)
+
+    def unlock(self) -> None:
+        self._locks.clear()
 
     def choose_checkpoint(self, runner: Runner) -> None:
         """Tell a resuming Runner which file to load. All ranks call this before it loads one."""
-        if is_resuming(runner) and not runner._has_loaded:
+        if is_resuming(runner) and not runner._has_loaded and not self._has_chosen:
+            self._has_chosen = True
             failure = f"Can't resume in {runner.work_dir}: {{}}."
             path = on_rank_0(lambda: self._choose(runner, runner._load_from), failure)
             runner._load_from = self._resumed_path = path
@@ -195,7 +226,8 @@ class CheckpointManager:
             index.point_to(path)
 
     def _choose(self, runner: Runner, requested: str | None) -> str | None:
-        stored, folders = CheckpointIndex.read(runner.work_dir), _output_folders(runner)
+        stored = CheckpointIndex.read(runner.work_dir)
+        folders = list(output_folders(runner)) or [runner.work_dir]
         path = requested
         if path is None:
             if stored.last is None:
@@ -211,21 +243,39 @@ class CheckpointManager:
         if entries is None and Path(absolute(path)).is_file():
             entries = [Entry(absolute(path), digest_of(absolute(path)), '')]
         self.index.entries = entries or []
-        if requested is None:
-            if self._resumed_is_indexed:
-                self.index.write()
-            self.index.point_to(path)
         return path
 
+    def _start(self, runner: Runner) -> None:
+        work_dir, folders = runner.work_dir, output_folders(runner)
+        stored = CheckpointIndex.read(work_dir)
+        resumed = self._resumed_path and absolute(self._resumed_path)
+        for folder, hook in folders.items():
+            if folder != work_dir:
+                is_resumed = bool(resumed and is_inside(resumed, folder))
+                lock = take_out_dir(folder, hook, work_dir, stored.written_in, is_resumed)
+                self._locks.append(lock)
+        if not self._locks[0]:
+            runner.logger.info(f"{work_dir} can't be locked, so a second job is not kept out.")
+        if resumed and ('://' in resumed or digest_of(resumed)):
+            # The run's own files that no index lists are found by `adopt`, also after a kill.
+            is_own = any(is_inside(resumed, folder) for folder in [work_dir, *folders])
+            is_listed = self._resumed_is_indexed or not is_own
+            (self.index if is_listed else CheckpointIndex(work_dir, [])).write()
+            self.index.point_to(resumed)
+        # A script may have called Runner.resume. Reading runner.iter would build a missing loop.
+        elif not resumed and not (has_train_loop(runner) and runner.iter):
+            forget_last_checkpoint(runner)
 
-def _output_folders(runner: Runner) -> list[str]:
-    """Return the folders where the hooks will save. Hooks know these only when training begins."""
-    work_dir, folders = runner.work_dir, []
-    for hook in runner.hooks:
-        if isinstance(hook, CheckpointHook):
-            is_default = hook.out_dir in (None, work_dir)
-            folders.append(work_dir if is_default else f'{hook.out_dir}/{Path(work_dir).name}')
-    return folders or [work_dir]
+
+def forget_last_checkpoint(runner: Runner) -> None:
+    """Keep a bare ``--resume`` of a new run from taking the folder's earlier run."""
+    stored = CheckpointIndex.read(runner.work_dir)
+    Path(runner.work_dir, POINTER).unlink(missing_ok=True)
+    if last := stored.last or next((e.path for e in stored.entries[::-1] if e.series != BEST), ''):
+        runner.logger.warning(
+            "This run starts from its beginning, and may overwrite the checkpoints of the folder's "
+            f'earlier run. To go on with that run, stop this one and use --resume {last}'
+        )
 
 
 def _find_newest(index: CheckpointIndex, folders: list[str]) -> tuple[str, bool]:

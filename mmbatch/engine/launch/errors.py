@@ -43,6 +43,15 @@ def _explain(error: Exception) -> InputError | None:
         return broken_import(importing['self'].scope, error)
     if loading := mmengine_locals.get(('checkpoint', 'load_checkpoint')):
         return _bad_checkpoint(loading['filename'], error)
+    if isinstance(error, RuntimeError) and ('ema_hook', 'after_load_checkpoint') in mmengine_locals:
+        return InputError(
+            f"The checkpoint's moving average doesn't fit the model: {last_line.strip()} Use the "
+            'code and the config that saved it.'
+        )
+    if isinstance(error, OSError) and ('path', 'mkdir_or_exist') in mmengine_locals:
+        return InputError(
+            f"Can't make the folder {error.filename}: {error.strerror}. Give another --work-dir."
+        )
     if isinstance(error, FileNotFoundError):
         # An error from a loader's worker has the worker's whole traceback in its message.
         reason = last_line.removeprefix('FileNotFoundError: ')

@@ -1,11 +1,11 @@
 """Prints the results of ``inspect`` and ``check`` as tables.
 
-Users' text is shown literally, without rich's markup.
+Users' text is shown literally, without rich's markup or escape codes.
 """
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich import box
 from rich.console import Console
@@ -24,6 +24,7 @@ from mmbatch.report.formatting import (
     share_changes,
     step_headline,
 )
+from mmbatch.terminal import printable, printable_line
 
 _MAX_STAGES, _MAX_CLASSES, _MAX_SCALES = 6, 12, 30
 _RUNS = {'stock': 'Stock', 'swapped': 'Swapped', 'cached': 'And cached'}
@@ -174,8 +175,8 @@ def _print_scales(console: Console, summary: Values) -> None:
 def _print_findings(console: Console, findings: Iterable[Values]) -> None:
     for finding in findings:
         style = 'bold yellow' if finding['level'] == 'warning' else 'bold'
-        text = Text.assemble('\n', (f'{finding["level"].title()}: ', style), finding['text'])
-        console.print(text)
+        text = Text.assemble('\n', (f'{finding["level"].title()}: ', style))
+        console.print(text + printable(finding['text']))
 
 
 def print_profile(report: Values) -> None:
@@ -278,8 +279,13 @@ def print_filled(counts: Sequence[Values], damaged: Sequence[str]) -> None:
         console.print('\n'.join(damaged[:_MAX_EXAMPLES]))
 
 
+class _PlainConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
 def _plain_console() -> Console:
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = _PlainConsole(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:  # In a file or a pipe, no name is broken over lines.
         console.width = 10_000
     return console
@@ -309,9 +315,11 @@ def _print_table(
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in used:
         table.add_column(
-            headers[column], justify='left' if column < left else 'right', overflow='fold'
+            printable_line(headers[column]),
+            justify='left' if column < left else 'right',
+            overflow='fold',
         )
     for row in shown:
-        table.add_row(*(Text(row[column]) for column in used))
-    console.print(Text(f'\n{title}' if title else '', 'bold'))
+        table.add_row(*(Text(printable_line(row[column])) for column in used))
+    console.print(Text(f'\n{printable_line(title)}' if title else '', 'bold'))
     console.print(table)

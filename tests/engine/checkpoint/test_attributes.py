@@ -194,6 +194,49 @@ def test_a_hook_whose_change_is_lost_may_make_it_again(tmp_path):
     assert max(resumed.model.seen[-1]['pixels'])[0] >= 50 and 'pipeline.0' in unrestored(resumed)
 
 
+@HOOKS.register_module()
+class ShiftLast(Hook):
+    def after_train_iter(self, runner, **_):
+        if runner.iter == 5:
+            runner.train_dataloader.dataset.datasets[0].pipeline.transforms[-1].shift = 2
+
+
+@TRANSFORMS.register_module()
+class Unchanged:
+    def __call__(self, results):
+        return results
+
+
+@pytest.mark.parametrize('inserted', ['Unchanged', 'Noise'])
+def test_a_changed_transform_is_found_after_another_is_inserted_or_it_is_named(tmp_path, inserted):
+    """Every release must pass this on the stored file as it is: step 7 of ``whole``."""
+    whole = train(with_hooks(tmp_path, dict(type='ShiftLast')))
+    config = with_hooks(tmp_path, dict(type='ShiftLast'))
+    config.train_dataloader.dataset.datasets[0].pipeline.insert(0, dict(type=inserted))
+    resumed = train(config, STORED / 'transforms-v1.pth')
+    if inserted == 'Noise':
+        assert 'shift of pipeline.0 (Noise), which has moved' in unrestored(resumed)
+        assert resumed.train_dataloader.dataset.datasets[0].pipeline.transforms[0].shift == 0
+    else:
+        pixels = [[step['pixels'] for step in one.model.seen[-8:]] for one in (resumed, whole)]
+        assert pixels[0] == pixels[1] and 'pipeline' not in unrestored(resumed)
+
+
+@pytest.mark.parametrize('persistent', [False, True])
+def test_a_change_that_the_workers_had_not_seen_is_named(tmp_path, persistent):
+    options = {LOADER + 'num_workers': 1, LOADER + 'persistent_workers': persistent}
+    config = with_hooks(tmp_path, dict(type='ShiftLast'), **options)
+    whole = train(config)
+    config.merge_from_dict(NO_SAVES)
+    assert '(Noise).shift, which the workers' in unrestored(train(config, tmp_path / 'iter_7.pth'))
+    config.work_dir = str(tmp_path / 'later')
+    later = train(config, tmp_path / 'iter_12.pth')
+    assert ('workers' in unrestored(later)) == persistent
+    assert (later.model.seen == whole.model.seen[12:]) != persistent
+    if not persistent:
+        assert 'having workers' in unrestored(train(config, STORED / 'transforms-v1.pth'))
+
+
 def test_a_checkpoint_without_attributes_names_the_hooks_that_may_have_had_state(tmp_path):
     train(with_hooks(tmp_path, dict(type='Anneal')))
     as_released(tmp_path / 'iter_13.pth')
