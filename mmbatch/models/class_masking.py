@@ -85,7 +85,7 @@ class ClassMasking:
         self._class_count, rule = head.num_classes, _rule_of(head)
         masks = {
             'maps': self._mask_maps,
-            'objectness': self._mask_maps_and_objectness,
+            'objectness': self._mask_objectness,
             'queries': self._mask_queries,
             'encoder': self._mask_queries,
             'rows': self._mask_rows,
@@ -134,12 +134,12 @@ class ClassMasking:
         levels = [rule(x.unflatten(1, (-1, channels)), mask, 2).flatten(1, 2) for x in output[0]]
         return levels, *output[1:]
 
-    def _mask_maps_and_objectness(
-        self, output: tuple[Any, ...], mask: Tensor, rule: Rule
-    ) -> tuple[Any, ...]:
+    @staticmethod
+    def _mask_objectness(output: tuple[Any, ...], mask: Tensor, rule: Rule) -> tuple[Any, ...]:
+        """The class logits stay as they are, because only labelled objects have a class loss."""
         levels = zip(output[2], output[0], strict=True)
         objectness = [mask_objectness(*level, mask[:, :, None, None], 1) for level in levels]
-        return *self._mask_maps(output[:2], mask, rule), objectness
+        return *output[:2], objectness
 
     @staticmethod
     def _mask_queries(output: tuple[Any, ...], mask: Tensor, rule: Rule) -> tuple[Any, ...]:

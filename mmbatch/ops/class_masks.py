@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmbatch.ops.devices import at_least_float32
 
-_SIGMOID_SHIFT, _SOFTMAX_OFF, _TINY = 1024.0, -1e4, 1e-12
+_SIGMOID_SHIFT, _SIGMOID_OFF, _SOFTMAX_OFF, _TINY = 1024.0, -20.0, -1e4, 1e-12
 
 
 def mask_sigmoid(logits: Tensor, mask: Tensor, dim: int) -> Tensor:
@@ -28,7 +28,9 @@ def unmask_objects(logits: Tensor, labels: Tensor) -> Tensor:
     would give each object a second box for every class that the object's source doesn't label.
     """
     is_object = (labels >= 0) & (labels < logits.shape[1])
-    return logits + _SIGMOID_SHIFT * ((logits < -_SIGMOID_SHIFT / 2) & is_object[:, None])
+    # A constant, because a focal loss with a power below 1 has no gradient at a score of 0.
+    restored = torch.where(is_object[:, None], logits + _SIGMOID_SHIFT, _SIGMOID_OFF)
+    return torch.where(logits < -_SIGMOID_SHIFT / 2, restored, logits)
 
 
 def mask_softmax(logits: Tensor, mask: Tensor, dim: int) -> Tensor:

@@ -11,6 +11,7 @@ from mmengine.registry import MODELS, DefaultScope
 from mmengine.structures import InstanceData
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_flatten
 
 from mmbatch import compat
 from mmbatch.datasets.unlabelled import UNLABELLED_CLASSES
@@ -149,13 +150,19 @@ def batch(*unlabelled, with_masks=False):
     return dict(inputs=images, data_samples=samples)
 
 
+def without_objects(data):
+    for sample in data['data_samples']:
+        sample.gt_instances = sample.gt_instances[:0]
+    return data
+
+
 def loss_of(model, data):
     torch.manual_seed(0)
     return model.parse_losses(model(**data, mode='loss'))[0]
 
 
 def logit_gradients(model, layers, data):
-    """For each call of a class layer, the summed size of its gradients: (images, classes)."""
+    """For each call of a class layer, how many logits get a gradient: (images, classes)."""
     calls, rois, count = [], [], len(data['inputs'])
 
     def record(layer, args, logits):
@@ -170,7 +177,8 @@ def logit_gradients(model, layers, data):
     with ClassMasking(model).step():
         loss_of(model, data).backward()
     for logits, images in calls:
-        size = logits.grad.abs()
+        assert logits.grad.isfinite().all()
+        size = (logits.grad != 0).float()
         if images is not None:
             yield torch.zeros(count, CLASSES + 1).index_add(0, images, size)[:, :CLASSES]
         elif hasattr(model, 'decoder'):
@@ -180,15 +188,28 @@ def logit_gradients(model, layers, data):
             yield size.sum((2, 3)).view(count, -1, channels).sum(1)[:, :CLASSES]
 
 
-@pytest.mark.parametrize('name', DETECTORS)
-def test_a_class_gets_no_gradient_on_just_the_images_that_leave_it_unlabelled(name):
-    data = batch([0], [2], [], [0, 2], with_masks='rtmdet_l' not in name)
-    sizes = list(logit_gradients(build(name), DETECTORS[name], data))
-    expected = torch.tensor([[0, 1, 1], [1, 1, 0], [1, 1, 1], [0, 1, 0]], dtype=torch.bool)
-    assert all(size.isfinite().all() for size in sizes)
-    assert torch.equal(sum(sizes) > 0, expected)
-    if name.startswith(('dino', 'cascade')):
-        assert [torch.equal(size > 0, expected) for size in sizes] == [True] * 3
+@pytest.mark.parametrize('name', [name for name in DETECTORS if not name.startswith('yolox')])
+def test_a_class_that_an_image_leaves_unlabelled_gets_a_gradient_at_most_on_its_objects(name):
+    model, data = build(name), batch([0], [2], [], [0, 2], with_masks='rtmdet_l' not in name)
+    objects = []  # How many rows of each call of the loss are a labelled object's.
+    has_sigmoids = bool(ClassMasking(model)._sigmoid_losses) and not name.startswith('centernet')
+    if has_sigmoids:
+        model.bbox_head.loss_cls.register_forward_pre_hook(
+            lambda _, args: objects.append((tree_flatten(args[1])[0][0] < CLASSES).sum())
+        )
+    counts = list(logit_gradients(model, DETECTORS[name], data))
+    masked = torch.tensor([[1, 0, 0], [0, 0, 1], [0, 0, 0], [1, 0, 1]], dtype=torch.bool)
+    for count in [sum(counts), *(counts if name.startswith(('dino', 'cascade')) else [])]:
+        assert count[~masked].all()
+        assert (count[masked] > 0).tolist() == [has_sigmoids] * 4
+        assert count[[0, 1, 3], [0, 2, 0]].sum() <= sum(objects)
+        assert (count < count[:, 1:2])[masked].all()
+
+
+def test_an_image_without_objects_teaches_nothing_about_its_unlabelled_class():
+    model = build('retinanet/retinanet_r50_fpn_1x_coco', loss_cls=dict(type='FocalLoss', gamma=0.5))
+    counts = sum(logit_gradients(model, 'retina_cls', without_objects(batch([0], [2]))))
+    assert (counts > 0).tolist() == [[False, True, True], [True, True, False]]
 
 
 @pytest.mark.parametrize('family', ['rtmdet/rtmdet_l', 'yolox', 'faster_rcnn'])
@@ -213,7 +234,8 @@ def test_the_mask_reaches_a_model_inside_distributed_data_parallel(tmp_path):
     try:
         wrapped = nn.parallel.DistributedDataParallel(model)
         with ClassMasking(model).step():
-            model.parse_losses(wrapped(**batch([0], [0]), mode='loss'))[0].backward()
+            losses = wrapped(**without_objects(batch([0], [0])), mode='loss')
+            model.parse_losses(losses)[0].backward()
     finally:
         torch.distributed.destroy_process_group()
     assert model.bbox_head.atss_cls.bias.grad.bool().tolist() == [False, True, True]
@@ -224,13 +246,16 @@ def test_yolox_does_not_learn_that_an_unlabelled_object_is_no_object():
         model = build('yolox/yolox_s_8xb8-300e_coco')
         for layer in model.bbox_head.multi_level_conv_cls:
             layer.bias.data = torch.tensor([12.0, -12, -12])  # It sees class 0 everywhere.
-        data = batch(unlabelled)
-        data['data_samples'][0].gt_instances = data['data_samples'][0].gt_instances[:0]
         with ClassMasking(model).step():
-            loss_of(model, data).backward()
+            loss_of(model, without_objects(batch(unlabelled))).backward()
         return model.bbox_head.multi_level_conv_obj[0].bias.grad.item()
 
     assert 0 < 1000 * objectness_gradient([0]) < objectness_gradient([2])
+
+
+def test_yolox_learns_that_a_labelled_object_is_of_no_other_class():
+    name = 'yolox/yolox_s_8xb8-300e_coco'
+    assert sum(logit_gradients(build(name), DETECTORS[name], batch([0], [2]))).all()
 
 
 def test_an_unsupported_head_or_option_is_refused_by_name():

@@ -150,7 +150,8 @@ def use_safe_checkpoint_hooks(runner: Runner) -> SaveAndRestoreHook:
 
 
 def save_now(runner: Runner) -> str:
-    """Save a checkpoint after the step that has just ended, and return its path."""
+    """Save a checkpoint before the run stops, and return its path."""
+    _saver(runner).manager.announce_stop()
     hooks = [hook for hook in runner.hooks if isinstance(hook, CheckpointHook)]
     name = _name_at_stop(runner)
     # Prefer a hook that has just saved this file, and then one whose max_keep_ckpts counts it.

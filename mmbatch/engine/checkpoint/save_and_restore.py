@@ -7,7 +7,8 @@ A resume has four stages. ``Runner.train`` fixes their order, so no hook priorit
 
 1. ``SaveAndRestoreHook.before_run`` chooses the file.
 2. ``SaveAndRestoreHook.after_load_checkpoint`` keeps the ``mmbatch`` state for stage 4. It also
-   removes the scheduler state that no longer fits the config, before MMEngine can load it.
+   refuses weights that don't fit the model, and removes the scheduler state that no longer fits
+   the config, before MMEngine can load them.
 3. MMEngine's ``Runner.resume`` loads the weights, the epoch and iteration numbers, the optimiser
    and the schedulers.
 4. The train loop calls ``SaveAndRestoreHook.restore``, which loads each component in turn.
@@ -31,6 +32,7 @@ from mmbatch.engine.checkpoint.manager import BEST, CheckpointManager, absolute
 from mmbatch.engine.checkpoint.optimizers import consolidated_optimizers, optim_wrappers, zero_shard
 from mmbatch.engine.checkpoint.rank_state import gather_rank_states, restore_rank_state
 from mmbatch.engine.checkpoint.replay import preserve_training_state
+from mmbatch.engine.checkpoint.weights import check_resumed_weights
 from mmbatch.errors import InputError
 from mmbatch.hosts.mmengine.checkpoints import move_step_counts_to_cpu
 from mmbatch.hosts.mmengine.runner import is_resuming, unwrapped_model
@@ -213,6 +215,7 @@ class SaveAndRestoreHook(Hook):
         self.manager.record_loaded(checkpoint)
         self._loaded = _state_of(checkpoint)
         if self.loop and not self.loop.has_begun and is_resuming(runner):
+            check_resumed_weights(unwrapped_model(runner), checkpoint)
             self.loop.schedules.fit_checkpoint(checkpoint, self._loaded.get('settings'))
 
     def restore(self, loop: PlannedLoop) -> None:
