@@ -203,7 +203,8 @@ class Ranks:
             self._delete(key, f'{key}/done')
 
     def _wait_for(self, key: str) -> bytes:
-        deadline = time.monotonic() + self._store.timeout.total_seconds()
+        timeout = self._store.timeout  # type: ignore[attr-defined]
+        deadline = time.monotonic() + timeout.total_seconds()
         while True:
             try:
                 return self._store.get(key)
@@ -252,4 +253,4 @@ def _connect_again(store: 'distributed.Store') -> 'distributed.Store':
         store = store.underlying_store
     if not isinstance(store, distributed.TCPStore):
         return store
-    return distributed.TCPStore(store.host, store.port, timeout=store.timeout)
+    return distributed.TCPStore(store.host, store.port, timeout=store.timeout)  # type: ignore[attr-defined]

@@ -183,7 +183,7 @@ def _annotations(sources: Sequence[Source], iou_type: IouType) -> Iterator[dict[
             'iscrowd': given.is_crowd[rows].astype(int).tolist(),
         }
         if iou_type == 'segm':
-            columns['segmentation'] = [given.segmentation(row) for row in rows]
+            columns['segmentation'] = [given.segmentation(row) for row in rows.tolist()]
         elif iou_type == 'keypoints':
             points = source.keypoints(rows)
             points = np.where(np.isfinite(points).all(2, keepdims=True), points, 0)

@@ -78,6 +78,7 @@ class CocoMetric(BaseMetric):
     """
 
     default_prefix = 'coco'
+    prefix: str | None
 
     def __init__(
         self,
@@ -98,8 +99,7 @@ class CocoMetric(BaseMetric):
         self.nms_mode = check_choice('nms_mode', nms_mode, NMS_MODES)
         self.nms_thr = check_number('nms_thr', nms_thr)
         # BaseMetric would put the prefix first, but a source's name goes before it.
-        self.name = self.prefix
-        self.prefix = None
+        self.name, self.prefix = self.prefix, None
         self._dataset: Sources | None = None
 
     def set_dataset(self, dataset: object) -> None:
@@ -139,7 +139,7 @@ class CocoMetric(BaseMetric):
         assert self._dataset is not None
         classes = self._dataset.catalog.classes
         sources = [source.source_name for source in self._dataset.datasets]
-        metrics = {}
+        metrics: dict[str, float] = {}
         for iou_type in self.metrics:
             overall, by_source = self._evaluate([each[iou_type] for each in results], iou_type)
             figures = {f'{self.name}/{key}': value for key, value in overall.summary().items()}

@@ -39,7 +39,7 @@ class Fetcher:
         # Without a generator, each pass would draw from torch's global one.
         self._generator = torch.Generator()
         options['generator'] = options.get('generator') or self._generator
-        collate = _Collate(collate_fn)
+        collate: Callable[..., object] = _Collate(collate_fn)
         self._loader = DataLoader(
             dataset, batch_sampler=self._batch_sampler, collate_fn=collate, **options
         )

@@ -193,4 +193,5 @@ def _key_if_tested(key: str, addresses: np.ndarray, dataset: Any) -> str | None:
     if not is_whole or why_untested(dataset, *RECORD_METHODS):
         return None
     # Classes that parse alike share an entry, but may take different labels from a record.
-    return hash_of((key, reachable_functions(type(dataset), RECORD_METHODS, '')[0]))
+    cls: type = type(dataset)
+    return hash_of((key, reachable_functions(cls, RECORD_METHODS, '')[0]))

@@ -266,7 +266,7 @@ def _file_versions(
     files: Sequence[FilePath], backend_args: Mapping[str, object] | None
 ) -> list[tuple[bytes, object]]:
     versions: list[tuple[bytes, object]] = []
-    for path in map(os.fspath, files):
+    for path in [os.fspath(file) for file in files]:
         backend = get_file_backend(path, backend_args=dict(backend_args or {}))
         if type(backend) is LocalBackend:
             versions.append(file_version(path))

@@ -65,7 +65,7 @@ class ReadAhead:
     """
 
     def __init__(self, cache: ImageCache | None, name: str, stamps: RecentStamps | None) -> None:
-        self._cache, self._name, self._stamps = cache, name, stamps and stamps.view()
+        self._cache, self._name, self._stamps = cache, name, stamps.view() if stamps else None
         self._slow_history = self._slow_images_left = 0
         self._changed = threading.Condition()
         self._jobs: dict[str, _Job] = {}

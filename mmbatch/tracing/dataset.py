@@ -183,7 +183,8 @@ def _make_dataset_proxy(
         shortcuts.only_tested_code = False
     if _why_no_proxy(dataset):
         return dataset
-    cls, is_tested = type(dataset), not _why_reading_is_untested(dataset)
+    cls: Any = type(dataset)
+    is_tested = not _why_reading_is_untested(dataset)
     is_mixing = is_tested and has_role(dataset, 'mixing_wrappers')
     returns_lazy, in_tested_wrappers = returns_lazy and is_tested, in_tested_wrappers and is_tested
     has_partners = in_tested_wrappers and not _why_no_partners(dataset)

@@ -155,7 +155,8 @@ class Swapper:
         views = {name: attribute_view(name, self._nested) for name in ('pre_transform', 'resize')}
         partials = [name for name, value in vars(transform).items() if isinstance(value, partial)]
         views |= {name: attribute_view(name, replacement_for) for name in partials}
-        return make_proxy(transform, {**traced_methods(type(transform)), **views, **overrides})
+        cls: type = type(transform)
+        return make_proxy(transform, {**traced_methods(cls), **views, **overrides})
 
     def _nested(self, inner: object) -> object:
         """Return the replacement for the transform, or list of them, inside another transform."""

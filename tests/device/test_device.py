@@ -12,10 +12,12 @@ from mmengine.device import get_device
 from torch.utils.data import DataLoader
 
 from mmbatch import TokenLabelCrossEntropy, TokenLabelMixup, fast_collate
+from mmbatch.engine.checkpoint.rank_state import pack_state, unpack_state
 from mmbatch.loading.seeding import seed_process
 from mmbatch.ops.buffer_pool import CPU
 from mmbatch.ops.device_check import OPERATIONS, check_device, tensor_factory
 from mmbatch.ops.devices import move
+from tests.device import work
 from tests.device.work import FORMS, loaded_batch, preprocessor, received, training_step
 from tests.ops.definitions import assert_close, random_maps
 
@@ -83,6 +85,38 @@ def test_a_worker_never_refills_a_batch_that_is_on_its_way(memory):
         results.append(prepare(batch)['inputs'])
     wanted = preprocessor(CPU)(dict(inputs=[sample['inputs'] for sample in samples]))['inputs']
     assert_close(torch.cat(results).cpu(), wanted, 1e-4)
+
+
+def test_a_detectors_targets_arrive_whole():
+    def prepared(device):
+        keep_busy()
+        return work.detection_preprocessor(device)(work.detection_batch(), True)
+
+    assert_close(*map(work.received_targets, map(prepared, (DEVICE, CPU))), 1e-4)
+
+
+@pytest.mark.parametrize('name', work.CLASS_MASKS | work.MMCV_OPERATORS)
+def test_class_masks_and_the_operators_that_replace_mmcvs_equal_the_cpu(name):
+    run = (work.CLASS_MASKS | work.MMCV_OPERATORS)[name]
+    found = [part.cpu().float() for part in run(lambda tensor: move(tensor, DEVICE))]
+    assert all(part.isfinite().all() for part in found)
+    assert_close(found, [part.float() for part in run(torch.clone)], 1e-2)
+
+
+def test_a_ranks_saved_tensors_come_back_from_the_device():
+    state = dict(mean=torch.rand(3, 4).T, count=torch.tensor(7), half=torch.rand(5).half())
+    moved = {name: move(tensor, DEVICE) for name, tensor in state.items()}
+    torch.testing.assert_close(unpack_state(pack_state(moved)), state, rtol=0, atol=0)
+
+
+@needs_cuda
+def test_a_detectors_targets_and_class_masks_never_wait_for_the_device():
+    prepare, batch = work.detection_preprocessor(DEVICE), work.detection_batch()
+    with no_waiting():
+        results = [prepare(batch, True)['inputs']]
+        for run in work.CLASS_MASKS.values():
+            results += run(lambda tensor: move(tensor, DEVICE))
+    assert all(result.is_cuda for result in results)
 
 
 @needs_pinning

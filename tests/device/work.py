@@ -10,7 +10,7 @@ from mmengine.structures import BaseDataElement, InstanceData, PixelData
 from mmbatch import BatchSyncRandomResize, DetDataPreprocessor, PoseDataPreprocessor, compat
 from mmbatch.hosts import mmcv_operators
 from mmbatch.models.token_label_classifier import TokenLabelClassifier
-from mmbatch.ops.class_masks import mask_objectness, mask_sigmoid, mask_softmax
+from mmbatch.ops.class_masks import mask_objectness, mask_sigmoid, mask_softmax, unmask_objects
 from mmbatch.ops.devices import move
 from mmbatch.patching import replaced
 from tests.ops.definitions import random_maps
@@ -136,6 +136,8 @@ def _masked(rule, put):
         result = rule(logits[:, :1], logits, mask[..., None], 1)
     else:
         result = rule(logits, mask[..., None], 1)
+    if rule is mask_sigmoid:
+        result = unmask_objects(result.mT.flatten(0, 1), put(torch.arange(18) % 5))
     return result, *torch.autograd.grad(result, logits, torch.ones_like(result))
 
 

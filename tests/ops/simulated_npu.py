@@ -9,8 +9,10 @@ import json
 import os
 import sys
 import tempfile
+from datetime import timedelta
 from types import SimpleNamespace
 
+import mmengine.dist
 import torch
 from mmengine.optim import OptimWrapper
 from torch import distributed
@@ -153,7 +155,12 @@ def on_two_ranks(device, report):
     folder = tempfile.TemporaryDirectory()
     rank = int(not (child := os.fork()))
     store = distributed.FileStore(f'{folder.name}/store', 2)
-    distributed.init_process_group('gloo', store=store, rank=rank, world_size=2)
+    timeout = timedelta(seconds=60)
+    distributed.init_process_group('gloo', store=store, rank=rank, world_size=2, timeout=timeout)
+    # MMEngine's function refuses to copy a subclass of Tensor into a Tensor.
+    mmengine.dist.dist.cast_data_device = lambda data, device, out=None: (
+        data.to(device) if out is None else out.copy_(data.to(device))
+    )
     distributed.get_backend = lambda group=None: 'hccl'
     model = torch.nn.Sequential(torch.nn.Linear(1200, 1000), torch.nn.BatchNorm1d(1000))
     model[1].running_mean += rank

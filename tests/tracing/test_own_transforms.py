@@ -20,6 +20,7 @@ from mmbatch.tracing.image_loading import load_image
 from mmbatch.tracing.sample import make_real
 from tests.tracing.test_same_samples import (
     DET_LOADING,
+    LOADED,
     assert_alike,
     build,
     check,
@@ -30,6 +31,7 @@ from tests.tracing.test_same_samples import (
 MASKED = [DET_LOADING[0], dict(type='LoadAnnotations', with_mask=True)]
 FLIP, PACK = dict(type='RandomFlip', prob=0.5), dict(type='PackDetInputs')
 MOSAIC = dict(type='Mosaic', img_scale=(96, 96))
+YOLOX_TARGETS = dict(type='GenerateTarget', encoder=dict(type='YOLOXPoseAnnotationProcessor'))
 
 
 def mixing(folder, loading, pipeline):
@@ -52,11 +54,12 @@ def test_a_transform_may_write_again_to_an_image_that_it_gave(folder):
 
 
 def test_a_transform_that_is_added_after_packing_gets_the_rendered_image(folder):
-    dataset = mixing(folder, DET_LOADING, [MOSAIC, PACK])
+    mosaic = dict(type='Mosaic', img_scale=(96, 96), pre_transform=LOADED)
+    pipeline = [*LOADED, mosaic, YOLOX_TARGETS, dict(type='PackPoseInputs')]
+    dataset = build('mmpose', coco(folder, pipeline, data_mode='bottomup'))
     loader = PlannedLoader(dataset, MultiSourceSampler(dataset, 2, seed=0), collate_fn=list)
     next(batches := iter(loader))
-    dataset.pipeline.append(lambda packed: packed | dict(seen=packed['inputs'].clone()))
-    dataset.pipeline_types.append('Look')
+    dataset.pipeline.transforms.append(lambda packed: packed | dict(seen=packed['inputs'].clone()))
     assert all(torch.equal(sample['seen'], sample['inputs']) for sample in next(batches))
 
 

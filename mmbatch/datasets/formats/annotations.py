@@ -179,7 +179,8 @@ class Annotations:
 
     def to_arrays(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """Return the arrays by name, and the other fields as values for JSON."""
-        arrays, plain = {}, {}
+        arrays: dict[str, np.ndarray] = {}
+        plain = {}
         for field in fields(self):
             if isinstance(value := getattr(self, field.name), Texts):
                 arrays |= {f'{field.name}_data': value.data, f'{field.name}_offsets': value.offsets}
@@ -246,7 +247,8 @@ class Annotations:
 
         These are the rules of mmdet and mmpose. A detector keeps crowds, as regions to ignore.
         """
-        reasons = {NO_IMAGE: self.image < 0, 'its class is not listed': self.classes < 0}
+        reasons: dict[str, Any] = {NO_IMAGE: self.image < 0}
+        reasons['its class is not listed'] = self.classes < 0
         if task == 'classification':
             return reasons
         is_pose = task == 'keypoints'

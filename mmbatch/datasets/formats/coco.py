@@ -178,7 +178,7 @@ def _join_repeated_images(coco: CocoFile) -> None:
 
 def _fill_in_scales(coco: CocoFile, folder: str, files: Sequence[str]) -> np.ndarray:
     """Read the size of each image for which the file gives none. Return a mask of those images."""
-    is_unknown = ~((coco.scales >= 1) & (coco.scales <= _MAX_SIDE)).all(1)
+    is_unknown = ~np.all((coco.scales >= 1) & (coco.scales <= _MAX_SIDE), axis=1)
     if len(unknown := np.flatnonzero(is_unknown)):
         coco.scales[unknown], damaged = read_scales(folder, [files[i] for i in unknown.tolist()])
         for _, file, _ in damaged:

@@ -257,7 +257,7 @@ def _present_names(saved_classes: list[str], present: dict[str, object]) -> dict
 
     Transforms of one class are matched in their order, unless their number has changed.
     """
-    names = {}
+    names: dict[str, str] = {}
     for class_name in set(saved_classes):
         old = [f'pipeline.{at}' for at, saved in enumerate(saved_classes) if saved == class_name]
         new = [name for name, one in present.items() if type(one).__name__ == class_name]

@@ -23,7 +23,7 @@ _BUILT_PARTS = (
     'train_dataloader', 'val_dataloader', 'test_dataloader',
 )  # fmt: skip
 _NAMED_SOURCE = 'mmbatch.named_source'
-_OPTIONS = '_cfg_options'
+_OPTIONS = 'mmbatch_cfg_options'
 #: Keys that the Runner reads at the top of a config, even if one of those parts has them too.
 _TOP_LEVEL = {'train_cfg', 'test_cfg', 'data_preprocessor', 'load_from', 'compile', 'sync_bn'}
 

@@ -7,6 +7,7 @@ from mmengine.config import Config
 
 from mmbatch.datasets.sources.catalog import Catalog
 from mmbatch.datasets.sources.names import listed
+from mmbatch.datasets.sources.skeleton import Skeleton
 from mmbatch.datasets.unlabelled import ANNOTATES_ALL
 from mmbatch.engine.launch.changes import Changes, Node, nodes_of, refusal
 from mmbatch.engine.launch.config import type_name
@@ -27,8 +28,8 @@ _SIGMAS_HOOK = 'mmbatch.KeypointSigmasHook'
 
 def adapt_model(cfg: Config, catalog: Catalog, changes: Changes) -> None:
     """Set everything in the config that depends on the classes or on the skeleton."""
-    if catalog.task == 'keypoints':
-        _set_keypoints(cfg, catalog, changes)
+    if catalog.skeleton is not None:
+        _set_keypoints(cfg, catalog.skeleton, catalog.classes, changes)
         _set_sigmas(cfg, list(map(float, catalog.skeleton.sigmas)), changes)
     else:
         _refuse_other_tasks(cfg, len(catalog.classes))
@@ -122,8 +123,10 @@ def _resize_class_weight(loss: Node, where: str, old: int, count: int, changes: 
         )
 
 
-def _set_keypoints(cfg: Config, catalog: Catalog, changes: Changes) -> None:
-    count = len(catalog.skeleton.names)
+def _set_keypoints(
+    cfg: Config, skeleton: Skeleton, classes: Sequence[str], changes: Changes
+) -> None:
+    count = len(skeleton.names)
     sizes = list(_sized_nodes(cfg, 'num_keypoints', 'num_joints'))
     for where, node, key in sizes:
         changes.set(node, where, key, count)
@@ -137,19 +140,19 @@ def _set_keypoints(cfg: Config, catalog: Catalog, changes: Changes) -> None:
         if type_name(node.get('type')) == 'CPM':  # This backbone makes the heatmaps itself.
             changes.set(node, where, 'out_channels', count)
             changes.set(cfg.model.head, 'model.head', 'in_channels', count)
-        if len(catalog.classes) > 1:
-            _set_pose_classes(node, where, catalog.classes, changes)
-        if node.get('flip_test') and not catalog.skeleton.has_flip_pairs:
+        if len(classes) > 1:
+            _set_pose_classes(node, where, classes, changes)
+        if node.get('flip_test') and not skeleton.has_flip_pairs:
             changes.set(node, where, 'flip_test', False, 'the data file has no flip_pairs')
         changes.remove(node, where, 'output_keypoint_indices', 'all keypoints are scored')
-        if not catalog.skeleton.is_configs:
+        if not skeleton.is_configs:
             changes.remove(node, where, 'rescore_cfg', "it was trained on the config's skeleton")
     if not has_head:
         raise refusal(
             f'the model {type_name(cfg.model.get("type"))}',
             'The config gives it no head with num_keypoints, num_joints or out_channels.',
         )
-    if not catalog.skeleton.is_configs:
+    if not skeleton.is_configs:
         for where, node, key in _sized_nodes(cfg, 'decode_keypoint_order'):
             changes.set(node, where, key, list(range(count)))
 

@@ -56,7 +56,8 @@ def draw_predictions(
     badcase: bool = False,
 ) -> None:
     """Turn on the host's hooks that draw predictions. The arguments are the command's options."""
-    scripts, values = scripts_of(cfg), {}
+    scripts = scripts_of(cfg)
+    values: dict[str, object] = {}
     interval = scripts.interval if interval is None else check_int('--interval', interval, 1)
     wait_time = scripts.wait_time if wait_time is None else wait_time
     timing: dict[str, object] = {'interval': interval} if interval else {}

@@ -6,8 +6,9 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from multiprocessing import Process
 from types import FrameType
 
 from mmengine import dist
@@ -143,7 +144,7 @@ class Preemption:
                 self._abandon(waiting, done)
 
     def _abandon(self, waiting: FrameType, done: threading.Event) -> None:
-        workers = getattr(waiting.f_locals['self'], '_workers', ())
+        workers: Sequence[Process] = getattr(waiting.f_locals['self'], '_workers', ())
         if not workers:
             log_stuck_file()
         self._abandoned = waiting
@@ -152,7 +153,7 @@ class Preemption:
         while waiting_for_batch(main_frame()) is waiting and not done.wait(PATIENCE / 100):
             if time.monotonic() > deadline:  # Some reads can't be interrupted, as on NFS.
                 os._exit(EXIT_STATUS)
-        for worker in workers if self._abandoned is None else ():
+        for worker in workers if self._abandoned is None else []:
             worker.terminate()  # It logs its file. torch would wait 5 s for each worker.
         self._abandoned = None
 

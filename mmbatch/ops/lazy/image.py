@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import cv2
 import numpy as np
@@ -54,7 +54,7 @@ class LazyImage(NDArrayOperatorsMixin):
         self._layer, self.shape, self.dtype = layer, (height, width, 3), dtype
 
     @staticmethod
-    def accepts(image: object) -> bool:
+    def accepts(image: object) -> TypeGuard[np.ndarray]:
         """Return whether ``image`` is a real array that a layer can hold."""
         if not isinstance(image, np.ndarray):
             return False
