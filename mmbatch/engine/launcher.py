@@ -197,14 +197,13 @@ def _owning_work_dir(cfg: Config) -> Iterator[Runner]:
         with replaced(Runner, 'setup_env', setup_env_and_lock):
             runner = build_runner(cfg)
         if isinstance(runner, Runner):
-            manager = use_safe_checkpoint_hooks(runner).manager
-            on_exit.callback(manager.unlock)
-            manager.start_run(runner)
+            on_exit.enter_context(use_safe_checkpoint_hooks(runner).manager.running(runner))
         else:  # FlexibleRunner joins the ranks in its own way.
             locks.append(lock_work_dir(runner.work_dir))
             if not cfg.get('resume') and runner.rank == 0:
                 forget_last_checkpoint(runner)
-        with explain_deleted_work_dir(runner):
+        # The manager knows a refusal by its type, so errors are explained before they reach it.
+        with explain_errors(), explain_deleted_work_dir(runner):
             yield runner
 
 

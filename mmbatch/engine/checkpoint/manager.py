@@ -11,7 +11,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from mmbatch.engine.checkpoint.reading import read_checkpoint
 from mmbatch.errors import InputError
 from mmbatch.hosts.mmengine.runner import has_train_loop, is_resuming
 from mmbatch.storage.atomic import atomic_write
-from mmbatch.storage.folder_lock import FolderLock
+from mmbatch.storage.folder_lock import FolderLock, wait_for_stopping_holder
 
 #: The file that holds the path of the last checkpoint.
 POINTER = 'last_checkpoint'
@@ -140,31 +140,40 @@ class CheckpointManager:
         self._loaded_meta: dict[str, object] = {}
         self._locks: list[FolderLock | None] = []
         self._has_chosen = self._has_started = False
+        self._replaced_index: CheckpointIndex | None = None
 
-    def start_run(self, runner: Runner) -> None:
+    @contextmanager
+    def running(self, runner: Runner) -> Iterator[None]:
         """Lock the run's folders, and make it the run that a bare ``--resume`` continues there.
 
-        All ranks must call this. A second call does nothing, unless ``unlock`` came between.
+        A resume that is refused before its first step leaves them to their earlier run. All ranks
+        must enter this context, which may be nested.
         """
         if not self._locks:
             self._locks.append(lock_work_dir(runner.work_dir))
-        if not self._has_started:
-            try:
+        try:
+            if not self._has_started:
                 self.choose_checkpoint(runner)
                 failure = f"Can't start the run in {runner.work_dir}: {{}}."
                 on_rank_0(lambda: self._start(runner), failure)
-            except BaseException:
-                self.unlock()
-                raise
-            self._has_started = True
+                self._has_started = True
+            yield
+        except InputError:
+            first = self._loaded_meta.get('iter')
+            has_trained = has_train_loop(runner) and runner.iter not in (0, first)
+            if (earlier := self._replaced_index) and earlier.last and not has_trained:
+                with suppress(OSError):
+                    earlier.write()
+                    earlier.point_to(earlier.last)
+            raise
+        finally:
+            self._replaced_index = None
+            self._locks.clear()
 
     def announce_stop(self) -> None:
         """Let the next job wait for this run's last save, where it would be refused."""
         for lock in filter(None, self._locks):
             lock.name_holder(is_stopping=True)
-
-    def unlock(self) -> None:
-        self._locks.clear()
 
     def choose_checkpoint(self, runner: Runner) -> None:
         """Tell a resuming Runner which file to load. All ranks call this before it loads one."""
@@ -209,6 +218,7 @@ class CheckpointManager:
         """Write a checkpoint on this rank, whole or not at all, and add it to the index."""
         folder, name = os.path.split(path)
         index, backend = self.index, options.get('backend_args')
+        self._replaced_index = None
         others = [entry for entry in index.entries if entry.path != path]
         if isinstance(get_file_backend(folder, backend_args=backend), LocalBackend):
             with atomic_write(Path(path), PARTIAL) as partial:
@@ -226,6 +236,7 @@ class CheckpointManager:
             index.point_to(path)
 
     def _choose(self, runner: Runner, requested: str | None) -> str | None:
+        wait_for_stopping_holder(runner.work_dir)  # A host's script takes the lock only later.
         stored = CheckpointIndex.read(runner.work_dir)
         folders = list(output_folders(runner)) or [runner.work_dir]
         path = requested
@@ -252,7 +263,7 @@ class CheckpointManager:
         for folder, hook in folders.items():
             if folder != work_dir:
                 is_resumed = bool(resumed and is_inside(resumed, folder))
-                lock = take_out_dir(folder, hook, work_dir, stored.written_in, is_resumed)
+                lock = take_out_dir(absolute(folder), hook, work_dir, stored.written_in, is_resumed)
                 self._locks.append(lock)
         if not self._locks[0]:
             runner.logger.info(f"{work_dir} can't be locked, so a second job is not kept out.")
@@ -262,6 +273,7 @@ class CheckpointManager:
             is_listed = self._resumed_is_indexed or not is_own
             (self.index if is_listed else CheckpointIndex(work_dir, [])).write()
             self.index.point_to(resumed)
+            self._replaced_index = stored
         # A script may have called Runner.resume. Reading runner.iter would build a missing loop.
         elif not resumed and not (has_train_loop(runner) and runner.iter):
             forget_last_checkpoint(runner)

@@ -153,9 +153,8 @@ class PlannedLoop(BaseLoop):
         # Fingerprint the data now. That takes seconds, which a save after SIGTERM may not have.
         self._loader.state_dict()
         self.has_begun, self._first_iter = False, self._iter
-        with use_runner(runner), self._preemption.listening():
+        with use_runner(runner), self._preemption.listening(), checkpoints.manager.running(runner):
             try:
-                checkpoints.manager.start_run(runner)
                 if not self._iter:  # On a resume, HookReplay calls begin_training.
                     self.begin_training()
                 checkpoints.restore(self)
@@ -165,7 +164,6 @@ class PlannedLoop(BaseLoop):
                     runner.logger.warning(self._loader.damaged.listed())
                 runner.call_hook('after_train')
             finally:
-                checkpoints.manager.unlock()
                 self._loader.stop_workers()
                 if self._masking:
                     self._masking.remove_hooks()

@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from mmengine.hooks import Hook
@@ -17,6 +18,7 @@ from mmengine.registry import HOOKS, MODELS
 
 from mmbatch.cli.main import main
 from mmbatch.errors import InputError
+from mmbatch.storage import folder_lock
 from mmbatch.storage.folder_lock import is_locked, lock_folder
 from tests.engine.checkpoint.test_resume import assert_goes_on_as
 from tests.engine.checkpoint.test_saving import config_of, contents, resumed, stop
@@ -28,6 +30,7 @@ from tests.harness.toys import TinyNet
 # Holds a folder's lock until its input ends. Its forked worker outlives it.
 HOLDER = """
 import os, sys, time
+from mmbatch.storage import folder_lock
 from mmbatch.storage.folder_lock import lock_folder
 lock = lock_folder(sys.argv[1])
 lock.name_holder(is_stopping=sys.argv[2] == 'True')
@@ -203,3 +206,37 @@ def test_a_read_only_work_folder_is_refused_with_advice(tmp_path, monkeypatch, c
     assert 'Read-only file system. Give another --work-dir. To resume' in capsys.readouterr().err
     assert command(tmp_path / 'new') == 1
     assert 'Read-only file system. Give another --work-dir.' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize('launched', [True, False])
+def test_a_refused_resume_leaves_the_folder_to_its_earlier_run(tmp_path, launched):
+    stop(config_of(tmp_path / 'run'), 7)
+    other = {'train_dataloader.batch_size': 2, 'train_dataloader.sampler.batch_size': 2}
+    stop(config_of(tmp_path / 'other', options=other), 2)
+    with pytest.raises(InputError, match='The plan has changed'):
+        train(config_of(tmp_path / 'run'), tmp_path / 'other/iter_2.pth', launched=launched)
+    assert len(resumed(config_of(tmp_path / 'run')).model.seen) == 8
+
+
+def test_an_out_dir_in_the_home_folder_is_claimed_where_the_checkpoints_go(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv('HOME', str(tmp_path / 'home'))
+    stop(config_of(tmp_path / 'run', out_dir='~/out'), 2)
+    assert {'.work_dir', 'iter_2.pth'} <= set(os.listdir('home/out/run'))
+    assert not Path('~').exists()
+
+
+def test_a_hosts_script_chooses_its_checkpoint_after_the_stopping_jobs_save(tmp_path, monkeypatch):
+    stop(config_of(tmp_path), 2)
+    (tmp_path / 'last_checkpoint').rename(tmp_path / 'unsaved')
+    with other_job(tmp_path, is_stopping=True) as job:
+
+        def save_and_end(_):
+            (tmp_path / 'unsaved').rename(tmp_path / 'last_checkpoint')
+            job.stdin.close()
+            job.wait()
+
+        monkeypatch.setattr(
+            folder_lock, 'time', SimpleNamespace(monotonic=time.monotonic, sleep=save_and_end)
+        )
+        assert len(resumed(config_of(tmp_path)).model.seen) == 13
