@@ -197,7 +197,7 @@ class SaveAndRestoreHook(Hook):
         self.manager = CheckpointManager(work_dir)
         self.loop: PlannedLoop | None = None
         self._divergence = DivergenceCheck()
-        self._is_first_run = True
+        self._is_first_run, self._has_begun = True, False
         self._loaded: State = {}
         self._gathered: State = {}
 
@@ -214,9 +214,10 @@ class SaveAndRestoreHook(Hook):
         """Stage 2: MMEngine has read the file, but has not yet loaded anything from it."""
         self.manager.record_loaded(checkpoint)
         self._loaded = _state_of(checkpoint)
-        if self.loop and not self.loop.has_begun and is_resuming(runner):
+        if is_resuming(runner) and not (self.loop.has_begun if self.loop else self._has_begun):
             check_resumed_weights(unwrapped_model(runner), checkpoint)
-            self.loop.schedules.fit_checkpoint(checkpoint, self._loaded.get('settings'))
+            if self.loop:
+                self.loop.schedules.fit_checkpoint(checkpoint, self._loaded.get('settings'))
 
     def restore(self, loop: PlannedLoop) -> None:
         """Stage 4: load each component. A run at iteration 0, as after ``load_from``, is new."""
@@ -229,6 +230,7 @@ class SaveAndRestoreHook(Hook):
             component(loop).load_state_dict(state)
 
     def before_train(self, runner: Runner) -> None:
+        self._has_begun = True
         self._divergence.record_started(unwrapped_model(runner))
 
     def save(self, runner: Runner, path: str, series: str, options: dict[str, object]) -> None:

@@ -226,6 +226,15 @@ def test_an_out_dir_in_the_home_folder_is_claimed_where_the_checkpoints_go(tmp_p
     assert not Path('~').exists()
 
 
+def test_a_resume_refuses_a_renamed_module_under_a_loop_of_the_users(tmp_path):
+    config = config_of(tmp_path, options={'model': dict(type='Renamed', name='neck')})
+    config.train_cfg, config.custom_hooks = dict(type='OwnLoop', max_epochs=1), []
+    train(config, launched=True)
+    config.model.name, config.train_cfg.max_epochs, config.resume = 'fpn', 2, True
+    with pytest.raises(InputError, match='it lacks fpn.weight'):
+        train(config, launched=True)
+
+
 def test_a_hosts_script_chooses_its_checkpoint_after_the_stopping_jobs_save(tmp_path, monkeypatch):
     stop(config_of(tmp_path), 2)
     (tmp_path / 'last_checkpoint').rename(tmp_path / 'unsaved')
