@@ -35,8 +35,6 @@ from mmbatch.patching import replaced
 from mmbatch.samplers.state import check_version
 
 MAX_WORLD_SIZE = 2**16
-#: The hooks are called for each epoch, so the time grows with their number.
-MAX_EPOCHS = 50_000
 _NO_WORKERS = {
     'num_workers': 0,
     'persistent_workers': False,
@@ -173,11 +171,6 @@ class DryRun(Runner):
         """Yield the run's spans in order, each with the loader as the hooks have set it up."""
         loop, first, recorded = self.loop, 0, self.recorded
         by_iteration = isinstance(loop, IterBasedTrainLoop)
-        if not by_iteration and loop.max_epochs > MAX_EPOCHS:
-            raise InputError(
-                f'inspect follows up to {MAX_EPOCHS:,} epochs, but the config has '
-                f'{loop.max_epochs:,}. Add --cfg-options train_cfg.max_epochs=1000'
-            )
         for epoch in range(1 if by_iteration else loop.max_epochs):
             self._switches: list[str] = []
             self.message_hub.update_info('iter', first)

@@ -9,12 +9,17 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from mmengine.runner import EpochBasedTrainLoop
 
 from mmbatch.datasets.pipelines import pipeline_transforms
+from mmbatch.errors import InputError
 from mmbatch.models.batch_resize import BatchSyncRandomResize
 from mmbatch.plan.schedule import Schedule
 from mmbatch.report.dry_run import DryRun
 from mmbatch.samplers.batch_plan import BatchPlan, StepTotals
+
+#: The hooks are called for each epoch, so the time grows with their number.
+MAX_EPOCHS = 50_000
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,11 @@ class Stage:
 
 
 def find_stages(run: DryRun) -> list[Stage]:
+    if isinstance(run.loop, EpochBasedTrainLoop) and run.loop.max_epochs > MAX_EPOCHS:
+        raise InputError(
+            f'inspect follows up to {MAX_EPOCHS:,} epochs, but the config has '
+            f'{run.loop.max_epochs:,}. Add --cfg-options train_cfg.max_epochs=1000'
+        )
     stages: list[Stage] = []
     for span in run.spans():
         plan, dataset = run.loop.dataloader.sampler, run.loop.dataloader.dataset

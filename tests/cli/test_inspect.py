@@ -154,9 +154,12 @@ def test_the_figure_of_the_manual_can_be_made_again(capsys, monkeypatch):
     assert made.mean((0, 1)) == pytest.approx(kept.mean((0, 1)), abs=1)
 
 
-def test_a_million_epochs_are_refused_at_once(capsys):
-    assert main(['inspect', 'run.py', '--cfg-options', 'train_cfg.max_epochs=1000000']) == 1
+@pytest.mark.filterwarnings('ignore:Glyph')
+def test_a_million_epochs_are_refused_at_once_but_a_step_of_them_is_shown(capsys):
+    command = ['inspect', 'run.py', '--cfg-options', 'train_cfg.max_epochs=1000000']
+    assert main(command) == 1
     assert 'follows up to 50,000 epochs' in capsys.readouterr().err
+    assert main([*command, '--step', '3']) == 0
 
 
 @pytest.mark.filterwarnings('ignore:Glyph')
