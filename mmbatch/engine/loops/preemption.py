@@ -153,8 +153,9 @@ class Preemption:
         while waiting_for_batch(main_frame()) is waiting and not done.wait(PATIENCE / 100):
             if time.monotonic() > deadline:  # Some reads can't be interrupted, as on NFS.
                 os._exit(EXIT_STATUS)
-        for worker in workers if self._abandoned is None else []:
-            worker.terminate()  # It logs its file. torch would wait 5 s for each worker.
+        if self._abandoned is None:
+            for worker in workers:
+                worker.terminate()  # It logs its file. torch would wait 5 s for each worker.
         self._abandoned = None
 
 
