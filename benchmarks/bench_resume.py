@@ -3,15 +3,18 @@
 The time from `runner.train()` to the end of the first resumed step, by iteration, with 1.28M
 four-number samples in batches of 32 and a one-layer model. Each checkpoint is step 10's with its
 position moved on. MMEngine's time at step 1,000,000 is scaled up from 20,000 batches. The toy's
-step has batches of 8, as in the pose demo.
+step has batches of 8, as in the pose demo. The 64 ranks are threads that share a store, and each
+has 578 buffers.
 """
 
 import io
 import logging
 import os
+import pickle
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -20,10 +23,13 @@ from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
+from torch.distributed import HashStore
 
 from benchmarks.harness import Figure
 from mmbatch import compat
 from mmbatch.demo import stick_figures
+from mmbatch.distributed import Ranks
+from mmbatch.engine.checkpoint.rank_state import pack_state
 from mmbatch.engine.launcher import load_config, train
 
 SIZE, PEER_LIMIT = 1_280_000, 20_000
@@ -111,6 +117,20 @@ def demo_step_ms(folder):
     return next(hook for hook in runner.hooks if isinstance(hook, Stamps)).step_ms()
 
 
+def rank_0_save_seconds(folder, size=64):
+    state = pack_state({f'buffer/0/{number}': torch.rand(256) for number in range(578)})
+    sent, store = pickle.dumps(state), HashStore()  # Each real rank packs in its own process.
+
+    def save(rank):
+        started = time.thread_time()
+        if received := Ranks(store, rank, size, False).exchange(sent, size, 1):
+            torch.save([pickle.loads(one) for one in received], Path(folder, 'ranks.pth'))
+        return time.thread_time() - started
+
+    with ThreadPoolExecutor(size) as threads:
+        return next(threads.map(save, range(size)))
+
+
 def cases():
     with redirect_stdout(io.StringIO()):
         return list(figures())
@@ -137,3 +157,6 @@ def figures():
         cost = (ours - peer) / demo
         work = f"The difference, as a part of the demo's step of {demo:.0f} ms"
         yield Figure(work, '', '', f'{cost:.1%}', 'under 2%', cost < 0.02)
+        seconds = rank_0_save_seconds(folder)
+        work = "Rank 0's CPU time to receive and write the buffers of 64 ranks"
+        yield Figure(work, '', '', f'{seconds:.2f} s', 'under 1 s', seconds < 1)

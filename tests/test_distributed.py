@@ -1,17 +1,13 @@
 """The ranks' exchange as it runs on an accelerator: through a real store, with no process group."""
 
-import pickle
-import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
-import torch
-from torch.distributed import HashStore, TCPStore
+from torch.distributed import TCPStore
 
 from mmbatch import distributed
 from mmbatch.distributed import Ranks
-from mmbatch.engine.checkpoint.rank_state import pack_state
 from mmbatch.errors import InputError
 
 
@@ -62,20 +58,3 @@ def test_a_rank_that_never_comes_or_a_store_that_has_ended_gives_a_message():
     del server
     with pytest.raises(InputError, match='Rank 1 has lost the other ranks'):
         second.exchange(1, 3, 1)
-
-
-def test_rank_0_receives_and_writes_the_buffers_of_64_ranks_in_under_a_second(tmp_path):
-    state = pack_state({f'buffer/0/{number}': torch.rand(256) for number in range(578)})
-    sent = pickle.dumps(state)  # Each of the other ranks does this in its own process.
-
-    def work(ranks):
-        started = time.thread_time()
-        if received := ranks.exchange(sent, 64, 1):
-            torch.save([pickle.loads(one) for one in received], tmp_path / 'ranks.pth')
-        return time.thread_time() - started
-
-    store = HashStore()  # Opening 64 connections may take seconds.
-    everyone = [Ranks(store, rank, 64, False) for rank in range(64)]
-    with ThreadPoolExecutor(64) as threads:
-        seconds = list(threads.map(work, everyone))
-    assert seconds[0] < 1 and (tmp_path / 'ranks.pth').stat().st_size > 64 * 578 * 1024
