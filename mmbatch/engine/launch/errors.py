@@ -43,6 +43,12 @@ def _explain(error: Exception) -> InputError | None:
         return broken_import(importing['self'].scope, error)
     if loading := mmengine_locals.get(('checkpoint', 'load_checkpoint')):
         return _bad_checkpoint(loading['filename'], error)
+    resuming = mmengine_locals.get(('runner', 'resume'))
+    if resuming and isinstance(error, KeyError) and frames[-1].f_code.co_name == 'resume':
+        return InputError(
+            f"Can't resume from {resuming['filename']}: it has weights, but lacks a run's {error}. "
+            'To start a new run from these weights, set load_from and leave out --resume.'
+        )
     if isinstance(error, RuntimeError) and ('ema_hook', 'after_load_checkpoint') in mmengine_locals:
         return InputError(
             f"The checkpoint's moving average doesn't fit the model: {last_line.strip()} Use the "

@@ -13,10 +13,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS, MODELS
 
 from mmbatch.cli.main import main
+from mmbatch.engine.checkpoint.reading import read_checkpoint
 from mmbatch.errors import InputError
 from mmbatch.storage import folder_lock
 from mmbatch.storage.folder_lock import is_locked, lock_folder
@@ -30,7 +32,6 @@ from tests.harness.toys import TinyNet
 # Holds a folder's lock until its input ends. Its forked worker outlives it.
 HOLDER = """
 import os, sys, time
-from mmbatch.storage import folder_lock
 from mmbatch.storage.folder_lock import lock_folder
 lock = lock_folder(sys.argv[1])
 lock.name_holder(is_stopping=sys.argv[2] == 'True')
@@ -215,6 +216,16 @@ def test_a_refused_resume_leaves_the_folder_to_its_earlier_run(tmp_path, launche
     stop(config_of(tmp_path / 'other', options=other), 2)
     with pytest.raises(InputError, match='The plan has changed'):
         train(config_of(tmp_path / 'run'), tmp_path / 'other/iter_2.pth', launched=launched)
+    assert len(resumed(config_of(tmp_path / 'run')).model.seen) == 8
+
+
+@pytest.mark.parametrize('keys', [['state_dict'], ['state_dict', 'meta']])
+def test_a_resume_from_published_weights_is_refused_and_keeps_the_last_checkpoint(tmp_path, keys):
+    stop(config_of(tmp_path / 'run'), 7)
+    saved = read_checkpoint(str(tmp_path / 'run/iter_7.pth'))
+    torch.save({key: saved[key] for key in keys}, tmp_path / 'weights.pth')
+    with pytest.raises(InputError, match='weights.pth: it has weights, but .* set load_from'):
+        train(config_of(tmp_path / 'run'), tmp_path / 'weights.pth', launched=True)
     assert len(resumed(config_of(tmp_path / 'run')).model.seen) == 8
 
 
