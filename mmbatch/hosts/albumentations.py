@@ -62,13 +62,13 @@ _OLD_DEFAULTS: dict[str, Options] = {
 
 def fix_wrapper(module: ModuleType) -> None:
     """Patch the wrapper in one of the modules of ``WRAPPERS``."""
-    cls = getattr(module, WRAPPERS[module.__name__], None)
-    if cls is None or hasattr(cls.__init__, 'translates_config'):
+    wrapper = getattr(module, WRAPPERS[module.__name__], None)
+    if wrapper is None or hasattr(wrapper.__init__, 'translates_config'):
         return
-    cls.__init__ = _with_translation(cls.__init__)
-    if hasattr(cls, '_postprocess_results'):
-        cls._preprocess_results = _without_empty_masks(cls._preprocess_results)
-        cls._postprocess_results = _with_lost_boxes(cls._postprocess_results)
+    wrapper.__init__ = _with_translation(wrapper.__init__)
+    if hasattr(wrapper, '_postprocess_results'):
+        wrapper._preprocess_results = _without_empty_masks(wrapper._preprocess_results)
+        wrapper._postprocess_results = _with_lost_boxes(wrapper._postprocess_results)
 
 
 def _with_translation(init: Callable[..., None]) -> Callable[..., None]:

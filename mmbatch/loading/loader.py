@@ -292,6 +292,11 @@ class PlannedLoader:
             present[RANKS] = state['fingerprint'].get(RANKS)
         return plan_changes(state['fingerprint'], present)
 
+    @property
+    def has_persistent_workers(self) -> bool:
+        """Whether persistent workers are running, which keep their own copy of the dataset."""
+        return self._iterator is not None
+
     def stop_workers(self) -> None:
         """Stop persistent workers now. The garbage collector would take 5 s for each."""
         self._iterator = None

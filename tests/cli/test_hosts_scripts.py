@@ -114,7 +114,10 @@ def test_a_command_line_gives_the_config_that_the_hosts_script_makes(
 
 def untrained(cfg):
     """Save a config and random weights for it. Return the start of a command that tests them."""
+    # MMEngine reuses a process's visualizer of the same name, with the folder that it had.
+    cfg.visualizer.name = f'{Path.cwd().name}_command'
     cfg.dump('config.py')
+    cfg.visualizer.name = f'{Path.cwd().name}_weights'
     runner = launcher.build_runner(cfg, trains=False)
     runner.model.init_weights()
     names = cfg.get('mmbatch_data', {})
@@ -197,6 +200,7 @@ def test_mmsegs_out_is_a_folder_of_masks_also_with_its_tta_pipeline(tmp_path):
     }
     cfg.test_dataloader = dict(dataset=dataset, sampler=dict(type='DefaultSampler', shuffle=False))
     cfg.test_cfg, cfg.test_evaluator = {}, dict(type='IoUMetric')
+    cfg.model.backbone.sr_ratios = [1] * 4  # The smallest view is too small to reduce by 8.
     command = [*untrained(cfg), '--tta', '--show-dir', 'pictures', '--interval', '1']
     assert main([*command, '--out', 'masks']) == 0
     assert [cv2.imread(str(path)).shape[:2] for path in Path('masks').iterdir()] == [(56, 80)] * 2

@@ -427,4 +427,4 @@ def test_the_stock_pipelines_on_real_photos(name, real_data, tmp_path, monkeypat
     pytest.importorskip(CONFIGS[name].partition('::')[0])
     monkeypatch.chdir(tmp_path)
     lay_out(tmp_path, real_data)
-    check(stock_dataset(name), 0, count=8)
+    check(stock_dataset(name), 0, ['Albumentation'] * (name == 'RTMPose'), count=8)

@@ -225,7 +225,7 @@ class AttributeTracker:
     def _record_workers_copy(self) -> None:
         """Record the transforms if workers are about to start, as those get a copy of them."""
         loader = self._runner.train_dataloader
-        if self._baselines and loader.num_workers and loader._iterator is None:
+        if self._baselines and loader.num_workers and not loader.has_persistent_workers:
             self._in_workers = _baselines_of(_transforms(self._runner))
 
     def _unseen_by_workers(self) -> list[str]:
@@ -234,7 +234,7 @@ class AttributeTracker:
         is_between_epochs = isinstance(loop, EpochBasedTrainLoop) and (
             loader.position[1] in (0, len(loader))
         )
-        if not self._in_workers or (is_between_epochs and loader._iterator is None):
+        if not self._in_workers or (is_between_epochs and not loader.has_persistent_workers):
             return []
         return [
             f'the earlier value of {name} ({now.class_name}).{key}, which the workers still used'

@@ -19,7 +19,7 @@ pytest.importorskip('mmdet')
 
 @HOOKS.register_module()
 class LearnedClasses(Hook):
-    """Notes each sample's source, with the classes whose logits get a gradient there."""
+    """Notes each sample's source, with the classes that get a gradient outside its boxes."""
 
     def __init__(self, rebuilds=False):
         self.rebuilds = rebuilds
@@ -39,8 +39,12 @@ class LearnedClasses(Hook):
             runner.train_loop.dataloader = runner.build_dataloader(runner.cfg.train_dataloader)
 
     def after_train_iter(self, runner, batch_idx, data_batch, outputs):
-        learned = self.logits.pop().grad.abs().sum((2, 3)) > 0
-        for sample, row in zip(data_batch['data_samples'], learned, strict=True):
+        for sample, grad in zip(data_batch['data_samples'], self.logits.pop().grad, strict=True):
+            y, x = torch.meshgrid(*(8 * torch.arange(n) for n in grad.shape[1:]), indexing='ij')
+            boxes = getattr(sample.gt_instances.bboxes, 'tensor', sample.gt_instances.bboxes)
+            x1, y1, x2, y2 = boxes.T[..., None, None]
+            is_inside = ((x1 < x) & (x < x2) & (y1 < y) & (y < y2)).any(0)
+            row = grad[:, ~is_inside].any(1)
             names = [name for name, is_learned in zip(CLASSES, row, strict=True) if is_learned]
             self.seen.append((sample.source_name, names))
 
