@@ -5,6 +5,7 @@ A new interpreter whose config doesn't import the harness still does them.
 
 import ast
 import os
+from functools import cache, partial
 from types import SimpleNamespace
 
 from mmengine.config import config
@@ -15,7 +16,8 @@ from mmengine.visualization import Visualizer
 
 from mmbatch.storage import file_reading
 
-_FIGURE = Visualizer._initialize_fig(None, {'frameon': False})
+# It is made at its first use, because `make check-device` has no matplotlib.
+_figure = cache(partial(Visualizer._initialize_fig, None, {'frameon': False}))
 
 
 def _unformatted(text, **style):
@@ -31,7 +33,7 @@ base_dataset.gc = SimpleNamespace(collect=int)
 runner.collect_env = dict
 runner.get_git_hash = runtime_info_hook.get_git_hash = str
 # Each Runner's visualiser makes a figure, which it clears before it draws.
-Visualizer._initialize_fig = lambda visualiser, options: _FIGURE
+Visualizer._initialize_fig = lambda visualiser, options: _figure()
 # Each checkpoint waits for the disk three times. That guards against a power cut, not a kill.
 os.fsync = lambda file: None
 # A read that fails is tried again after pauses of up to ten seconds.
