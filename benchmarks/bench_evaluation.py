@@ -68,13 +68,16 @@ def cases():
             listed[f'source{n}'] = dict(train=path, val=path, images=scratch)
         names = [f'class {n}' for n in range(CLASSES)]
         metric = CocoMetric('bbox')
-        metric.set_dataset(Sources(dict(classes=names, sources=listed), 'val', task='boxes'))
+        dataset = Sources(dict(classes=names, sources=listed), 'val', task='boxes')
+        metric.set_dataset(dataset)
+        records = map(dataset.get_data_info, range(IMAGES))
+        img_ids = {int(Path(record['img_path']).stem): record['img_id'] for record in records}
         truth = COCO(write_coco(folder / 'all.json', range(IMAGES), annotations))
     samples = []
     for image, rows in enumerate(map(torch.tensor, detections)):
         corners = torch.hstack([rows[:, :2], rows[:, :2] + rows[:, 2:4]])
         found = dict(bboxes=corners, scores=rows[:, 4], labels=rows[:, 5].long())
-        samples.append(dict(img_id=image, pred_instances=found))
+        samples.append(dict(img_id=img_ids[image], pred_instances=found))
     results = [
         dict(image_id=image, bbox=box, score=score, category_id=int(label))
         for image, rows in enumerate(detections)
