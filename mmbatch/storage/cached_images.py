@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
@@ -13,6 +14,9 @@ from mmbatch.context import current_sample
 from mmbatch.storage.file_reading import Backend, read_image_bytes, with_retries
 from mmbatch.storage.image_cache import ImageCache, Select, whole
 from mmbatch.storage.images import decode_bgr
+
+if sys.platform == 'linux':
+    import resource
 
 _PAGE_CACHE_BYTES_PER_SECOND = 10**9
 
@@ -74,9 +78,9 @@ class ImageFile:
     def read(self) -> bytes:
         """Return the file's bytes. They may be incomplete, and a failure is not tried again."""
         if self.data is None:
-            start = perf_counter()
+            preemptions, start = _preemptions(), perf_counter()
             self.data = read_image_bytes(self.path, self.loader.backend)
-            self._report(start + len(self.data) / _PAGE_CACHE_BYTES_PER_SECOND)
+            self._report(start + len(self.data) / _PAGE_CACHE_BYTES_PER_SECOND, preemptions)
         return self.data
 
     def pixels(self, select: Select = whole) -> Any:
@@ -101,18 +105,24 @@ class ImageFile:
         backend = self.loader.backend
         if backend is not None and not backend.is_local(self.path):
             return 0  # Back ends have no `stat`. Their files are taken not to change.
-        start = perf_counter()
+        preemptions, start = _preemptions(), perf_counter()
         try:
             file = os.stat(self.path)
         except (OSError, ValueError):
             return None
-        self._report(start)
+        self._report(start, preemptions)
         identity = file.st_dev, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns
         return hash(identity) % 2**64
 
-    def _report(self, start: float) -> None:
-        if self.on_request is not None:
+    def _report(self, start: float, preemptions: int) -> None:
+        # On a machine with more workers than cores, a wait for a core would look like slow storage.
+        if self.on_request is not None and _preemptions() == preemptions:
             self.on_request(perf_counter() - start)
+
+
+def _preemptions() -> int:
+    """Return how often the system has taken the core away from this thread."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw if sys.platform == 'linux' else 0
 
 
 def open_image(path: str, loader: ImageLoader = ImageLoader()) -> ImageFile:  # noqa: B008

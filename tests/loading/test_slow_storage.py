@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import Counter
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 import pytest
@@ -208,6 +208,12 @@ def test_a_fast_disk_starts_no_thread_and_looks_up_no_file(tmp_path, monkeypatch
     dataset = build(image_items(write_images(tmp_path, 16), [dict(type='LoadImageFromFile')], ''))
     assert_threads_end()
     assert [threads() for _ in loader_of(dataset)] == [[]] * 4
+
+
+def test_a_request_that_waited_for_a_core_does_not_count_as_slow(tmp_path, monkeypatch):
+    monkeypatch.setattr(cached_images, '_preemptions', count().__next__)
+    list(loader_of(build(image_items(write_images(tmp_path, 16), [SLOW]))))
+    assert [reader for _, reader in take_requests(tmp_path)] == ['MainThread'] * 16
 
 
 def test_storage_is_timed_again_and_no_read_is_wasted_then(tmp_path, monkeypatch):
