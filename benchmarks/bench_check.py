@@ -2,8 +2,8 @@
 
 CPU time over all threads, from the config to the result, without imports. Decoding is `cv2.imread`.
 Each run starts with an empty annotation index. NumPy's BLAS threads spin between the searches for
-copies, which can add half to the CPU time, but less to the wall time. The checks before the first step
-read a made-up file as large as COCO's training keypoints.
+copies, which can add half to the CPU time, but less to the wall time. The checks before the first
+step read a made-up file as large as COCO's training keypoints.
 """
 
 import io
