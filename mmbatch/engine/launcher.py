@@ -7,6 +7,8 @@ from typing import Any
 
 from mmengine.config import Config
 from mmengine.device import get_device
+from mmengine.dist import master_only
+from mmengine.hooks import logger_hook
 from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
@@ -110,7 +112,8 @@ def evaluate(
             runner.register_hook(tta_hook)
         if dump is not None:
             runner.register_hook(DumpPredictions(cfg, dump))
-        with use_runner(runner):
+        # LoggerHook writes the metrics to one file from every rank, which can garble it.
+        with use_runner(runner), replaced(logger_hook, 'dump', master_only(logger_hook.dump)):
             plan_evaluation(runner.test_loop)
             return runner.test()
 

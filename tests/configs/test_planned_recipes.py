@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from mmengine import DefaultScope
-from mmengine.hooks import Hook
+from mmengine.hooks import Hook, LoggerHook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from PIL import Image
@@ -117,6 +117,14 @@ class WordWidths(Hook):
                 )
 
 
+@HOOKS.register_module()
+class MetricsFileByRank(Hook):
+    def before_test(self, runner):
+        for hook in runner.hooks:
+            if isinstance(hook, LoggerHook):
+                hook.json_log_path = f'rank{runner.rank}.json'
+
+
 @pytest.fixture(scope='module')
 def word_run(tmp_path_factory, real_data):
     folder = tmp_path_factory.mktemp('words')
@@ -133,7 +141,9 @@ def word_run(tmp_path_factory, real_data):
     options |= {'randomness.seed': 0, 'optim_wrapper.optimizer.lr': 0.01}
     config = load_config('mmbatch::words/ctc_own-widths.py', options)
     config.custom_imports.imports += IMPORTS
-    config.custom_hooks = [dict(type='WordWidths'), dict(type='Recorder')]
+    config.custom_hooks = [
+        dict(type=name) for name in ('WordWidths', 'Recorder', 'MetricsFileByRank')
+    ]
     config.dump(folder / 'words.py')
     finish('train', folder / 'words.py', folder)
     return folder
@@ -165,5 +175,7 @@ def test_evaluation_through_the_sampler_equals_a_plain_loaders_on_any_ranks(word
     for ranks in (1, 2, 3):
         folder = tmp_path / str(ranks)
         finish('test', word_run / 'words.py', folder, checkpoint, ranks=ranks)
-        logged = json.loads(next(folder.glob('*/*.json')).read_text())
+        (file,) = folder.glob('*/*.json')
+        assert file.name == 'rank0.json'
+        logged = json.loads(file.read_text())
         assert {name: logged[name] for name in plain} == pytest.approx(plain, rel=1e-6)
